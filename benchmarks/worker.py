@@ -1,0 +1,87 @@
+"""The process in which one engine runs one model. It answers the calls of `benchmarks.remote.Worker`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import ENGINES, OURS, Inputs, Run, compile_tilewright, onnxruntime_session
+from benchmarks.memory import PeakMemory
+from benchmarks.models import Model
+from benchmarks.remote import FirstResult
+
+
+class Service:
+    run: Run
+    inputs: Inputs
+
+    def load(self, engine_name: str, model: Model, threads: int, saved: Path | None = None) -> FirstResult:
+        """Goes from the model's file, or from our saved one, to a first result."""
+        engine = ENGINES[engine_name]
+        engine.convert(model)
+        self.inputs = model.inputs()
+
+        before_imports = time.perf_counter()
+        for module in (engine.package, *engine.late_imports):
+            if not (saved and module == "onnx"):
+                importlib.import_module(module)
+
+        memory = PeakMemory()
+        start = time.perf_counter()
+        if saved:
+            self.run = sys.modules[OURS].load(saved, threads=threads).run
+        else:
+            self.run = engine.load(model, self.inputs, threads)
+        loaded = time.perf_counter()
+        outputs = self.run(self.inputs)
+        return FirstResult(outputs, start - before_imports, loaded - start, time.perf_counter() - start, memory.rise())
+
+    def time(self, seconds: float) -> float:
+        """The median time of a run in a burst of about that length."""
+        times: list[float] = []
+        while sum(times) < seconds:
+            start = time.perf_counter()
+            self.run(self.inputs)
+            times.append(time.perf_counter() - start)
+        # The first run wakes the threads and fills the caches; that is negligible if it took the whole burst.
+        return statistics.median(times[1:] or times)
+
+    def save(self, model: Model, threads: int, path: Path) -> None:
+        compile_tilewright(model, model.inputs(), threads).save(path)
+
+    def load_symbolic(self, engine_name: str, model: Model, threads: int) -> None:
+        """Loads without telling the engine any sizes."""
+        if engine_name == OURS:
+            self.run = importlib.import_module(OURS).compile(model.onnx, threads=threads).run
+        else:
+            session = onnxruntime_session(model.onnx, threads)
+            self.run = lambda inputs: session.run(None, inputs)
+
+    def outputs(self, inputs: Inputs) -> list[np.ndarray]:
+        return self.run(inputs)
+
+
+def main() -> None:
+    # Whatever an engine prints must stay out of the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    service = Service()
+    while sys.stdin.buffer.peek():
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            reply = (getattr(service, method)(*arguments), None)
+        except Exception as error:
+            reply = (None, f"{type(error).__name__}: {error}")
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()
