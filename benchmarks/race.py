@@ -55,13 +55,13 @@ class Race:
     remarks: dict[str, str] = field(default_factory=dict)  # By engine; says why, for one that has no entry.
 
     def ratios(self) -> dict[str, Spread]:
-        """Each peer's time over ours, round by round. "fastest" is the peer with the least median time."""
+        """Each peer's time over ours, round by round. "fastest" is the peer that does best against us."""
         peers = {name: entry for name, entry in self.entries.items() if name != OURS}
         if OURS not in self.entries or not peers:
             return {}
-        peers["fastest"] = min(peers.values(), key=lambda entry: entry.seconds)
         ours = self.entries[OURS].rounds
-        return {name: Spread.of(np.divide(peer.rounds, ours).tolist()) for name, peer in peers.items()}
+        ratios = {name: Spread.of(np.divide(peer.rounds, ours).tolist()) for name, peer in peers.items()}
+        return {**ratios, "fastest": min(ratios.values(), key=lambda ratio: ratio.median)}
 
 
 def geometric_means(races: list[Race]) -> dict[str, tuple[float, int]]:
