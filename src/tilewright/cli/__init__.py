@@ -1,0 +1,16 @@
+"""The `tilewright` command."""
+
+import sys
+
+from tilewright.errors import Error
+
+
+def main() -> None:
+    from tilewright.cli.app import app
+    from tilewright.cli.terminal import printable
+
+    try:
+        app(prog_name="tilewright")
+    except Error as error:
+        print("error:", "\n".join(printable(line) for line in str(error).split("\n")), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,117 @@
+"""The commands' arguments and help. The work is imported late, so that `--help` answers at once."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+
+app = typer.Typer(
+    help="Compile ONNX models to fast native code, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a .tw file made by 'compile'.")]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="INPUT", help="A .npz of named arrays, NAME=FILE.npy, or .npy files in input order."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape. Repeat it for each input."),
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Threads to use; by default, one for each core.")]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", metavar="NAME", help="What to compile for; by default 'cpu', which is this machine."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(f"tilewright {tw.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(target: Target = None, threads: Threads = None, as_json: Json = False) -> None:
+    """Compile, check and time a built-in ResNet-18."""
+    from tilewright.cli import commands
+
+    commands.demo(commands.Settings(target, threads), as_json)
+
+
+@app.command("compile")
+def compile_model(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The .tw file to write; by default, beside MODEL.")
+    ] = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Compile an ONNX model and save it as a .tw file."""
+    from tilewright.cli import commands
+
+    commands.compile_model(model, output, commands.Settings(target, threads, shapes), as_json)
+
+
+@app.command()
+def run(
+    model: ModelFile,
+    inputs: InputFiles = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npz for all outputs, or a .npy if there is only one.")
+    ] = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once, on arrays from .npy or .npz files."""
+    from tilewright.cli import commands
+
+    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes), as_json)
+
+
+@app.command()
+def bench(
+    model: ModelFile,
+    inputs: InputFiles = None,
+    runs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
+    ] = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time a model. Inputs that aren't given are made up."""
+    from tilewright.cli import commands
+
+    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes), as_json)
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the devices that models can run on here."""
+    from tilewright.cli import commands
+
+    commands.devices(as_json)

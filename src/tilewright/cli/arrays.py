@@ -1,0 +1,105 @@
+"""A model's inputs and outputs as .npy and .npz files."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.cli.shapes import format_shape
+from tilewright.files import atomic_write
+
+Arrays = dict[str, np.ndarray]
+GivenArrays = list[tuple[str | None, np.ndarray]]  # None where the user gave no name.
+
+
+def read_file(path: str) -> np.ndarray | Arrays:
+    try:
+        with open(path, "rb") as file:
+            contents = np.load(file, allow_pickle=False)
+            if isinstance(contents, np.ndarray):
+                return contents
+            arrays = dict(contents)
+            if all(isinstance(array, np.ndarray) for array in arrays.values()):
+                return arrays
+    except OSError as error:
+        raise tw.Error(f"can't read {path}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise tw.Error(f"can't read {path}: its array doesn't fit in memory.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        pass
+    raise tw.Error(f"can't read {path}: expected a complete .npy or .npz file of numbers.")
+
+
+def read_inputs(arguments: Sequence[str]) -> GivenArrays:
+    given: GivenArrays = []
+    for argument in arguments:
+        is_named = "=" in argument and not Path(argument).exists()
+        name, path = argument.split("=", 1) if is_named else (None, argument)
+        contents = read_file(path)
+        if isinstance(contents, np.ndarray):
+            given.append((name, contents))
+        elif is_named:
+            raise tw.Error(f"{path} names its own arrays: pass it without '{name}='.")
+        else:
+            given.extend(contents.items())
+    return given
+
+
+def name_inputs(given: GivenArrays, specs: Sequence[tw.TensorSpec]) -> Arrays:
+    """Arrays without a name take the remaining inputs, in order."""
+    named = {name for name, _ in given}
+    remaining = [spec.name for spec in specs if spec.name not in named]
+    inputs: Arrays = {}
+    for name, array in given:
+        if name is None:
+            if not remaining:
+                raise tw.Error(f"too many inputs: the model takes {[spec.name for spec in specs]}.")
+            name = remaining.pop(0)
+        if name in inputs:
+            raise tw.Error(f"input {name!r} is given twice.")
+        inputs[name] = array
+    return inputs
+
+
+def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray:
+    """Random floats, or else ones: those make sense as indices, masks and divisors alike."""
+    import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and its kin)
+
+    sizes = [size for size in shape if isinstance(size, int)]
+    if len(sizes) < len(shape):
+        example = "x".join(str(size) if isinstance(size, int) else "1" for size in shape)
+        raise tw.Error(
+            f"input {spec.name!r} has the symbolic shape {format_shape(shape)}. "
+            f"Give it a file, or sizes as in --shape {spec.name}={example}."
+        )
+    try:
+        if "float" in spec.dtype:
+            return np.random.default_rng(0).standard_normal(sizes).astype(spec.dtype)
+        return np.ones(sizes, spec.dtype)
+    except (MemoryError, ValueError):
+        raise tw.Error(f"input {spec.name!r} of shape {format_shape(shape)} doesn't fit in memory.") from None
+
+
+def check_output_file(path: Path, specs: Sequence[tw.TensorSpec]) -> None:
+    if path.suffix not in (".npy", ".npz"):
+        raise tw.Error(f"the output file must end in .npy or .npz, but is {path}.")
+    if path.suffix == ".npy" and len(specs) != 1:
+        raise tw.Error(f"a .npy file holds one array, but the model has {len(specs)} outputs: name a .npz file.")
+
+
+def write_outputs(path: Path, outputs: Arrays) -> None:
+    with atomic_write(path) as file:
+        if path.suffix == ".npy":
+            (array,) = outputs.values()
+            np.save(file, array, allow_pickle=False)
+            return
+        # np.savez would take an output called "file" for its own argument.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)

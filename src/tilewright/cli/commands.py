@@ -1,0 +1,187 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.cli import arrays
+from tilewright.cli.shapes import format_shape, parse_shapes
+from tilewright.cli.terminal import progress_bar, report
+from tilewright.cli.timing import time_runs
+
+if TYPE_CHECKING:
+    import onnx
+
+SAVED_SUFFIX = ".tw"
+DEMO_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str | None = None
+    threads: int | None = None
+    shape_options: list[str] | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return parse_shapes(self.shape_options or [])
+
+
+def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) -> tw.Model:
+    with progress_bar("reading the model") as progress:
+        shapes = settings.shapes or None
+        return tw.compile(source, settings.target or "cpu", threads=settings.threads, shapes=shapes, progress=progress)
+
+
+def open_model(path: Path, settings: Settings) -> tw.Model:
+    if path.suffix != SAVED_SUFFIX:
+        return compile_with_progress(path, settings)
+    if settings.target:
+        raise tw.Error(f"{path} is already compiled, so --target can't apply. Compile its ONNX file again.")
+    return tw.load(path, threads=settings.threads)
+
+
+def check_shapes(settings: Settings, inputs: arrays.Arrays) -> None:
+    """The compiler never sees --shape for a saved model, and it must not go unheeded."""
+    for name, shape in settings.shapes.items():
+        if name not in inputs:
+            raise tw.Error(f"--shape names {name!r}, but the inputs are {list(inputs)}.")
+        if inputs[name].shape != shape:
+            actual = format_shape(inputs[name].shape)
+            raise tw.Error(f"input {name!r} has the shape {actual}, but --shape says {format_shape(shape)}.")
+
+
+def describe(name: str, tensor: tw.TensorSpec | np.ndarray) -> dict[str, Any]:
+    return {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def tensor_lines(label: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[str, str]]:
+    return [(label, f"{tensor['name']}: {tensor['dtype']} {format_shape(tensor['shape'])}") for tensor in tensors]
+
+
+def target_line(model: tw.Model) -> tuple[str, str]:
+    return "target", f"{model.target}, {model.threads} thread{'s' * (model.threads != 1)}"
+
+
+def demo(settings: Settings, as_json: bool) -> None:
+    from tilewright.cli.resnet import resnet18
+
+    with progress_bar("building ResNet-18 and its float64 reference"):
+        example = resnet18()
+    start = time.perf_counter()
+    model = compile_with_progress(example.model, settings)
+    seconds = time.perf_counter() - start
+
+    inputs = {"image": example.image}
+    (output,) = model.run(inputs)
+    error = float(np.linalg.norm(output - example.expected) / np.linalg.norm(example.expected))
+    if not error <= DEMO_TOLERANCE:
+        raise tw.Error(f"the demo's result is wrong: its relative error is {error:.1e}, above {DEMO_TOLERANCE:.0e}.")
+    timing = time_runs(lambda: model.run(inputs))
+
+    lines = [
+        ("model", f"ResNet-18 with seeded weights, float32 {format_shape(example.image.shape)}"),
+        target_line(model),
+        ("compiled", f"in {seconds:.2f} s"),
+        ("checked", f"relative error {error:.1e} against NumPy in float64 (limit {DEMO_TOLERANCE:.0e})"),
+        ("time", str(timing)),
+    ]
+    facts = {"target": model.target, "threads": model.threads, "compile_seconds": seconds, "relative_error": error}
+    report(lines, facts | asdict(timing), as_json)
+
+
+def compile_model(path: Path, output: Path | None, settings: Settings, as_json: bool) -> None:
+    if path.suffix == SAVED_SUFFIX:
+        raise tw.Error(f"{path} is already compiled: expected an ONNX file.")
+    if output and output.suffix != SAVED_SUFFIX:
+        raise tw.Error(f"the output file must end in {SAVED_SUFFIX}, but is {output}.")
+    start = time.perf_counter()
+    model = compile_with_progress(path, settings)
+    seconds = time.perf_counter() - start
+    output = output or path.with_suffix(SAVED_SUFFIX)
+    model.save(output)
+
+    size = output.stat().st_size
+    inputs = [describe(spec.name, spec) for spec in model.inputs]
+    outputs = [describe(spec.name, spec) for spec in model.outputs]
+    lines = [
+        *tensor_lines("input", inputs),
+        *tensor_lines("output", outputs),
+        target_line(model),
+        ("compiled", f"in {seconds:.2f} s"),
+        ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
+    ]
+    facts = {"file": str(output), "bytes": size, "target": model.target, "compile_seconds": seconds}
+    report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
+
+
+def run(path: Path, input_files: list[str], output: Path | None, settings: Settings, as_json: bool) -> None:
+    given = arrays.read_inputs(input_files)
+    model = open_model(path, settings)
+    if output:
+        arrays.check_output_file(output, model.outputs)
+    inputs = arrays.name_inputs(given, model.inputs)
+    check_shapes(settings, inputs)
+    results = {spec.name: array for spec, array in zip(model.outputs, model.run(inputs), strict=True)}
+    if output:
+        arrays.write_outputs(output, results)
+
+    outputs = [describe(name, array) for name, array in results.items()]
+    lines = [*tensor_lines("output", outputs), ("saved", str(output or "nothing: --output names a file"))]
+    report(lines, {"outputs": outputs, "file": str(output) if output else None}, as_json)
+
+
+def bench(path: Path, input_files: list[str], runs: int | None, settings: Settings, as_json: bool) -> None:
+    given = arrays.read_inputs(input_files)
+    start = time.perf_counter()
+    model = open_model(path, settings)
+    seconds = time.perf_counter() - start
+
+    inputs = arrays.name_inputs(given, model.inputs)
+    for spec in model.inputs:
+        if spec.name not in inputs:
+            inputs[spec.name] = arrays.make_up_input(spec, settings.shapes.get(spec.name, spec.shape))
+    check_shapes(settings, inputs)
+    timing = time_runs(lambda: model.run(inputs), runs)
+
+    described = [describe(name, array) for name, array in inputs.items()]
+    lines = [
+        *tensor_lines("input", described),
+        target_line(model),
+        ("ready", f"in {seconds:.2f} s"),
+        ("time", str(timing)),
+    ]
+    facts = {"inputs": described, "target": model.target, "threads": model.threads, "load_seconds": seconds}
+    report(lines, facts | asdict(timing), as_json)
+
+
+def devices(as_json: bool) -> None:
+    from tilewright.runtime.cpu import available_cores
+    from tilewright.target import host_cpu
+
+    cpu, cores = host_cpu(), available_cores()
+    lines = [
+        ("cpu", f"{cpu.name} ({cpu.triple})"),
+        ("  cores", str(cores)),
+        ("  vectors", f"{cpu.registers} registers of {cpu.vector_bits} bits"),
+        ("  caches", f"L1 {cpu.l1_bytes // 1024} KiB, L2 {cpu.l2_bytes // 1024} KiB"),
+    ]
+    device = {
+        "target": "cpu",
+        "name": cpu.name,
+        "triple": cpu.triple,
+        "cores": cores,
+        "vector_bits": cpu.vector_bits,
+        "registers": cpu.registers,
+        "l1_bytes": cpu.l1_bytes,
+        "l2_bytes": cpu.l2_bytes,
+        "features": sorted(cpu.features),
+    }
+    report(lines, {"devices": [device]}, as_json)

@@ -1,0 +1,37 @@
+"""Times repeated runs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+BUDGET_SECONDS = 1.0
+FEWEST_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    runs: int
+    min_ms: float
+    lower_quartile_ms: float
+    median_ms: float
+    upper_quartile_ms: float
+
+    def __str__(self) -> str:
+        quartiles = f"{self.lower_quartile_ms:.3f} to {self.upper_quartile_ms:.3f}"
+        return f"{self.median_ms:.3f} ms a run (median of {self.runs}; quartiles {quartiles})"
+
+
+def time_runs(run: Callable[[], object], runs: int | None = None) -> Timing:
+    """Times that many runs, or else as many as fit the budget, after one that warms up."""
+    run()
+    milliseconds: list[float] = []
+    deadline = time.perf_counter() + (0 if runs else BUDGET_SECONDS)
+    while len(milliseconds) < (runs or FEWEST_RUNS) or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        milliseconds.append((time.perf_counter() - start) * 1e3)
+    return Timing(len(milliseconds), *np.percentile(milliseconds, [0, 25, 50, 75]).tolist())
