@@ -1,0 +1,190 @@
+"""The thread pool and launcher, generated so that users need no C compiler.
+
+Every thread walks a job's launches. It runs its own share of a launch's tasks, so that it keeps the same rows from
+layer to layer, then takes what others have not begun, and goes on once all are finished. A thread that the system has
+put aside therefore holds up at most one task. Waiting threads spin, then yield, then sleep.
+
+Counters only ever grow: tasks are numbered through all launches and jobs, so nothing is reset between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+
+from tilewright.codegen.cache import cached
+from tilewright.codegen.llvm import machine
+from tilewright.codegen.llvm.functions import Module
+from tilewright.dtype import HANDLE, INT32, INT64, UINT8, VOID
+from tilewright.ir import Buffer, Builder, Expr, Function, Var, as_index, binary, cast, const, maximum, not_equal
+from tilewright.ir.expr import ExprLike, call
+from tilewright.ir.intrinsics import (
+    SPIN_HINT,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    atomic_swap_if,
+    call_extern,
+    call_pointer,
+    function_address,
+)
+from tilewright.runtime.cpu import layout
+from tilewright.runtime.cpu.layout import LINE
+from tilewright.runtime.plan import Host
+from tilewright.target import CpuTarget
+
+# The pool's words. EPOCH is odd while a job is open, INSIDE counts the workers in it, and DONE the finished tasks.
+THREADS, STARTED, JOB, FIRST_TASK = range(4)
+EPOCH, INSIDE, DONE, SLEEPERS, MUTEX, CONDITION = (line * LINE for line in range(1, 7))
+
+_SPINS = 1000
+_YIELDS = 3000
+_NULL = const(0, HANDLE)
+
+
+@functools.cache
+def compile_host(target: CpuTarget) -> Host:
+    def build() -> bytes:
+        module = Module(target)
+        for function in (_start(), _worker(), _work(), _run()):
+            module.add_function(function)
+        return machine.emit(module.text(), target, transform_loops=False)
+
+    return Host(target.triple, tuple(sorted(target.features)), cached(("pool", str(target), machine.TOOLCHAIN), build))
+
+
+class _Pool(Builder):
+    """Builds a function whose first parameter is the pool."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = Buffer("pool", INT64, [layout.POOL_HEADER])
+
+    def read(self, word: ExprLike) -> Expr:
+        return atomic_load(self.words.address(word), INT64)
+
+    def add(self, word: int, amount: ExprLike) -> Expr:
+        return self.let(atomic_add(self.words.address(word), as_index(amount)))
+
+    def pthread(self, name: str, *arguments: int | Expr) -> None:
+        pointers = [self.words.address(word) if isinstance(word, int) else word for word in arguments]
+        self.evaluate(call_extern(f"pthread_{name}", INT32, *pointers))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.pthread("mutex_lock", MUTEX)
+        yield
+        self.pthread("mutex_unlock", MUTEX)
+
+    def wait_while(self, condition: Expr) -> None:
+        """Whoever makes `condition` false must then call `wake`."""
+        rounds = self.variable("rounds", as_index(0))
+        with self.while_(condition & (rounds < _SPINS + _YIELDS)):
+            with self.if_(rounds < _SPINS):
+                self.evaluate(call(SPIN_HINT, VOID))
+            with self.else_():
+                self.evaluate(call_extern("sched_yield", INT32))
+            self.store(rounds, rounds + 1)
+        with self.if_(condition), self.locked():
+            self.add(SLEEPERS, 1)
+            with self.while_(condition):
+                self.pthread("cond_wait", CONDITION, MUTEX)
+            self.add(SLEEPERS, -1)
+
+    def wake(self) -> None:
+        with self.if_(self.read(SLEEPERS) > 0), self.locked():
+            self.pthread("cond_broadcast", CONDITION)
+
+    def work(self, thread: ExprLike) -> None:
+        self.evaluate(call_extern("tw_pool_work", VOID, self.words.address(), as_index(thread)))
+
+
+def _start() -> Function:
+    """Starts the workers in zeroed memory. If the system refuses some, the others take their shares."""
+    b, threads = _Pool(), Var("threads")
+    b.store(b.words[THREADS], threads)
+    b.pthread("mutex_init", MUTEX, _NULL)
+    b.pthread("cond_init", CONDITION, _NULL)
+    with b.loop(threads - 1) as worker:
+        handle = b.words.address(layout.POOL_HEADER + (worker + 1) * LINE + 1)
+        b.pthread("create", handle, _NULL, function_address("tw_pool_worker"), b.words.address())
+    return b.function("tw_pool_start", [b.words, threads])
+
+
+def _worker() -> Function:
+    b = _Pool()
+    thread = b.add(STARTED, 1) + 1
+    seen = b.variable("seen", as_index(0))
+    with b.while_(True):
+        b.wait_while(b.read(EPOCH).equal(seen))
+        b.store(seen, b.read(EPOCH))
+        with b.if_((seen & 1).equal(1)):
+            b.add(INSIDE, 1)
+            with b.if_(b.read(EPOCH).equal(seen)):  # else the job has closed, and its memory may be gone
+                b.work(thread)
+            b.add(INSIDE, -1)
+            b.wake()
+    return b.function("tw_pool_worker", [b.words])
+
+
+def _run() -> Function:
+    b, job = _Pool(), Var("job", HANDLE)
+    b.store(b.words[JOB], cast(job, INT64))
+    b.evaluate(atomic_store(b.words.address(FIRST_TASK), b.read(DONE)))
+    b.add(EPOCH, 1)
+    b.wake()
+    b.work(0)
+    b.add(EPOCH, 1)
+    b.wait_while(b.read(INSIDE) > 0)
+    return b.function("tw_pool_run", [b.words, job])
+
+
+def _work() -> Function:
+    b, thread = _Pool(), Var("thread")
+    threads = b.let(b.words[THREADS])
+    job = b.alias("job", INT64, [layout.JOB_WORDS], cast(b.words[JOB], HANDLE))
+    count = b.let(job[layout.JOB_COUNT])
+    launches = b.alias("launches", INT64, [count, layout.LAUNCH_WORDS], cast(job[layout.JOB_LAUNCHES], HANDLE))
+    scratch = b.let(cast(job[layout.JOB_SCRATCH] + thread * job[layout.JOB_SCRATCH_STRIDE], HANDLE))
+    first = b.variable("first", b.words[FIRST_TASK])
+    _stamp(b, job, thread, 0)
+    with b.loop(count, "launch") as launch:
+        kernel, arguments = (
+            b.let(cast(launches[launch, word], HANDLE)) for word in (layout.LAUNCH_FUNCTION, layout.LAUNCH_ARGUMENTS)
+        )
+        tasks = b.let(launches[launch, layout.LAUNCH_TASKS])
+        end = b.let(first + tasks)
+        owner, visited = b.variable("owner", thread), b.variable("visited", as_index(0))
+        with b.while_((visited < threads) & (b.read(DONE) < end)):
+            begin, stop = (b.let(binary("div", (owner + n) * tasks + threads - 1, threads)) for n in (0, 1))
+            finished = b.variable("finished", as_index(0))
+            with _claims(b, layout.POOL_HEADER + owner * LINE, first + begin, first + stop) as task:
+                b.evaluate(call_pointer(kernel, VOID, arguments, task - first, scratch))
+                b.store(finished, finished + 1)
+            with b.if_(finished > 0), b.if_((b.add(DONE, finished) + finished).equal(end)):
+                b.wake()
+            b.store(owner, binary("mod", owner + 1, threads))
+            b.store(visited, visited + 1)
+        b.wait_while(b.read(DONE) < end)
+        b.store(first, end)
+        _stamp(b, job, thread, launch + 1)
+    return b.function("tw_pool_work", [b.words, thread])
+
+
+@contextlib.contextmanager
+def _claims(b: _Pool, counter: Expr, begin: Expr, stop: Expr) -> Iterator[Expr]:
+    """A loop over the tasks in [begin, stop) that this thread wins. `counter` holds the next that nobody has."""
+    seen = b.variable("seen", b.read(counter))
+    with b.while_(maximum(seen, begin) < stop):
+        task = b.let(maximum(seen, begin))
+        with b.if_(atomic_swap_if(b.words.address(counter), seen, task + 1)):
+            yield task
+        b.store(seen, b.read(counter))
+
+
+def _stamp(b: _Pool, job: Buffer, thread: Expr, position: ExprLike) -> None:
+    with b.if_(thread.equal(0) & not_equal(job[layout.JOB_TIMES], 0)):
+        times = b.alias("times", UINT8, [1, 16], cast(job[layout.JOB_TIMES], HANDLE))
+        b.evaluate(call_extern("clock_gettime", INT32, const(time.CLOCK_MONOTONIC), times.address(position, 0)))

@@ -1,0 +1,33 @@
+"""Writing files so that a reader sees all of the new content or all of the old."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tilewright.errors import Error
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` once it is whole. `durable` also waits for the disk."""
+    destination = Path(os.path.realpath(path))
+    partial = destination.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        if destination.exists() and not destination.is_file():
+            raise Error(f"can't write '{path}': it exists and is not a regular file")
+        with open(partial, "xb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, destination)
+    except OSError as error:
+        raise Error(f"can't write '{path}': {error.strerror or error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,66 @@
+"""The loop IR, in which users' schedules and our own kernels meet. Internal."""
+
+from tilewright.ir.arith import Analyzer, as_dim, prove, simplify
+from tilewright.ir.buffer import Buffer, Scope
+from tilewright.ir.builder import Builder
+from tilewright.ir.expr import (
+    Const,
+    Dim,
+    Expr,
+    ExprLike,
+    Load,
+    Var,
+    all_of,
+    any_of,
+    as_expr,
+    as_index,
+    binary,
+    cast,
+    clamp,
+    const,
+    equal,
+    if_then_else,
+    logical_not,
+    maximum,
+    minimum,
+    not_equal,
+    ramp,
+    select,
+)
+from tilewright.ir.stmt import Function, Loop
+from tilewright.ir.traverse import substitute
+
+__all__ = [
+    "Analyzer",
+    "Buffer",
+    "Builder",
+    "Const",
+    "Dim",
+    "Expr",
+    "ExprLike",
+    "Function",
+    "Load",
+    "Loop",
+    "Scope",
+    "Var",
+    "all_of",
+    "any_of",
+    "as_dim",
+    "as_expr",
+    "as_index",
+    "binary",
+    "cast",
+    "clamp",
+    "const",
+    "equal",
+    "if_then_else",
+    "logical_not",
+    "maximum",
+    "minimum",
+    "not_equal",
+    "prove",
+    "ramp",
+    "select",
+    "simplify",
+    "substitute",
+]

@@ -1,0 +1,406 @@
+"""Integer arithmetic: simplifying, bounding and proving, over the normal form in `polynomial`.
+
+Sums and products are rewritten freely, which is exact even if they wrap. Divisions and comparisons are rewritten only
+when their operands can't have wrapped: when their bounds fit the type, or when they are index arithmetic with no known
+bound. A divisor that can't be negative is taken to be positive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from tilewright.dtype import INT32, INT64, DType
+from tilewright.ir.expr import (
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Dim,
+    Expr,
+    ExprLike,
+    Select,
+    Var,
+    as_expr,
+    as_index,
+    binary,
+    const,
+    logical_not,
+    select,
+)
+from tilewright.ir.intrinsics import CHECKED_INDEX
+from tilewright.ir.polynomial import Polynomial, without
+from tilewright.ir.traverse import map_operands
+
+Interval: TypeAlias = tuple[float, float]
+"""Inclusive bounds: Python integers, or an infinity where there is none."""
+
+_PROOF_DEPTH = 5
+_MOST_TERMS = 64
+
+
+def _is_index(dtype: DType) -> bool:
+    return dtype is INT64 or dtype is INT32
+
+
+def _multiply(a: Interval, b: Interval) -> Interval:
+    products = [0 if x == 0 or y == 0 else x * y for x in a for y in b]
+    return min(products), max(products)
+
+
+def _floor_divide(a: float, b: float) -> float:
+    if a in (math.inf, -math.inf):
+        return a
+    return (-1 if a < 0 else 0) if b == math.inf else a // b
+
+
+class Analyzer:
+    """Reasons about expressions, given the ranges of variables and the conditions that hold."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[Expr, tuple[Polynomial, Polynomial]] = {}
+        self._facts: list[Polynomial] = []  # each is at least zero
+        self._forget()
+
+    def _forget(self) -> None:
+        self._simplified: dict[Expr, Expr] = {}
+        self._polynomials: dict[Expr, Polynomial] = {}
+        self._intervals: dict[Expr, Interval] = {}
+
+    def bind(self, var: Var, extent: ExprLike, begin: ExprLike = 0) -> None:
+        """Records that `var` lies in [begin, begin + extent)."""
+        if not _is_index(var.dtype):
+            return
+        if var in self._ranges or var in self._polynomials or var in self._intervals:
+            self._forget()
+        low = self.polynomial(as_index(begin))
+        self._ranges[var] = (low, low + self.polynomial(as_index(extent)) - 1)
+
+    @contextlib.contextmanager
+    def assuming(self, condition: Expr) -> Iterator[None]:
+        """A scope in which `condition` holds."""
+        facts = list(self._facts_in(condition))
+        saved = self._facts, self._simplified, self._polynomials, self._intervals, dict(self._ranges)
+        if facts:
+            self._facts = self._facts + facts
+            self._forget()
+        try:
+            yield
+        finally:
+            if facts:
+                self._facts, self._simplified, self._polynomials, self._intervals, self._ranges = saved
+
+    def _facts_in(self, condition: Expr) -> Iterator[Polynomial]:
+        # Memory may change under a fact about it.
+        if not isinstance(condition, Binary):
+            return
+        if condition.op == "and":
+            yield from self._facts_in(condition.a)
+            yield from self._facts_in(condition.b)
+        elif condition.op in ("lt", "le", "eq") and _is_index(condition.a.dtype) and not condition.is_data:
+            a, b = self.polynomial(condition.a), self.polynomial(condition.b)
+            if self._is_exact(a, condition.a.dtype) and self._is_exact(b, condition.a.dtype):
+                yield b - a - (condition.op == "lt") * 1
+                if condition.op == "eq":
+                    yield a - b
+
+    def prove(self, condition: ExprLike) -> bool:
+        """True if the condition is certain; False if it is false or unknown."""
+        result = self.simplify(as_expr(condition))
+        return isinstance(result, Const) and bool(result.value)
+
+    def bounds(self, expr: ExprLike) -> Interval:
+        """Constant bounds of an integer expression."""
+        value = as_expr(expr, INT64)
+        if _is_index(value.dtype):
+            polynomial = self.polynomial(value)
+            if self._is_exact(polynomial, value.dtype):
+                return self._interval(polynomial)
+        return value.dtype.lowest, value.dtype.highest
+
+    def simplify(self, expr: Expr) -> Expr:
+        result = self._simplified.get(expr)
+        if result is None:
+            if _is_index(expr.dtype):
+                result = self.polynomial(expr).to_expr(expr.dtype)
+            elif isinstance(expr, Binary) and _is_index(expr.a.dtype):
+                result = self._compare(expr)
+            else:
+                result = self._simplify_operands(expr)
+            self._simplified[expr] = result
+        return result
+
+    def _simplify_operands(self, expr: Expr) -> Expr:
+        if not (isinstance(expr, Select) and expr.lazy):
+            return map_operands(expr, self.simplify)
+        condition = self.simplify(expr.operands[0])
+        if isinstance(condition, Const):
+            return self.simplify(expr.operands[1 if condition.value else 2])
+        with self.assuming(condition):
+            if_true = self.simplify(expr.operands[1])
+        with self.assuming(logical_not(condition)):
+            if_false = self.simplify(expr.operands[2])
+        return select(condition, if_true, if_false, lazy=True)
+
+    def _compare(self, expr: Binary) -> Expr:
+        dtype = expr.a.dtype
+        a, b = self.polynomial(expr.a), self.polynomial(expr.b)
+        if self._is_exact(a, dtype) and self._is_exact(b, dtype):
+            gap = b - a
+            if expr.op in ("lt", "le"):
+                gap = gap - (expr.op == "lt") * 1
+                if self._nonnegative(gap):
+                    return const(True)
+                if self._nonnegative(gap * -1 - 1):
+                    return const(False)
+            elif not gap.terms:
+                return const(expr.op == "eq")
+            elif self._nonnegative(gap - 1) or self._nonnegative(gap * -1 - 1):
+                return const(expr.op == "ne")
+        return binary(expr.op, a.to_expr(dtype), b.to_expr(dtype))
+
+    # The normal form
+
+    def polynomial(self, expr: Expr) -> Polynomial:
+        """The normal form of a scalar int32 or int64 expression."""
+        result = self._polynomials.get(expr)
+        if result is None:
+            result = self._polynomials[expr] = self._normalise(expr)
+        return result
+
+    def _normalise(self, expr: Expr) -> Polynomial:
+        if isinstance(expr, Const):
+            return Polynomial.of(expr.value)
+        if isinstance(expr, Var):
+            low, high = self._atom_interval(expr)
+            return Polynomial.of(int(low) if low == high else expr)
+        if isinstance(expr, Cast) and _is_index(expr.value.dtype):
+            inner = self.polynomial(expr.value)
+            if self._is_exact(inner, expr.value.dtype) and self._is_exact(inner, expr.dtype):
+                return inner
+        if isinstance(expr, Binary):
+            result = self._combine(expr.op, self.polynomial(expr.a), self.polynomial(expr.b), expr.dtype)
+            if result is not None:
+                return result
+        simple = self._simplify_operands(expr)
+        if isinstance(simple, Const) or (isinstance(expr, Select) and not isinstance(simple, Select)):
+            return self.polynomial(simple)
+        return Polynomial.of(simple)
+
+    def _combine(self, op: str, a: Polynomial, b: Polynomial, dtype: DType) -> Polynomial | None:
+        if op in ("add", "sub"):
+            return self._recombine(a + b if op == "add" else a - b, dtype)
+        if op == "mul":
+            return a * b if len(a.terms) * len(b.terms) <= _MOST_TERMS else None
+        if not (self._is_exact(a, dtype) and self._is_exact(b, dtype)):
+            return None
+        if op in ("min", "max"):
+            if self._nonnegative(b - a):
+                return a if op == "min" else b
+            if self._nonnegative(a - b):
+                return b if op == "min" else a
+            # A common factor stays outside, where divisions can see it.
+            factor = Polynomial.of(math.gcd(*a.terms.values(), *b.terms.values()))
+            x, y = (side.divide(factor)[0].to_expr(dtype) for side in (a, b))
+            return Polynomial.of(binary(op, x, y)) * factor
+        floors = op in ("floordiv", "floormod") or (op in ("div", "mod") and self._nonnegative(a))
+        if floors and b.terms and self._nonnegative(b):
+            return self._divmod(a, b, dtype)[op.endswith("mod")]
+        return None
+
+    def _divmod(self, a: Polynomial, b: Polynomial, dtype: DType) -> tuple[Polynomial, Polynomial]:
+        """The floor quotient and the remainder, for a positive `b`."""
+        quotient, rest = a.divide(b)
+        divisor = b.constant
+        if divisor is not None:
+            quotient, rest = quotient + rest.offset // divisor, rest - rest.offset // divisor * divisor
+            if not self._is_exact(rest, dtype):
+                return self._divmod_atoms(a, b, dtype)
+            whole, part = self._divmod_by_constant(rest, divisor, dtype)
+            return quotient + whole, part
+        if not rest.terms or (self._nonnegative(rest) and self._nonnegative(b - rest - 1)):
+            return quotient, rest
+        if not self._is_exact(rest, dtype):
+            return self._divmod_atoms(a, b, dtype)
+        whole, part = self._divmod_by_common_factor(rest, b, dtype) or self._divmod_atoms(rest, b, dtype)
+        return quotient + whole, part
+
+    def _divmod_by_constant(self, a: Polynomial, divisor: int, dtype: DType) -> tuple[Polynomial, Polynomial]:
+        low, high = (_floor_divide(bound, divisor) for bound in self._interval(a))
+        if low == high:
+            return Polynomial.of(int(low)), a - int(low) * divisor
+        b = Polynomial.of(divisor)
+        factored = self._divmod_by_common_factor(a, b, dtype)
+        if factored is not None:
+            return factored
+        quotient, remainder = self._divmod_atoms(a, b, dtype)
+        inner = a.atom
+        if isinstance(inner, Binary) and isinstance(inner.b, Const) and inner.b.value > 0 and inner.dtype is dtype:
+            x, first = self.polynomial(inner.a), inner.b.value
+            if not self._is_exact(x, dtype):
+                return quotient, remainder
+            if inner.op == "floordiv" and first * divisor <= dtype.highest:
+                return self._divmod(x, b * first, dtype)[0], remainder
+            if inner.op == "floormod" and first % divisor == 0:
+                whole, part = self._divmod(x, b, dtype)
+                return self._divmod(whole, Polynomial.of(first // divisor), dtype)[1], part
+        return quotient, remainder
+
+    def _divmod_by_common_factor(
+        self, a: Polynomial, b: Polynomial, dtype: DType
+    ) -> tuple[Polynomial, Polynomial] | None:
+        """If a = g * u + v with 0 <= v < g, and g divides b, then a // b is u // (b / g)."""
+        content = math.gcd(*b.terms.values())
+        factors = {math.gcd(coefficient, content) for monomial, coefficient in a.terms.items() if monomial}
+        for factor in sorted(factors - {1}, reverse=True):
+            g = Polynomial.of(factor)
+            u, v = a.divide(g)
+            u, v = u + v.offset // factor, v - v.offset // factor * factor
+            low, high = self._interval(v)
+            if low >= 0 and high < factor:
+                whole, part = self._divmod(u, b.divide(g)[0], dtype)
+                return whole, part * factor + v
+        return None
+
+    @staticmethod
+    def _divmod_atoms(a: Polynomial, b: Polynomial, dtype: DType) -> tuple[Polynomial, Polynomial]:
+        x, y = a.to_expr(dtype), b.to_expr(dtype)
+        whole, part = (result.value if isinstance(result, Const) else result for result in (x // y, x % y))
+        return Polynomial.of(whole), Polynomial.of(part)
+
+    def _recombine(self, total: Polynomial, dtype: DType) -> Polynomial:
+        """Rewrites x // d * d + x % d as x, wherever it stands in a sum."""
+        for monomial, coefficient in total.terms.items():
+            for atom in monomial:
+                if not (isinstance(atom, Binary) and atom.op == "floormod"):
+                    continue
+                x, d = self.polynomial(atom.a), self.polynomial(atom.b)
+                if not (d.terms and self._nonnegative(d) and self._is_exact(x, atom.dtype)):
+                    continue
+                scale = Polynomial({without(monomial, (atom,)) or (): coefficient})
+                whole = self._divmod(x, d, atom.dtype)[0] * d * scale
+                if whole.constant is None and all(total.terms.get(m) == c for m, c in whole.terms.items() if m):
+                    return self._recombine(total - whole + (x - Polynomial.of(atom)) * scale, dtype)
+        return total
+
+    # Bounds and proofs
+
+    def _is_exact(self, polynomial: Polynomial, dtype: DType) -> bool:
+        """Whether computing the polynomial in `dtype` can be taken not to wrap."""
+        low, high = self._interval(polynomial)
+        if dtype.lowest <= low and high <= dtype.highest:
+            return True
+        if any(atom.is_data for atom in polynomial.atoms()):
+            return False
+        numbers = [bound for bound in (low, high) if abs(bound) != math.inf] + list(polynomial.terms.values())
+        return all(dtype.lowest <= number <= dtype.highest for number in numbers)
+
+    def _interval(self, polynomial: Polynomial) -> Interval:
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in polynomial.terms.items():
+            term: Interval = (coefficient, coefficient)
+            for atom in monomial:
+                term = _multiply(term, self._atom_interval(atom))
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+    def _atom_interval(self, atom: Expr) -> Interval:
+        interval = self._intervals.get(atom)
+        if interval is None:
+            low, high = self._derive_interval(atom)
+            if atom.is_data:
+                low, high = max(low, atom.dtype.lowest), min(high, atom.dtype.highest)
+            for fact in self._facts:
+                coefficient = fact.terms.get((atom,))
+                if coefficient is not None and len(fact.terms) == 1 + (fact.offset != 0):
+                    if coefficient > 0:
+                        low = max(low, -(fact.offset // coefficient))
+                    else:
+                        high = min(high, fact.offset // -coefficient)
+            # The bounds cross only in code that never runs.
+            interval = self._intervals[atom] = (low, max(low, high))
+        return interval
+
+    def _derive_interval(self, atom: Expr) -> Interval:
+        if isinstance(atom, Var):
+            if atom in self._ranges:
+                first, last = self._ranges[atom]
+                return self._interval(first)[0], self._interval(last)[1]
+            return (0 if atom.is_size else -math.inf), math.inf
+        if isinstance(atom, Cast) and not atom.value.dtype.is_float and atom.value.dtype.bits < atom.dtype.bits:
+            return self.bounds(atom.value)
+        if isinstance(atom, Select):
+            a, b = self.bounds(atom.operands[1]), self.bounds(atom.operands[2])
+            return min(a[0], b[0]), max(a[1], b[1])
+        if isinstance(atom, Call) and atom.intrinsic is CHECKED_INDEX:
+            return 0, max(0, self.bounds(atom.operands[1])[1] - 1)
+        if isinstance(atom, Binary):
+            a, b = self.bounds(atom.a), self.bounds(atom.b)
+            if atom.op in ("min", "max"):
+                choose = min if atom.op == "min" else max
+                return choose(a[0], b[0]), choose(a[1], b[1])
+            if atom.op == "floordiv" and b[0] >= 0:
+                quotients = [_floor_divide(x, max(y, 1)) for x in a for y in b]
+                return min(quotients), max(quotients)
+            if atom.op == "floormod" and b[0] >= 0:
+                return 0, min(max(b[1] - 1, 0), a[1] if a[0] >= 0 else math.inf)
+        return -math.inf, math.inf
+
+    def _nonnegative(self, polynomial: Polynomial, depth: int = _PROOF_DEPTH) -> bool:
+        low, high = self._interval(polynomial)
+        if low >= 0:
+            return True
+        if high < 0 or depth == 0:
+            return False
+        if any(self._interval(polynomial - fact)[0] >= 0 for fact in self._facts):
+            return True
+        # Replace the innermost atom that has a symbolic bound by that bound, in the direction that can only lose.
+        for atom in sorted(set(polynomial.atoms()), key=lambda atom: atom.order, reverse=True):
+            factor, rest = polynomial.divide(Polynomial.of(atom))
+            smallest, largest = self._interval(factor)
+            if smallest < 0 < largest:
+                continue
+            choices = self._symbolic_bounds(atom, lower=smallest >= 0)
+            if choices:
+                return any(
+                    all(self._nonnegative(factor * bound + rest * scale, depth - 1) for bound in bounds)
+                    for scale, bounds in choices
+                )
+        return False
+
+    def _symbolic_bounds(self, atom: Expr, *, lower: bool) -> list[tuple[int, list[Polynomial]]]:
+        """Alternatives (scale, bounds), each saying that `atom * scale` is bounded by one of `bounds`."""
+        if atom in self._ranges:
+            return [(1, [self._ranges[atom][0 if lower else 1]])]
+        if not isinstance(atom, Binary):
+            return []
+        a, b = self.polynomial(atom.a), self.polynomial(atom.b)
+        if not (self._is_exact(a, atom.dtype) and self._is_exact(b, atom.dtype)):
+            return []
+        if atom.op in ("min", "max"):
+            return [(1, [a, b])] if lower == (atom.op == "min") else [(1, [a]), (1, [b])]
+        if atom.op == "floormod" and self._interval(b)[0] >= 0:
+            return [(1, [Polynomial.of(0) if lower else b - 1])]
+        if atom.op == "floordiv" and b.constant is not None and b.constant > 0:
+            return [(b.constant, [a - b + 1 if lower else a])]
+        return []
+
+
+def simplify(expr: Expr) -> Expr:
+    return Analyzer().simplify(expr)
+
+
+def prove(condition: ExprLike) -> bool:
+    return Analyzer().prove(condition)
+
+
+def as_dim(size: ExprLike) -> Dim:
+    """A size in its canonical form, so that equal sizes are one object."""
+    if isinstance(size, int):
+        return int(size)
+    value = as_expr(size, INT64)
+    value = simplify(value if _is_index(value.dtype) else as_index(value))
+    return value.value if isinstance(value, Const) else value

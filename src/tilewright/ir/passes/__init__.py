@@ -1,0 +1,1 @@
+"""Rewrites of whole functions, shared by the back ends."""

@@ -1,0 +1,1 @@
+"""Runs compiled Plans. It imports nothing of the compiler. Internal."""

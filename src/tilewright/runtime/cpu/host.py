@@ -1,0 +1,92 @@
+"""What this machine is."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import Error
+
+_MOST_THREADS = 1024
+
+
+def triple() -> str:
+    return llvm.get_process_triple()
+
+
+def cpu_name() -> str:
+    return llvm.get_host_cpu_name()
+
+
+def architecture(triple: str) -> str:
+    name = triple.split("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    try:
+        found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM can't ask on every system
+        found = set()
+    return frozenset(found | {"neon"} if architecture(triple()) == "aarch64" else found)
+
+
+def require(wanted_triple: str, wanted_features: Iterable[str]) -> None:
+    """Refuses code that this machine can't run."""
+    if _platform(wanted_triple) != _platform(triple()):
+        raise Error(f"this code was compiled for {wanted_triple}, but this machine is {triple()}; compile it here")
+    missing = sorted(set(wanted_features) - features())
+    if missing:
+        raise Error(
+            f"this code uses instructions that this CPU ({cpu_name()}) lacks: {', '.join(missing)}; "
+            "compile it here, or for a target that both machines can run, such as 'llvm -mcpu=x86-64-v3'"
+        )
+
+
+def _platform(triple: str) -> tuple[str, bool, bool]:
+    return architecture(triple), "apple" in triple, "windows" in triple
+
+
+def available_cores() -> int:
+    """The physical cores that this process may use, given its affinity and its control group's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    # Two threads of one core share its vector units.
+    cores = {
+        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return max(1, math.ceil(min(len(cores), _quota())))
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads` if it is valid; for None, a thread for each available core."""
+    if threads is None:
+        return available_cores()
+    if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= _MOST_THREADS:
+        raise Error(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+def _quota() -> float:
+    """How many cores' time the control groups allow."""
+    root = Path("/sys/fs/cgroup")
+    own = next((line[3:] for line in _read("/proc/self/cgroup").splitlines() if line.startswith("0::")), "/")
+    group = root / own.lstrip("/")
+    limits = [_read(folder / "cpu.max").split() for folder in (group, *group.parents) if folder.is_relative_to(root)]
+    limits.append([_read(root / "cpu" / "cpu.cfs_quota_us"), _read(root / "cpu" / "cpu.cfs_period_us")])
+    shares = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit))]
+    return min(shares, default=math.inf)
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,42 @@
+"""Links object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import Error
+
+_serials = itertools.count()
+_lock = threading.Lock()
+
+
+@functools.cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+class Library:
+    """Loaded code. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            with _lock:
+                self._tracker = builder.link(_jit(), f"tilewright{next(_serials)}")
+        except RuntimeError as error:
+            raise Error(f"can't load compiled code: {error}") from None
+
+    def address(self, symbol: str) -> int:
+        return self._tracker[symbol]

@@ -1,0 +1,77 @@
+"""Checks a caller's inputs against a Plan's, and finds the symbolic sizes from their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.sizes import evaluate_size, format_size
+
+
+def describe(port: Port) -> str:
+    return f"'{port.name}' ({port.dtype}[{', '.join(map(format_size, port.shape))}])"
+
+
+def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
+    """The value for each port."""
+    if not isinstance(inputs, Mapping):
+        raise Error(f"expected a dictionary from input names to arrays, not a {type(inputs).__name__}")
+    if len(inputs) == len(ports) and all(port.name in inputs for port in ports):
+        return [inputs[port.name] for port in ports]
+    names = [port.name for port in ports]
+    problems = [f"there is no input named {name!r}" for name in inputs if name not in names]
+    problems += [f"input {name!r} is missing" for name in names if name not in inputs]
+    raise Error(f"{'; '.join(problems)}. The model takes {', '.join(map(describe, ports)) or 'no inputs'}")
+
+
+def as_host_array(port: Port, value: Any) -> np.ndarray:
+    """`value` as a row-major array of the port's type, with no copy if it is one already."""
+    dtype = as_dtype(port.dtype).numpy
+    array = value if type(value) is np.ndarray else _to_numpy(port, value, dtype)
+    if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
+        raise Error(f"input {describe(port)} was given {array.dtype.name} values; convert them to {port.dtype}")
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def _to_numpy(port: Port, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"input {describe(port)} can't be read as an array on the CPU: {error}") from None
+    # Python's numbers have no width, so they take the input's if their values allow.
+    if isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        return converted if as_dtype(port.dtype).is_float or np.array_equal(converted, array) else array
+    return array
+
+
+def bind_symbols(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The symbols' values for inputs of these shapes."""
+    symbols: dict[str, int] = {}
+    origins: dict[str, str] = {}
+    for port, shape in zip(plan.inputs, shapes, strict=True):
+        fixed_differ = any(isinstance(a, int) and a != b for a, b in zip(port.shape, shape, strict=False))
+        if len(shape) != len(port.shape) or fixed_differ:
+            raise Error(f"input {describe(port)} was given an array of shape {shape}")
+        for symbol, size in zip(port.shape, shape, strict=True):
+            if isinstance(symbol, str) and symbols.setdefault(symbol, size) != size:
+                raise Error(
+                    f"the size '{symbol}' is {symbols[symbol]} in input '{origins[symbol]}', "
+                    f"but {size} in input '{port.name}'"
+                )
+            origins.setdefault(str(symbol), port.name)
+    for check in plan.checks:
+        if not evaluate_size(check.condition, symbols):
+            sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
+            raise Error(f"the model can't run with {sizes}: {check.message}")
+    return symbols

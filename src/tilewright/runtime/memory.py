@@ -1,0 +1,36 @@
+"""Host memory for weights and arenas."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from tilewright.errors import Error
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+def align(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def allocate(size: int) -> np.ndarray:
+    """Zeroed, aligned bytes. Large blocks ask for huge pages, which spare streaming kernels most TLB misses."""
+    huge = size >= _HUGE_PAGE // 4 and hasattr(mmap, "MADV_HUGEPAGE")
+    alignment = _HUGE_PAGE if huge else ALIGNMENT
+    padded = align(size, alignment) + alignment
+    try:
+        if huge:
+            mapping = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(mapping, np.uint8)
+        else:
+            block = np.zeros(padded, np.uint8)
+    except (MemoryError, OSError, OverflowError, ValueError):
+        raise Error(f"out of memory: can't allocate {size / 2**20:,.0f} MiB") from None
+    start = -block.ctypes.data % alignment
+    return block[start : start + size]

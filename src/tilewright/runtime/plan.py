@@ -1,0 +1,117 @@
+"""The Plan: all that running a compiled model takes, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tilewright.runtime.sizes import Size, evaluate_size
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Compiled code. In its sizes, the symbol "0" stands for its first argument, "1" for the second, and so on.
+
+    On a CPU, `code` is an object file that defines `void name(int64 *arguments, int64 task, void *scratch)`. The
+    arguments come eight bytes each, after one word that the kernel sets if an index from data was out of range.
+    """
+
+    name: str
+    device: str
+    """The kind of device: "cpu", "cuda", ..."""
+    code: bytes
+    grid: tuple[Size, ...]
+    """How many tasks a CPU runs, or how many blocks a GPU runs along each axis."""
+    block: tuple[Size, ...] = ()
+    scratch_bytes: Size = 0
+    """Memory for each CPU thread, or each GPU block."""
+    checks_indices: bool = False
+
+    def evaluate(self, size: Size, arguments: Sequence[int]) -> int:
+        """One of the kernel's sizes, for these arguments."""
+        if isinstance(size, int):
+            return size
+        return evaluate_size(size, {str(position): value for position, value in enumerate(arguments)})
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A block of memory. Values whose lives don't overlap share a temporary one."""
+
+    kind: Literal["input", "output", "constant", "temporary"]
+    nbytes: Size
+    device: str = "cpu"
+    offset: int = 0
+    """Where a constant lies in the Plan's `constants`."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    storage: int
+    offset: Size = 0
+    """In bytes."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    arguments: tuple[Pointer | Size, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One fused group of the model's nodes."""
+
+    name: str
+    nodes: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    flops: Size = 0
+    """Of the operators as the model defines them, whatever the algorithm."""
+    nbytes: Size = 0
+    """Of everything that the step reads and writes, counted once."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output: a row-major tensor that fills a storage of its own."""
+
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+    storage: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on the symbols, and what to tell the user if it fails."""
+
+    condition: Size
+    message: str
+
+
+@dataclass(frozen=True)
+class Host:
+    """The CPU that the kernels need, and the object code of the thread pool that runs them."""
+
+    triple: str
+    features: tuple[str, ...]
+    pool: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Each symbol is the size of an axis of some input."""
+
+    target: str
+    host: Host
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    checks: tuple[Check, ...]
+    storages: tuple[Storage, ...]
+    kernels: tuple[Kernel, ...]
+    steps: tuple[Step, ...]
+    constants: np.ndarray
+    """The bytes of all constant storages."""

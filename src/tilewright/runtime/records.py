@@ -1,0 +1,51 @@
+"""The Plan's dataclasses as JSON, with their byte strings kept beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import struct
+from typing import Any
+
+from tilewright.runtime import plan
+
+_RECORDS = {
+    record.__name__: record
+    for record in vars(plan).values()
+    if isinstance(record, type) and dataclasses.is_dataclass(record) and record is not plan.Plan
+}
+_LENGTH = struct.Struct("<Q")
+
+
+def encode(value: Any) -> bytes:
+    """The length of the JSON text, the text, and then the byte strings."""
+    blobs = bytearray()
+
+    def expand(thing: Any) -> Any:
+        if isinstance(thing, bytes):
+            blobs.extend(thing)
+            return {"type": "bytes", "start": len(blobs) - len(thing), "end": len(blobs)}
+        return {"type": type(thing).__name__, **vars(thing)}
+
+    text = json.dumps(value, default=expand, separators=(",", ":")).encode()
+    return _LENGTH.pack(len(text)) + text + blobs
+
+
+def decode(data: bytes) -> Any:
+    """The reverse of `encode`, with tuples for lists. Raises ValueError if `data` is anything else."""
+
+    def restore(thing: Any) -> Any:
+        if isinstance(thing, list):
+            return tuple(map(restore, thing))
+        if not isinstance(thing, dict):
+            return thing
+        fields = {name: restore(field) for name, field in thing.items() if name != "type"}
+        if thing.get("type") == "bytes":
+            return data[end + fields["start"] : end + fields["end"]]
+        return _RECORDS[thing["type"]](**fields) if "type" in thing else fields
+
+    try:
+        end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        return restore(json.loads(data[_LENGTH.size : end]))
+    except (KeyError, TypeError, RecursionError, struct.error) as error:
+        raise ValueError(f"malformed record: {error}") from None

@@ -1,0 +1,125 @@
+"""The model of a CPU from which tiles are chosen."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tilewright.errors import Error
+from tilewright.runtime.cpu import host
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# The instructions that we use of each named processor. Code is generated for these alone, so that a saved model asks
+# for no more than it needs.
+_X86_PROCESSORS = {
+    name: features
+    for names, features in {
+        "generic x86-64 core2 penryn atom k8": (),
+        "x86-64-v2 nehalem corei7 westmere silvermont goldmont tremont": _V2,
+        "sandybridge corei7-avx btver2": (*_V2, "avx"),
+        "ivybridge core-avx-i": (*_V2, "avx", "f16c"),
+        "x86-64-v3 haswell core-avx2 broadwell skylake znver1 znver2 znver3": _V3,
+        "alderlake raptorlake meteorlake arrowlake lunarlake sierraforest": (*_V3, "avxvnni"),
+        "x86-64-v4 skylake-avx512 skx cannonlake": _V4,
+        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake": (*_V4, "avx512vnni"),
+        "sapphirerapids emeraldrapids graniterapids znver4 znver5": (*_V4, "avx512vnni"),
+    }.items()
+    for name in names.split()
+}
+_X86_FEATURES = (*_V4, "avxvnni", "avx512vnni")
+_ARM_FEATURES = ("neon", "dotprod", "fullfp16")
+_IMPLIED = {
+    "avx": _V2,
+    "avx2": (*_V2, "avx"),
+    "fma": (*_V2, "avx"),
+    "f16c": (*_V2, "avx"),
+    "avxvnni": (*_V2, "avx", "avx2"),
+    **dict.fromkeys((*_V4[len(_V3) :], "avx512vnni"), (*_V2, "avx", "avx2", "f16c", "fma", "avx512f")),
+}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    triple: str
+    name: str
+    """The processor that instructions are scheduled for. Which ones may be used, `features` alone says."""
+    features: frozenset[str]
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    @property
+    def architecture(self) -> str:
+        return host.architecture(self.triple)
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if "avx512f" in self.features else 256 if "avx" in self.features else 128
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.architecture == "aarch64"
+
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.architecture == "aarch64"
+
+    def __str__(self) -> str:
+        attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
+        return f"llvm -mtriple={self.triple} -mcpu={self.name}" + (f" -mattr={attributes}" if attributes else "")
+
+
+@functools.cache
+def host_cpu() -> CpuTarget:
+    """This machine."""
+    usable = _X86_FEATURES if host.architecture(host.triple()) == "x86_64" else _ARM_FEATURES
+    target = CpuTarget(host.triple(), host.cpu_name(), host.features().intersection(usable))
+    return replace(target, l1_bytes=_cache_bytes(1) or target.l1_bytes, l2_bytes=_cache_bytes(2) or target.l2_bytes)
+
+
+def cpu_target(triple: str | None = None, name: str | None = None, attributes: Iterable[str] = ()) -> CpuTarget:
+    """The CPU that -mtriple, -mcpu and -mattr describe. With none of them, this machine."""
+    native = triple is None or host.architecture(triple) == host_cpu().architecture
+    if name == "native" and not native:
+        raise Error(f"-mcpu=native can't be used with -mtriple={triple}, which is not this machine's architecture")
+    if name == "native" or (name is None and triple is None):
+        target = replace(host_cpu(), triple=triple or host.triple())
+    else:
+        target = _named_cpu(triple or host.triple(), name or "generic")
+    features = set(target.features)
+    for attribute in attributes:
+        feature = attribute.lstrip("+-")
+        if attribute.startswith("-"):
+            features = {kept for kept in features if kept != feature and feature not in _IMPLIED.get(kept, ())}
+        else:
+            features.update((feature, *_IMPLIED.get(feature, ())))
+    return replace(target, features=frozenset(features))
+
+
+def _named_cpu(triple: str, name: str) -> CpuTarget:
+    if host.architecture(triple) != "x86_64":
+        return CpuTarget(triple, name, frozenset(["neon"] if host.architecture(triple) == "aarch64" else []))
+    if name not in _X86_PROCESSORS:
+        raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(_X86_PROCESSORS)}")
+    features = frozenset(_X86_PROCESSORS[name])
+    return CpuTarget(triple, name, features, l2_bytes=(1024 if "avx512f" in features else 512) << 10)
+
+
+def _cache_bytes(level: int) -> int | None:
+    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            if found == str(level) and kind != "Instruction":
+                return int(size.removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return None

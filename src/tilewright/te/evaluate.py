@@ -1,0 +1,98 @@
+"""Computes tensors from their definitions with NumPy. This folds constants; no compiled model runs on it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir import Analyzer, Expr, Var, as_index
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.evaluate import Evaluator, evaluate
+from tilewright.te.reduction import Reduce
+from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
+
+
+def evaluate_tensors(
+    outputs: Sequence[Tensor], inputs: Mapping[Tensor, np.ndarray], sizes: Mapping[Var, int] | None = None
+) -> list[np.ndarray]:
+    """The outputs' values, which may be read-only views of the inputs."""
+    arrays = dict(inputs)
+    with np.errstate(all="ignore"):
+        for op in operations(outputs):
+            if op.outputs[0] in arrays:
+                continue
+            if not isinstance(op, ComputeOp):
+                raise Error(f"tensor '{op.name}' has no value")
+            arrays.update(zip(op.outputs, _Grid(op.axis, arrays, sizes or {}).compute(op.body), strict=True))
+    return [arrays[tensor] for tensor in outputs]
+
+
+class _Grid:
+    """All the points of an operation's axes at once."""
+
+    def __init__(self, axes: Sequence[Axis], arrays: Mapping[Tensor, np.ndarray], sizes: Mapping[Var, int]) -> None:
+        self.axes, self.arrays = axes, arrays
+        self.shape = tuple(int(evaluate(as_index(axis.extent), sizes)) for axis in axes)
+        self.points: dict[Var, Any] = dict(sizes)
+        self.points.update(zip(axes, np.ix_(*map(np.arange, self.shape)), strict=True))
+        self.analyzer = Analyzer()
+        for axis, size in zip(axes, self.shape, strict=True):
+            self.analyzer.bind(axis, size)
+
+    def compute(self, body: Sequence[Expr]) -> list[np.ndarray]:
+        if 0 in self.shape:
+            return [np.empty(self.shape, value.dtype.numpy) for value in body]
+        evaluator = Evaluator(self.points, self._read)
+        return [np.broadcast_to(evaluator(value), self.shape) for value in body]
+
+    def _read(self, node: Expr, evaluator: Evaluator) -> Any:
+        if isinstance(node, Reduce):
+            return self._reduce(node, evaluator)[node.value_index]
+        if not isinstance(node, Read):
+            raise Error(f"{node} can't be evaluated without running a kernel")
+        array = self.arrays[node.tensor]
+        if evaluator.active is True:
+            view = self._view(array, node, evaluator)
+            return array[tuple(map(evaluator, node.operands))] if view is None else view
+        if array.size == 0:
+            return np.zeros((), array.dtype)
+        indices = zip(node.operands, array.shape, strict=True)
+        return array[tuple(np.clip(evaluator(index), 0, size - 1) for index, size in indices)]
+
+    def _view(self, array: np.ndarray, read: Read, evaluator: Evaluator) -> np.ndarray | None:
+        """The read as a strided view, if it is one: weights are then reshaped and transposed with no copy."""
+        if array.size < 1024:
+            return None
+        offset = self.analyzer.polynomial(Buffer("", "uint8", array.shape, array.strides).offset(read.operands))
+        strided, start = offset.partition(lambda atoms, _: len(atoms) == 1 and atoms[0] in self.axes)
+        if any(atom.is_data or not atom.free_vars.isdisjoint(self.axes) for atom in start.atoms()):
+            return None
+        origin = Evaluator({**evaluator.values, **dict.fromkeys(self.axes, 0)})
+        first = array[(*(slice(int(origin(index)), None) for index in read.operands),)]
+        strides = [strided.terms.get((axis,), 0) for axis in self.axes]
+        shape = [size if stride else 1 for size, stride in zip(self.shape, strides, strict=True)]
+        raw = first.view(f"V{array.itemsize}")  # as_strided doesn't know bfloat16
+        return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(array.dtype)
+
+    def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
+        reducer = node.reducer
+        ranges = [(outer(begin), outer(begin) + outer(extent)) for begin, extent in node.ranges]
+        running = [outer(identity) for identity in reducer.identity]
+        for point in itertools.product(*(range(int(np.min(low)), int(np.max(high))) for low, high in ranges)):
+            values = {**outer.values, **dict(zip(node.axes, point, strict=True))}
+            active = outer.active
+            for k, (low, high) in zip(point, ranges, strict=True):
+                active = active & (low <= k) & (k < high)
+            active = active & Evaluator(values, self._read, active)(node.condition)
+            everywhere = bool(np.all(active))
+            inner = Evaluator(values, self._read, everywhere or active)
+            pairs = dict(zip(reducer.left + reducer.right, running + list(map(inner, node.sources)), strict=True))
+            combined = list(map(Evaluator(pairs), reducer.combined))
+            running = (
+                combined if everywhere else [np.where(active, *pair) for pair in zip(combined, running, strict=True)]
+            )
+        return running

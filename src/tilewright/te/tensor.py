@@ -1,0 +1,162 @@
+"""Tensors, and the operations that define them element by element."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.dtype import FLOAT32, INT64, DType, as_dtype
+from tilewright.errors import Error
+from tilewright.ir import Dim, Expr, ExprLike, Var, as_dim, as_expr, as_index, cast
+from tilewright.ir.printer import Printer
+from tilewright.ir.shapes import Shape, format_shape
+from tilewright.ir.traverse import nodes
+
+
+class Axis(Var):
+    """A variable that runs over [begin, begin + extent)."""
+
+    __slots__ = ("begin", "extent", "is_reduction")
+
+    def __init__(
+        self, name: str, extent: ExprLike, begin: ExprLike = 0, *, is_reduction: bool = False, dtype: Any = INT64
+    ) -> None:
+        self.begin, self.extent, self.is_reduction = as_dim(begin), as_dim(extent), is_reduction
+        super().__init__(name, dtype, is_size=isinstance(self.begin, int) and self.begin >= 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Requirement:
+    """A condition on symbolic sizes that can only be checked when they are known."""
+
+    condition: Expr
+    message: str
+
+
+class Operation:
+    """Whatever produces tensors."""
+
+    name: str
+    outputs: tuple[Tensor, ...]
+    requires: tuple[Requirement, ...] = ()
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return []
+
+    def output(self, index: int) -> Tensor:
+        return self.outputs[index]
+
+
+class Tensor:
+    def __init__(self, op: Operation, shape: Iterable[ExprLike], dtype: Any, value_index: int = 0) -> None:
+        self.op, self.dtype, self.value_index = op, as_dtype(dtype), value_index
+        self.shape: Shape = tuple(map(as_dim, shape))
+        if any(isinstance(size, int) and size < 0 for size in self.shape):
+            raise Error(f"the shape {format_shape(self.shape)} has a negative size")
+
+    @property
+    def name(self) -> str:
+        return self.op.name if len(self.op.outputs) == 1 else f"{self.op.name}.v{self.value_index}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, indices: Any) -> Expr:
+        indices = indices if isinstance(indices, tuple | list) else (indices,)
+        if len(indices) != self.ndim:
+            raise Error(f"tensor '{self.name}' has {self.ndim} axes, but got {len(indices)} indices")
+        return Read.intern(self.dtype, tuple(map(as_index, indices)), self, is_data=True)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, {format_shape(self.shape)}, {self.dtype})"
+
+
+class Read(Expr):
+    """An element of a tensor. The operands are its indices."""
+
+    __slots__ = ()
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.detail
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return self.tensor[tuple(operands)]
+
+    def format(self, printer: Printer) -> str:
+        return f"{self.tensor.name}[{', '.join(map(printer.expr, self.operands))}]"
+
+
+class PlaceholderOp(Operation):
+    def __init__(self, name: str, shape: Iterable[ExprLike], dtype: Any) -> None:
+        self.name = name
+        self.outputs = (Tensor(self, shape, dtype),)
+
+
+class ComputeOp(Operation):
+    """Tensors whose elements at `axis` are `body`: one expression for each."""
+
+    def __init__(
+        self, name: str, axis: Sequence[Axis], body: Sequence[Expr], requires: Iterable[Requirement] = ()
+    ) -> None:
+        self.name, self.axis, self.body, self.requires = name, tuple(axis), tuple(body), tuple(requires)
+        shape = [axis.extent for axis in self.axis]
+        self.outputs = tuple(Tensor(self, shape, value.dtype, index) for index, value in enumerate(self.body))
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(node.tensor for node in nodes(*self.body) if isinstance(node, Read)))
+
+
+def placeholder(shape: Iterable[ExprLike], dtype: Any = FLOAT32, name: str = "placeholder") -> Tensor:
+    return PlaceholderOp(name, shape, dtype).outputs[0]
+
+
+def compute(
+    shape: Sequence[Dim], element: Callable[..., ExprLike], name: str = "compute", requires: Iterable[Requirement] = ()
+) -> Tensor:
+    """The tensor whose element at (i, j, ...) is `element(i, j, ...)`."""
+    return compute_many(shape, lambda *indices: (element(*indices),), name, requires, axis_names(element))[0]
+
+
+def compute_many(
+    shape: Sequence[Dim],
+    elements: Callable[..., Sequence[ExprLike]],
+    name: str = "compute",
+    requires: Iterable[Requirement] = (),
+    names: Sequence[str] = (),
+    index_dtype: DType = INT64,
+) -> tuple[Tensor, ...]:
+    """Several tensors of one shape that are computed together, such as a maximum and its position."""
+    names = names if len(names) == len(shape) else [f"i{n}" for n in range(len(shape))]
+    axes = [Axis(axis_name, size, dtype=index_dtype) for axis_name, size in zip(names, shape, strict=True)]
+    return ComputeOp(name, axes, [as_expr(value) for value in elements(*axes)], requires).outputs
+
+
+def axis_names(function: Callable[..., Any]) -> Sequence[str]:
+    """The names of a function's positional parameters."""
+    code = function.__code__ if inspect.isfunction(function) else None
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+def operations(outputs: Iterable[Tensor]) -> list[Operation]:
+    """Every operation that the outputs need, producers first."""
+    order: dict[Operation, None] = {}
+    stack = [(tensor.op, False) for tensor in reversed(list(outputs))]
+    while stack:
+        op, inputs_done = stack.pop()
+        if inputs_done:
+            order[op] = None
+        elif op not in order:
+            stack.append((op, True))
+            stack.extend((tensor.op, False) for tensor in reversed(op.input_tensors))
+    return list(order)
+
+
+def scalar(value: ExprLike, dtype: Any) -> Tensor:
+    """A tensor with no axes."""
+    return compute((), lambda: cast(value, dtype), "scalar")
