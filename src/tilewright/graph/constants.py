@@ -1,0 +1,151 @@
+"""What is known of a value before the model runs: its elements, as numbers or in terms of the symbolic sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.graph.nodes import Graph, Node, Symbol, Value, producers, typical
+from tilewright.ir import Const, Expr, Var, const, select, simplify, substitute
+from tilewright.ir.expr import Call
+from tilewright.ir.intrinsics import CHECKED_INDEX
+from tilewright.ir.shapes import is_static
+from tilewright.ir.traverse import rewriter
+from tilewright.te import Tensor
+from tilewright.te.evaluate import evaluate_tensors
+from tilewright.te.inline import inliner
+from tilewright.te.reduction import Reduce
+
+_SMALL = 4096
+"""Constants up to this many elements are kept once computed."""
+_MOST_SIZES = 64
+
+
+def evaluate_node(node: Node, arrays: Mapping[Value, np.ndarray], sizes: Mapping[Var, int] | None = None) -> Any:
+    """The node's results by its definition, with NumPy."""
+    inputs = {tensor: arrays[x] for tensor, x in zip(node.definition.inputs, node.inputs, strict=True) if tensor and x}
+    try:
+        return evaluate_tensors(node.definition.outputs, inputs, sizes)
+    except Error as error:
+        raise Error(f"{error} (at {', '.join(map(repr, node.origin or [node.op.name]))})") from None
+
+
+def constant_array(value: Value) -> np.ndarray:
+    """The elements of a constant. The array may be a read-only view."""
+    assert value.is_constant
+    arrays: dict[Value, np.ndarray] = {}
+
+    def keep(result: Value, array: np.ndarray) -> None:
+        arrays[result] = array
+        if array.size <= _SMALL:
+            result.known = np.array(array)
+
+    def fetch(source: Value) -> np.ndarray:
+        if source not in arrays:
+            keep(source, source.known if source.known is not None or source.load is None else source.load())  # type: ignore[arg-type]
+        return arrays[source]
+
+    for node in producers([value], lambda x: x.known is not None):
+        results = evaluate_node(node, {x: fetch(x) for x in node.operands})
+        for result, array in zip(node.outputs, results, strict=True):
+            keep(result, array)
+    return fetch(value)
+
+
+def uniform_value(value: Value) -> Any:
+    """The one number that fills a small constant, or None."""
+    if not value.is_constant or not 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
+        return None
+    array = constant_array(value)
+    first = array[(0,) * array.ndim]
+    return first.item() if array.size == 1 or bool((array == first).all()) else None
+
+
+def scalar_value(value: Value | None) -> Any:
+    """The number in a constant of one element, or None."""
+    return uniform_value(value) if value and value.is_constant and all(size == 1 for size in value.shape) else None
+
+
+def elements(value: Value) -> list[Any] | None:
+    """A small value's elements in row-major order, as numbers or expressions of symbols. None if they need data.
+
+    This is how chains such as Shape, Gather, Concat, Reshape are resolved: by their operators' own definitions.
+    """
+    if value.is_constant:
+        return constant_array(value).reshape(-1).tolist()
+    known: dict[Value, dict[tuple[int, ...], Expr]] = {}
+    for node in producers([value], lambda x: x.is_constant):
+        for x in node.operands:
+            if x.is_constant and _is_short(x):
+                known[x] = {at: const(number.item(), x.dtype) for at, number in np.ndenumerate(constant_array(x))}
+        if not (all(x in known for x in node.operands) and all(map(_is_short, node.outputs))):
+            return None
+        known.update(zip(node.outputs, _symbolic_results(node, known), strict=True))
+    if value not in known or any(not isinstance(var, Symbol) for e in known[value].values() for var in e.free_vars):
+        return None
+    return [element.value if isinstance(element, Const) else element for element in known[value].values()]
+
+
+def _is_short(value: Value) -> bool:
+    return is_static(value.shape) and math.prod(map(typical, value.shape)) <= _MOST_SIZES
+
+
+def _symbolic_results(
+    node: Node, known: Mapping[Value, Mapping[tuple[int, ...], Expr]]
+) -> list[dict[tuple[int, ...], Expr]]:
+    operands = {tensor: known[x] for tensor, x in zip(node.definition.inputs, node.inputs, strict=True) if x}
+
+    def read(tensor: Tensor, indices: Sequence[Expr]) -> Expr | None:
+        if tensor not in operands:
+            return None
+        result = const(0, tensor.dtype)
+        for at, element in operands[tensor].items():
+            chosen = const(True)
+            for index, position in zip(indices, at, strict=True):
+                chosen = chosen & index.equal(position)
+            result = select(chosen, element, result)
+        return result
+
+    inline, settle = inliner(read), rewriter(_settle)
+    return [
+        {at: simplify(settle(inline(tensor[at]))) for at in np.ndindex(*map(typical, tensor.shape))}
+        for tensor in node.definition.outputs
+    ]
+
+
+def _settle(node: Expr) -> Expr:
+    """Writes out reductions and checks indices, now that their ranges are numbers."""
+    if isinstance(node, Call) and node.intrinsic is CHECKED_INDEX and isinstance(node.operands[0], Const):
+        if not 0 <= node.operands[0].value < typical(node.operands[1]):
+            raise Error(f"index {node.operands[0].value} is out of range for {node.operands[1]} elements")
+        return node.operands[0]
+    if not isinstance(node, Reduce) or any(var.free_vars for pair in node.ranges for var in pair):
+        return node
+    running = list(node.reducer.identity)
+    for point in itertools.product(*(range(typical(begin), typical(begin + size)) for begin, size in node.ranges)):
+        condition, *sources = (
+            substitute(x, dict(zip(node.axes, point, strict=True))) for x in (node.condition, *node.sources)
+        )
+        combined = node.reducer.combine(running, sources)
+        running = [select(condition, new, old) for new, old in zip(combined, running, strict=True)]
+    return running[node.value_index]
+
+
+def evaluate_graph(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs by the operators' definitions alone: a slow reference for everything that comes after them."""
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    sizes = {
+        symbol: size
+        for value, array in arrays.items()
+        for symbol, size in zip(value.shape, array.shape, strict=True)
+        if isinstance(symbol, Var)
+    }
+    for node in graph.nodes:
+        operands = {x: constant_array(x) if x.is_constant else arrays[x] for x in node.operands}
+        arrays.update(zip(node.outputs, evaluate_node(node, operands, sizes), strict=True))
+    return [constant_array(y) if y.is_constant else arrays[y] for y in graph.outputs]

@@ -1,0 +1,13 @@
+"""Each operator's one definition. It gives the meaning, the shape rule, and a correct kernel on every device. Internal.
+
+A function here that is not an `Operator` is a shorthand for several, and works on tensors and graph values alike.
+"""
+
+from tilewright.ops.definition import Kind as Kind
+from tilewright.ops.definition import Operator as Operator
+from tilewright.ops.indexing import *  # noqa: F403
+from tilewright.ops.linear import *  # noqa: F403
+from tilewright.ops.movement import *  # noqa: F403
+from tilewright.ops.pointwise import *  # noqa: F403
+from tilewright.ops.reductions import *  # noqa: F403
+from tilewright.ops.windows import *  # noqa: F403

@@ -1,0 +1,210 @@
+"""Operators that rearrange elements, or make them from their positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import ir
+from tilewright.errors import Error
+from tilewright.ir import Dim, Expr, as_dim
+from tilewright.ir.shapes import format_shape, is_one, larger, product, ravel, same_size, smaller, unravel
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype
+from tilewright.te import Tensor, compute
+
+
+def reshape_indices(indices: Sequence[Any], old: Sequence[Dim], new: Sequence[Dim]) -> list[Any]:
+    """The indices in shape `new` of the element at `indices` in shape `old`.
+
+    Runs of axes with equal products are mapped apart from each other, so that untouched axes keep their indices.
+    """
+    result: list[Any] = []
+    i = j = 0
+    while i < len(old) or j < len(new):
+        ends = ((a, b) for a in range(i + 1, len(old) + 1) for b in range(j + 1, len(new) + 1))
+        a, b = next(((a, b) for a, b in ends if same_size(product(old[i:a]), product(new[j:b]))), (len(old), len(new)))
+        kept = [0 if is_one(size) else index for index, size in zip(indices[i:a], old[i:a], strict=True)]
+        result += unravel(ravel(kept, old[i:a]), new[j:b])
+        i, j = a, b
+    return result
+
+
+@operator(Kind.MOVEMENT)
+def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
+    """One size may be -1, for whatever is left."""
+    sizes, requires = list(map(as_dim, shape)), Requirements()
+    message = f"can't reshape {format_shape(x.shape)} to {format_shape(sizes)}"
+    free = [axis for axis, size in enumerate(sizes) if same_size(size, -1)]
+    if free:
+        rest = product(size for size in sizes if not same_size(size, -1))
+        if len(free) > 1 or same_size(rest, 0):
+            raise Error(message)
+        sizes[free[0]] = as_dim(product(x.shape) // rest)
+    requires.equal(product(x.shape), product(sizes), message)
+    return compute(sizes, lambda *i: x[reshape_indices(i, sizes, x.shape)], "reshape", requires)
+
+
+@operator(Kind.MOVEMENT)
+def transpose(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    order = [normal_axis(axis, x.ndim) for axis in axes]
+    if sorted(order) != list(range(x.ndim)):
+        raise Error(f"the axes {list(axes)} are not an order of the {x.ndim} axes of {format_shape(x.shape)}")
+    return compute(
+        [x.shape[axis] for axis in order], lambda *i: x[[i[order.index(n)] for n in range(x.ndim)]], "transpose"
+    )
+
+
+@operator(Kind.MOVEMENT)
+def strided_view(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Tensor:
+    """`size` elements along an axis, all of which must exist."""
+    return compute(replaced(x.shape, axis, size), lambda *i: x[replaced(i, axis, start + i[axis] * step)], "slice")
+
+
+@operator(Kind.MOVEMENT)
+def broadcast_to(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
+    """Broadcasts `x` and `shape` together."""
+    requires = Requirements()
+    result = requires.broadcast(x.shape, tuple(map(as_dim, shape)))
+    return compute(result, lambda *i: x[broadcast_indices(x.shape, i)], "broadcast_to", requires)
+
+
+@operator(Kind.MOVEMENT)
+def tile(x: Tensor, *, repeats: Sequence[Dim]) -> Tensor:
+    if len(repeats) != x.ndim:
+        raise Error(f"the repeats {format_shape(repeats)} don't match the shape {format_shape(x.shape)}")
+    shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]
+    return compute(shape, lambda *i: x[[index % size for index, size in zip(i, x.shape, strict=True)]], "tile")
+
+
+@operator(Kind.MOVEMENT)
+def pad(x: Tensor, fill: Tensor | None = None, *, widths: Sequence[tuple[Dim, Dim]], mode: str = "constant") -> Tensor:
+    """A negative width crops. The modes are NumPy's constant, edge, reflect and wrap."""
+    if len(widths) != x.ndim:
+        raise Error(f"there are {len(widths)} pairs of widths for the shape {format_shape(x.shape)}")
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise Error(f"unknown padding mode {mode!r}")
+    padded = [axis for axis, pair in enumerate(widths) if not all(isinstance(w, int) and w <= 0 for w in pair)]
+    requires = Requirements()
+    if mode != "constant":
+        requires.that(ir.all_of(*(x.shape[axis] > 0 for axis in padded)), f"an empty axis has no {mode} to pad with")
+
+    def source(index: Expr, size: Dim) -> Expr:
+        if mode != "reflect":
+            return ir.clamp(index, 0, size - 1) if mode == "edge" else index % size
+        period = larger(2 * size - 2, 1)
+        return ir.minimum(index % period, period - index % period)
+
+    def element(*i: Expr) -> Expr:
+        at = [index - before for index, (before, _) in zip(i, widths, strict=True)]
+        if mode != "constant":
+            return x[[source(index, x.shape[axis]) if axis in padded else index for axis, index in enumerate(at)]]
+        inside = ir.all_of(*((at[axis] >= 0) & (at[axis] < x.shape[axis]) for axis in padded))
+        return ir.if_then_else(inside, x[at], ir.cast(0 if fill is None else fill[(0,) * fill.ndim], x.dtype))
+
+    shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    return compute(shape, element, "pad", requires)
+
+
+@operator(Kind.MOVEMENT)
+def concatenate(*parts: Tensor, axis: int) -> Tensor:
+    same_dtype(*parts)
+    axis, shape, requires = normal_axis(axis, parts[0].ndim), parts[0].shape, Requirements()
+    starts: list[Dim] = [0]
+    for part in parts:
+        message = f"can't join {format_shape(parts[0].shape)} and {format_shape(part.shape)} along axis {axis}"
+        requires.that(part.ndim == len(shape), message)
+        shape = tuple(a if n == axis else requires.equal(a, part.shape[n], message) for n, a in enumerate(shape))
+        starts.append(as_dim(starts[-1] + part.shape[axis]))
+
+    def among(first: int, stop: int, i: Sequence[Expr]) -> Expr:
+        if stop - first == 1:
+            return parts[first][replaced(i, axis, i[axis] - starts[first])]
+        middle = (first + stop) // 2
+        return ir.if_then_else(i[axis] < starts[middle], among(first, middle, i), among(middle, stop, i))
+
+    return compute(replaced(shape, axis, starts[-1]), lambda *i: among(0, len(parts), i), "concatenate", requires)
+
+
+@operator(Kind.MOVEMENT)
+def arange(*, size: Dim) -> Tensor:
+    """The int64 numbers from 0 up to `size`."""
+    return compute([size], lambda i: i, "arange")
+
+
+@operator(Kind.MOVEMENT)
+def sizes(*, values: Sequence[Dim]) -> Tensor:
+    """Sizes, as an int64 vector."""
+
+    def element(position: Expr) -> Expr:
+        result = ir.as_index(0)
+        for n, value in enumerate(values):
+            result = ir.select(position.equal(n), ir.as_index(value), result)
+        return result
+
+    return compute([len(values)], element, "sizes")
+
+
+@operator(Kind.MOVEMENT)
+def triangle(x: Tensor, diagonal: Tensor, *, upper: bool) -> Tensor:
+    """Zero on one side of a diagonal of the last two axes."""
+
+    def element(*i: Expr) -> Expr:
+        above = i[-1] - i[-2] - diagonal[(0,) * diagonal.ndim]
+        return ir.select(above >= 0 if upper else above <= 0, x[i], ir.const(0, x.dtype))
+
+    return compute(x.shape, element, "triangle")
+
+
+def slice_axis(x: Any, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Any:
+    """`x[start:stop:step]` along an axis, by Python's rules."""
+    axis = normal_axis(axis, x.ndim)
+    size = x.shape[axis]
+    if step == 0:
+        raise Error("a slice's step can't be zero")
+    low, high = (0, size) if step > 0 else (-1, as_dim(size - 1))
+
+    def position(index: Dim | None, default: Dim) -> Dim:
+        if index is None:
+            return default
+        if isinstance(index, int) and abs(index) >= 2**31 - 1 and not isinstance(size, int):
+            return high if index > 0 else low  # exporters' way to say "to the end"
+        if isinstance(index, int) and isinstance(size, int):
+            return max(low, min(index + size * (index < 0), high))
+        return smaller(larger(as_dim(ir.select(index < 0, ir.as_index(index) + size, ir.as_index(index))), low), high)
+
+    first = position(start, low if step > 0 else high)
+    span = (position(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
+    step = max(-(2**62), min(step, 2**62))
+    count = larger(as_dim((span - 1) // abs(step) + 1), 0)
+    return strided_view(x, axis=axis, start=first, size=count, step=1 if is_one(count) else step)
+
+
+def split(x: Any, axis: int, lengths: Sequence[Dim]) -> list[Any]:
+    axis = normal_axis(axis, x.ndim)
+    starts: list[Dim] = [0]
+    for length in lengths:
+        starts.append(as_dim(starts[-1] + length))
+    # The reshape changes nothing, but requires the lengths to add up.
+    whole = reshape(x, shape=replaced(x.shape, axis, starts[-1]))
+    return [
+        strided_view(whole, axis=axis, start=start, size=size) for start, size in zip(starts, lengths, strict=False)
+    ]
+
+
+def expand_dims(x: Any, axes: Sequence[int]) -> Any:
+    shape = list(x.shape)
+    for axis in normal_axes(axes, x.ndim + len(axes)):
+        shape.insert(axis, 1)
+    return reshape(x, shape=tuple(shape))
+
+
+def squeeze(x: Any, axes: Sequence[int] | None = None) -> Any:
+    if axes is None and not all(isinstance(size, int) for size in x.shape):
+        raise Error(f"can't tell which axes of {format_shape(x.shape)} have size 1; name the axes, or fix the shapes")
+    dropped = [n for n, size in enumerate(x.shape) if is_one(size)] if axes is None else normal_axes(axes, x.ndim)
+    return reshape(x, shape=tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+def swap_last_axes(x: Any) -> Any:
+    return transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))

@@ -1,0 +1,155 @@
+"""Operators that treat each position alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ir
+from tilewright.dtype import FLOAT64, as_dtype
+from tilewright.ir import Expr, intrinsics
+from tilewright.ops.definition import Kind, Operator
+from tilewright.ops.rules import Requirements, broadcast_indices, widen
+from tilewright.te import Tensor, compute
+
+
+def elementwise(formula: Callable[..., Any], name: str | None = None) -> Operator:
+    """The operator that applies `formula` to its operands' elements. Its attributes are the formula's keywords."""
+    label = name or formula.__name__
+
+    def definition(*operands: Tensor, **attrs: Any) -> Tensor:
+        requires = Requirements()
+        shape = requires.broadcast(*(x.shape for x in operands))
+        return compute(
+            shape, lambda *i: formula(*(x[broadcast_indices(x.shape, i)] for x in operands), **attrs), label, requires
+        )
+
+    definition.__doc__ = formula.__doc__
+    return Operator(label, Kind.ELEMENTWISE, definition)
+
+
+def activation(formula: Callable[..., Any]) -> Operator:
+    """An elementwise operator of several steps, which narrow floats take in float32 and round once."""
+
+    def rounded_once(x: Expr, **attrs: Any) -> Expr:
+        return ir.cast(formula(widen(x), **attrs), x.dtype)
+
+    return elementwise(rounded_once, formula.__name__)
+
+
+def _binary(op: str, name: str) -> Operator:
+    return elementwise(lambda a, b: ir.binary(op, a, b), name)
+
+
+add = _binary("add", "add")
+subtract = _binary("sub", "subtract")
+multiply = _binary("mul", "multiply")
+divide = _binary("div", "divide")  # truncates integers
+floor_divide = _binary("floordiv", "floor_divide")
+fmod = _binary("mod", "fmod")
+floor_mod = _binary("floormod", "floor_mod")
+minimum = _binary("min", "minimum")
+maximum = _binary("max", "maximum")
+bitwise_and = _binary("and", "bitwise_and")
+bitwise_or = _binary("or", "bitwise_or")
+bitwise_xor = _binary("xor", "bitwise_xor")
+left_shift = _binary("shl", "left_shift")
+right_shift = _binary("shr", "right_shift")
+equal = _binary("eq", "equal")
+not_equal = _binary("ne", "not_equal")
+less = _binary("lt", "less")
+less_equal = _binary("le", "less_equal")
+greater = elementwise(lambda a, b: a > b, "greater")
+greater_equal = elementwise(lambda a, b: a >= b, "greater_equal")
+
+copy = elementwise(lambda x: x, "copy")
+negative = elementwise(lambda x: -x, "negative")
+bitwise_not = elementwise(lambda x: ~x, "bitwise_not")
+logical_not = elementwise(ir.logical_not)
+where = elementwise(ir.select, "where")
+clip = elementwise(ir.clamp, "clip")
+absolute = elementwise(intrinsics.absolute)
+reciprocal = elementwise(lambda x: 1.0 / x, "reciprocal")
+exp = elementwise(intrinsics.exp)
+log = elementwise(intrinsics.log)
+sqrt = elementwise(intrinsics.sqrt)
+rsqrt = elementwise(intrinsics.rsqrt)
+erf = elementwise(intrinsics.erf)
+sin = elementwise(intrinsics.sin)
+cos = elementwise(intrinsics.cos)
+tan = elementwise(intrinsics.tan)
+asin = elementwise(intrinsics.asin)
+acos = elementwise(intrinsics.acos)
+atan = elementwise(intrinsics.atan)
+sinh = elementwise(intrinsics.sinh)
+cosh = elementwise(intrinsics.cosh)
+tanh = elementwise(intrinsics.tanh)
+asinh = elementwise(intrinsics.asinh)
+acosh = elementwise(intrinsics.acosh)
+atanh = elementwise(intrinsics.atanh)
+floor = elementwise(intrinsics.floor)
+ceil = elementwise(intrinsics.ceil)
+trunc = elementwise(intrinsics.trunc)
+round_even = elementwise(intrinsics.round_even, "round_even")
+isnan = elementwise(intrinsics.isnan)
+isinf = elementwise(intrinsics.isinf)
+sigmoid = activation(intrinsics.sigmoid)
+
+
+@elementwise
+def cast(x: Expr, *, dtype: str) -> Expr:
+    return ir.cast(x, as_dtype(dtype))
+
+
+@elementwise
+def sign(x: Expr) -> Expr:
+    return ir.select(x > 0, ir.const(1, x.dtype), ir.select(x < 0, ir.const(-1, x.dtype), x))
+
+
+@elementwise
+def power(base: Expr, exponent: Expr) -> Expr:
+    """The result has the type of the base."""
+    if base.dtype.is_float:
+        return ir.cast(intrinsics.power(widen(base), widen(exponent)), base.dtype)
+    return ir.cast(intrinsics.power(ir.cast(base, FLOAT64), exponent), base.dtype)
+
+
+@elementwise
+def integer_power(base: Expr, *, exponent: int) -> Expr:
+    result, square = ir.const(1, widen(base).dtype), widen(base)
+    for bit in reversed(f"{abs(exponent):b}"):
+        result, square = (result * square if bit == "1" else result), square * square
+    return ir.cast(result if exponent >= 0 else ir.binary("div", 1, result), base.dtype)
+
+
+@elementwise
+def relu(x: Expr) -> Expr:
+    return ir.maximum(x, 0)
+
+
+@elementwise
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return ir.select(x < 0, x * slope, x)
+
+
+@activation
+def elu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return ir.select(x < 0, alpha * intrinsics.expm1(x), x)
+
+
+@activation
+def softplus(x: Expr) -> Expr:
+    return ir.maximum(x, 0) + intrinsics.log1p(intrinsics.exp(-intrinsics.absolute(x)))
+
+
+@activation
+def hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
+    return ir.clamp(x * alpha + beta, 0, 1)
+
+
+@activation
+def gelu(x: Expr, *, approximate: bool = False) -> Expr:
+    if approximate:
+        return 0.5 * x * (1 + intrinsics.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + intrinsics.erf(x * math.sqrt(0.5)))

@@ -1,0 +1,140 @@
+"""Reductions along axes, and the normalisations that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tilewright import ir, te
+from tilewright.dtype import INT64
+from tilewright.ir import Expr, intrinsics
+from tilewright.ir.shapes import product
+from tilewright.ops import pointwise as pw
+from tilewright.ops.definition import Kind, Operator, operator
+from tilewright.ops.movement import reshape
+from tilewright.ops.rules import accumulator, normal_axes, normal_axis, replaced, widen
+from tilewright.te import Tensor, compute
+from tilewright.te.reduction import make_reducer, reduce, reduce_by
+from tilewright.te.tensor import Axis
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _along(x: Tensor, axes: Axes, keepdims: bool, name: str, combine: Callable[[Expr, list[Axis]], Expr]) -> Tensor:
+    """The tensor of `combine(element of x, reduction axes)`."""
+    reduced = {axis: te.reduce_axis(x.shape[axis], f"k{axis}") for axis in normal_axes(axes, x.ndim)}
+    kept = [axis for axis in range(x.ndim) if keepdims or axis not in reduced]
+
+    def element(*i: Expr) -> Expr:
+        source = x[[reduced[axis] if axis in reduced else i[kept.index(axis)] for axis in range(x.ndim)]]
+        return combine(source, list(reduced.values()))
+
+    return compute([1 if axis in reduced else x.shape[axis] for axis in kept], element, name)
+
+
+def _reduction(op: str, name: str) -> Operator:
+    def definition(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
+        return _along(x, axes, keepdims, name, lambda value, k: ir.cast(reduce_by(op, widen(value), k), x.dtype))
+
+    return Operator(name, Kind.HEAVY, definition)
+
+
+reduce_sum = _reduction("add", "reduce_sum")
+reduce_prod = _reduction("mul", "reduce_prod")
+reduce_max = _reduction("max", "reduce_max")
+reduce_min = _reduction("min", "reduce_min")
+
+
+@operator(Kind.HEAVY)
+def reduce_mean(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    count = ir.cast(product(x.shape[axis] for axis in normal_axes(axes, x.ndim)), accumulator(x.dtype))
+    total = reduce_sum(pw.cast(x, dtype=count.dtype) if count.dtype != x.dtype else x, axes=axes, keepdims=keepdims)
+    return compute(total.shape, lambda *i: ir.cast(ir.binary("div", total[i], count), x.dtype), "reduce_mean")
+
+
+@operator(Kind.HEAVY)
+def arg_extreme(x: Tensor, *, axis: int, largest: bool, keepdims: bool = False, last: bool = False) -> Tensor:
+    """The int64 position of the largest or smallest element: the first of equals, or the last. NaN beats all."""
+
+    def combine(held: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
+        (old_at, old), (new_at, value) = held, new
+        better = (value > old if largest else value < old) | (intrinsics.isnan(value) & ~intrinsics.isnan(old))
+        tied = value.equal(old) | (intrinsics.isnan(value) & intrinsics.isnan(old))
+        takes = (new_at >= 0) & ((old_at < 0) | better | (tied & (new_at > old_at if last else new_at < old_at)))
+        return [ir.select(takes, new_at, old_at), ir.select(takes, value, old)]
+
+    name = "argmax" if largest else "argmin"
+    reducer = make_reducer(name, combine, [ir.const(-1, INT64), ir.const(0, x.dtype)])
+    return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0])
+
+
+@operator(Kind.HEAVY)
+def cumsum(x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    axis = normal_axis(axis, x.ndim)
+
+    def element(*i: Expr) -> Expr:
+        begin, end = (i[axis] + exclusive * 1, x.shape[axis]) if reverse else (0, i[axis] + (1 - exclusive))
+        k = te.reduce_axis(end - begin, begin=begin)
+        return ir.cast(te.sum(widen(x[replaced(i, axis, k)]), k), x.dtype)
+
+    return compute(x.shape, element, "cumsum")
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if accumulator(x.dtype) is x.dtype else pw.cast(x, dtype=accumulator(x.dtype))
+
+
+def _narrowed(y: Tensor, x: Tensor) -> Tensor:
+    return y if y.dtype is x.dtype else pw.cast(y, dtype=x.dtype)
+
+
+@operator(Kind.HEAVY)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    wide = _widened(x)
+    shifted = pw.exp(pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True)))
+    return _narrowed(pw.divide(shifted, reduce_sum(shifted, axes=axis, keepdims=True)), x)
+
+
+@operator(Kind.HEAVY)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    wide = _widened(x)
+    shifted = pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True))
+    return _narrowed(pw.subtract(shifted, pw.log(reduce_sum(pw.exp(shifted), axes=axis, keepdims=True))), x)
+
+
+@operator(Kind.HEAVY)
+def standardize(x: Tensor, *, axes: Axes, epsilon: float, center: bool = True) -> Tensor:
+    """Zero mean and unit variance along `axes`: the heart of layer, group and instance norms. Uncentred, RMS norm."""
+    wide = _widened(x)
+    centered = pw.subtract(wide, reduce_mean(wide, axes=axes, keepdims=True)) if center else wide
+    variance = reduce_mean(pw.integer_power(centered, exponent=2), axes=axes, keepdims=True)
+    return _narrowed(pw.multiply(centered, pw.rsqrt(pw.add(variance, epsilon))), x)
+
+
+@operator(Kind.HEAVY)
+def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float, axis: int = 1) -> Tensor:
+    axis = normal_axis(axis, x.ndim)
+
+    def element(*i: Expr) -> Expr:
+        k = te.reduce_axis(size)
+        at = i[axis] + k - (size - 1) // 2
+        neighbour = widen(x[replaced(i, axis, at)])
+        total = te.sum(neighbour * neighbour, k, where=(at >= 0) & (at < x.shape[axis]))
+        return ir.cast(widen(x[i]) / intrinsics.power(total * (alpha / size) + bias, beta), x.dtype)
+
+    return compute(x.shape, element, "local_response_norm")
+
+
+def along_axis(vector: Any, axis: int, rank: int) -> Any:
+    """A vector, shaped to broadcast along one axis of a tensor with `rank` axes."""
+    return reshape(vector, shape=(-1, *[1] * (rank - 1 - normal_axis(axis, rank))))
+
+
+def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float, axis: int = 1) -> Any:
+    """At inference. The factor and the shift fold, and then so does the factor into a convolution before it."""
+    wide = accumulator(x.dtype)
+    scale, bias, mean, variance = (pw.cast(vector, dtype=wide) for vector in (scale, bias, mean, variance))
+    factor = pw.divide(scale, pw.sqrt(pw.add(variance, epsilon)))
+    shift = pw.subtract(bias, pw.multiply(mean, factor))
+    factor, shift = (along_axis(pw.cast(vector, dtype=x.dtype), axis, x.ndim) for vector in (factor, shift))
+    return pw.add(pw.multiply(x, factor), shift)

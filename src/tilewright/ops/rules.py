@@ -1,0 +1,85 @@
+"""Rules about shapes and types that many operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tilewright.dtype import FLOAT32, DType
+from tilewright.errors import Error
+from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, cast, equal, simplify
+from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
+from tilewright.te.tensor import Requirement, Tensor
+
+
+class Requirements(list[Requirement]):
+    """Conditions on sizes. One that can be decided now is; the others are checked when the model runs."""
+
+    def that(self, condition: ExprLike, message: str) -> None:
+        decided = simplify(as_expr(condition))
+        if not isinstance(decided, Const):
+            self.append(Requirement(decided, message))
+        elif not decided.value:
+            raise Error(message)
+
+    def equal(self, a: Dim, b: Dim, message: str) -> Dim:
+        """The simpler of two sizes that must be equal."""
+        if same_size(a, b):
+            return a
+        self.that(equal(a, b), message)
+        return min(a, b, key=lambda size: (0,) if isinstance(size, int) else (1, not isinstance(size, Var), size.order))
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """NumPy's rule, except that a symbolic size never stretches: it must equal its partner."""
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, start=rank - len(shape)):
+                if is_one(result[axis]):
+                    result[axis] = size
+                elif not (is_one(size) or same_size(size, result[axis])):
+                    message = f"the shapes {' and '.join(map(format_shape, shapes))} don't broadcast together"
+                    result[axis] = self.equal(result[axis], size, message)
+        return tuple(result)
+
+
+def broadcast_indices(shape: Sequence[Dim], indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Where in a tensor of `shape` the element at `indices` of its broadcast comes from."""
+    own = indices[len(indices) - len(shape) :]
+    return tuple(0 if is_one(size) else index for size, index in zip(shape, own, strict=True))
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for a tensor with {rank} axes")
+    return axis % rank
+
+
+def normal_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    """Sorted, with None for all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    given = list(axes) if isinstance(axes, Iterable) else [axes]
+    result = sorted({normal_axis(axis, rank) for axis in given})
+    if len(result) != len(given):
+        raise Error(f"the axes {given} name an axis twice")
+    return tuple(result)
+
+
+def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type that sums are kept in."""
+    return FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def widen(value: Expr) -> Expr:
+    return cast(value, accumulator(value.dtype))
+
+
+def same_dtype(*tensors: Tensor) -> DType:
+    if any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
+        raise Error(f"the operands must have one type, but they are {' and '.join(x.dtype for x in tensors)}")
+    return tensors[0].dtype

@@ -1,0 +1,156 @@
+"""Convolution and pooling over any number of spatial axes, on tensors of shape (batch, channels, *spatial).
+
+That order is only their meaning. How they lie in memory is chosen when a graph is compiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import ir, te
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.ir import Dim, Expr, as_dim
+from tilewright.ir.shapes import Shape, ceil_div, format_shape, larger, same_shape, smaller
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
+from tilewright.te import Tensor, compute
+from tilewright.te.tensor import Axis
+
+
+@dataclass(frozen=True)
+class Slide:
+    """How a window moves along one axis. With `ceil`, a last window that overhangs the padding counts too."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+    ceil: bool = False
+
+    def __post_init__(self) -> None:
+        if min(self.size, self.stride, self.dilation) < 1:
+            raise Error("a window's size, stride and dilation must be positive")
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def positions(self, extent: Dim) -> Dim:
+        room = extent + self.before + self.after - self.reach
+        if not self.ceil:
+            return as_dim(room // self.stride + 1)
+        # A window must not start in the padding after the data.
+        return smaller(as_dim(ceil_div(room, self.stride) + 1), ceil_div(extent + self.before, self.stride))
+
+    def source(self, position: Any, tap: Any) -> Expr:
+        return ir.as_index(position * self.stride + tap * self.dilation - self.before)
+
+    def padded_to_same(self, extent: Dim, *, extra_before: bool = False) -> Slide:
+        """With the padding that gives ceil(extent / stride) positions."""
+        total = larger(as_dim((ceil_div(extent, self.stride) - 1) * self.stride + self.reach - extent), 0)
+        small, large = as_dim(total // 2), as_dim(total - total // 2)
+        return Slide(self.size, self.stride, self.dilation, *((large, small) if extra_before else (small, large)))
+
+
+def inside(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
+    return ir.all_of(*((index >= 0) & (index < extent) for index, extent in zip(indices, extents, strict=True)))
+
+
+def _positions(x: Tensor, window: Sequence[Slide], requires: Requirements) -> Shape:
+    if x.ndim != len(window) + 2:
+        raise Error(f"a {len(window)}-D window needs a tensor with {len(window) + 2} axes, not {format_shape(x.shape)}")
+    counts = tuple(slide.positions(extent) for slide, extent in zip(window, x.shape[2:], strict=True))
+    sizes = format_shape([slide.reach for slide in window])
+    requires.that(ir.all_of(*(count > 0 for count in counts)), f"a {sizes} window doesn't fit {format_shape(x.shape)}")
+    return counts
+
+
+def _taps(window: Sequence[Slide], position: Sequence[Expr]) -> tuple[list[Axis], list[Expr]]:
+    """Reduction axes over the window, and the input's indices under them."""
+    taps = [te.reduce_axis(slide.size, f"r{n}") for n, slide in enumerate(window)]
+    return taps, [slide.source(at, tap) for slide, at, tap in zip(window, position, taps, strict=True)]
+
+
+def _require_weights_fit(fits: Any, x: Tensor, w: Tensor, window: Sequence[Slide], groups: int) -> Requirements:
+    requires = Requirements()
+    message = f"weights of shape {format_shape(w.shape)} don't fit an input of shape {format_shape(x.shape)}"
+    message += f" in {groups} groups" * (groups != 1)
+    requires.that(x.ndim == w.ndim > 2 and groups > 0 and same_shape(w.shape[2:], [s.size for s in window]), message)
+    requires.that(fits() & ir.equal(w.shape[0] % groups, 0), message)
+    return requires
+
+
+@operator(Kind.HEAVY)
+def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_dtype: str | None = None) -> Tensor:
+    """`w` has the shape (output channels, input channels of a group, *window)."""
+    dtype = as_dtype(out_dtype) if out_dtype else same_dtype(x, w)
+    requires = _require_weights_fit(lambda: ir.equal(x.shape[1], w.shape[1] * groups), x, w, window, groups)
+    wide = accumulator(dtype)
+
+    def element(n: Expr, channel: Expr, *position: Expr) -> Expr:
+        c = te.reduce_axis(w.shape[1], "rc")
+        taps, at = _taps(window, position)
+        first = channel // (w.shape[0] // groups) * w.shape[1] if groups > 1 else 0
+        value = ir.if_then_else(inside(at, x.shape[2:]), ir.cast(x[(n, first + c, *at)], wide), 0)
+        return ir.cast(te.sum(value * ir.cast(w[(channel, c, *taps)], wide), [c, *taps]), dtype)
+
+    return compute((x.shape[0], w.shape[0], *_positions(x, window, requires)), element, "conv", requires)
+
+
+@operator(Kind.HEAVY)
+def conv_transpose(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1) -> Tensor:
+    """`w` has the shape (input channels, output channels of a group, *window). The padding is cut from the result."""
+    dtype = same_dtype(x, w)
+    requires = _require_weights_fit(lambda: ir.equal(x.shape[1], w.shape[0]), x, w, window, groups)
+    per_group = w.shape[0] // groups
+
+    def element(n: Expr, channel: Expr, *position: Expr) -> Expr:
+        c = te.reduce_axis(per_group, "rc")
+        taps = [te.reduce_axis(slide.size, f"r{axis}") for axis, slide in enumerate(window)]
+        spread = [at + s.before - tap * s.dilation for s, at, tap in zip(window, position, taps, strict=True)]
+        at = [index // slide.stride for index, slide in zip(spread, window, strict=True)]
+        hits = ir.all_of(*((index % slide.stride).equal(0) for index, slide in zip(spread, window, strict=True)))
+        source = channel // w.shape[1] * per_group + c
+        term = widen(x[(n, source, *at)]) * widen(w[(source, channel % w.shape[1], *taps)])
+        return ir.cast(te.sum(term, [*taps, c], where=hits & inside(at, x.shape[2:])), dtype)
+
+    spatial = [
+        (size - 1) * s.stride + s.reach - s.before - s.after for size, s in zip(x.shape[2:], window, strict=True)
+    ]
+    return compute((x.shape[0], w.shape[1] * groups, *spatial), element, "conv_transpose", requires)
+
+
+@operator(Kind.HEAVY)
+def max_pool(x: Tensor, *, window: Sequence[Slide]) -> Tensor:
+    def element(n: Expr, c: Expr, *position: Expr) -> Expr:
+        taps, at = _taps(window, position)
+        return te.max(x[(n, c, *at)], taps, where=inside(at, x.shape[2:]))
+
+    requires = Requirements()
+    return compute((*x.shape[:2], *_positions(x, window, requires)), element, "max_pool", requires)
+
+
+def averaged_count(window: Sequence[Slide], position: Sequence[Any], extents: Shape, count_padding: bool) -> Expr:
+    """How many taps of the window at `position` an average counts."""
+    count = ir.as_index(1)
+    for slide, at, extent in zip(window, position, extents, strict=True):
+        low, high = (-slide.before, extent + slide.after) if count_padding else (0, extent)
+        first = ir.maximum(ceil_div(low - slide.source(at, 0), slide.dilation), 0)
+        count = count * (ir.minimum(ceil_div(high - slide.source(at, 0), slide.dilation), slide.size) - first)
+    return count
+
+
+@operator(Kind.HEAVY)
+def average_pool(x: Tensor, *, window: Sequence[Slide], count_padding: bool = False) -> Tensor:
+    def element(n: Expr, c: Expr, *position: Expr) -> Expr:
+        taps, at = _taps(window, position)
+        total = te.sum(widen(x[(n, c, *at)]), taps, where=inside(at, x.shape[2:]))
+        count = ir.cast(averaged_count(window, position, x.shape[2:], count_padding), total.dtype)
+        return ir.cast(ir.binary("div", total, count), x.dtype)
+
+    requires = Requirements()
+    return compute((*x.shape[:2], *_positions(x, window, requires)), element, "average_pool", requires)
