@@ -68,16 +68,22 @@ def arg_extreme(x: Tensor, *, axis: int, largest: bool, keepdims: bool = False, 
     return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0])
 
 
-@operator(Kind.HEAVY)
-def cumsum(x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    axis = normal_axis(axis, x.ndim)
+def _cumulative(op: str, name: str) -> Operator:
+    def definition(x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+        axis = normal_axis(axis, x.ndim)
 
-    def element(*i: Expr) -> Expr:
-        begin, end = (i[axis] + exclusive * 1, x.shape[axis]) if reverse else (0, i[axis] + (1 - exclusive))
-        k = te.reduce_axis(end - begin, begin=begin)
-        return ir.cast(te.sum(widen(x[replaced(i, axis, k)]), k), x.dtype)
+        def element(*i: Expr) -> Expr:
+            begin, end = (i[axis] + exclusive * 1, x.shape[axis]) if reverse else (0, i[axis] + (1 - exclusive))
+            k = te.reduce_axis(end - begin, begin=begin)
+            return ir.cast(reduce_by(op, widen(x[replaced(i, axis, k)]), k), x.dtype)
 
-    return compute(x.shape, element, "cumsum")
+        return compute(x.shape, element, name)
+
+    return Operator(name, Kind.HEAVY, definition)
+
+
+cumsum = _cumulative("add", "cumsum")
+cumprod = _cumulative("mul", "cumprod")
 
 
 def _widened(x: Tensor) -> Tensor:

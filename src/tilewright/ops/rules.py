@@ -66,6 +66,11 @@ def normal_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
     return tuple(result)
 
 
+def one_of(choice: str, known: Sequence[str], what: str) -> None:
+    if choice not in known:
+        raise Error(f"unknown {what} {choice!r}; use one of {', '.join(known)}")
+
+
 def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 

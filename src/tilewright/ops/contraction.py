@@ -1,0 +1,106 @@
+"""Einstein summation, as transposes and matrix products, so that it gets their kernels."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.shapes import format_shape, is_one, product
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.linear import matmul
+from tilewright.ops.movement import broadcast_to, reshape, transpose
+from tilewright.ops.pointwise import multiply
+from tilewright.ops.reductions import reduce_sum
+from tilewright.ops.rules import Requirements, normal_axis
+from tilewright.te import Tensor, compute
+
+__all__ = ["einsum", "tensordot"]
+
+
+@operator(Kind.MOVEMENT)
+def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
+    """Axis n of `x` is indexed by axis `sources[n]` of the result."""
+    requires = Requirements()
+    shape = [x.shape[sources.index(axis)] for axis in range(max(sources) + 1)]
+    for size, axis in zip(x.shape, sources, strict=True):
+        requires.equal(size, shape[axis], f"the axes of a diagonal of {format_shape(x.shape)} differ in size")
+    return compute(shape, lambda *i: x[[i[axis] for axis in sources]], "diagonal", requires)
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    """NumPy's einsum. The operands are multiplied from left to right."""
+    terms, wanted = _parse(equation, [x.ndim for x in operands])
+    result, labels = operands[0], terms[0]
+    for n in range(1, len(operands)):
+        later = {label for term in (wanted, *terms[n + 1 :]) for label in term}
+        left = _summed(result, labels, later.union(terms[n]))
+        right = _summed(operands[n], terms[n], later.union(labels))
+        result, labels = _contracted(*left, *right, later)
+    return _arranged(*_summed(result, labels, set(wanted)), wanted)
+
+
+def tensordot(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int]) -> Any:
+    if len(a_axes) != len(b_axes):
+        raise Error(f"can't pair the axes {list(a_axes)} with the axes {list(b_axes)}")
+    left, right = [f"a{n}" for n in range(a.ndim)], [f"b{n}" for n in range(b.ndim)]
+    for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
+        right[normal_axis(b_axis, b.ndim)] = left[normal_axis(a_axis, a.ndim)]
+    return _contracted(a, left, b, right, set(left) ^ set(right))[0]
+
+
+def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand's axes, and of the result's. Those under an ellipsis are numbered from its end."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    misfit = Error(f"the equation {equation!r} doesn't fit operands with {', '.join(map(str, ranks))} axes")
+
+    def labels(text: str, hidden: int) -> list[str]:
+        if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text):
+            raise Error(f"can't read {text!r} in the equation {equation!r}")
+        before, dots, after = text.partition("...")
+        return [*before, *(str(n) for n in range(hidden if dots else 0, 0, -1)), *after]
+
+    if len(texts) != len(ranks):
+        raise misfit
+    terms = [labels(text, rank - len(text) + 3) for text, rank in zip(texts, ranks, strict=True)]
+    uses = Counter(label for term in terms for label in term)
+    output = output if arrow else "..." + "".join(sorted(x for x, count in uses.items() if count == 1 and x.isalpha()))
+    wanted = labels(output, sum(label.isdigit() for label in uses))
+    if list(map(len, terms)) != list(ranks) or len(set(wanted) & set(uses)) != len(wanted):
+        raise misfit
+    return terms, wanted
+
+
+def _summed(x: Any, labels: Sequence[str], needed: set[str]) -> tuple[Any, list[str]]:
+    """`x` with one axis for each label, and without those that nothing else needs."""
+    distinct = list(dict.fromkeys(labels))
+    if len(distinct) < len(labels):
+        x = diagonal(x, sources=tuple(map(distinct.index, labels)))
+    dropped = tuple(axis for axis, label in enumerate(distinct) if label not in needed)
+    return reduce_sum(x, axes=dropped) if dropped else x, [label for label in distinct if label in needed]
+
+
+def _arranged(x: Any, labels: Sequence[str], order: Sequence[str]) -> Any:
+    return transpose(x, axes=tuple(map(labels.index, order)))
+
+
+def _contracted(a: Any, left: list[str], b: Any, right: list[str], needed: set[str]) -> tuple[Any, list[str]]:
+    batch = [label for label in left if label in right and label in needed]
+    depth = [label for label in left if label in right and label not in needed]
+    rows, columns = [x for x in left if x not in right], [x for x in right if x not in left]
+    a_sizes, b_sizes = dict(zip(left, a.shape, strict=True)), dict(zip(right, b.shape, strict=True))
+    for label in depth:
+        a_sizes[label] = b_sizes[label] = b_sizes[label] if is_one(a_sizes[label]) else a_sizes[label]
+
+    def matrices(x: Any, labels: list[str], sizes: dict[str, Any], *groups: list[str]) -> Any:
+        x = broadcast_to(x, shape=tuple(sizes.values()))
+        x = _arranged(x, labels, [*batch, *groups[0], *groups[1]])
+        return reshape(x, shape=(*x.shape[: len(batch)], *(product(map(sizes.__getitem__, g)) for g in groups)))
+
+    combine = matmul if depth else multiply
+    result = combine(matrices(a, left, a_sizes, rows, depth), matrices(b, right, b_sizes, depth, columns))
+    shape = (*result.shape[:-2], *(a_sizes[x] for x in rows), *(b_sizes[x] for x in columns))
+    return reshape(result, shape=shape), [*batch, *rows, *columns]
