@@ -17,6 +17,9 @@ class Kernel:
 
     On a CPU, `code` is an object file that defines `void name(int64 *arguments, int64 task, void *scratch)`. The
     arguments come eight bytes each, after one word that the kernel sets if an index from data was out of range.
+
+    On a GPU, `source` and `code` may hold other kernels too, and `code` is empty where the driver compiles `source`.
+    After its own arguments, a kernel that checks indices takes a pointer to the 32-bit word that it sets.
     """
 
     name: str
@@ -27,8 +30,14 @@ class Kernel:
     """How many tasks a CPU runs, or how many blocks a GPU runs along each axis."""
     block: tuple[Size, ...] = ()
     scratch_bytes: Size = 0
-    """Memory for each CPU thread, or each GPU block."""
+    """Memory for each CPU thread, or shared memory that the launch gives each GPU block."""
     checks_indices: bool = False
+    source: bytes = b""
+    arch: str = ""
+    shared_bytes: int = 0
+    """Shared memory that the code itself declares."""
+    alignments: tuple[int, ...] = ()
+    """For each argument of a GPU kernel, what its address must be a multiple of; zero for a scalar."""
 
     def evaluate(self, size: Size, arguments: Sequence[int]) -> int:
         """One of the kernel's sizes, for these arguments."""
@@ -62,12 +71,21 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """Moves bytes, within a device or between two."""
+
+    destination: Pointer
+    source: Pointer
+    nbytes: Size
+
+
+@dataclass(frozen=True)
 class Step:
     """One fused group of the model's nodes."""
 
     name: str
     nodes: tuple[str, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | Copy, ...]
     flops: Size = 0
     """Of the operators as the model defines them, whatever the algorithm."""
     nbytes: Size = 0

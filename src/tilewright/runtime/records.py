@@ -20,11 +20,14 @@ _LENGTH = struct.Struct("<Q")
 def encode(value: Any) -> bytes:
     """The length of the JSON text, the text, and then the byte strings."""
     blobs = bytearray()
+    starts: dict[bytes, int] = {}  # kernels that were compiled together share their code
 
     def expand(thing: Any) -> Any:
         if isinstance(thing, bytes):
-            blobs.extend(thing)
-            return {"type": "bytes", "start": len(blobs) - len(thing), "end": len(blobs)}
+            if thing not in starts:
+                starts[thing] = len(blobs)
+                blobs.extend(thing)
+            return {"type": "bytes", "start": starts[thing], "end": starts[thing] + len(thing)}
         return {"type": type(thing).__name__, **vars(thing)}
 
     text = json.dumps(value, default=expand, separators=(",", ":")).encode()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 
-from tilewright.codegen.cache import cached
 from tilewright.codegen.llvm import machine
 from tilewright.codegen.llvm.functions import Module
 from tilewright.codegen.llvm.scratch import place_in_scratch
@@ -22,6 +21,7 @@ from tilewright.ir.passes.vectorize import vectorize_loops
 from tilewright.ir.stmt import For, Function, Loop
 from tilewright.ir.traverse import block_nodes
 from tilewright.ir.verify import verify
+from tilewright.runtime.cache import cached
 from tilewright.runtime.plan import Kernel
 from tilewright.target import CpuTarget
 

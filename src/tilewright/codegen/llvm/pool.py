@@ -14,7 +14,6 @@ import functools
 import time
 from collections.abc import Iterator
 
-from tilewright.codegen.cache import cached
 from tilewright.codegen.llvm import machine
 from tilewright.codegen.llvm.functions import Module
 from tilewright.dtype import HANDLE, INT32, INT64, UINT8, VOID
@@ -30,6 +29,7 @@ from tilewright.ir.intrinsics import (
     call_pointer,
     function_address,
 )
+from tilewright.runtime.cache import cached
 from tilewright.runtime.cpu import layout
 from tilewright.runtime.cpu.layout import LINE
 from tilewright.runtime.plan import Host

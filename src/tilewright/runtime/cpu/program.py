@@ -10,6 +10,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.cpu import host, layout
 from tilewright.runtime.cpu.loader import Library
 from tilewright.runtime.cpu.pool import pools
+from tilewright.runtime.device import Job, Memory
 from tilewright.runtime.plan import Host, Kernel
 
 
@@ -38,7 +39,7 @@ class Scratch:
             self.stride, self.address = stride, self._block.ctypes.data
 
 
-class CpuJob:
+class CpuJob(Job):
     """Launches, each a kernel with its arguments as 64-bit words. One thread at a time may run a job.
 
     Pointers among the arguments may be changed between runs, through `arguments[slot(launch, position)]`.
@@ -61,6 +62,9 @@ class CpuJob:
 
     def slot(self, launch: int, position: int) -> int:
         return self._starts[launch] + 1 + position
+
+    def point(self, launch: int, position: int, memory: Memory) -> None:
+        self.arguments[self._starts[launch] + 1 + position] = memory.address
 
     def run(self) -> int | None:
         """Runs all launches. Gives the number of the first that met an index out of range, if any did."""

@@ -1,0 +1,218 @@
+"""The one interface to everything that runs kernels."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.runtime.plan import Host, Kernel
+
+# Each kind's module, whose `open_device(kind, index)` gives a device or raises an `Error` that says what is missing.
+BACK_ENDS = {
+    "cpu": "cpu.device",
+    "cuda": "gpu.cuda",
+    "opencl": "gpu.opencl",
+}
+EMULATED_KINDS = ("cuda", "rocm")
+
+
+@dataclass(frozen=True)
+class Limits:
+    name: str
+    arch: str
+    warp_size: int
+    max_threads: int
+    max_shared_bytes: int
+    multiprocessors: int
+    max_block: tuple[int, ...] = (1024, 1024, 64)
+    max_grid: tuple[int, ...] = (2**31 - 1, 65535, 65535)
+    max_arguments: int = 500
+    memory_bytes: int = 0
+    max_allocation: int = 2**63 - 1
+
+
+class Memory:
+    """Some bytes of an allocation, which lasts as long as its `handle`.
+
+    `address` is a pointer on CPUs, CUDA and ROCm, and elsewhere only the offset from the allocation's start.
+    """
+
+    __slots__ = ("address", "device", "handle", "nbytes")
+
+    def __init__(self, device: Device, handle: Any, address: int, nbytes: int) -> None:
+        self.device, self.handle, self.address, self.nbytes = device, handle, address, nbytes
+
+    def view(self, offset: int, nbytes: int | None = None) -> Memory:
+        return Memory(
+            self.device, self.handle, self.address + offset, self.nbytes - offset if nbytes is None else nbytes
+        )
+
+
+Argument: TypeAlias = Memory | int
+"""A scalar is a 64-bit word: an integer itself, or a float's bits at the low end."""
+Call: TypeAlias = tuple[Kernel, Sequence[Argument]]
+
+
+class Job(abc.ABC):
+    """Launches that are ready to run, in order. It keeps no memory alive. One thread at a time may use it."""
+
+    @abc.abstractmethod
+    def point(self, launch: int, position: int, memory: Memory) -> None:
+        """Changes an argument that is a pointer."""
+
+    @abc.abstractmethod
+    def run(self) -> int | None:
+        """Starts all launches. If some check their indices, waits, and gives the number of the first that faulted."""
+
+    @abc.abstractmethod
+    def time(self) -> list[float]:
+        """Runs all launches, and gives the seconds that each took."""
+
+
+class Program(abc.ABC):
+    """Loaded kernels."""
+
+    @abc.abstractmethod
+    def job(self, calls: Sequence[Call], threads: int = 1) -> Job:
+        """Checks the launches against the device's limits. `threads` counts on a CPU only."""
+
+
+class Device(abc.ABC):
+    """Work runs in the order in which it is asked for. Host arrays are contiguous, and free again on return."""
+
+    exists = True
+    emulated = False
+    limits: Limits
+
+    def __init__(self, kind: str, index: int) -> None:
+        self.kind, self.index = kind, index
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.index})"
+
+    def require(self) -> Device:
+        """The device, if it exists."""
+        return self
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """Uninitialised memory."""
+
+    @abc.abstractmethod
+    def write(self, destination: Memory, source: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, destination: np.ndarray, source: Memory) -> None: ...
+
+    @abc.abstractmethod
+    def copy(self, destination: Memory, source: Memory) -> None:
+        """Copies all of `source`, within this device."""
+
+    @abc.abstractmethod
+    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+        """A CPU needs the `host` that its kernels were compiled with."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all work."""
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device takes over what `work` asks of it."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return time.perf_counter() - start
+
+
+class AbsentDevice(Device):
+    """A device that can be named, but not used."""
+
+    exists = False
+
+    def __init__(self, kind: str, index: int, problem: str) -> None:
+        super().__init__(kind, index)
+        self.problem = problem
+
+    def _refuse(self, *arguments: Any) -> Any:
+        raise Error(f"there is no device {self}: {self.problem}")
+
+    require = allocate = write = read = copy = load = synchronize = _refuse
+    limits = property(_refuse)  # type: ignore[assignment]
+
+
+_devices: dict[tuple[str, int, bool], Device] = {}
+_lock = threading.RLock()
+
+
+def get_device(kind: str, index: int = 0) -> Device:
+    """The one object for a device. It never fails for want of hardware: see `exists`."""
+    key = (kind, index, kind in EMULATED_KINDS and kind in _emulated_kinds())
+    if key not in _devices:
+        with _lock:
+            if key not in _devices:
+                _devices[key] = _open(*key)
+    return _devices[key]
+
+
+def _emulated_kinds() -> list[str]:
+    kinds = os.environ.get("TILEWRIGHT_EMULATE", "").replace(",", " ").split()
+    if not set(kinds) <= set(EMULATED_KINDS):
+        raise Error(f"TILEWRIGHT_EMULATE may name {' and '.join(EMULATED_KINDS)}, not {','.join(kinds)!r}")
+    return kinds
+
+
+def _open(kind: str, index: int, emulated: bool) -> Device:
+    if kind not in BACK_ENDS and not emulated:
+        return AbsentDevice(kind, index, f"Tilewright has no back end for {kind}")
+    if index < 0:
+        return AbsentDevice(kind, index, "devices are numbered from zero")
+    module = importlib.import_module(f"tilewright.runtime.{'gpu.emulator' if emulated else BACK_ENDS[kind]}")
+    try:
+        return module.open_device(kind, index)
+    except Error as error:
+        return AbsentDevice(kind, index, str(error))
+
+
+def transfer(destination: Memory, source: Memory) -> None:
+    """Copies all of `source`, between any two devices."""
+    if source.nbytes == 0:
+        return
+    if destination.device is source.device:
+        source.device.copy(destination, source)
+    elif source.device.kind == "cpu":
+        destination.device.write(destination, as_bytes(source))
+    elif destination.device.kind == "cpu":
+        source.device.read(as_bytes(destination)[: source.nbytes], source)
+    else:
+        staging = np.empty(source.nbytes, np.uint8)
+        source.device.read(staging, source)
+        destination.device.write(destination, staging)
+
+
+class _Exposed:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.__array_interface__ = {"data": (memory.address, False), "shape": (memory.nbytes,), "typestr": "|u1"}
+
+
+def as_bytes(memory: Memory) -> np.ndarray:
+    """An array at the memory's address, which keeps it alive. Only the host's own memory may be touched so."""
+    return np.asarray(_Exposed(memory)) if memory.nbytes else np.empty(0, np.uint8)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that an optional back end needs."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise Error(f"{module} can't be imported ({error}); run: pip install 'tilewright[{extra}]'") from None

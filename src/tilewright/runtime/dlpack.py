@@ -1,0 +1,107 @@
+"""DLPack capsules for memory on any device.
+
+NumPy makes and consumes the capsules, so that their deleters are native code. It is shown the tensor as unsigned
+integers on the CPU, which it never touches, and the true device and type are written in around that.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtype import DType, as_dtype
+from tilewright.errors import Error
+from tilewright.runtime.device import Device, Memory, as_bytes, get_device
+
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
+# Pinned memory is the host's, and managed memory the device's.
+_SHAREABLE = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+# The tensor's offset within each kind of capsule.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+    )
+
+
+class _Capsule:
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+
+def dlpack_device(device: Device) -> tuple[int, int]:
+    """An emulated device's memory is the CPU's, and must not be taken for a real one's."""
+    return (1, 0) if device.emulated else (_DEVICE_TYPES[device.kind], device.index)
+
+
+def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_version: Any = None) -> Any:
+    """A capsule for a row-major tensor of scalars."""
+    if _DEVICE_TYPES.get(memory.device.kind) not in _SHAREABLE:
+        raise BufferError(f"memory on {memory.device} can't be shared through DLPack; copy it to the CPU first")
+    disguised = as_bytes(memory).view(f"uint{dtype.bits}").reshape(shape)
+    capsule = disguised.__dlpack__() if max_version is None else disguised.__dlpack__(max_version=max_version)
+    tensor = _tensor(capsule)
+    tensor.device_type, tensor.device_id = dlpack_device(memory.device)
+    tensor.code = _TYPE_CODES["bfloat" if dtype == "bfloat16" else dtype.kind]
+    return capsule
+
+
+def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
+    """The memory, shape and type of a capsule, or of an object with `__dlpack__`. It must be row-major."""
+    try:
+        capsule = _request(source) if hasattr(source, "__dlpack__") else source
+        tensor = _tensor(capsule)
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"a {type(source).__name__} can't be shared through DLPack: {error}") from None
+    device_type, code = tensor.device_type, tensor.code
+    family = next((name for name, number in _TYPE_CODES.items() if number == code), None)
+    if device_type not in _SHAREABLE or family is None or tensor.lanes != 1:
+        raise Error(f"a DLPack tensor of type code {code} on device type {device_type} is not supported")
+    dtype = as_dtype("bool" if family == "bool" else f"{family}{tensor.bits}")
+    kind = _SHAREABLE[device_type]
+    device = get_device(kind, 0 if kind == "cpu" else tensor.device_id).require()
+    if device.emulated:
+        raise Error(f"a tensor on a real GPU can't be used on the emulated {device}")
+    tensor.device_type, tensor.code = 1, _TYPE_CODES["uint"]
+    disguised = np.from_dlpack(_Capsule(capsule))
+    tensor.device_type, tensor.code = device_type, code
+    if not disguised.flags.c_contiguous or not disguised.flags.aligned:
+        raise Error("a tensor that is shared through DLPack must be contiguous in row-major order; copy it first")
+    return Memory(device, disguised, disguised.ctypes.data, disguised.nbytes), disguised.shape, dtype
+
+
+def _request(source: Any) -> Any:
+    # Naming our stream, the default one, has the producer order its pending work before ours.
+    stream = {2: 1, 13: 1, 10: 0}.get(int(source.__dlpack_device__()[0]))
+    return source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
+
+
+def _tensor(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule)
+    if name not in _OFFSETS:
+        raise ValueError("its capsule has been used already")
+    return _Tensor.from_address(_OFFSETS[name] + _capsule_pointer(capsule, name))

@@ -1,0 +1,97 @@
+"""The model of a GPU from which tiles are chosen."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from tilewright.errors import Error
+from tilewright.runtime.device import Limits, get_device
+from tilewright.target.cpu import CpuTarget
+from tilewright.target.spec import KINDS, TargetSpec
+
+# For each compute capability: KiB of shared memory that a block may ask for, and a typical card's multiprocessors.
+_NVIDIA = {70: (96, 80), 75: (64, 40), 80: (163, 108), 86: (99, 82), 87: (163, 16), 89: (99, 128), 90: (227, 132)}
+_NVIDIA |= {100: (227, 148), 103: (227, 148), 120: (99, 170)}
+_DEFAULT_ARCH = {"cuda": "sm_75", "rocm": "gfx90a"}
+_ARCH_PATTERN = {"cuda": (r"sm_\d{2,3}[af]?", "sm_80"), "rocm": (r"gfx[0-9a-f]{3,4}", "gfx942")}
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    kind: str
+    """The kind of device: "cuda", "rocm", "opencl", "vulkan" or "metal"."""
+    arch: str
+    """Such as "sm_90a" or "gfx942". Empty where the driver compiles source."""
+    warp_size: int
+    """How many threads can shuffle values among themselves: 1 where there are no shuffles."""
+    max_threads: int
+    """In a block."""
+    max_shared_bytes: int
+    max_arguments: int
+    multiprocessors: int
+    host: CpuTarget
+    libs: tuple[str, ...] = ()
+    family: str = ""
+    """What -device names, such as "mali"."""
+    emulated: bool = False
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90; zero for other makers."""
+        return _capability(self.arch)
+
+    def __str__(self) -> str:
+        options = {"arch": self.arch, "device": self.family, "libs": ",".join(self.libs)}
+        return " ".join([self.kind, *(f"-{key}={value}" for key, value in options.items() if value)])
+
+
+def gpu_target(spec: TargetSpec, host: CpuTarget) -> GpuTarget:
+    """What the options leave open comes from the device, or without one from the architecture."""
+    kind, options = spec.device, spec.options
+    arch = options.get("arch") or options.get("mcpu") or ""
+    if arch and not re.fullmatch(_ARCH_PATTERN[kind][0], arch):
+        raise Error(f"{arch!r} is not an architecture of {kind}, such as {_ARCH_PATTERN[kind][1]}")
+    device = get_device(kind, options.get("from_device", 0))
+    if "from_device" in options:
+        device.require()
+    if device.exists and arch.rstrip("af") in ("", device.limits.arch.rstrip("af")):
+        limits = replace(device.limits, arch=arch or device.limits.arch)
+    else:
+        limits = _typical_limits(kind, arch or _DEFAULT_ARCH.get(kind, ""))
+
+    def capped(limit: int, *keys: str) -> int:
+        for key in keys:
+            if options.get(key, limit) < 1:
+                raise Error(f"the target's option -{key} must be positive, not {options[key]}")
+        return min(limit, *(options.get(key, limit) for key in keys))
+
+    return GpuTarget(
+        kind,
+        limits.arch,
+        limits.warp_size,
+        capped(limits.max_threads, "max_num_threads", "max_threads_per_block"),
+        capped(limits.max_shared_bytes, "max_shared_memory_per_block"),
+        capped(limits.max_arguments, "max_function_args"),
+        limits.multiprocessors,
+        host,
+        options.get("libs", ()),
+        options.get("device", ""),
+        device.emulated,
+    )
+
+
+def _capability(arch: str) -> int:
+    return int(arch[3:].rstrip("af")) if arch.startswith("sm_") else 0
+
+
+def _typical_limits(kind: str, arch: str) -> Limits:
+    if kind == "cuda":
+        kibibytes, multiprocessors = _NVIDIA.get(_capability(arch), (48, 40))
+        return Limits("", arch, 32, 1024, kibibytes << 10, multiprocessors)
+    if kind == "rocm":
+        # From gfx10 on (RDNA) a wavefront has 32 lanes.
+        return Limits("", arch, 32 if len(arch) == len("gfx1000") else 64, 1024, 64 << 10, 104)
+    defaults = KINDS[kind].defaults
+    shared_bytes, arguments = defaults.get("max_shared_memory_per_block", 16 << 10), 60 if kind == "opencl" else 8
+    return Limits("", arch, 1, defaults["max_num_threads"], shared_bytes, 16, max_arguments=arguments)
