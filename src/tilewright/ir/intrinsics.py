@@ -98,6 +98,12 @@ def absolute(value: ExprLike) -> Expr:
     return select(x < 0, -x, x) if x.dtype.kind == "int" else x
 
 
+def round_away(value: ExprLike) -> Expr:
+    """Ties go away from zero, as in C."""
+    x = as_expr(value)
+    return select(absolute(x - trunc(x)) >= 0.5, trunc(x) + copysign(1, x), trunc(x)) if x.dtype.is_float else x
+
+
 def rsqrt(value: ExprLike) -> Expr:
     return 1.0 / sqrt(value)
 
