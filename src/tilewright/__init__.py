@@ -1,6 +1,34 @@
-"""Tilewright compiles trained models to fast native code."""
+"""Tilewright compiles trained models to fast native code.
+
+The names in `__all__` are the public API. Everything else is internal, and may change in any release.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import Error
 
+if TYPE_CHECKING:
+    from tilewright import te
+    from tilewright.api import compile
+    from tilewright.model import Model, TensorSpec, load
+
 __version__ = "0.1.0"
-__all__ = ["Error"]
+__all__ = ["Error", "Model", "TensorSpec", "compile", "load", "te"]
+
+# Imported at their first use: running a saved model needs neither the compiler nor onnx.
+_HOMES = {"compile": "api", "Model": "model", "TensorSpec": "model", "load": "model", "te": "te"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    module = importlib.import_module(f"tilewright.{_HOMES[name]}")
+    globals()[name] = module if name == _HOMES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})

@@ -310,6 +310,8 @@ class Analyzer:
     def _atom_interval(self, atom: Expr) -> Interval:
         interval = self._intervals.get(atom)
         if interval is None:
+            # Deriving the bounds may consult a fact that holds the atom itself.
+            self._intervals[atom] = (0 if isinstance(atom, Var) and atom.is_size else -math.inf, math.inf)
             low, high = self._derive_interval(atom)
             if atom.is_data:
                 low, high = max(low, atom.dtype.lowest), min(high, atom.dtype.highest)

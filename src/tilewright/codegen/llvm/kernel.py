@@ -31,10 +31,10 @@ def lower(function: Function, target: CpuTarget) -> Function:
     verify(function)
     function = place_in_scratch(function)
     function = simplify_function(function)
+    function = vectorize_loops(function)
     function = lower_divisions(function)
     unconvertible = [BFLOAT16] if target.converts_float16 else [BFLOAT16, FLOAT16]
     function = widen_narrow_floats(function, [BFLOAT16, FLOAT16], unconvertible)
-    function = vectorize_loops(function)
     return approximate_maths(function)
 
 

@@ -29,6 +29,7 @@ from tilewright.ir.expr import (
     pack,
     ramp,
 )
+from tilewright.ir.intrinsics import PREFETCH
 from tilewright.ir.polynomial import Polynomial
 from tilewright.ir.stmt import Allocate, Block, Evaluate, For, Function, If, Let, Loop, Stmt, Store
 from tilewright.ir.traverse import block_nodes, map_operands, nodes, rewrite_statements, substitute, substitute_block
@@ -54,12 +55,18 @@ def _vectorize(loop: For) -> Block:
     return (replace(loop, kind=Loop.SERIAL),)
 
 
+def _has_effects(expr: Expr) -> bool:
+    """Effects must happen once for each lane."""
+    return expr.is_data and any(isinstance(node, Call) and node.intrinsic.has_effects for node in nodes(expr))
+
+
 class _Vectorizer:
     def __init__(self, lane: Var, lanes: int) -> None:
         self.lane, self.lanes = lane, lanes
         self.analyzer = Analyzer()
         self.vectors: dict[Expr, Expr] = {lane: ramp(const(0, lane.dtype), 1, lanes)}
         self.widened: dict[Buffer, Buffer] = {}
+        self.varying: dict[Expr, bool] = {}
 
     def block(self, block: Block) -> Block:
         return tuple(self._statements(block))
@@ -84,12 +91,12 @@ class _Vectorizer:
                 vector = self.expr(value)
                 wide = self.vectors[var] = Var(var.name, vector.dtype, is_data=True)
                 yield Let(wide, vector)
-            case Let():
+            case Let(_, value) if not _has_effects(value):
                 yield stmt
             case Allocate(buffer) if buffer.dtype.lanes == 1:
                 self.widened[buffer] = Buffer(buffer.name, buffer.dtype, (buffer.span, self.lanes), scope=buffer.scope)
                 yield Allocate(self.widened[buffer])
-            case Evaluate(value) if not self._varies(value):
+            case Evaluate(Call(intrinsic=hint) as value) if hint is PREFETCH and not self._varies(value):
                 yield stmt
             case For(_, extent, body, kind) if not self._varies(extent) and kind in (Loop.SERIAL, Loop.UNROLLED):
                 yield replace(stmt, body=self.block(body))
@@ -116,7 +123,11 @@ class _Vectorizer:
         return all_of(*(substitute(condition, {self.lane: lane}) for lane in lanes))
 
     def _varies(self, expr: Expr) -> bool:
-        return self.expr(expr) is not expr
+        if expr not in self.varying:
+            private = isinstance(expr, Load | Address) and expr.buffer in self.widened
+            own = private or (isinstance(expr, Var) and self.vectors.get(expr, expr) is not expr)
+            self.varying[expr] = own or any(map(self._varies, expr.operands))
+        return self.varying[expr]
 
     def expr(self, node: Expr) -> Expr:
         result = self.vectors.get(node)
@@ -130,7 +141,7 @@ class _Vectorizer:
                 raise _NotVectorizable
             return load(self.widened[node.buffer], self.expr(node.index * self.lanes + self.lane))
         if not any(map(self._varies, node.operands)):
-            if isinstance(node, Call) and node.intrinsic.has_effects and node.dtype.kind != "void":
+            if _has_effects(node):
                 raise _NotVectorizable
             return node
         lanewise = isinstance(node, Binary | Cast | Select | Load) or (

@@ -1,0 +1,1 @@
+"""Drives compilation: from a graph, or a schedule, to a Plan. Internal."""

@@ -1,0 +1,1 @@
+"""Importers, which turn a framework's model into a graph. Internal."""

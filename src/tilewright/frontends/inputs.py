@@ -1,0 +1,69 @@
+"""A model's inputs, from what the model declares and what the user adds."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from tilewright.dtype import DType
+from tilewright.errors import Error
+from tilewright.graph import Symbol, Value, graph_input
+from tilewright.ir import Dim
+from tilewright.ir.shapes import format_shape
+
+Declared: TypeAlias = Sequence[int | str | None]
+"""A shape in which a name is a symbolic size, and None or -1 one with no name."""
+
+
+def make_inputs(
+    declared: Mapping[str, tuple[DType, Declared | None]], shapes: Mapping[str, Declared] | None
+) -> list[Value]:
+    """A size that `shapes` fixes in one input is fixed wherever the model gives it the same name."""
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise Error(f"shapes must be a dictionary from input names to shapes, not {shapes!r}")
+    chosen = {name: shape for name, (_, shape) in declared.items()}
+    fixed: dict[str, int] = {}
+    for name, shape in (shapes or {}).items():
+        if name not in declared:
+            raise Error(f"a shape is given for {name!r}, but the model's inputs are {', '.join(map(repr, declared))}")
+        chosen[name] = _refine(name, declared[name][1], shape, fixed)
+    symbols: dict[str, Symbol] = {}
+
+    def size(name: str, axis: int, rank: int, given: int | str | None) -> Dim:
+        if isinstance(given, int) and given >= 0:
+            return given
+        label = given if isinstance(given, str) and given.strip("?") else f"{name}[{axis}]"
+        if label not in fixed and label not in symbols:
+            symbols[label] = Symbol(label, typical=1 if axis == 0 and rank > 1 else 224 if rank == 4 else 128)
+        return fixed[label] if label in fixed else symbols[label]
+
+    inputs = []
+    for name, shape in chosen.items():
+        if shape is None:
+            raise Error(f"the model doesn't say what shape its input {name!r} has; give it in shapes")
+        inputs.append(graph_input(name, declared[name][0], [size(name, n, len(shape), s) for n, s in enumerate(shape)]))
+    return inputs
+
+
+def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[str, int]) -> Declared:
+    def valid(size: object) -> bool:
+        return size is None or isinstance(size, str) or (isinstance(size, numbers.Integral) and int(size) >= -1)
+
+    if isinstance(shape, str) or not hasattr(shape, "__iter__") or not all(map(valid, shape)):
+        raise Error(f"the shape of {name!r} must be a sequence of sizes, such as (1, 3, 224, 224), not {shape!r}")
+    given = [size if size is None or isinstance(size, str) else None if size == -1 else int(size) for size in shape]
+    if declared is None:
+        return given
+    clash = any(isinstance(a, int) and a >= 0 and b not in (a, None) for a, b in zip(declared, given, strict=False))
+    if clash or len(given) != len(declared):
+        raise Error(f"input {name!r} has the shape {format_shape(declared)}, which {format_shape(given)} doesn't fit")
+    for symbol, size in zip(declared, given, strict=True):
+        if (
+            isinstance(symbol, str)
+            and symbol.strip("?")
+            and isinstance(size, int)
+            and fixed.setdefault(symbol, size) != size
+        ):
+            raise Error(f"the size {symbol!r} is given as both {fixed[symbol]} and {size}")
+    return [old if new is None else new for old, new in zip(declared, given, strict=True)]

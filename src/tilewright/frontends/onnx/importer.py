@@ -1,0 +1,120 @@
+"""Walks an ONNX graph, and builds ours."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tilewright.dtype import DType
+from tilewright.errors import Error
+from tilewright.frontends.inputs import Declared, make_inputs
+from tilewright.frontends.onnx import layers, maths, shaping  # noqa: F401  (they fill the table of converters)
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode
+from tilewright.frontends.onnx.reader import ModelFile, element_type, read_model
+from tilewright.graph import Graph, Value
+from tilewright.graph.nodes import name_nodes
+
+_OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_NAMES_SHOWN = 3
+
+
+def import_onnx(
+    source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Declared] | None = None
+) -> Graph:
+    file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
+    graph, opset = file.model.graph, _opset(file.model)
+    nodes = _needed_nodes(graph)
+    _require_supported(nodes)
+    values = file.initializers()
+    # Old exporters list the weights among the inputs.
+    inputs = make_inputs({x.name: _declared(x) for x in graph.input if x.name not in values}, shapes)
+    values.update((x.name, x) for x in inputs)
+    for proto in nodes:
+        try:
+            values.update(_convert(proto, OnnxNode(proto, opset, file), values))
+        except Error as error:
+            raise Error(f"node {_name(proto)!r} ({proto.op_type}): {error}") from None
+    missing = [y.name for y in graph.output if y.name not in values]
+    if missing or not graph.output:
+        raise Error(f"nothing computes the model's output {missing[0]!r}" if missing else "the model has no outputs")
+    return Graph(inputs, [(y.name, values[y.name]) for y in graph.output])
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    version = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
+    if version is None:
+        raise Error("the model doesn't say which ONNX opset it uses; it may be cut short or damaged")
+    if version < _OLDEST_OPSET:
+        raise Error(
+            f"the model uses opset {version}; convert it to {_OLDEST_OPSET} or newer with onnx.version_converter"
+        )
+    return version
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return node.name or next(iter(node.output), node.op_type)
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, producers first, in whatever order the file has them."""
+    nodes = list(graph.node)
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    stack = [(makers[y.name], False) for y in reversed(graph.output) if y.name in makers]
+    while stack:
+        number, inputs_done = stack.pop()
+        if inputs_done:
+            order[number] = None
+        elif number not in order:
+            if number in entered:
+                raise Error(f"node {_name(nodes[number])!r} depends on its own result")
+            entered.add(number)
+            stack.append((number, True))
+            stack.extend((makers[name], False) for name in reversed(nodes[number].input) if name in makers)
+    return [nodes[number] for number in order]
+
+
+def _require_supported(nodes: Sequence[onnx.NodeProto]) -> None:
+    unsupported: defaultdict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        standard = node.domain in _STANDARD_DOMAINS
+        if not standard or node.op_type not in CONVERTERS:
+            unsupported[node.op_type if standard else f"{node.domain}.{node.op_type}"].append(repr(_name(node)))
+    lines = [
+        f"  {op_type}: {', '.join(names[:_NAMES_SHOWN])}"
+        + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
+        for op_type, names in sorted(unsupported.items())
+    ]
+    if lines:
+        raise Error("\n".join(["the model uses operators that are not supported, in these nodes:", *lines]))
+
+
+def _declared(value: onnx.ValueInfoProto) -> tuple[DType, Declared | None]:
+    if not value.type.HasField("tensor_type"):
+        raise Error(f"input {value.name!r} is not a tensor; sequences, maps and optionals are not supported")
+    tensor = value.type.tensor_type
+    shape = [size.dim_value if size.HasField("dim_value") else size.dim_param or None for size in tensor.shape.dim]
+    return element_type(tensor.elem_type, f"input {value.name!r}"), shape if tensor.HasField("shape") else None
+
+
+def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value]) -> dict[str, Value]:
+    for name in proto.input:
+        if name and name not in values:
+            raise Error(f"nothing computes its input {name!r}")
+    try:
+        result = CONVERTERS[proto.op_type](node, *(values.get(name) if name else None for name in proto.input))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error(f"its inputs or attributes are not what the operator takes ({error})") from error
+    if node.unread:
+        raise Error(f"the attribute {min(node.unread)!r} is not supported")
+    results = [result] if isinstance(result, Value) else list(result)
+    extra = [name for name in proto.output[len(results) :] if name]
+    if extra:
+        raise Error(f"its output {extra[0]!r} is not supported")
+    name_nodes(results, [_name(proto)])
+    return {name: value for name, value in zip(proto.output, results, strict=False) if name}

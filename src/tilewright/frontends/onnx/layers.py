@@ -1,0 +1,160 @@
+"""Converters for the layers of neural networks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.shaping import flattened
+from tilewright.graph import Value, constant
+from tilewright.graph.constants import scalar_value
+from tilewright.ir import as_dim
+from tilewright.ops.rules import accumulator, normal_axis
+
+CONVERTERS.update(
+    MatMul=lambda node, a, b: ops.dot(a, b),
+    GlobalAveragePool=lambda node, x: ops.reduce_mean(x, axes=tuple(range(2, x.ndim)), keepdims=True),
+    GlobalMaxPool=lambda node, x: ops.reduce_max(x, axes=tuple(range(2, x.ndim)), keepdims=True),
+)
+
+
+@converts("Gemm")
+def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
+    a, b = (ops.swap_last_axes(x) if node.attr(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
+    result, beta = ops.multiply(ops.matmul(a, b), node.attr("alpha", 1.0)), node.attr("beta", 1.0)
+    return result if c is None or beta == 0 else ops.add(result, c if beta == 1 else ops.multiply(c, beta))
+
+
+def _slides(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
+    """The window with its explicit padding."""
+    rank, ceil = len(sizes), bool(node.attr("ceil_mode", 0))
+    strides, dilations = node.attr("strides", [1] * rank), node.attr("dilations", [1] * rank)
+    pads = node.attr("pads", None) or [0] * 2 * rank
+    if not all(isinstance(size, int) for size in sizes):
+        raise Error("the size of its window must not be symbolic")
+    return [ops.Slide(*each, ceil) for each in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
+
+
+def _auto_pad(node: OnnxNode) -> str:
+    mode = node.attr("auto_pad", "") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Error(f"unknown auto_pad {mode!r}")
+    return mode
+
+
+def _window(node: OnnxNode, x: Value, sizes: Sequence[Any]) -> tuple[ops.Slide, ...]:
+    slides, mode = _slides(node, sizes), _auto_pad(node)
+    if mode.startswith("SAME"):
+        pairs = zip(slides, x.shape[2:], strict=True)
+        return tuple(slide.padded_to_same(extent, extra_before=mode == "SAME_LOWER") for slide, extent in pairs)
+    return tuple(replace(slide, before=0, after=0) if mode == "VALID" else slide for slide in slides)
+
+
+def _with_bias(y: Value, bias: Value | None) -> Value:
+    return y if bias is None else ops.add(y, ops.along_axis(bias, 1, y.ndim))
+
+
+@converts("Conv")
+def _conv(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
+    window = _window(node, x, node.attr("kernel_shape", w.shape[2:]))
+    return _with_bias(ops.conv(x, w, window=window, groups=node.attr("group", 1)), bias)
+
+
+@converts("ConvTranspose")
+def _conv_transpose(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
+    slides, mode = _slides(node, node.attr("kernel_shape", w.shape[2:])), _auto_pad(node)
+    extras, wanted = node.attr("output_padding", [0] * len(slides)), node.attr("output_shape", None)
+    window = []
+    for axis, (slide, extent, extra) in enumerate(zip(slides, x.shape[2:], extras, strict=True)):
+        if wanted or mode.startswith("SAME"):
+            size = wanted[axis - len(slides)] if wanted else extent * slide.stride
+            total = as_dim((extent - 1) * slide.stride + slide.reach + extra - size)
+            half = max(total, 0) // 2 if isinstance(total, int) else as_dim(total // 2)
+            before = half if mode == "SAME_UPPER" or (isinstance(total, int) and total < 0) else as_dim(total - half)
+            slide = replace(slide, before=before, after=as_dim(total - before))
+        window.append(replace(slide, after=as_dim(slide.after - extra)))
+    return _with_bias(ops.conv_transpose(x, w, window=tuple(window), groups=node.attr("group", 1)), bias)
+
+
+@converts("MaxPool")
+def _max_pool(node: OnnxNode, x: Value) -> Value:
+    node.ignore("storage_order")  # it concerns the indices
+    return ops.max_pool(x, window=_window(node, x, node.attr("kernel_shape")))
+
+
+@converts("AveragePool")
+def _average_pool(node: OnnxNode, x: Value) -> Value:
+    window = _window(node, x, node.attr("kernel_shape"))
+    return ops.average_pool(x, window=window, count_padding=bool(node.attr("count_include_pad", 0)))
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(node: OnnxNode, x: Value) -> Value:
+    op = ops.softmax if node.op_type == "Softmax" else ops.log_softmax
+    axis = normal_axis(node.attr("axis", -1 if node.opset >= 13 else 1), x.ndim)
+    if node.opset >= 13 or axis == x.ndim - 1:
+        return op(x, axis=axis)
+    return ops.reshape(op(flattened(x, axis), axis=1), shape=x.shape)
+
+
+@converts("BatchNormalization")
+def _batch_norm(node: OnnxNode, x: Value, *statistics: Value) -> Value:
+    node.ignore("momentum")
+    if node.attr("training_mode", 0) or not node.attr("spatial", 1):
+        raise Error("only inference with statistics for each channel is supported; export the model in eval mode")
+    return ops.batch_norm(x, *statistics, epsilon=node.attr("epsilon", 1e-5))
+
+
+def _affine(y: Value, scale: Value, bias: Value | None) -> Value:
+    scaled = ops.multiply(ops.cast(y, dtype=scale.dtype), scale)
+    return scaled if bias is None else ops.add(scaled, bias)
+
+
+@converts("LayerNormalization", "RMSNormalization")
+def _layer_norm(node: OnnxNode, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    node.ignore("stash_type")  # statistics are kept in float32 or wider
+    axes, epsilon = tuple(range(normal_axis(node.attr("axis", -1), x.ndim), x.ndim)), node.attr("epsilon", 1e-5)
+    y = _affine(
+        ops.standardize(x, axes=axes, epsilon=epsilon, center=node.op_type == "LayerNormalization"), scale, bias
+    )
+    if node.output_count == 1:
+        return [y]
+    wide = ops.cast(x, dtype=accumulator(x.dtype))
+    mean = ops.reduce_mean(wide, axes=axes, keepdims=True)
+    variance = ops.reduce_mean(ops.integer_power(ops.subtract(wide, mean), exponent=2), axes=axes, keepdims=True)
+    return [y, *(ops.cast(statistic, dtype="float32") for statistic in (mean, ops.rsqrt(ops.add(variance, epsilon))))]
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    y = ops.standardize(x, axes=tuple(range(2, x.ndim)), epsilon=node.attr("epsilon", 1e-5))
+    return _affine(y, ops.along_axis(scale, 1, x.ndim), ops.along_axis(bias, 1, x.ndim))
+
+
+@converts("GroupNormalization")
+def _group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    node.ignore("stash_type")
+    groups = node.attr("num_groups")
+    grouped = ops.reshape(x, shape=(x.shape[0], groups, -1, *x.shape[2:]))
+    y = ops.standardize(grouped, axes=tuple(range(2, grouped.ndim)), epsilon=node.attr("epsilon", 1e-5))
+    # Opset 18 has a scale for each group, and later ones for each channel.
+    scale, bias = (ops.reshape(vector, shape=(groups, -1, *[1] * (x.ndim - 2))) for vector in (scale, bias))
+    return ops.reshape(_affine(y, scale, bias), shape=x.shape)
+
+
+@converts("LRN")
+def _local_response_norm(node: OnnxNode, x: Value) -> Value:
+    alpha, beta, bias = node.attr("alpha", 1e-4), node.attr("beta", 0.75), node.attr("bias", 1.0)
+    return ops.local_response_norm(x, size=node.attr("size"), alpha=alpha, beta=beta, bias=bias)
+
+
+@converts("Dropout")
+def _dropout(node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    node.ignore("ratio", "seed")
+    if training is not None and scalar_value(training) != 0 and scalar_value(ratio) != 0:
+        raise Error("only inference is supported; export the model in eval mode")
+    return [x, ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else x.dtype), shape=x.shape)]

@@ -1,0 +1,168 @@
+"""Converters for elementwise operators and reductions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.reader import element_type
+from tilewright.graph import Value
+from tilewright.ops.rules import same_dtype
+
+_PLAIN = {
+    "Abs": ops.absolute,
+    "Acos": ops.acos,
+    "Acosh": ops.acosh,
+    "Asin": ops.asin,
+    "Asinh": ops.asinh,
+    "Atan": ops.atan,
+    "Atanh": ops.atanh,
+    "BitwiseNot": ops.bitwise_not,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Cosh": ops.cosh,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "IsNaN": ops.isnan,
+    "Log": ops.log,
+    "Neg": ops.negative,
+    "Not": ops.logical_not,
+    "Pow": ops.power,
+    "PRelu": ops.prelu,
+    "Reciprocal": ops.reciprocal,
+    "Relu": ops.relu,
+    "Round": ops.round_even,
+    "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sinh": ops.sinh,
+    "Softplus": ops.softplus,
+    "Sqrt": ops.sqrt,
+    "Tan": ops.tan,
+    "Tanh": ops.tanh,
+    "Where": ops.where,
+}
+# These take operands of one type: two, or for some any number.
+_FOLDED = {
+    "Add": ops.add,
+    "And": ops.bitwise_and,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Div": ops.divide,
+    "Equal": ops.equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "Mul": ops.multiply,
+    "Or": ops.bitwise_or,
+    "Sub": ops.subtract,
+    "Sum": ops.add,
+    "Xor": ops.bitwise_xor,
+}
+
+
+@converts(*_PLAIN)
+def _plain(node: OnnxNode, *inputs: Value) -> Value:
+    return _PLAIN[node.op_type](*inputs)
+
+
+@converts(*_FOLDED)
+def _folded(node: OnnxNode, *inputs: Any) -> Value:
+    same_dtype(*inputs)
+    return functools.reduce(_FOLDED[node.op_type], inputs)
+
+
+CONVERTERS.update(
+    Identity=lambda node, x: x,
+    Mean=lambda node, *inputs: ops.divide(functools.reduce(ops.add, inputs), len(inputs)),
+    Mod=lambda node, a, b: (ops.fmod if node.attr("fmod", 0) else ops.floor_mod)(a, b),
+    BitShift=lambda node, a, b: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[node.attr("direction")](a, b),
+    LeakyRelu=lambda node, x: ops.prelu(x, node.attr("alpha", 0.01)),
+    Elu=lambda node, x: ops.elu(x, alpha=node.attr("alpha", 1.0)),
+    Selu=lambda node, x: ops.multiply(ops.elu(x, alpha=node.attr("alpha", 1.67326319)), node.attr("gamma", 1.05070102)),
+    HardSigmoid=lambda node, x: ops.hard_sigmoid(x, alpha=node.attr("alpha", 0.2), beta=node.attr("beta", 0.5)),
+    HardSwish=lambda node, x: ops.multiply(x, ops.hard_sigmoid(x)),
+    Swish=lambda node, x: ops.multiply(x, ops.sigmoid(ops.multiply(x, node.attr("alpha", 1.0)))),
+    Mish=lambda node, x: ops.multiply(x, ops.tanh(ops.softplus(x))),
+    Softsign=lambda node, x: ops.divide(x, ops.add(ops.absolute(x), 1)),
+    ThresholdedRelu=lambda node, x: ops.where(ops.greater(x, node.attr("alpha", 1.0)), x, 0),
+    Gelu=lambda node, x: ops.gelu(x, approximate={"none": False, "tanh": True}[node.attr("approximate", "none")]),
+)
+
+
+@converts("IsInf")
+def _is_inf(node: OnnxNode, x: Value) -> Value:
+    positive, negative = node.attr("detect_positive", 1), node.attr("detect_negative", 1)
+    return ops.bitwise_or(
+        ops.equal(x, math.inf if positive else math.nan), ops.equal(x, -math.inf if negative else math.nan)
+    )
+
+
+@converts("Clip")
+def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    for op, bound in ((ops.maximum, low or node.attr("min", None)), (ops.minimum, high or node.attr("max", None))):
+        x = x if bound is None else op(x, bound)
+    return x
+
+
+@converts("Cast", "CastLike")
+def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
+    node.ignore("saturate", "round_mode")  # they concern 8-bit floats
+    return ops.cast(x, dtype=like.dtype if like else element_type(node.attr("to"), "its result"))
+
+
+def _log_sum_exp(x: Value, **attrs: Any) -> Value:
+    wide = x if x.dtype.is_float else ops.cast(x, dtype="float64")
+    peak = ops.reduce_max(wide, axes=attrs["axes"], keepdims=True)
+    peak = ops.where(ops.isinf(peak), 0, peak)
+    total = ops.reduce_sum(ops.exp(ops.subtract(wide, peak)), **attrs)
+    return ops.cast(ops.add(ops.log(total), ops.reshape(peak, shape=total.shape)), dtype=x.dtype)
+
+
+def _sum_of_squares(x: Value, **attrs: Any) -> Value:
+    return ops.reduce_sum(ops.integer_power(x, exponent=2), **attrs)
+
+
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceSum": ops.reduce_sum,
+    "ReduceProd": ops.reduce_prod,
+    "ReduceMean": ops.reduce_mean,
+    "ReduceMax": ops.reduce_max,
+    "ReduceMin": ops.reduce_min,
+    "ReduceSumSquare": _sum_of_squares,
+    "ReduceL1": lambda x, **attrs: ops.reduce_sum(ops.absolute(x), **attrs),
+    "ReduceL2": lambda x, **attrs: ops.cast(ops.sqrt(_sum_of_squares(x, **attrs)), dtype=x.dtype),
+    "ReduceLogSum": lambda x, **attrs: ops.cast(ops.log(ops.reduce_sum(x, **attrs)), dtype=x.dtype),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@converts(*_REDUCTIONS)
+def _reduce(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    default = () if node.attr("noop_with_empty_axes", 0) else None
+    chosen = node.integers("axes", axes) or default
+    return _REDUCTIONS[node.op_type](x, axes=chosen, keepdims=bool(node.attr("keepdims", 1)))
+
+
+@converts("ArgMax", "ArgMin")
+def _arg_extreme(node: OnnxNode, x: Value) -> Value:
+    keepdims, last = bool(node.attr("keepdims", 1)), bool(node.attr("select_last_index", 0))
+    return ops.arg_extreme(x, axis=node.attr("axis", 0), largest=node.op_type == "ArgMax", keepdims=keepdims, last=last)
+
+
+@converts("CumSum")
+def _cumsum(node: OnnxNode, x: Value, axis: Value) -> Value:
+    axes = node.integers("axis", axis)
+    if len(axes) != 1:
+        raise Error("it needs exactly one axis")
+    return ops.cumsum(x, axis=axes[0], exclusive=bool(node.attr("exclusive", 0)), reverse=bool(node.attr("reverse", 0)))

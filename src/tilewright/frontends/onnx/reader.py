@@ -1,0 +1,195 @@
+"""Reads an ONNX file's structure, and leaves its large tensors on disk until they are needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright.dtype import DType, as_dtype
+from tilewright.errors import Error
+from tilewright.graph import Value, lazy_constant
+
+_LARGE_BYTES = 4096
+_LENGTH_DELIMITED = 2
+# Field numbers of onnx.proto.
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
+
+
+@dataclass(frozen=True)
+class _Span:
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass
+class ModelFile:
+    model: onnx.ModelProto
+    folder: Path | None = None
+    """Where external data lies."""
+    left_on_disk: dict[int, _Span] = field(default_factory=dict)
+    """The data of the main graph's initializers, by their position."""
+
+    def initializers(self) -> dict[str, Value]:
+        tensors = enumerate(self.model.graph.initializer)
+        return {tensor.name: self.constant(tensor, self.left_on_disk.get(number)) for number, tensor in tensors}
+
+    def constant(self, tensor: onnx.TensorProto, span: _Span | None = None) -> Value:
+        dtype, shape = element_type(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims)
+        if min(shape, default=0) < 0:
+            raise Error(f"tensor {tensor.name!r} has the impossible shape {shape}")
+        nbytes = math.prod(shape) * dtype.bytes
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            span = self._external(tensor, nbytes)
+        if span is None:
+            return lazy_constant(dtype, shape, functools.partial(_decode, tensor, dtype), tensor.name)
+        if span.length != nbytes:
+            raise Error(f"tensor {tensor.name!r} of shape {shape} has {span.length:,} bytes of data, not {nbytes:,}")
+        return lazy_constant(dtype, shape, functools.partial(_read, span, dtype, shape), tensor.name)
+
+    def _external(self, tensor: onnx.TensorProto, nbytes: int) -> _Span:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, what = entries.get("location", ""), f"the external data of tensor {tensor.name!r}"
+        if self.folder is None:
+            raise Error(f"{what} is in {location!r}, which can't be found from a ModelProto; pass the model's path")
+        # By its spelling, not by where links lead: download caches link a model's files to a store elsewhere.
+        if not location or "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
+            raise Error(f"{what} is in {location!r}, which is outside the model's folder")
+        if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
+            raise Error(f"{what} has an offset or a length that is not a number")
+        span = _Span(self.folder / location, int(entries.get("offset", 0)), int(entries.get("length", nbytes)))
+        if not span.path.is_file():
+            raise Error(f"{what} is missing: there is no file '{span.path}'")
+        if span.path.stat().st_size < span.offset + span.length:
+            raise Error(f"{what} is missing: '{span.path}' is cut short")
+        return span
+
+
+def element_type(code: int, owner: str) -> DType:
+    known = code in onnx.TensorProto.DataType.values()
+    name = onnx.TensorProto.DataType.Name(code) if known else str(code)  # type: ignore[arg-type]
+    try:
+        return as_dtype(_DTYPES.get(name, name.lower()))
+    except Error:
+        raise Error(f"{owner} has the element type {name}, which is not supported") from None
+
+
+def _decode(tensor: onnx.TensorProto, dtype: DType) -> np.ndarray:
+    try:
+        # Older releases of onnx give bfloat16 as a type of their own.
+        return onnx.numpy_helper.to_array(tensor).view(dtype.numpy)
+    except (TypeError, ValueError):
+        raise Error(f"the data of tensor {tensor.name!r} doesn't fill its shape {tuple(tensor.dims)}") from None
+
+
+def _read(span: _Span, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        octets = np.fromfile(span.path, np.uint8, span.length, offset=span.offset)
+    except OSError as error:
+        raise Error(f"can't read '{span.path}': {error.strerror or error}") from None
+    if len(octets) != span.length:
+        raise Error(f"'{span.path}' changed while the model was being compiled")
+    return octets.view(dtype.numpy).reshape(shape)
+
+
+def read_model(path: str | os.PathLike[str]) -> ModelFile:
+    location = Path(path).absolute()
+    try:
+        with open(location, "rb") as file:
+            start = file.read(256)
+            if not start:
+                raise Error(f"'{path}' is empty, not an ONNX model")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                spans: dict[int, _Span] = {}
+                model = onnx.ModelProto.FromString(_without_large_tensors(content, location, spans))
+    except OSError as error:
+        raise Error(f"can't read '{path}': {error.strerror or error}") from None
+    except (DecodeError, IndexError, ValueError):
+        raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}") from None
+    if not model.HasField("graph"):
+        raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}")
+    return ModelFile(model, location.parent, spans)
+
+
+def _diagnose(start: bytes) -> str:
+    """What a file that isn't a model seems to be."""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch the real file with 'git lfs pull'"
+    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "it is a web page; download the file that the page shows"
+    if start.startswith(b"\x89TWM"):
+        return "it is a compiled model; open it with load()"
+    if start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        return "it is an archive, such as a PyTorch checkpoint; unpack it, or export the model to ONNX"
+    return "it is cut short or damaged" if start.startswith(b"\x08") else "it is in some other format"
+
+
+def _without_large_tensors(content: mmap.mmap, path: Path, spans: dict[int, _Span]) -> bytes:
+    """The serialised model without the data of its large initializers, whose places go into `spans`."""
+    count = 0
+
+    def tensor(start: int, end: int) -> Iterator[bytes]:
+        for number, first, payload, last in _fields(content, start, end):
+            if number == _TENSOR_RAW_DATA and payload is not None and last - payload >= _LARGE_BYTES:
+                spans[count] = _Span(path, payload, last - payload)
+            else:
+                yield content[first:last]
+
+    def graph(start: int, end: int) -> Iterator[bytes]:
+        nonlocal count
+        for number, first, payload, last in _fields(content, start, end):
+            if number == _GRAPH_INITIALIZER and payload is not None:
+                yield _message(number, b"".join(tensor(payload, last)))
+                count += 1
+            else:
+                yield content[first:last]
+
+    return b"".join(
+        _message(number, b"".join(graph(payload, last))) if number == _MODEL_GRAPH and payload else content[first:last]
+        for number, first, payload, last in _fields(content, 0, len(content))
+    )
+
+
+def _fields(content: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int | None, int]]:
+    """Each field of a protobuf message: its number, its start, the start of its payload if it has one, and its end."""
+    while position < end:
+        start, payload = position, None
+        tag, position = _varint(content, position)
+        if tag & 7 == 0:
+            position = _varint(content, position)[1]
+        elif tag & 7 == _LENGTH_DELIMITED:
+            length, payload = _varint(content, position)
+            position = payload + length
+        elif tag & 7 in (1, 5):
+            position += 8 if tag & 7 == 1 else 4
+        if position > end or tag >> 3 == 0 or tag & 7 not in (0, 1, 2, 5):
+            raise ValueError("not a protobuf field")
+        yield tag >> 3, start, payload, position
+
+
+def _varint(content: mmap.mmap, position: int) -> tuple[int, int]:
+    value = 0
+    for count in range(10):
+        value |= (content[position + count] & 0x7F) << 7 * count
+        if content[position + count] < 0x80:
+            return value, position + count + 1
+    raise ValueError("not a protobuf integer")
+
+
+def _message(number: int, payload: bytes) -> bytes:
+    length, header = len(payload), bytearray([number << 3 | _LENGTH_DELIMITED])
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes(header) + bytes([length]) + payload

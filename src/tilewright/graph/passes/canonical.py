@@ -1,0 +1,118 @@
+"""Removes steps that do nothing, and gives one spelling to what has several."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright import ops
+from tilewright.graph.constants import scalar_value, uniform_value
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.passes.matching import New, either_order, made_by
+from tilewright.ir import as_dim
+from tilewright.ir.shapes import is_empty, same_shape, same_size
+from tilewright.ops.rules import normal_axis, replaced
+
+
+def canonicalise(graph: Graph) -> Graph:
+    def rule(node: Node, new: New) -> Value | None:
+        same = _unchanged_operand(node)
+        if same is not None and same.dtype is node.output.dtype and same_shape(same.shape, node.output.shape):
+            return new(same)
+        rewrite = _REWRITES.get(node.op)
+        return rewrite(node, new) if rewrite else None
+
+    return graph.rewrite(rule)
+
+
+def _unchanged_operand(node: Node) -> Value | None:
+    """The operand that the result equals, provided that it has the same type and shape."""
+    op, attrs = node.op, node.attrs
+    if op in (ops.add, ops.multiply):
+        neutral = 0 if op is ops.add else 1
+        return next((x for x, other in either_order(node) if uniform_value(other) == neutral), None)
+    does_nothing = (
+        op in (ops.reshape, ops.broadcast_to, ops.cast, ops.copy, ops.tile)
+        or (op is ops.concatenate and len(node.operands) == 1)
+        or (op is ops.transpose and list(attrs["axes"]) == list(range(node.output.ndim)))
+        or (op is ops.strided_view and attrs.get("step", 1) == 1 and same_size(attrs["start"], 0))
+        or (op is ops.pad and all(same_shape(pair, (0, 0)) for pair in attrs["widths"]))
+        or (op in (ops.max_pool, ops.average_pool) and all(slide == ops.Slide(1) for slide in attrs["window"]))
+    )
+    return node.operands[0] if does_nothing else None
+
+
+def _reshape(node: Node, new: New) -> Value | None:
+    inner = made_by(node.operands[0], ops.reshape)
+    return inner and ops.reshape(new(inner.operands[0]), shape=node.output.shape)
+
+
+def _transpose(node: Node, new: New) -> Value | None:
+    inner = made_by(node.operands[0], ops.transpose)
+    return inner and ops.transpose(new(inner.operands[0]), axes=[inner.attrs["axes"][n] for n in node.attrs["axes"]])
+
+
+def _concatenate(node: Node, new: New) -> Value | None:
+    parts = [x for x in node.operands if not is_empty(x.shape)]
+    return ops.concatenate(*map(new, parts), **node.attrs) if 0 < len(parts) < len(node.operands) else None
+
+
+def _take(node: Node, new: New) -> Value | None:
+    """One known index is a slice."""
+    x, axis = node.operands[0], normal_axis(node.attrs.get("axis", 0), node.operands[0].ndim)
+    index, size = scalar_value(node.operands[1]), x.shape[axis]
+    if index is None or not isinstance(size, int) or not -size <= index < size:
+        return None
+    return ops.reshape(ops.strided_view(new(x), axis=axis, start=index % size, size=1), shape=node.output.shape)
+
+
+def _power(node: Node, new: New) -> Value | None:
+    base, exponent = node.operands[0], scalar_value(node.operands[1])
+    if exponent is None or not same_shape(base.shape, node.output.shape):
+        return None
+    if exponent == 0.5 and base.dtype.is_float:
+        return ops.sqrt(new(base))
+    return ops.integer_power(new(base), exponent=int(exponent)) if exponent in range(5) else None
+
+
+def _multiply(node: Node, new: New) -> Value | None:
+    a, b = node.operands
+    return ops.integer_power(new(a), exponent=2) if a is b and a.dtype.is_float else None
+
+
+def _inverse(node: Node, new: New) -> Value | None:
+    root = made_by(node.operands[-1], ops.sqrt)
+    inverts = node.op is ops.reciprocal or scalar_value(node.operands[0]) == 1
+    if root and inverts and same_shape(root.output.shape, node.output.shape):
+        return ops.rsqrt(new(root.operands[0]))
+    return None
+
+
+def _conv(node: Node, new: New) -> Value | None:
+    """A convolution pads with zeros itself."""
+    padding = made_by(node.operands[0], ops.pad)
+    if padding is None or padding.attrs.get("mode", "constant") != "constant":
+        return None
+    widths = padding.attrs["widths"]
+    zeros = len(padding.operands) == 1 or scalar_value(padding.operands[1]) == 0
+    grows = all(isinstance(width, int) and width >= 0 for pair in widths for width in pair)
+    if not (zeros and grows and not any(map(any, widths[:2]))):
+        return None
+    window = node.attrs["window"]
+    for axis, (before, after) in enumerate(widths[2:]):
+        slide = window[axis]
+        wider = replace(slide, before=as_dim(slide.before + before), after=as_dim(slide.after + after))
+        window = replaced(window, axis, wider)
+    return ops.conv(new(padding.operands[0]), new(node.operands[1]), **{**node.attrs, "window": window})
+
+
+_REWRITES = {
+    ops.reshape: _reshape,
+    ops.transpose: _transpose,
+    ops.concatenate: _concatenate,
+    ops.take: _take,
+    ops.power: _power,
+    ops.multiply: _multiply,
+    ops.divide: _inverse,
+    ops.reciprocal: _inverse,
+    ops.conv: _conv,
+}

@@ -1,0 +1,111 @@
+"""Chooses a contraction's tile, and how its rows and columns are cut into tasks, from a model of the machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.cpu.machine import Machine
+from tilewright.kernels.cpu.tile import Tile, tiles
+
+FAR_BYTES_PER_CYCLE = 24
+"""From beyond a core's own caches, counting only the part of the wait that arithmetic doesn't hide."""
+_CYCLES_PER_TILE = 25
+_CYCLES_PER_RESULT = 1.5
+_CYCLES_PER_TASK = 300
+_TILES_CONSIDERED = 4
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batch` products of `rows` by `depth` by `vectors` vectors, at typical sizes."""
+
+    batch: int
+    rows: int
+    depth: int
+    vectors: int
+    lanes: int
+    element_bytes: int
+    row_bytes: float
+    """How much of the left operand each further row of a block reads."""
+    halo_bytes: float = 0
+    """What a block reads on top of that."""
+    staging_cycles: float = 0
+    """For each byte of the left operand, if a task copies its block first."""
+    packs_right: bool = False
+    most_rows: int = 14
+    rows_vary: bool = False
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    block_tiles: int
+    """The most tiles of rows that one task takes."""
+    column_splits: int
+    rows_inside: bool
+    """Whether a task takes each panel of columns through all its rows, or each tile of rows through all its panels."""
+    columns_first: bool
+    """Whether neighbouring tasks, and so each thread's, share columns rather than rows."""
+    cycles: float
+
+
+def candidates(problem: Problem, machine: Machine) -> list[Blocking]:
+    """Best first."""
+    options = tiles(machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows)
+    best = sorted(options, key=lambda tile: _arithmetic(problem, tile, machine))[:_TILES_CONSIDERED]
+    return sorted((found for tile in best for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
+
+
+def tile_cycles(tile: Tile, depth: int, machine: Machine) -> float:
+    return depth * tile.cycles(machine.target) + tile.rows * tile.vectors * _CYCLES_PER_RESULT + _CYCLES_PER_TILE
+
+
+def _arithmetic(problem: Problem, tile: Tile, machine: Machine) -> float:
+    count = math.ceil(problem.rows / tile.rows) * math.ceil(problem.vectors / tile.vectors)
+    return count * tile_cycles(tile, problem.depth, machine)
+
+
+def splits(count: int, threads: int) -> list[int]:
+    """Numbers of parts that are worth trying for `count` pieces."""
+    wanted = {n * m for n in (1, 3, threads) for m in (2**power for power in range(count.bit_length()))}
+    return sorted(n for n in wanted | {count} if n <= count)
+
+
+def parallel_cycles(tasks: int, mean: float, longest: float, threads: int) -> float:
+    """How long tasks take on all threads. The fewer each has, the more one slow thread costs."""
+    if threads == 1:
+        return tasks * mean
+    return (math.ceil(tasks / threads) - 1) * mean + longest * 1.04
+
+
+def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Blocking]:
+    row_tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.vectors / tile.vectors)
+    panel_bytes = problem.depth * tile.columns * problem.element_bytes
+    each = tile_cycles(tile, problem.depth, machine)
+    room = machine.target.l2_bytes * 0.6
+
+    def task_cycles(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
+        left = block_tiles * tile.rows * problem.row_bytes + problem.halo_bytes
+        right = block_panels * panel_bytes
+        traffic = left * (block_panels if rows_inside and left + min(2 * panel_bytes, room / 2) > room else 1) + right
+        copies = left * problem.staging_cycles + right * problem.packs_right / 8
+        return block_tiles * block_panels * each + traffic / FAR_BYTES_PER_CYCLE + copies + _CYCLES_PER_TASK
+
+    for column_splits in splits(panels, machine.threads):
+        # There may be far fewer rows than are typical, so the columns alone must be able to keep the threads busy.
+        if problem.rows_vary and problem.batch * column_splits < min(machine.threads, panels // 4):
+            continue
+        block_panels = math.ceil(panels / column_splits)
+        rows_inside = problem.packs_right or block_panels * panel_bytes > machine.target.l1_bytes * 0.6
+        for row_splits in splits(row_tiles, machine.threads):
+            block_tiles = math.ceil(row_tiles / row_splits)
+            cycles = parallel_cycles(
+                problem.batch * row_splits * column_splits,
+                task_cycles(row_tiles / row_splits, panels / column_splits, rows_inside),
+                task_cycles(block_tiles, block_panels, rows_inside),
+                machine.threads,
+            )
+            columns_first = panels * panel_bytes > problem.batch * problem.rows * problem.row_bytes
+            yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, cycles)

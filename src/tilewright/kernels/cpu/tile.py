@@ -1,0 +1,114 @@
+"""The micro-kernel under every contraction: a tile of sums that stays in registers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.dtype import DType
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, const
+from tilewright.ir.expr import Call, address
+from tilewright.ir.intrinsics import prefetch
+from tilewright.ir.shapes import ravel
+from tilewright.ir.traverse import block_nodes
+from tilewright.target import CpuTarget
+
+CACHE_LINE = 64
+_FMA_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 2
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 24
+_MOST_UNROLLED = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` values of the left operand are each broadcast against `vectors` vectors of the right."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, target: CpuTarget) -> float:
+        """For one step of the sum, with the right operand coming from the second cache."""
+        arithmetic = self.rows * self.vectors / _FMA_PER_CYCLE
+        loads = (self.rows + self.vectors) / _LOADS_PER_CYCLE
+        stream = self.vectors * target.vector_bits / 8 / _L2_BYTES_PER_CYCLE
+        # The limits are not sharp: a loop that is near two of them is slower than either says.
+        return sum(limit**6 for limit in (arithmetic, loads, stream, _FMA_LATENCY)) ** (1 / 6)
+
+
+def tiles(target: CpuTarget, rows: int, vectors: int, lanes: int, most_rows: int = 14) -> list[Tile]:
+    """The tiles that fit both the registers and a problem of `rows` by `vectors`."""
+    spare = 1 if target.has_fma else 2
+    return [
+        Tile(height, width, lanes)
+        for height in range(1, min(rows, most_rows) + 1)
+        for width in range(1, min(vectors, 12) + 1)
+        if height * width + (width if height > 1 else 1) + spare <= target.registers
+    ]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Memory to fetch while a tile is summed: `stride` elements of `buffer` for each step, from `start` on."""
+
+    buffer: Buffer
+    start: Expr
+    stride: int
+
+
+def multiply(
+    b: Builder,
+    tile: Tile,
+    dtype: DType,
+    depth: Sequence[Dim],
+    left: Callable[[Expr, Sequence[Expr]], Expr],
+    right: Callable[[Sequence[Expr], Expr, Expr], Expr],
+    ahead: Stream | None = None,
+) -> Buffer:
+    """Sums `left(row, k) * right(k, vector, lane)` over the nest `depth`, into a buffer indexed by row, vector, lane."""
+    sums = b.allocate("sums", dtype, [tile.rows, tile.vectors, tile.lanes])
+    with each_sum(b, tile) as at:
+        b.store(sums[at], const(0, dtype))
+    short = isinstance(depth[-1], int) and depth[-1] <= _MOST_UNROLLED
+    with b.loops(depth[:-1], "k") as outer, b.loop(depth[-1], "k", Loop.UNROLLED if short else Loop.SERIAL) as inner:
+        k = [*outer, inner]
+        if ahead is not None:
+            for offset in range(0, ahead.stride, CACHE_LINE // ahead.buffer.dtype.bytes):
+                b.evaluate(prefetch(address(ahead.buffer, ahead.start + ravel(k, depth) * ahead.stride + offset), 2))
+        with each_sum(b, tile) as (row, vector, lane):
+            b.store(sums[row, vector, lane], left(row, k) * right(k, vector, lane) + sums[row, vector, lane])
+    return sums
+
+
+@contextlib.contextmanager
+def each_sum(b: Builder, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr]]:
+    with b.unroll(tile.rows, "row") as row, b.unroll(tile.vectors, "vector") as vector, b.vectorize(tile.lanes) as lane:
+        yield row, vector, lane
+
+
+def finish(
+    b: Builder, tile: Tile, sums: Buffer, body: Callable[[Builder, Expr, Expr, Callable[[Any], Expr]], None]
+) -> None:
+    """Runs `body(b, row, vector, sum_of_lane)` for each vector of sums: from the registers if it is short, else in a loop."""
+
+    def emit(b: Builder, source: Buffer, kind: Loop) -> None:
+        with b.loop(tile.rows, "row", kind) as row, b.unroll(tile.vectors, "vector") as vector:
+            body(b, row, vector, lambda lane: source[row, vector, lane])
+
+    short = Builder()
+    emit(short, sums, Loop.UNROLLED)
+    if not any(isinstance(node, Call) for node in block_nodes(short.block())):
+        b.emit(*short.block())
+        return
+    spilled = b.allocate("spilled", sums.dtype, sums.shape)
+    with each_sum(b, tile) as at:
+        b.store(spilled[at], sums[at])
+    emit(b, spilled, Loop.SERIAL)

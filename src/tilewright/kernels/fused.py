@@ -1,0 +1,238 @@
+"""A fused group as a kernel family sees it: an operator, operands to index, and somewhere to put each result.
+
+All that was fused is behind `operand[indices]` and `store`, so a family is written for its operator alone.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Node, Symbol, Value
+from tilewright.graph.constants import scalar_value
+from tilewright.graph.fusion import Group
+from tilewright.graph.layout import Layout, Order, dense_strides
+from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Load, Var, as_dim, as_index, const
+from tilewright.ir.expr import Access
+from tilewright.ir.polynomial import Polynomial
+from tilewright.ir.shapes import Shape, is_empty, size_vars
+from tilewright.ir.stmt import Allocate, Store
+from tilewright.ir.traverse import block_nodes, statements
+from tilewright.kernels.stages import stored_stages
+from tilewright.ops.rules import normal_axis
+from tilewright.te import Tensor
+from tilewright.te.inline import inliner
+
+
+class Operand:
+    """A tensor that a kernel reads. An element may be a load, or any expression of loads."""
+
+    def __init__(
+        self, dtype: Any, shape: Shape, read: Callable[[Sequence[Expr]], Expr], value: Value | None = None
+    ) -> None:
+        self.dtype, self.shape, self.value, self._read = dtype, shape, value, read
+
+    @staticmethod
+    def of(buffer: Buffer) -> Operand:
+        return Operand(buffer.dtype, buffer.shape, lambda indices: buffer[tuple(indices)])
+
+    def __getitem__(self, indices: Sequence[Any]) -> Expr:
+        return self._read(tuple(map(as_index, indices)))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.value is not None and self.value.is_constant
+
+    def strides(self) -> tuple[Dim, ...] | None:
+        """If each element is one load at a fixed step along each axis, those steps. An axis of size 1 has 0."""
+        analyzer, axes = Analyzer(), [Var(f"i{n}") for n in range(len(self.shape))]
+        for axis, size in zip(axes, self.shape, strict=True):
+            analyzer.bind(axis, size)
+        element = analyzer.simplify(self[axes])
+        return linear_steps(element.index, axes, analyzer) if isinstance(element, Load) else None
+
+
+def linear_steps(index: Expr, axes: Sequence[Var], analyzer: Analyzer) -> tuple[Dim, ...] | None:
+    """How much an index grows with each of `axes`, if it is linear in all of them."""
+    rest, steps = analyzer.polynomial(index), []
+    for axis in axes:
+        step, rest = rest.divide(Polynomial.of(axis))
+        steps.append(step.to_expr(index.dtype))
+    if any(not part.free_vars.isdisjoint(axes) for part in (*steps, *rest.atoms())):
+        return None
+    return tuple(map(as_dim, steps))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor to compute by its definition. An element may hold reductions."""
+
+    shape: Shape
+    order: Order
+    element: Callable[[Sequence[Any]], Expr]
+    store: Callable[[Builder, Sequence[Any], Expr], None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which of a group's inputs and outputs, counted in that order, a buffer is. `prepare` rearranges a constant."""
+
+    slot: int
+    prepare: Callable[[Value], Value] | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to run any group with the same `group_key`. A buffer with no source is a temporary."""
+
+    family: str
+    functions: tuple[Function, ...]
+    sources: dict[Buffer, Source]
+
+
+def group_key(group: Group, layout: Layout) -> Hashable:
+    """All that a group's kernels depend on. It holds no name, so the layers of a model share their kernels."""
+    numbers = {value: n for n, value in enumerate([*group.inputs, *(y for node in group.nodes for y in node.outputs)])}
+    return (
+        tuple((node.definition, *(numbers[x] for x in node.operands)) for node in group.nodes),
+        tuple(numbers[node.output] for node in (group.anchor, *group.epilogue)),
+        tuple((numbers[x], x.is_constant, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs),
+        tuple((numbers[y], layout.place(y).strides) for y in group.outputs),
+        tuple(map(layout.order, group.anchor.outputs)),
+    )
+
+
+class Fused:
+    """`shape`, `dtype` and `order` are those of the anchor's (first) result."""
+
+    def __init__(self, group: Group, layout: Layout) -> None:
+        anchor = group.anchor
+        self.op, self.attrs = anchor.op, anchor.attrs
+        self.shape, self.dtype, self.order = anchor.output.shape, anchor.output.dtype, layout.order(anchor.output)
+        self._orders = list(map(layout.order, anchor.outputs))
+        self.operands: list[Any] = [x and self._operand(x) for x in anchor.inputs]
+        self._group = group
+        self._slots = {value: slot for slot, value in enumerate(group.inputs + group.outputs)}
+        self._buffers = {
+            value: Buffer(
+                f"{'x' if slot < len(group.inputs) else 'y'}{slot}",
+                value.dtype,
+                value.shape,
+                layout.place(value).strides,
+            )
+            for value, slot in self._slots.items()
+        }
+        self._sources = {self._buffers[value]: Source(slot) for value, slot in self._slots.items()}
+        self._temporaries: list[Buffer] = []
+        self._functions: list[Function] = []
+        self._elements: dict[tuple[Any, ...], Expr] = {}
+
+    def pieces(self) -> list[Piece]:
+        """The anchor by its definition: tensors to compute one after another, each by a launch."""
+        anchor = self._group.anchor
+        given: dict[Tensor | None, Operand | None] = dict(zip(anchor.definition.inputs, self.operands, strict=True))
+        pieces = []
+        for stage in stored_stages(anchor.definition.outputs):
+            buffer = self.temporary(stage.name, stage.dtype, stage.shape)
+            element = functools.partial(_inline, stage, dict(given))
+            pieces.append(Piece(stage.shape, tuple(range(stage.ndim)), element, functools.partial(store_into, buffer)))
+            given[stage] = Operand.of(buffer)
+        for number, (tensor, order) in enumerate(zip(anchor.definition.outputs, self._orders, strict=True)):
+            if len(anchor.outputs) == 1 or anchor.outputs[number] in self._slots:
+                element = functools.partial(_inline, tensor, given)
+                pieces.append(Piece(tensor.shape, order, element, functools.partial(self.store, result=number)))
+        return [piece for piece in pieces if not is_empty(piece.shape)]
+
+    def store(self, b: Builder, indices: Sequence[Any], value: Expr, result: int = 0) -> None:
+        """Takes an element of the anchor's result through the epilogue, and writes whatever is wanted of it."""
+        first = self._group.anchor.outputs[result]
+        at = {first: list(map(as_index, indices))}
+        known = {first: b.let(value.astype(first.dtype))}
+        for node in self._group.epilogue:
+            x, y = next(x for x in node.operands if x in known), node.output
+            if node.op is ops.reshape:
+                at[y], known[y] = ops.reshape_indices(at[x], x.shape, y.shape), known[x]
+            elif node.op is ops.transpose:
+                at[y], known[y] = [at[x][normal_axis(axis, x.ndim)] for axis in node.attrs["axes"]], known[x]
+            else:
+                operands = [_uniform(v, known[v]) if v in known else self._operand(v) for v in node.operands]
+                at[y], known[y] = at[x], b.let(_define(node, 0, at[x], operands))
+        for y in self._group.outputs:
+            if y in known:
+                b.store(self._buffers[y][tuple(at[y])], known[y])
+
+    def prepared(self, operand: Operand, prepare: Callable[[Value], Value], name: str = "weights") -> Buffer:
+        """A constant operand, rearranged by operators when the model is compiled."""
+        assert operand.value is not None and operand.is_constant
+        packed = prepare(operand.value)
+        buffer = Buffer(name, packed.dtype, packed.shape)
+        self._sources[buffer] = Source(self._slots[operand.value], prepare)
+        return buffer
+
+    def temporary(self, name: str, dtype: Any, shape: Sequence[Dim], order: Order | None = None) -> Buffer:
+        """Memory that passes from one of the group's launches to a later one."""
+        self._temporaries.append(Buffer(name, dtype, shape, dense_strides(shape, order) if order else None))
+        return self._temporaries[-1]
+
+    def copy(self, operand: Operand, order: Order) -> tuple[Piece, Operand]:
+        """The piece that computes an operand into memory, for a kernel that needs it there, and what it then is."""
+        buffer = self.temporary("copy", operand.dtype, operand.shape, order)
+        return Piece(operand.shape, order, operand.__getitem__, functools.partial(store_into, buffer)), Operand.of(
+            buffer
+        )
+
+    def launch(self, b: Builder, name: str, **attributes: Any) -> None:
+        """Adds what was built as the group's next launch. Its parameters are the buffers and the symbols it uses."""
+        body = b.block()
+        found = list(block_nodes(body))
+        used = {node.buffer for node in found if isinstance(node, Access)}
+        used |= {stmt.buffer for stmt in statements(body) if isinstance(stmt, Store)}
+        spans = [stmt.buffer.span for stmt in statements(body) if isinstance(stmt, Allocate)]
+        symbols = [
+            var for var in size_vars([*spans, *(n for n in found if isinstance(n, Var))]) if isinstance(var, Symbol)
+        ]
+        buffers = [buffer for buffer in (*self._sources, *self._temporaries) if buffer in used]
+        self._functions.append(b.function(name, [*buffers, *symbols], **attributes))
+
+    def recipe(self) -> Recipe:
+        return Recipe(self._functions[-1].name if self._functions else "empty", tuple(self._functions), self._sources)
+
+    def _operand(self, value: Value) -> Operand:
+        return Operand(value.dtype, value.shape, lambda indices: self._read(value, indices), value)
+
+    def _read(self, value: Value, indices: Sequence[Expr]) -> Expr:
+        key = (value, *indices)
+        if key not in self._elements:
+            number = scalar_value(value)
+            if number is not None:
+                self._elements[key] = const(number, value.dtype)
+            elif value in self._slots:
+                self._elements[key] = self._buffers[value][tuple(indices)]
+            else:
+                assert value.node is not None
+                operands = [x and self._operand(x) for x in value.node.inputs]
+                self._elements[key] = _define(value.node, value.index, indices, operands)
+        return self._elements[key]
+
+
+def _uniform(value: Value, element: Expr) -> Operand:
+    return Operand(value.dtype, value.shape, lambda _: element)
+
+
+def store_into(buffer: Buffer, b: Builder, indices: Sequence[Any], value: Expr) -> None:
+    b.store(buffer[tuple(indices)], value)
+
+
+def _define(node: Node, result: int, indices: Sequence[Any], operands: Sequence[Operand | None]) -> Expr:
+    return _inline(node.definition.outputs[result], dict(zip(node.definition.inputs, operands, strict=True)), indices)
+
+
+def _inline(tensor: Tensor, given: Mapping[Tensor | None, Operand | None], indices: Sequence[Any]) -> Expr:
+    def read(source: Tensor, at: Sequence[Expr]) -> Expr | None:
+        operand = given.get(source)
+        return operand[at] if operand else None
+
+    return inliner(read)(tensor[tuple(indices)])

@@ -1,0 +1,103 @@
+"""A compiled model, as users hold it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.runtime.cpu.host import thread_count
+from tilewright.runtime.executor import Executor
+from tilewright.runtime.inputs import describe
+from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.saved import load_plan, save_plan
+from tilewright.runtime.sizes import format_size
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or an output of a model. A size that is not an integer is symbolic, or computed from some that are."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+def _spec(port: Port) -> TensorSpec:
+    shape = tuple(size if isinstance(size, int) else format_size(size) for size in port.shape)
+    return TensorSpec(port.name, str.__str__(port.dtype), shape)
+
+
+class Model:
+    """Made by `compile` and `load`. Any number of threads may run one model at once."""
+
+    def __init__(self, plan: Plan, threads: int) -> None:
+        self._plan, self._threads = plan, threads
+        self._loaded: Executor | None = None
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self._plan.inputs))
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self._plan.outputs))
+
+    @property
+    def target(self) -> str:
+        return self._plan.target
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def _executor(self) -> Executor:
+        """Made at the first run, since a model for another machine can be compiled and saved here, but not loaded."""
+        if self._loaded is None:
+            self._loaded = Executor(self._plan, self._threads)
+        return self._loaded
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The outputs, in the model's order, as new NumPy arrays. An input is an array, or any DLPack tensor."""
+        return self._executor.run(inputs)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several."""
+        ports = self._plan.inputs
+        if len(positional) > len(ports):
+            raise Error(
+                f"{len(positional)} inputs were given, but the model takes {', '.join(map(describe, ports)) or 'none'}"
+            )
+        for port, value in zip(ports, positional, strict=False):
+            if port.name in named:
+                raise Error(f"input {port.name!r} was given both by position and by name")
+            named[port.name] = value
+        outputs = self.run(named)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `load` reads. An existing file is replaced only once the new one is whole."""
+        save_plan(self._plan, _as_path(path))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._plan.inputs, self._plan.outputs))
+        return f"<tilewright.Model {inputs} -> {outputs}>"
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Opens a saved model. The file holds native code, so load only what you would also run."""
+    model = Model(load_plan(_as_path(path)), thread_count(threads))
+    try:
+        _ = model._executor
+    except Error as error:
+        raise Error(f"can't load '{path}': {error}") from None
+    return model
+
+
+def _as_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise Error(f"expected the path of a file, not {path!r}")
+    return os.fspath(path)
