@@ -47,6 +47,12 @@ class Printer:
             return str(node)
         if isinstance(node, Var):
             return self.name(node)
+        if (
+            isinstance(node, Cast)
+            and isinstance(node.value, Var)
+            and {node.dtype, node.value.dtype} == {"int32", "int64"}
+        ):
+            return self.name(node.value)  # sizes and indices change their width all the time
         if isinstance(node, Const):
             return str(node.dtype.numpy.type(node.value) if node.dtype.is_float else node.value)
         if isinstance(node, Load | Address):

@@ -55,10 +55,12 @@ def _to_numpy(port: Port, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     return array
 
 
-def bind_symbols(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """The symbols' values for inputs of these shapes."""
-    symbols: dict[str, int] = {}
-    origins: dict[str, str] = {}
+def bind_symbols(
+    plan: Plan, shapes: Sequence[tuple[int, ...]], numbers: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """The symbols' values for inputs of these shapes, given those of the inputs that are numbers."""
+    symbols = dict(numbers or {})
+    origins = {port.symbol: port.name for port in plan.inputs}
     for port, shape in zip(plan.inputs, shapes, strict=True):
         fixed_differ = any(isinstance(a, int) and a != b for a, b in zip(port.shape, shape, strict=False))
         if len(shape) != len(port.shape) or fixed_differ:
@@ -70,8 +72,14 @@ def bind_symbols(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> dict[str, int
                     f"but {size} in input '{port.name}'"
                 )
             origins.setdefault(str(symbol), port.name)
+    sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
+    for port, shape in zip(plan.inputs, shapes, strict=True):
+        if any(
+            isinstance(a, tuple) and max(0, evaluate_size(a, symbols)) != b
+            for a, b in zip(port.shape, shape, strict=True)
+        ):
+            raise Error(f"input {describe(port)} was given an array of shape {shape}, but {sizes}")
     for check in plan.checks:
         if not evaluate_size(check.condition, symbols):
-            sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
             raise Error(f"the model can't run with {sizes}: {check.message}")
     return symbols

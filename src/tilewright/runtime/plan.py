@@ -10,6 +10,9 @@ import numpy as np
 
 from tilewright.runtime.sizes import Size, evaluate_size
 
+THREADS = "#threads"
+"""The symbol for how many CPU threads run the Plan."""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -80,12 +83,46 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class View:
+    """A row-major array in a storage."""
+
+    start: Pointer
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number of this type. `word` is an integer itself, or a float's bits."""
+
+    dtype: str
+    word: Size
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """Calls the function that is registered under this name. A float or a text stands for itself."""
+
+    function: str
+    arguments: tuple[View | Scalar | float | str, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` with `symbol` at each value from zero up to `count`."""
+
+    symbol: str
+    count: Size
+    body: tuple[Launch | Copy | PythonCall | Repeat, ...]
+
+
+@dataclass(frozen=True)
 class Step:
     """One fused group of the model's nodes."""
 
     name: str
     nodes: tuple[str, ...]
-    launches: tuple[Launch | Copy, ...]
+    launches: tuple[Launch | Copy | PythonCall | Repeat, ...]
     flops: Size = 0
     """Of the operators as the model defines them, whatever the algorithm."""
     nbytes: Size = 0
@@ -94,12 +131,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output: a row-major tensor that fills a storage of its own."""
+    """An input or an output: a row-major tensor that fills a storage of its own.
+
+    An input with a `symbol` is a number instead, which has no storage, and whose word is that symbol's value.
+    """
 
     name: str
     dtype: str
     shape: tuple[Size, ...]
     storage: int
+    symbol: str = ""
 
 
 @dataclass(frozen=True)
@@ -121,7 +162,7 @@ class Host:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Each symbol is the size of an axis of some input."""
+    """Each symbol is the size of an axis of some input, an input that is a number, or `THREADS`."""
 
     target: str
     host: Host

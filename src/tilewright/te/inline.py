@@ -14,11 +14,11 @@ def element(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
     """The definition of one element of a computed tensor."""
     op = tensor.op
     assert isinstance(op, ComputeOp)
-    body = rewriter(_rename_axes)(op.body[tensor.value_index])
+    body = rewriter(rename_axes)(op.body[tensor.value_index])
     return substitute(body, dict(zip(op.axis, indices, strict=True)))
 
 
-def _rename_axes(node: Expr) -> Expr:
+def rename_axes(node: Expr) -> Expr:
     """A reduction over axes of its own, so that it can't capture those of one that it is put into."""
     if not isinstance(node, Reduce):
         return node

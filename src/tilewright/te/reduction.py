@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tilewright.dtype import BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import Expr, ExprLike, Var, as_expr, binary, cast, const
+from tilewright.ir.evaluate import evaluate
+from tilewright.ir.expr import Select
 from tilewright.ir.printer import Printer
-from tilewright.ir.traverse import substituter
+from tilewright.ir.traverse import map_operands, substituter
 from tilewright.te.tensor import Axis
 
 
@@ -128,13 +132,124 @@ def reduce_by(op: str, source: ExprLike, axis: Axis | Sequence[Axis], where: Exp
     return reduce(operator_reducer(op, value.dtype), [value], axis, where)[0]
 
 
-def sum(source: ExprLike, axis: Axis | Sequence[Axis], where: ExprLike | None = None) -> Expr:
-    return reduce_by("add", source, axis, where)
+def _starting_from(init: Sequence[ExprLike], results: Sequence[Expr]) -> list[Expr]:
+    """The results of a reduction that starts from `init` rather than from its identity."""
+    reduction = results[0]
+    assert isinstance(reduction, Reduce)
+    reducer = reduction.reducer
+    starts = tuple(cast(value, result.dtype) for value, result in zip(init, results, strict=True))
+    if can_regroup(reducer):
+        return reducer.combine(starts, results)
+    if any(start.is_data or start.free_vars for start in starts):
+        raise Error(f"the reducer '{reducer.name}' depends on the order of its values, so its init must be a constant")
+    detail = (replace(reducer, identity=starts), 0, reduction.axes)
+    first = Reduce.intern(reduction.dtype, reduction.operands, detail, is_data=True)
+    return [first.sibling(n) for n in range(len(results))]
 
 
-def max(source: ExprLike, axis: Axis | Sequence[Axis], where: ExprLike | None = None) -> Expr:
-    return reduce_by("max", source, axis, where)
+def _operator(op: str, name: str) -> Callable[..., Expr]:
+    def reduction(
+        source: ExprLike, axis: Axis | Sequence[Axis], where: ExprLike | None = None, init: ExprLike | None = None
+    ) -> Expr:
+        result = reduce_by(op, source, axis, where)
+        return result if init is None else _starting_from([init], [result])[0]
+
+    reduction.__name__ = name
+    reduction.__doc__ = f"The {name} of `source` over the points of `axis` where `where` holds, and of `init`."
+    return reduction
 
 
-def min(source: ExprLike, axis: Axis | Sequence[Axis], where: ExprLike | None = None) -> Expr:
-    return reduce_by("min", source, axis, where)
+sum = _operator("add", "sum")
+max = _operator("max", "max")
+min = _operator("min", "min")
+
+
+def comm_reducer(
+    fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> Callable[..., Any]:
+    """A function like `sum`. Given a tuple of values, `fcombine` gets two tuples, and `fidentity` a type for each."""
+
+    @functools.cache
+    def reducer(dtypes: tuple[DType, ...], several: bool) -> Reducer:
+        def as_values(values: Any) -> Sequence[Any]:
+            values = values if isinstance(values, tuple | list) else (values,)
+            if len(values) != len(dtypes):
+                raise Error(f"the reducer '{name}' gives {len(values)} values, but it was given {len(dtypes)}")
+            return values
+
+        identity = list(map(cast, as_values(fidentity(*dtypes)), dtypes))
+        return make_reducer(name, lambda x, y: as_values(fcombine(x, y) if several else fcombine(x[0], y[0])), identity)
+
+    def reduction(source: Any, axis: Axis | Sequence[Axis], where: ExprLike | None = None, init: Any = None) -> Any:
+        several = isinstance(source, tuple | list)
+        sources = [as_expr(value) for value in (source if several else (source,))]
+        results = reduce(reducer(tuple(value.dtype for value in sources), several), sources, axis, where)
+        if init is not None:
+            starts = init if isinstance(init, tuple | list) else (init,)
+            if len(starts) != len(sources):
+                raise Error(f"the reducer '{name}' was given {len(sources)} values, but {len(starts)} to start from")
+            results = _starting_from(starts, results)
+        return tuple(results) if several else results[0]
+
+    return reduction
+
+
+def principal_reduction(body: Sequence[Expr]) -> Reduce | None:
+    """The body's reduction, if it has just one that lies inside no other, and no condition guards it."""
+    found: dict[Expr, None] = {}
+    seen: set[Expr] = set()
+    stack = list(body)
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Reduce):
+            found[node.sibling(0)] = None
+        elif node.is_data and node not in seen:
+            seen.add(node)
+            stack.extend(node.operands[:1] if isinstance(node, Select) and node.lazy else node.operands)
+    reduction = next(iter(found)) if len(found) == 1 else None
+    return reduction if isinstance(reduction, Reduce) else None
+
+
+def replace_reduction(body: Sequence[Expr], reduction: Reduce, results: Sequence[Expr]) -> list[Expr]:
+    """The body with `results` in the place of the reduction's values."""
+    done: dict[Expr, Expr] = {reduction.sibling(n): result for n, result in enumerate(results)}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = node if isinstance(node, Reduce) else map_operands(node, visit)
+        return done[node]
+
+    return list(map(visit, body))
+
+
+def can_regroup(reducer: Reducer, *, only_reordered: bool = False) -> bool:
+    """Whether reducing parts, and then their results, equals reducing the whole. A custom reducer is tried on samples.
+
+    No two samples are equal, so which of two equal maxima an argmax picks is left open.
+    """
+    if reducer.op is not None:
+        return True
+    random = np.random.default_rng(0)
+    samples = [random.permuted(np.tile(np.arange(8.0), (32, 1)), axis=1).T for _ in reducer.identity]
+    params = {var: 3 for value in reducer.combined + reducer.identity for var in value.free_vars}
+
+    def column(sample: np.ndarray, dtype: DType) -> np.ndarray:
+        numbers = sample / 4 - 0.75 + (sample >= 3) / 4 if dtype.is_float else sample - 3 * (dtype.kind == "int")
+        numbers = sample % 2 if dtype.is_bool else numbers
+        return np.repeat(numbers[..., None], dtype.lanes, axis=-1).astype(dtype.numpy)
+
+    def fold(values: Sequence[Sequence[Any]]) -> list[Any]:
+        running = [evaluate(start, params) for start in reducer.identity]
+        for new in values:
+            pairs = {**params, **dict(zip(reducer.left + reducer.right, [*running, *new], strict=True))}
+            running = [evaluate(value, pairs) for value in reducer.combined]
+        return running
+
+    values = list(zip(*map(column, samples, (start.dtype for start in reducer.identity)), strict=True))
+    odd, even = values[1::2], values[::2]
+    whole, regrouped = fold(values), fold(odd + even if only_reordered else [fold(odd), fold([]), fold(even)])
+    for start, a, b in zip(reducer.identity, whole, regrouped, strict=True):
+        tolerance = (0.05 if start.dtype.bits == 16 else 1e-4) if start.dtype.is_float else 0
+        if not np.allclose(np.float64(a), np.float64(b), rtol=tolerance, atol=tolerance, equal_nan=True):
+            return False
+    return True

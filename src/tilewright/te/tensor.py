@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
-from tilewright.dtype import FLOAT32, INT64, DType, as_dtype
+from tilewright.dtype import FLOAT32, INT32, INT64, DType, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, ExprLike, Var, as_dim, as_expr, as_index, cast
 from tilewright.ir.printer import Printer
@@ -41,6 +42,8 @@ class Operation:
     name: str
     outputs: tuple[Tensor, ...]
     requires: tuple[Requirement, ...] = ()
+    tag: str = ""
+    attrs: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def input_tensors(self) -> list[Tensor]:
@@ -56,6 +59,9 @@ class Tensor:
         self.shape: Shape = tuple(map(as_dim, shape))
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise Error(f"the shape {format_shape(self.shape)} has a negative size")
+        for size in self.shape:
+            if isinstance(size, Var):
+                size.is_size = True
 
     @property
     def name(self) -> str:
@@ -109,7 +115,29 @@ class ComputeOp(Operation):
 
     @property
     def input_tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys(node.tensor for node in nodes(*self.body) if isinstance(node, Read)))
+        return tensors_read(*self.body)
+
+    @property
+    def reduce_axis(self) -> tuple[Axis, ...]:
+        """The reduction axes that a schedule can transform."""
+        from tilewright.te.reduction import principal_reduction
+
+        reduction = principal_reduction(self.body)
+        return () if reduction is None else reduction.axes
+
+
+def tensors_read(*values: Expr) -> list[Tensor]:
+    return list(dict.fromkeys(node.tensor for node in nodes(*values) if isinstance(node, Read)))
+
+
+def var(name: str = "n", dtype: Any = INT32) -> Var:
+    """A size that is bound when a kernel is called, or a scalar argument."""
+    return Var(name, dtype)
+
+
+def size_var(name: str = "n", dtype: Any = INT32) -> Var:
+    """A `var` that is never negative."""
+    return Var(name, dtype, is_size=True)
 
 
 def placeholder(shape: Iterable[ExprLike], dtype: Any = FLOAT32, name: str = "placeholder") -> Tensor:
@@ -117,10 +145,16 @@ def placeholder(shape: Iterable[ExprLike], dtype: Any = FLOAT32, name: str = "pl
 
 
 def compute(
-    shape: Sequence[Dim], element: Callable[..., ExprLike], name: str = "compute", requires: Iterable[Requirement] = ()
-) -> Tensor:
-    """The tensor whose element at (i, j, ...) is `element(i, j, ...)`."""
-    return compute_many(shape, lambda *indices: (element(*indices),), name, requires, axis_names(element))[0]
+    shape: Sequence[Dim], element: Callable[..., Any], name: str = "compute", requires: Iterable[Requirement] = ()
+) -> Any:
+    """The tensor whose element at (i, j, ...) is `element(i, j, ...)`; a tuple of them if that gives several values."""
+
+    def elements(*indices: Axis) -> Sequence[ExprLike]:
+        values = element(*indices)
+        return values if isinstance(values, tuple | list) else (values,)
+
+    outputs = compute_many(shape, elements, name, requires, axis_names(element))
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 def compute_many(

@@ -1,0 +1,195 @@
+"""A built schedule, as a function that works in place on its caller's arrays."""
+
+from __future__ import annotations
+
+import numbers
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.runtime import records
+from tilewright.runtime.array import Array
+from tilewright.runtime.callbacks import FUNCTIONS
+from tilewright.runtime.cpu.host import thread_count
+from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.inputs import bind_symbols, describe
+from tilewright.runtime.plan import THREADS, Launch, Plan, Pointer, Port, PythonCall, Repeat, Scalar, View
+from tilewright.runtime.sizes import evaluate_size
+
+_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 1
+_HEADER = struct.Struct("<8sII")
+
+
+class Module:
+    """Takes an array for each tensor and a number for each variable that it was built with.
+
+    On a CPU the arrays may be NumPy's. `threads` is how many share its parallel loops; by default, one for each core.
+    """
+
+    def __init__(
+        self, name: str, plan: Plan, device: str, written: Sequence[int], source: Callable[[str], str] | None = None
+    ) -> None:
+        self.name, self.plan, self.device, self._written, self._source = name, plan, device, tuple(written), source
+        self.threads: int | None = None
+        self._bindings: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<Module {self.name}({', '.join(map(describe, self.plan.inputs))}) for {self.device}>"
+
+    def __call__(self, *arguments: Any) -> None:
+        values, device = self._checked(arguments)
+        key = (device, *(x.shape if isinstance(x, Array) else x for x in values))
+        if key not in self._bindings:
+            self._bindings[key] = _Binding(self.plan, device, values, thread_count(self.threads))
+        self._bindings[key].run(values)
+
+    def timer(self, *arguments: Any) -> Callable[[int], float]:
+        """A function that runs this one a number of times on these arguments, and gives the seconds that took."""
+        _, device = self._checked(arguments)
+
+        def run(number: int) -> None:
+            for _ in range(number):
+                self(*arguments)
+
+        return lambda number: device.time(lambda: run(number))
+
+    def source(self, fmt: str = "") -> str:
+        """A GPU's source text. For a CPU, what was given to LLVM, or with "asm", what it made of that."""
+        if self.device != "cpu":
+            return "\n".join(text.decode() for text in dict.fromkeys(kernel.source for kernel in self.plan.kernels))
+        if self._source is None:
+            raise Error(f"'{self.name}' was loaded as machine code, and has no source; build it again")
+        return self._source(fmt)
+
+    def to_bytes(self) -> bytes:
+        plan = {name: value for name, value in vars(self.plan).items() if name != "constants"}
+        content = records.encode({"name": self.name, "plan": plan, "device": self.device, "written": self._written})
+        return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(content)) + content
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Module:
+        """The data holds machine code, so load only what you trust."""
+        if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
+            raise Error("this is not a saved Tilewright kernel")
+        (_, version, checksum), content = _HEADER.unpack_from(data), bytes(data[_HEADER.size :])
+        if version != _VERSION:
+            raise Error(f"the kernel has format version {version}, and this release reads version {_VERSION}")
+        if zlib.crc32(content) != checksum:
+            raise Error("the saved kernel is cut short or damaged: its checksum doesn't match")
+        try:
+            fields = records.decode(content)
+            return cls(**{**fields, "plan": Plan(**fields["plan"], constants=np.empty(0, np.uint8))})
+        except (KeyError, TypeError, ValueError):
+            raise Error("the saved kernel is damaged: its description can't be read") from None
+
+    def _checked(self, arguments: Sequence[Any]) -> tuple[list[Any], Device]:
+        """An array or a word for each argument, and the device that holds all the arrays."""
+        ports = self.plan.inputs
+        if len(arguments) != len(ports):
+            takes = ", ".join(map(describe, ports))
+            raise Error(f"'{self.name}' takes {len(ports)} arguments, but got {len(arguments)}. They are {takes}")
+        values: list[Any] = []
+        device = None
+        for port, value in zip(ports, arguments, strict=True):
+            if port.symbol:
+                values.append(_as_word(port, value))
+                continue
+            array = value if isinstance(value, Array) else self._wrap(port, value)
+            if array.dtype != port.dtype:
+                raise Error(f"argument {describe(port)} was given {array.dtype} values")
+            if array.device is not device:
+                if device is not None or array.device.kind != self.device:
+                    wanted = (
+                        f"'{self.name}' was built for {self.device}" if device is None else f"others are on {device}"
+                    )
+                    raise Error(f"argument {describe(port)} is on {array.device}, but {wanted}")
+                device = array.device
+            values.append(array)
+        return values, device or get_device(self.device).require()
+
+    def _wrap(self, port: Port, value: Any) -> Array:
+        if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
+            raise Error(f"argument {describe(port)} must be an array, not a {type(value).__name__}")
+        if isinstance(value, np.ndarray) and port.storage in self._written and not value.flags.writeable:
+            raise Error(f"argument {describe(port)} is written to, but its array is read-only")
+        try:
+            array, dtype = Array.from_dlpack(value), as_dtype(port.dtype)
+        except Error as error:
+            raise Error(f"argument {describe(port)} can't be used: {error}") from None
+        has_lanes = dtype.lanes > 1 and array.dtype is dtype.scalar and array.shape[-1:] == (dtype.lanes,)
+        return array.view(array.shape[:-1], dtype) if has_lanes else array
+
+
+def _as_word(port: Port, value: Any) -> int:
+    dtype = as_dtype(port.dtype)
+    if dtype.is_float and isinstance(value, numbers.Real | np.floating):
+        with np.errstate(over="ignore"):
+            return int(np.array(value, dtype.numpy).view(f"i{dtype.bytes}"))
+    if (
+        not dtype.is_float
+        and isinstance(value, numbers.Integral | np.bool_)
+        and dtype.lowest <= int(value) <= dtype.highest
+    ):
+        return int(value)
+    raise Error(f"argument '{port.name}' must be a number of type {port.dtype}, not {value!r}")
+
+
+class _Binding:
+    def __init__(self, plan: Plan, device: Device, values: Sequence[Any], threads: int) -> None:
+        given = {port.symbol: value for port, value in zip(plan.inputs, values, strict=True) if port.symbol}
+        symbols = bind_symbols(plan, [getattr(value, "shape", ()) for value in values], given)
+        symbols[THREADS] = threads
+        self.ports = {port.storage: n for n, port in enumerate(plan.inputs) if not port.symbol}
+        self.memory = [
+            values[self.ports[n]].memory
+            if n in self.ports
+            else device.allocate(max(0, evaluate_size(s.nbytes, symbols)))
+            for n, s in enumerate(plan.storages)
+        ]
+        self.program = device.load(plan.kernels, plan.host)
+        self.work: list[Any] = []
+        for item, known in _unrolled([x for step in plan.steps for x in step.launches], symbols):
+            if isinstance(item, Launch):
+                xs = [
+                    self.memory[x.storage] if isinstance(x, Pointer) else evaluate_size(x, known)
+                    for x in item.arguments
+                ]
+                self.work.append((item, self.program.job([(plan.kernels[item.kernel], xs)], threads)))
+            else:
+                self.work.append((item, known))
+
+    def run(self, values: Sequence[Any]) -> None:
+        for storage, n in self.ports.items():
+            self.memory[storage] = values[n].memory
+        for item, job in self.work:
+            if isinstance(item, Launch):
+                for position, x in enumerate(item.arguments):
+                    if isinstance(x, Pointer):
+                        job.point(0, position, self.memory[x.storage])
+                if job.run() is not None:
+                    raise Error("an index is out of range for its tensor")
+            elif isinstance(item, PythonCall):
+                if item.function not in FUNCTIONS:
+                    raise Error(f"no function is registered under the name '{item.function}'")
+                FUNCTIONS[item.function](*(self._argument(x, job) for x in item.arguments))
+
+    def _argument(self, x: Any, known: Mapping[str, int]) -> Any:
+        if isinstance(x, View):
+            return Array(
+                self.memory[x.start.storage], tuple(evaluate_size(n, known) for n in x.shape), as_dtype(x.dtype)
+            )
+        return evaluate_size(x.word, known) if isinstance(x, Scalar) else x
+
+
+def _unrolled(items: Sequence[Any], symbols: Mapping[str, int]) -> Iterator[tuple[Any, Mapping[str, int]]]:
+    for item in items:
+        if isinstance(item, Repeat):
+            for n in range(evaluate_size(item.count, symbols)):
+                yield from _unrolled(item.body, {**symbols, item.symbol: n})
+        else:
+            yield item, symbols
