@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """The tests neither read nor fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+"""The GPU back ends as fixtures. A real GPU is used where there is one, and the emulator elsewhere."""
+
+import os
+
+import pytest
+
+from tilewright.runtime.device import EMULATED_KINDS, get_device
+
+GPUS = ("cuda", "opencl")
+
+
+def missing(what):
+    """CI installs every back end, so there a missing one is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture
+def require_gpu(monkeypatch):
+    """A function that makes sure of a kind of device, and returns its name, which is also its target."""
+
+    def require(kind):
+        if kind in EMULATED_KINDS and not get_device(kind).exists:
+            monkeypatch.setenv("TILEWRIGHT_EMULATE", kind, prepend=",")
+        if not get_device(kind).exists:
+            missing(f"no {kind} device: {get_device(kind).problem}")
+        return kind
+
+    return require
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, require_gpu):
+    return require_gpu(request.param)
+
+
+@pytest.fixture
+def require_compiler():
+    """A function that makes sure of NVRTC (for "cuda") or hiprtc (for "rocm")."""
+    from tilewright.codegen.gpu.compilers import find_compiler
+    from tilewright.errors import Error
+
+    def require(kind):
+        try:
+            find_compiler(kind)
+        except Error as error:
+            missing(str(error))
+
+    return require
