@@ -1,0 +1,60 @@
+"""Integers that stand for real numbers: real = (integer - zero point) * scale. Scales and zero points broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright import ir
+from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
+from tilewright.errors import Error
+from tilewright.ir import Expr, intrinsics
+from tilewright.ir.shapes import format_shape, same_shape
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.linear import matmul
+from tilewright.ops.pointwise import elementwise
+from tilewright.ops.rules import widen
+from tilewright.ops.windows import Slide, conv
+from tilewright.te import Tensor
+
+
+@elementwise
+def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
+    """Rounds halves to even, and saturates."""
+    result = as_dtype(dtype)
+    real = FLOAT64 if result.bits > 16 else FLOAT32  # one that holds the limits exactly
+    shifted = ir.cast(intrinsics.round_even(widen(x) / widen(scale)), real) + ir.cast(zero_point, real)
+    return ir.cast(ir.clamp(shifted, result.lowest, result.highest), result)
+
+
+@elementwise
+def dequantize(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    """The result has the type of the scale."""
+    return ir.cast(ir.cast(ir.cast(x, INT32) - ir.cast(zero_point, INT32), FLOAT32) * widen(scale), scale.dtype)
+
+
+@elementwise
+def _difference(x: Expr, zero_point: Expr) -> Expr:
+    return ir.cast(x, INT32) - ir.cast(zero_point, INT32)
+
+
+def _centered(x: Tensor, zero_point: Tensor) -> Tensor:
+    if not (x.dtype.is_integer and zero_point.dtype.is_integer):
+        raise Error(f"expected integers with an integer zero point, not {x.dtype} with {zero_point.dtype}")
+    result = _difference(x, zero_point)
+    if not same_shape(result.shape, x.shape):
+        raise Error(f"zero points of shape {format_shape(zero_point.shape)} don't fit {format_shape(x.shape)}")
+    return result
+
+
+@operator(Kind.HEAVY)
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
+    """(a - a_zero) @ (b - b_zero), exactly, in int32."""
+    return matmul(_centered(a, a_zero), _centered(b, b_zero))
+
+
+@operator(Kind.HEAVY)
+def integer_conv(
+    x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, *, window: Sequence[Slide], groups: int = 1
+) -> Tensor:
+    """The convolution of x - x_zero with w - w_zero, exactly, in int32. Padding stands for the real number zero."""
+    return conv(_centered(x, x_zero), _centered(w, w_zero), window=window, groups=groups)
