@@ -2,7 +2,10 @@ import os
 
 import pytest
 
+from tilewright.runtime.device import EMULATED_KINDS, get_device
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+GPUS = ("cuda", "opencl")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,15 +14,6 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("kernels")))
         yield
-"""The GPU back ends as fixtures. A real GPU is used where there is one, and the emulator elsewhere."""
-
-import os
-
-import pytest
-
-from tilewright.runtime.device import EMULATED_KINDS, get_device
-
-GPUS = ("cuda", "opencl")
 
 
 def missing(what):
@@ -29,7 +23,7 @@ def missing(what):
 
 @pytest.fixture
 def require_gpu(monkeypatch):
-    """A function that makes sure of a kind of device, and returns its name, which is also its target."""
+    """A function that makes sure of a kind of device, real if there is one or else emulated, and returns its name."""
 
     def require(kind):
         if kind in EMULATED_KINDS and not get_device(kind).exists:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.ir.expr import Binary, Call, Cast, Expr, cast, select
-from tilewright.ir.intrinsics import REINTERPRET, isnan, reinterpret
+from tilewright.ir.gpu import Instruction
+from tilewright.ir.intrinsics import EXTRACT, REINTERPRET, isnan, reinterpret
 from tilewright.ir.stmt import Function
 from tilewright.ir.traverse import map_expressions, rewriter
 
@@ -37,6 +38,8 @@ def widen_narrow_floats(function: Function, dtypes: Collection[DType], unconvert
         computes = isinstance(node, Binary) or (
             isinstance(node, Call) and node.intrinsic.meaning is not None and node.intrinsic is not REINTERPRET
         )
+        if isinstance(node, Call) and (node.intrinsic is EXTRACT or isinstance(node.intrinsic, Instruction)):
+            return node
         if not computes or not any(operand.dtype.scalar in dtypes for operand in node.operands):
             return node
         wide = [convert(x, FLOAT32) if x.dtype.scalar in dtypes else x for x in node.operands]

@@ -1,0 +1,47 @@
+"""The makers' run-time compilers, which need no device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.runtime.device import import_extra
+
+
+class Nvrtc:
+    def __init__(self) -> None:
+        self._api = import_extra("cuda.bindings.nvrtc", "cuda")
+        try:
+            self.version = self._call("nvrtcVersion")
+        except (OSError, RuntimeError) as error:
+            raise Error(f"NVRTC can't be loaded ({error}); run: pip install 'tilewright[cuda]'") from None
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self._api, name)(*arguments)
+        if status:
+            raise Error(f"{name} failed with {status.name}")
+        return results
+
+    def compile(self, source: bytes, arch: str) -> bytes:
+        """A cubin."""
+        (program,) = self._call("nvrtcCreateProgram", source, b"kernels.cu", 0, [], [])
+        try:
+            options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--disable-warnings"]
+            if self._api.nvrtcCompileProgram(program, len(options), options)[0]:
+                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+                raise Error(f"NVRTC can't compile for {arch}: {log.strip()}")
+            return self._fetch(program, "CUBIN")
+        finally:
+            self._api.nvrtcDestroyProgram(program)
+
+    def _fetch(self, program: Any, what: str) -> bytes:
+        content = bytearray(*self._call(f"nvrtcGet{what}Size", program))
+        self._call(f"nvrtcGet{what}", program, content)
+        return bytes(content)
+
+
+@functools.cache
+def find_compiler(kind: str) -> Nvrtc | None:
+    """None where the driver compiles source when it loads it."""
+    return Nvrtc() if kind == "cuda" else None

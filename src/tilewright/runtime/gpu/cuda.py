@@ -1,0 +1,197 @@
+"""NVIDIA GPUs, through the driver's API.
+
+Work goes to the default stream of the primary context, so it is in order with PyTorch's and CuPy's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
+from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index, out_of_memory
+from tilewright.runtime.plan import Host, Kernel
+
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+
+
+class DriverError(Error):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def open_device(kind: str, index: int) -> Device:
+    driver = import_extra("cuda.bindings.driver", "cuda")
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError):
+        raise Error("no NVIDIA driver is installed (TILEWRIGHT_EMULATE=cuda runs CUDA kernels on the CPU)") from None
+    if status not in (0, _NO_DEVICE):
+        raise Error(f"the NVIDIA driver can't start: {status.name}")
+    count = 0 if status else driver.cuDeviceGetCount()[1]
+    if index >= count:
+        raise missing_index(count, "NVIDIA GPU")
+    return CudaDevice(driver, index)
+
+
+class CudaDevice(Device):
+    def __init__(self, driver: Any, index: int) -> None:
+        super().__init__("cuda", index)
+        self.driver, self.stream = driver, driver.CUstream(0)
+        self._context: Any = None
+        self._process = os.getpid()
+        self._handle = self._checked("cuDeviceGet", index)
+        capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.limits = Limits(
+            self._checked("cuDeviceGetName", 128, self._handle).partition(b"\0")[0].decode(),
+            f"sm_{capability}{'a' * (capability == 90)}",
+            self._attribute("WARP_SIZE"),
+            self._attribute("MAX_THREADS_PER_BLOCK"),
+            self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            self._attribute("MULTIPROCESSOR_COUNT"),
+            tuple(self._attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"),
+            tuple(self._attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
+            memory_bytes=self._checked("cuDeviceTotalMem", self._handle),
+        )
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return self._checked("cuDeviceGetAttribute", attribute, self._handle)
+
+    def _checked(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self.driver, name)(*arguments)
+        if status:
+            raise DriverError(f"{name} failed on {self} with {status.name}", int(status))
+        return results[0] if results else None
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Calls the driver in this device's context, and leaves the thread with the context that it had."""
+        if self._context is None:
+            self._context = self._checked("cuDevicePrimaryCtxRetain", self._handle)
+        if os.getpid() != self._process:
+            raise Error(f"{self} can't be used after fork(); start processes with the 'spawn' method")
+        self._checked("cuCtxPushCurrent", self._context)
+        try:
+            return self._checked(name, *arguments)
+        finally:
+            self.driver.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, name: str, handle: Any) -> None:
+        """Calls the driver to free `handle` once `owner` is gone."""
+
+        def release() -> None:
+            with contextlib.suppress(Error):
+                self.call("cuCtxSynchronize")
+                self.call(name, handle)
+
+        weakref.finalize(owner, release).atexit = False
+
+    def allocate(self, nbytes: int) -> Memory:
+        if nbytes > self.limits.memory_bytes:
+            raise out_of_memory(self, nbytes)
+        try:
+            pointer = self.call("cuMemAlloc", max(nbytes, 1))
+        except DriverError as error:
+            raise (out_of_memory(self, nbytes) if error.status == _OUT_OF_MEMORY else error) from None
+        owner = _Owner()
+        self.release_with(owner, "cuMemFree", pointer)
+        return Memory(self, owner, int(pointer), nbytes)
+
+    def write(self, destination: Memory, source: np.ndarray) -> None:
+        self.call("cuMemcpyHtoD", destination.address, source.ctypes.data, source.nbytes)
+
+    def read(self, destination: np.ndarray, source: Memory) -> None:
+        self.call("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
+
+    def copy(self, destination: Memory, source: Memory) -> None:
+        self.call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, self.stream)
+
+    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+        return CudaProgram(self, kernels)
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def time(self, work: Callable[[], object]) -> float:
+        with contextlib.ExitStack() as stack:
+            start, end = events = [self.call("cuEventCreate", 0) for _ in range(2)]
+            for event in events:
+                stack.callback(self.call, "cuEventDestroy", event)
+            self.call("cuEventRecord", start, self.stream)
+            work()
+            self.call("cuEventRecord", end, self.stream)
+            self.call("cuEventSynchronize", end)
+            return self.call("cuEventElapsedTime", start, end) * 1e-3
+
+
+class _Owner:
+    pass
+
+
+class CudaProgram(GpuProgram):
+    device: CudaDevice
+
+    def __init__(self, device: CudaDevice, kernels: Sequence[Kernel]) -> None:
+        super().__init__(device, kernels)
+        modules: dict[bytes, Any] = {}
+        self._functions: dict[str, Any] = {}
+        for kernel in kernels:
+            if kernel.code not in modules:
+                modules[kernel.code] = self._load(kernel)
+            self._functions[kernel.name] = device.call(
+                "cuModuleGetFunction", modules[kernel.code], kernel.name.encode()
+            )
+
+    def _load(self, kernel: Kernel) -> Any:
+        device = self.device
+        if not kernel.code:
+            raise Error(f"this code was compiled for the emulator alone; compile it again for {device}")
+        try:
+            module = device.call("cuModuleLoadData", kernel.code)
+        except DriverError as error:
+            raise Error(
+                f"code that was compiled for {kernel.arch} can't be loaded on {device} ({device.limits.name}, "
+                f"{device.limits.arch}); compile it here, with an NVRTC no newer than the driver ({error})"
+            ) from None
+        device.release_with(self, "cuModuleUnload", module)
+        return module
+
+    def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher:
+        device, function = self.device, self._functions[kernel.name]
+        if geometry.shared_bytes:
+            attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            device.call("cuFuncSetAttribute", function, attribute, device.limits.max_shared_bytes)
+        return _Launcher(device, function, geometry, arguments)
+
+
+class Parameters:
+    """Arguments as CUDA and HIP take them: an array of pointers to the values."""
+
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        self._words = (ctypes.c_int64 * len(arguments))()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        self.address = ctypes.addressof(self._pointers)
+        for position, argument in enumerate(arguments):
+            self.set(position, argument)
+
+    def set(self, position: int, argument: Argument) -> None:
+        self._words[position] = argument.address if isinstance(argument, Memory) else argument
+
+
+class _Launcher(Parameters, Launcher):
+    def __init__(self, device: CudaDevice, function: Any, geometry: Geometry, arguments: Sequence[Argument]) -> None:
+        super().__init__(arguments)
+        self._device = device
+        self._setting = (function, *geometry.grid, *geometry.block, geometry.shared_bytes)
+
+    def launch(self) -> None:
+        self._device.call("cuLaunchKernel", *self._setting, self._device.stream, self.address, 0)

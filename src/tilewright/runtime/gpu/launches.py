@@ -1,0 +1,131 @@
+"""What the jobs of all GPUs have in common: checking launches against the device, faults, and timing."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.runtime.device import Argument, Call, Device, Job, Memory, Program
+from tilewright.runtime.plan import Kernel
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    """What the launch gives each block."""
+
+
+class Launcher(abc.ABC):
+    """One kernel with its geometry and arguments."""
+
+    @abc.abstractmethod
+    def set(self, position: int, argument: Argument) -> None: ...
+
+    @abc.abstractmethod
+    def launch(self) -> None: ...
+
+
+class GpuProgram(Program):
+    def __init__(self, device: Device, kernels: Sequence[Kernel]) -> None:
+        self.device = device
+        for kernel in kernels:
+            if kernel.device != device.kind:
+                raise Error(f"a kernel that was compiled for {kernel.device} can't run on {device}")
+
+    @abc.abstractmethod
+    def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher: ...
+
+    def job(self, calls: Sequence[Call], threads: int = 1) -> Job:
+        return GpuJob(self, calls)
+
+
+class GpuJob(Job):
+    def __init__(self, program: GpuProgram, calls: Sequence[Call]) -> None:
+        self._program, self._device = program, program.device
+        self._kernels = [kernel for kernel, _ in calls]
+        self._faults: Memory | None = None
+        if any(kernel.checks_indices for kernel in self._kernels):
+            self._faults = self._device.allocate(4 * len(calls))
+            self._device.write(self._faults, np.zeros(len(calls), np.int32))
+        self._launchers: dict[int, Launcher] = {}
+        for number, (kernel, arguments) in enumerate(calls):
+            geometry = _geometry(kernel, arguments)
+            if min(geometry.grid + geometry.block) <= 0:
+                continue
+            fault = [self._faults.view(4 * number, 4)] if self._faults and kernel.checks_indices else []
+            _check_limits(self._device, geometry, kernel.shared_bytes, len(arguments) + len(fault))
+            for position, argument in enumerate(arguments):
+                if isinstance(argument, Memory):
+                    self._check_memory(kernel, position, argument)
+            self._launchers[number] = program.launcher(kernel, geometry, [*arguments, *fault])
+
+    def _check_memory(self, kernel: Kernel, position: int, memory: Memory) -> None:
+        if memory.device is not self._device:
+            raise Error(f"argument {position + 1} of a kernel on {self._device} is on {memory.device}")
+        if memory.address % kernel.alignments[position]:
+            raise Error(
+                f"argument {position + 1} of a kernel must start at a multiple of {kernel.alignments[position]} bytes; "
+                "copy it to an array of its own"
+            )
+
+    def point(self, launch: int, position: int, memory: Memory) -> None:
+        if launch in self._launchers:
+            self._check_memory(self._kernels[launch], position, memory)
+            self._launchers[launch].set(position, memory)
+
+    def run(self) -> int | None:
+        for launcher in self._launchers.values():
+            launcher.launch()
+        return self._take_fault()
+
+    def time(self) -> list[float]:
+        seconds = [0.0] * len(self._kernels)
+        for number, launcher in self._launchers.items():
+            seconds[number] = self._device.time(launcher.launch)
+        self._take_fault()
+        return seconds
+
+    def _take_fault(self) -> int | None:
+        if self._faults is None:
+            return None
+        flags = np.empty(len(self._kernels), np.int32)
+        self._device.read(flags, self._faults)
+        if not flags.any():
+            return None
+        self._device.write(self._faults, np.zeros_like(flags))
+        return int(np.flatnonzero(flags)[0])
+
+
+def _geometry(kernel: Kernel, arguments: Sequence[Argument]) -> Geometry:
+    size = functools.partial(kernel.evaluate, arguments=[0 if isinstance(x, Memory) else x for x in arguments])
+    return Geometry(tuple(map(size, kernel.grid)), tuple(map(size, kernel.block)), size(kernel.scratch_bytes))
+
+
+def _check_limits(device: Device, geometry: Geometry, static_bytes: int, arguments: int) -> None:
+    limits = device.limits
+    demands = [
+        (math.prod(geometry.block), limits.max_threads, "threads in a block"),
+        *zip(geometry.block, limits.max_block, (f"threads along threadIdx.{axis}" for axis in "xyz"), strict=True),
+        *zip(geometry.grid, limits.max_grid, (f"blocks along blockIdx.{axis}" for axis in "xyz"), strict=True),
+        (geometry.shared_bytes + static_bytes, limits.max_shared_bytes, "bytes of shared memory"),
+        (arguments, limits.max_arguments, "arguments"),
+    ]
+    for wanted, most, what in demands:
+        if wanted > most:
+            raise Error(f"a kernel needs {wanted:,} {what}, but {device} ({limits.name}) allows {most:,}")
+
+
+def out_of_memory(device: Device, nbytes: int) -> Error:
+    return Error(f"out of memory: can't allocate {nbytes / 2**20:,.0f} MiB on {device}")
+
+
+def missing_index(count: int, what: str) -> Error:
+    return Error(f"this machine has {count or 'no'} {what}{'s' * (count != 1)}")

@@ -1,0 +1,121 @@
+"""Every operator and type on every GPU, against the interpreter."""
+
+import math
+
+import numpy as np
+import pytest
+
+from gpu_kernels import assert_same, check, launch, run
+from tilewright.dtype import as_dtype
+from tilewright.ir import Buffer, Builder, Var, binary, cast, const, intrinsics, select
+from tilewright.ir.evaluate import evaluate
+
+INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+COMMON = ["add", "sub", "mul", "min", "max", "eq", "ne", "lt", "le"]
+
+
+def awkward(dtype):
+    dtype = as_dtype(dtype)
+    if dtype.is_float:
+        return np.array([0, 1, -1, 0.5, -2.75, 3, 96, 1e-3, np.inf, -np.inf, np.nan]).astype(dtype.numpy)
+    small = [value for value in (0, 1, 2, 7, 33, 100, -1, -7) if dtype.lowest <= value <= dtype.highest]
+    return np.array([*small, dtype.lowest, dtype.highest, dtype.highest - 1], dtype.numpy)
+
+
+def apply_all(gpu, formulas, *inputs):
+    """Each formula of the inputs, from one kernel and from the evaluator."""
+    count, variables = len(inputs[0]), [Var("x", array.dtype, is_data=True) for array in inputs]
+    sources = [Buffer("x", array.dtype, [count]) for array in inputs]
+    exprs = [formula(*variables) for formula in formulas]
+    rows = {dtype: [n for n, expr in enumerate(exprs) if expr.dtype == dtype] for dtype in {e.dtype: 0 for e in exprs}}
+    tables = [Buffer("y", dtype, [len(numbers), count]) for dtype, numbers in rows.items()]
+    with launch(count, 1) as (b, i, _):
+        for table, numbers in zip(tables, rows.values(), strict=True):
+            for row, n in enumerate(numbers):
+                b.store(table[row, i], formulas[n](*(source[i] for source in sources)))
+    blanks = [np.zeros(table.shape, table.dtype.numpy) for table in tables]
+    outputs = run(b.function("f", sources + tables), gpu, *inputs, *blanks)[len(inputs) :]
+    for output, numbers in zip(outputs, rows.values(), strict=True):
+        for actual, n in zip(output, numbers, strict=True):
+            expected = evaluate(exprs[n], dict(zip(variables, inputs, strict=True)))
+            yield str(exprs[n]), actual, np.broadcast_to(expected, count)
+
+
+def pairs(dtype):
+    return [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
+
+
+def operators(names):
+    return [lambda a, b, op=op: binary(op, a, b) for op in names]
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])
+def test_integers_wrap_and_never_trap(gpu, dtype):
+    formulas = operators([*COMMON, "and", "or", "xor"])
+    if dtype != "bool":
+        formulas += operators(["div", "mod", "floordiv", "floormod", "shl", "shr"])
+        formulas += [
+            lambda a, b: binary("max", a + b, 0),
+            lambda a, b: a + 1 > a,
+            lambda a, b: (a & 15) * (b & 7) // 3,
+            lambda a, b: intrinsics.popcount(a),
+            lambda a, b: select(a < b, const(a.dtype.lowest, dtype), const(a.dtype.highest, dtype)),
+        ]
+    formulas += [lambda a, b, to=to: cast(a, to) for to in [*INTEGERS, "bool", "float32"]]
+    for name, actual, expected in apply_all(gpu, formulas, *pairs(dtype)):
+        assert_same(actual, expected, name)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_floats_keep_nan_and_infinity(gpu, dtype):
+    formulas = operators([*COMMON, "div"])
+    formulas += [lambda a, b, x=x: select(a < b, const(x, dtype), a) for x in (math.inf, -math.inf, math.nan, 0.1)]
+    formulas += [lambda a, b, to=to: cast(a, to) for to in ["bool", *FLOATS]]
+    formulas += [lambda a, b: intrinsics.isnan(a), lambda a, b: intrinsics.isinf(a), lambda a, b: -a]
+    formulas += [lambda a, b: cast(select(intrinsics.absolute(a) < 1000, a, 0), "int8")]
+    formulas += [lambda a, b: intrinsics.reinterpret(select(a < b, a, 1), f"int{a.dtype.bits}")]
+    formulas += [lambda a, b: intrinsics.round_even(a), lambda a, b: intrinsics.floor(a)]
+    for name, actual, expected in apply_all(gpu, formulas, *pairs(dtype)):
+        assert_same(actual, expected, name)
+
+
+def test_narrow_floats_round_to_nearest_even(gpu):
+    every = np.arange(0, 0x7C00, 7, dtype="uint16").view("float16").astype("float32")
+    ties = (every + np.nextafter(every.astype("float16"), np.float16(np.inf))) / 2
+    values = np.concatenate([every, -ties, np.nextafter(ties, np.float32(1e9)), np.float32([65520, 1e9])])
+    formulas = [lambda x, to=to: cast(cast(x, to), "float32") for to in ("float16", "bfloat16")]
+    for name, actual, expected in apply_all(gpu, formulas, values):
+        assert_same(actual, expected, name)
+
+
+MATHS = "exp exp2 expm1 log log2 log10 log1p sqrt erf sin cos tan asin acos atan sinh cosh tanh asinh atanh ceil trunc"
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-6), ("float64", 1e-14)])
+def test_maths(gpu, dtype, tolerance):
+    formulas = [getattr(intrinsics, name) for name in MATHS.split()]
+    formulas += [lambda x: intrinsics.acosh(x + 2), lambda x: intrinsics.power(x, x + 1), lambda x: (x - 3) % 0.25]
+    formulas += [lambda x: intrinsics.atan2(x, x - 1), lambda x: intrinsics.copysign(x, x - 0.5)]
+    for name, actual, expected in apply_all(gpu, formulas, np.linspace(0.05, 0.95, 20, dtype=dtype)):
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, err_msg=name)
+
+
+def test_scalar_arguments_of_every_type(gpu):
+    values = {"int8": -5, "uint16": 60000, "int32": -7, "int64": -(2**40), "bool": True}
+    values |= {"float16": 1.5, "bfloat16": -2.5, "float32": -0.25}
+    scalars = [Var("s", dtype) for dtype in values]
+    y, b = Buffer("y", "float32", [len(values)]), Builder()
+    for n, scalar in enumerate(scalars):
+        b.store(y[n], cast(scalar, "float32"))
+    (result,) = check(b.function("f", [y, *scalars]), gpu, np.zeros(len(values), "float32"), *values.values())
+    assert result.tolist() == list(values.values())
+
+
+def test_index_arithmetic_stays_wide_where_it_must(gpu):
+    y = Buffer("y", "int64", [4, 8, 3])
+    with launch(4, 8) as (b, block, thread):
+        b.store(y[block, thread, 0], (block * 2**30 + thread) // 3)
+        b.store(y[block, thread, 1], cast(cast(thread, "int32") * 1103515245 < 0, "int64"))
+        b.store(y[block, thread, 2], (thread - 5) % 3 + ((block + 1) << (thread * 5)))
+    check(b.function("f", [y]), gpu, np.zeros((4, 8, 3), "int64"))

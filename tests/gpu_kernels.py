@@ -1,0 +1,61 @@
+"""Running hand-built functions on a device, and on the interpreter."""
+
+import contextlib
+
+import numpy as np
+
+from tilewright.codegen import compile_kernel
+from tilewright.ir import Buffer, Builder
+from tilewright.ir.interpreter import interpret
+from tilewright.runtime.array import Array
+from tilewright.runtime.device import get_device
+from tilewright.target import parse_target
+
+
+def word(value, dtype):
+    return int.from_bytes(np.array(value, dtype.numpy).tobytes(), "little", signed=dtype.kind == "int")
+
+
+def prepare(function, kind, arguments, target=None):
+    """A job of one launch, and the arguments as it has them."""
+    device, kernel = get_device(kind), compile_kernel(function, parse_target(target or kind))
+    placed = [
+        Array.from_numpy(argument, device) if isinstance(param, Buffer) else word(argument, param.dtype)
+        for param, argument in zip(function.params, arguments, strict=True)
+    ]
+    return device.load([kernel]).job([(kernel, [getattr(x, "memory", x) for x in placed])]), placed
+
+
+def run(function, kind, *arguments):
+    """The arrays among the arguments, as the kernel leaves them."""
+    job, placed = prepare(function, kind, arguments)
+    assert job.run() is None
+    return [x.numpy() for x in placed if isinstance(x, Array)]
+
+
+def interpreted(function, *arguments, warp_size=32):
+    copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
+    interpret(function, copies, warp_size)
+    return [x for x in copies if isinstance(x, np.ndarray)]
+
+
+def assert_same(actual, expected, message=""):
+    wide = "float64" if expected.dtype.kind not in "iub" else expected.dtype
+    np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide), err_msg=message)
+
+
+def check(function, kind, *arguments):
+    """Runs the kernel, which must give exactly what the interpreter does."""
+    results = run(function, kind, *arguments)
+    expected = interpreted(function, *arguments, warp_size=parse_target(kind).warp_size)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same(actual, wanted)
+    return results
+
+
+@contextlib.contextmanager
+def launch(blocks, threads):
+    """A builder inside a one-dimensional grid, with the block's and the thread's index."""
+    b = Builder()
+    with b.threads(blocks, "blockIdx.x") as block, b.threads(threads, "threadIdx.x") as thread:
+        yield b, block, thread
