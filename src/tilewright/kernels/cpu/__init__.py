@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
-from tilewright.kernels.cpu import attention, contraction, conv, depthwise, matmul, nest
+from tilewright.kernels.cpu import attention, contraction, conv, depthwise, matmul, nest, winograd
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.fused import Fused
 
@@ -20,7 +20,11 @@ def build(fused: Fused, machine: Machine) -> None:
         depthwise.build(fused, machine)
     elif fused.op is ops.conv:
         direct = conv.describe(fused, machine)
-        contraction.build(fused, machine, direct, contraction.choose(direct, machine))
+        blocking, fast = contraction.choose(direct, machine), winograd.candidates(fused, machine)
+        if fast and fast[0].cycles < blocking.cycles:
+            winograd.build(fused, machine, fast[0])
+        else:
+            contraction.build(fused, machine, direct, blocking)
     elif fused.op is ops.attention and attention.applies(fused):
         attention.build(fused, machine)
     else:

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.tile import Tile, tiles
 
-FAR_BYTES_PER_CYCLE = 24
+CYCLES_PER_LAUNCH = 2000
+_MEMORY_BYTES_PER_CYCLE = 5
+"""What one core can stream from main memory."""
+_MOST_STREAMING_CORES = 6
+_FAR_BYTES_PER_CYCLE = 32
 """From beyond a core's own caches, counting only the part of the wait that arithmetic doesn't hide."""
 _CYCLES_PER_TILE = 25
 _CYCLES_PER_RESULT = 1.5
@@ -80,18 +84,29 @@ def parallel_cycles(tasks: int, mean: float, longest: float, threads: int) -> fl
     return (math.ceil(tasks / threads) - 1) * mean + longest * 1.04
 
 
+def task_cycles(compute: float, far_bytes: float) -> float:
+    return compute + far_bytes / _FAR_BYTES_PER_CYCLE + _CYCLES_PER_TASK
+
+
+def with_weights(cycles: float, weight_bytes: int, passes: int, threads: int) -> float:
+    """Adds the wait for weights from main memory, which only the first of the passes over them can overlap."""
+    first_pass = cycles / max(1, passes / threads)
+    fetch = weight_bytes / _MEMORY_BYTES_PER_CYCLE / min(threads, _MOST_STREAMING_CORES)
+    return cycles - first_pass + (first_pass**3 + fetch**3) ** (1 / 3)
+
+
 def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Blocking]:
     row_tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.vectors / tile.vectors)
     panel_bytes = problem.depth * tile.columns * problem.element_bytes
     each = tile_cycles(tile, problem.depth, machine)
     room = machine.target.l2_bytes * 0.6
 
-    def task_cycles(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
+    def task(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
         left = block_tiles * tile.rows * problem.row_bytes + problem.halo_bytes
         right = block_panels * panel_bytes
         traffic = left * (block_panels if rows_inside and left + min(2 * panel_bytes, room / 2) > room else 1) + right
         copies = left * problem.staging_cycles + right * problem.packs_right / 8
-        return block_tiles * block_panels * each + traffic / FAR_BYTES_PER_CYCLE + copies + _CYCLES_PER_TASK
+        return task_cycles(block_tiles * block_panels * each + copies, traffic)
 
     for column_splits in splits(panels, machine.threads):
         # There may be far fewer rows than are typical, so the columns alone must be able to keep the threads busy.
@@ -103,9 +118,10 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
             block_tiles = math.ceil(row_tiles / row_splits)
             cycles = parallel_cycles(
                 problem.batch * row_splits * column_splits,
-                task_cycles(row_tiles / row_splits, panels / column_splits, rows_inside),
-                task_cycles(block_tiles, block_panels, rows_inside),
+                task(row_tiles / row_splits, panels / column_splits, rows_inside),
+                task(block_tiles, block_panels, rows_inside),
                 machine.threads,
             )
+            cycles = with_weights(cycles, panels * panel_bytes, problem.batch * row_splits, machine.threads)
             columns_first = panels * panel_bytes > problem.batch * problem.rows * problem.row_bytes
             yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, cycles)

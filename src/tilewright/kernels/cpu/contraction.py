@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,8 +21,6 @@ from tilewright.te import Tensor, compute
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
-
-_STREAM_AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -123,7 +120,9 @@ def build(fused: Fused, machine: Machine, problem: Contraction, blocking: Blocki
             def weight(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
                 return right[start + ravel(k, problem.depth) * tile.columns + vector * tile.lanes + lane]
 
-            ahead = _next_panel(problem, blocking, right, start, number) if packed is not None else None
+            streams = packed is not None and blocking.rows_inside
+            depth = product(problem.depth)
+            ahead = micro.stream(right, start, depth, tile, number, blocking.block_tiles) if streams else None
             sums = micro.multiply(b, tile, problem.dtype, problem.depth, lambda r, k: left(row_at(r), k), weight, ahead)
             micro.finish(b, tile, sums, finish)
 
@@ -174,31 +173,12 @@ def _pack_panel(b: Builder, problem: Contraction, tile: micro.Tile, batch: Seque
     return packed
 
 
-def _next_panel(
-    problem: Contraction, blocking: Blocking, weights: Buffer, start: Expr, number: Expr
-) -> micro.Stream | None:
-    """Weights come from main memory, so each tile of rows fetches its share of the panel that comes next."""
-    if not blocking.rows_inside:
-        return None
-    columns, depth = blocking.tile.columns, product(problem.depth)
-    if blocking.block_tiles == 1:
-        return micro.Stream(weights, start + _STREAM_AHEAD_BYTES // weights.dtype.bytes, columns)
-    stride = math.ceil(columns / max(1, blocking.block_tiles - 1))
-    return micro.Stream(weights, start + depth * columns + number * depth * stride, stride)
-
-
 def copy_rows(
     b: Builder, machine: Machine, dtype: DType, rows: Rows, depth: Dim, element: Callable[[Expr, Expr], Expr]
 ) -> Left:
     """Computes a task's block of the left operand into its own memory."""
     spans = Spans.of(depth, machine.lanes(dtype))
-    block = b.allocate("block", dtype, [rows.most, depth], strides=[spread(depth, dtype), 1])
+    block = b.allocate("block", dtype, [rows.most, depth], strides=[micro.uncrowded(depth, dtype), 1])
     with b.loop(rows.count, "row") as row, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
         b.store(block[row, k], cast(element(rows.first + row, k), dtype))
     return lambda row, k: block[row - rows.first, k[0]]
-
-
-def spread(length: Dim, dtype: DType) -> Dim:
-    """A stride for rows of this length that keeps them from crowding into a few sets of the cache."""
-    crowded = isinstance(length, int) and length * dtype.bytes % 1024 == 0
-    return as_dim(length + micro.CACHE_LINE // dtype.bytes * crowded)

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.dtype import DType
 from tilewright.graph.layout import Order
 from tilewright.graph.nodes import typical
-from tilewright.ir import Analyzer, Builder, Dim, Expr, Load, Var, as_dim, as_index, ramp
+from tilewright.ir import Analyzer, Builder, Dim, Expr, Var, as_dim, as_index, ramp
 from tilewright.ir.expr import Binary, Call
 from tilewright.ir.intrinsics import across_lanes
 from tilewright.ir.shapes import is_one, product, unravel
@@ -17,10 +17,18 @@ from tilewright.ir.stmt import Store
 from tilewright.ir.traverse import block_nodes, nodes, statements, substitute
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused, Operand, Piece
-from tilewright.kernels.reductions import accumulate, has_reductions, outer_reductions, points, reduce_serially, resolve
+from tilewright.kernels.reductions import (
+    FAR,
+    accumulate,
+    has_reductions,
+    memory_steps,
+    outer_reductions,
+    points,
+    reduce_serially,
+    resolve,
+)
 from tilewright.te.reduction import Reduce
 
-_FAR = 1 << 62
 _INDEPENDENT_SUMS = 4
 """Vectors that a reduction keeps at once, to hide the latency of its operator."""
 
@@ -92,9 +100,9 @@ def _reduce(b: Builder, machine: Machine, piece: Piece, axes: Sequence[Var], val
     rows = [axis for axis in looped if any(axes[axis] in reduction.free_vars for reduction in reductions)]
     within = [axis for axis in looped if axis not in rows]
     lanes, first = machine.lanes(value.dtype), reductions[0]
-    steps = _steps(first, {axes[axis]: shape[axis] for axis in rows})
+    steps = memory_steps(first, {axes[axis]: shape[axis] for axis in rows})
     across = min(reversed(rows), key=lambda axis: steps[axes[axis]], default=None)
-    along = min((steps[axis] for axis in first.axes), default=_FAR)
+    along = min((steps[axis] for axis in first.axes), default=FAR)
     cycles = _cycles(value)
 
     def indices(known: dict[int, Any]) -> list[Expr]:
@@ -124,23 +132,6 @@ def _reduce(b: Builder, machine: Machine, piece: Piece, axes: Sequence[Var], val
             with spans.vector(b, span) as (position, _):
                 known = dict(zip(within, [*rest, position], strict=False))
                 piece.store(b, indices(row | known), resolve(b, located(shared, known), reduce_serially))
-
-
-def _steps(reduction: Reduce, rows: dict[Var, Dim]) -> dict[Var, int]:
-    """How far the reduction's first load moves in memory for a step of each variable."""
-    analyzer = Analyzer()
-    for var, extent in [
-        *rows.items(),
-        *((k, size) for k, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)),
-    ]:
-        analyzer.bind(var, extent)
-    load = next((node for node in nodes(*reduction.sources) if isinstance(node, Load)), None)
-    steps = dict.fromkeys([*rows, *reduction.axes], _FAR)
-    for monomial, coefficient in analyzer.polynomial(load.index).terms.items() if load is not None else ():
-        for var in steps:
-            if any(atom is var for atom in monomial):
-                steps[var] = min(steps[var], abs(coefficient) << 20 * (len(monomial) - 1))
-    return steps
 
 
 def _cycles(value: Expr) -> int:

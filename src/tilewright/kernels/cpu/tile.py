@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import DType
-from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, const
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, const
 from tilewright.ir.expr import Call, address
 from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ravel
@@ -21,6 +22,7 @@ _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
 _MOST_UNROLLED = 8
+_STREAM_AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ class Stream:
     buffer: Buffer
     start: Expr
     stride: int
+
+
+def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: int) -> Stream:
+    """Weights come from far away. Of the `count` tiles that use the panel at `start`, each fetches a part of the next."""
+    if count == 1:
+        return Stream(weights, start + _STREAM_AHEAD_BYTES // weights.dtype.bytes, tile.columns)
+    stride = math.ceil(tile.columns / count)
+    return Stream(weights, start + depth * tile.columns + number * depth * stride, stride)
+
+
+def uncrowded(length: Dim, dtype: DType) -> Dim:
+    """A stride for rows of this length that keeps them from falling into a few sets of the cache."""
+    crowded = isinstance(length, int) and length * dtype.bytes % 1024 == 0
+    return as_dim(length + CACHE_LINE // dtype.bytes * crowded)
 
 
 def multiply(
