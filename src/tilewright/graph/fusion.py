@@ -7,11 +7,13 @@ A concatenation is in no group, since its parts are written in their places.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright import ops
+from tilewright.graph.constants import scalar_value
 from tilewright.graph.nodes import Graph, Node, Value, apply, producers
 from tilewright.graph.passes.matching import New
 from tilewright.ir.expr import Call
@@ -68,10 +70,39 @@ def _copy(value: Value) -> Value:
     return result
 
 
-def fuse(graph: Graph) -> list[Group]:
-    """The groups of a graph that has been through `separate_storage`, in an order in which they can run."""
+def fuse(graph: Graph, most_values: float = math.inf) -> list[Group]:
+    """The groups of a graph that has been through `separate_storage`, in an order in which they can run.
+
+    A group with more than `most_values` inputs and outputs is cut in two, for as long as it can be.
+    """
+    cuts: set[Node] = set()
+    while True:
+        groups = _fuse(graph, cuts)
+        more = {cut for group in groups if _count_values(group) > most_values for cut in _middle(group)} - cuts
+        if not more:
+            return groups
+        cuts |= more
+
+
+def _count_values(group: Group) -> int:
+    return len(group.outputs) + sum(scalar_value(x) is None for x in group.inputs)
+
+
+def _middle(group: Group) -> list[Node]:
+    """The node, if there is one, that parts a group's inputs most evenly when it is stored."""
+    if group.epilogue:
+        return [group.epilogue[len(group.epilogue) // 2]]
+    behind = {x: {x} for x in group.inputs}
+    for node in group.nodes:
+        behind.update(dict.fromkeys(node.outputs, set().union(*(behind[x] for x in node.operands))))
+    inner = [node for node in group.nodes if node is not group.anchor and len(behind[node.output]) > 1]
+    return sorted(inner, key=lambda node: abs(2 * len(behind[node.output]) - len(group.inputs)))[:1]
+
+
+def _fuse(graph: Graph, cuts: set[Node]) -> list[Group]:
     placed = {*graph.outputs, *(x for node in graph.nodes if node.op is ops.concatenate for x in node.operands)}
-    groups = _attach_epilogues(graph)
+    placed.update(y for node in cuts for y in node.outputs)
+    groups = _attach_epilogues(graph, cuts)
     for group in groups:
         _drop_trailing_views(group, graph, placed)
     groups += _choose_stored_nodes(graph, groups, placed)
@@ -89,7 +120,7 @@ def _weight(node: Node) -> int:
     return 3 if isinstance(op, ComputeOp) and any(isinstance(part, Call) for part in nodes(*op.body)) else 1
 
 
-def _attach_epilogues(graph: Graph) -> list[Group]:
+def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
     groups: list[Group] = []
     latest: defaultdict[Value, int] = defaultdict(lambda: -1)  # the last group that a value depends on
     frame: dict[Value, Value] = {}  # values in one frame hold each result of their anchor at the same indices
@@ -100,7 +131,7 @@ def _attach_epilogues(graph: Graph) -> list[Group]:
             groups.append(Group(node))
             if len(node.outputs) == 1:
                 frame[node.output] = node.output
-        elif number >= 0 and sum(map(_weight, groups[number].epilogue)) < _LONGEST_CHAIN:
+        elif number >= 0 and node not in cuts and sum(map(_weight, groups[number].epilogue)) < _LONGEST_CHAIN:
             fresh = [x for x in node.operands if latest[x] == number]
             if all(x in frame and frame[x] is frame[fresh[0]] for x in fresh):
                 if node.op in (ops.reshape, ops.transpose):

@@ -5,18 +5,20 @@ Images are channels-last. Other values follow their operands, which makes most t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright import ops
 from tilewright.graph.nodes import Graph, Node, Value, typical
-from tilewright.ir import Dim, as_dim
+from tilewright.ir import Analyzer, Dim, as_dim, as_index
 from tilewright.ir.shapes import product
 from tilewright.ops.rules import normal_axis
 
 Order: TypeAlias = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
+ALIGNMENT = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,11 @@ class Place:
     base: Value
     offset: Dim
     strides: tuple[Dim, ...]
+
+    @property
+    def alignment(self) -> int:
+        """The bytes, up to the most that a load can need, that the address is sure to be a multiple of."""
+        return math.gcd(ALIGNMENT, *Analyzer().polynomial(as_index(self.offset * self.base.dtype.bytes)).terms.values())
 
 
 def dense_strides(shape: Sequence[Dim], order: Order) -> tuple[Dim, ...]:

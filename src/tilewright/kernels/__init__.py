@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tilewright.errors import Error
-from tilewright.kernels import cpu
+from tilewright.kernels import cpu, gpu
 from tilewright.kernels.fused import Fused
 from tilewright.target import CpuTarget, Target
 
 
 def build(fused: Fused, target: Target, threads: int) -> None:
     """Adds the group's launches to `fused`."""
-    if not isinstance(target, CpuTarget):
-        raise Error(f"whole models can't be compiled for {target.kind}; use the target 'cpu'")
-    cpu.build(fused, cpu.Machine(target, threads))
+    if isinstance(target, CpuTarget):
+        cpu.build(fused, cpu.Machine(target, threads))
+    else:
+        gpu.build(fused, target)

@@ -14,7 +14,7 @@ from tilewright import ops
 from tilewright.graph import Node, Symbol, Value
 from tilewright.graph.constants import scalar_value
 from tilewright.graph.fusion import Group
-from tilewright.graph.layout import Layout, Order, dense_strides
+from tilewright.graph.layout import ALIGNMENT, Layout, Order, dense_strides
 from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Load, Var, as_dim, as_index, const
 from tilewright.ir.expr import Access
 from tilewright.ir.polynomial import Polynomial
@@ -102,6 +102,7 @@ def group_key(group: Group, layout: Layout) -> Hashable:
         tuple((numbers[x], x.is_constant, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs),
         tuple((numbers[y], layout.place(y).strides) for y in group.outputs),
         tuple(map(layout.order, group.anchor.outputs)),
+        tuple(layout.place(value).alignment for value in group.inputs + group.outputs),
     )
 
 
@@ -126,6 +127,7 @@ class Fused:
             for value, slot in self._slots.items()
         }
         self._sources = {self._buffers[value]: Source(slot) for value, slot in self._slots.items()}
+        self._alignments = {buffer: layout.place(value).alignment for value, buffer in self._buffers.items()}
         self._temporaries: list[Buffer] = []
         self._functions: list[Function] = []
         self._elements: dict[tuple[Any, ...], Expr] = {}
@@ -195,6 +197,9 @@ class Fused:
             var for var in size_vars([*spans, *(n for n in found if isinstance(n, Var))]) if isinstance(var, Symbol)
         ]
         buffers = [buffer for buffer in (*self._sources, *self._temporaries) if buffer in used]
+        alignments = tuple(self._alignments.get(buffer, ALIGNMENT) for buffer in buffers)
+        if min(alignments, default=ALIGNMENT) < ALIGNMENT:
+            attributes["alignments"] = alignments
         self._functions.append(b.function(name, [*buffers, *symbols], **attributes))
 
     def recipe(self) -> Recipe:

@@ -6,14 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from tilewright.ir import Builder, Const, Expr, Loop, Var, as_index, logical_not
+from tilewright.ir import Analyzer, Builder, Const, Dim, Expr, Load, Loop, Var, as_index, logical_not
 from tilewright.ir.expr import Select
-from tilewright.ir.traverse import map_operands, substituter
+from tilewright.ir.traverse import map_operands, nodes, substituter
 from tilewright.te.reduction import Reduce
 
 Emit: TypeAlias = Callable[[Builder, Reduce], Sequence[Expr]]
 """Writes one reduction, and gives its values."""
 
+FAR = 1 << 62
+"""The step in memory of a variable that a load doesn't depend on."""
 _MOST_UNROLLED = 3
 
 
@@ -61,6 +63,23 @@ def outer_reductions(expr: Expr) -> list[Reduce]:
             else:
                 stack.extend(reversed(node.operands))
     return found
+
+
+def memory_steps(reduction: Reduce, rows: dict[Var, Dim]) -> dict[Var, int]:
+    """How far the reduction's first load moves in memory for a step of each variable."""
+    analyzer = Analyzer()
+    for var, extent in [
+        *rows.items(),
+        *((k, size) for k, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)),
+    ]:
+        analyzer.bind(var, extent)
+    load = next((node for node in nodes(*reduction.sources) if isinstance(node, Load)), None)
+    steps = dict.fromkeys([*rows, *reduction.axes], FAR)
+    for monomial, coefficient in analyzer.polynomial(load.index).terms.items() if load is not None else ():
+        for var in steps:
+            if any(atom is var for atom in monomial):
+                steps[var] = min(steps[var], abs(coefficient) << 20 * (len(monomial) - 1))
+    return steps
 
 
 def _branch(b: Builder, choice: Select, condition: Expr, emit: Emit) -> Expr:
