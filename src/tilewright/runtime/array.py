@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.runtime import dlpack
-from tilewright.runtime.device import Device, Memory, get_device, transfer
+from tilewright.runtime.device import Device, Memory, host_memory, transfer
 
 _Array = TypeVar("_Array", bound="Array")
 
@@ -40,8 +40,7 @@ class Array:
         """An array on the CPU that shares the memory of `source`."""
         if not (source.flags.c_contiguous and source.flags.aligned and source.dtype.isnative):
             raise Error("only an array that is contiguous in row-major order can be shared; copy it first")
-        memory = Memory(get_device("cpu"), source, source.ctypes.data, source.nbytes)
-        return cls(memory, source.shape, as_dtype(source.dtype))
+        return cls(host_memory(source), source.shape, as_dtype(source.dtype))
 
     @classmethod
     def from_dlpack(cls: type[_Array], source: Any) -> _Array:

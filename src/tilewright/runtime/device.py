@@ -9,12 +9,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime.plan import Host, Kernel
+
+if TYPE_CHECKING:
+    from tilewright.runtime.cpu.program import Scratch
 
 # Each kind's module, whose `open_device(kind, index)` gives a device or raises an `Error` that says what is missing.
 BACK_ENDS = {
@@ -82,8 +85,8 @@ class Program(abc.ABC):
     """Loaded kernels."""
 
     @abc.abstractmethod
-    def job(self, calls: Sequence[Call], threads: int = 1) -> Job:
-        """Checks the launches against the device's limits. `threads` counts on a CPU only."""
+    def job(self, calls: Sequence[Call], threads: int = 1, scratch: Scratch | None = None) -> Job:
+        """Checks the launches against the device's limits. Only a CPU heeds `threads`, or `scratch` to share."""
 
 
 class Device(abc.ABC):
@@ -181,6 +184,11 @@ def _open(kind: str, index: int, emulated: bool) -> Device:
         return module.open_device(kind, index)
     except Error as error:
         return AbsentDevice(kind, index, str(error))
+
+
+def host_memory(array: np.ndarray) -> Memory:
+    """The memory of a contiguous array."""
+    return Memory(get_device("cpu"), array, array.ctypes.data, array.nbytes)
 
 
 def transfer(destination: Memory, source: Memory) -> None:

@@ -1,36 +1,51 @@
-"""Runs a Plan."""
+"""Runs a Plan, on whichever devices its storages and kernels name."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
-from tilewright.runtime import memory
-from tilewright.runtime.cpu.program import CpuJob, CpuProgram, Scratch
-from tilewright.runtime.inputs import as_host_array, bind_symbols, describe, in_order
-from tilewright.runtime.plan import Plan, Pointer
+from tilewright.runtime.array import Array
+from tilewright.runtime.binding import Binding, LoadedPlan
+from tilewright.runtime.cpu.program import Scratch
+from tilewright.runtime.device import Device, Memory, get_device, host_memory, transfer
+from tilewright.runtime.inputs import as_input, bind_symbols, describe, in_order
+from tilewright.runtime.memory import ALIGNMENT, align
+from tilewright.runtime.plan import THREADS, Plan, Port
 from tilewright.runtime.sizes import evaluate_size
 
 _SHAPES_REMEMBERED = 64
+_GPU_ALIGNMENT = 256
+_WIDEST_GPU_ACCESS = 16
 
 
 class Executor:
-    """Any number of threads may call one executor: each borrows a workspace for the length of its call."""
+    """Any number of threads may call one executor: each borrows a workspace for the length of its call.
 
-    def __init__(self, plan: Plan, threads: int) -> None:
+    An input is a host array, an `Array` or any DLPack tensor. It is copied only if it is not where the Plan wants it.
+    """
+
+    def __init__(self, plan: Plan, threads: int, devices: Iterable[Device] = ()) -> None:
         self.plan, self.threads = plan, threads
-        self._program = CpuProgram(plan.host, plan.kernels)
+        self._loaded = LoadedPlan(plan, devices)
+        self._constants = place_constants(self._loaded)
         self._idle: list[_Workspace] = []
 
-    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None) -> list[Any]:
+        """New NumPy arrays; or with `on_device`, `Array`s that stay where they were computed.
+
+        By default they stay there if any input came from a GPU.
+        """
         arrays = self._arrays(inputs)
+        if on_device is None:
+            on_device = Array in map(type, arrays)
         workspace = self._borrow()
         try:
-            return workspace.binding(arrays).run(arrays)
+            return workspace.instance(arrays).run(arrays, on_device)
         finally:
             self._idle.append(workspace)
 
@@ -39,106 +54,156 @@ class Executor:
         arrays = self._arrays(inputs)
         workspace = self._borrow()
         try:
-            return workspace.binding(arrays).time_steps(arrays)
+            return workspace.instance(arrays).time_steps(arrays)
         finally:
             self._idle.append(workspace)
 
-    def _arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        return list(map(as_host_array, self.plan.inputs, in_order(self.plan.inputs, inputs)))
+    def _arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray | Array]:
+        return list(map(as_input, self.plan.inputs, in_order(self.plan.inputs, inputs)))
 
     def _borrow(self) -> _Workspace:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Workspace(self.plan, self._program, self.threads)
+            return _Workspace(self._loaded, self._constants, self.threads)
+
+
+class Arena:
+    """One growing block of a device's memory, which is cut into parts anew for each set of sizes."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._block = device, device.allocate(0)
+        self._alignment = ALIGNMENT if device.kind == "cpu" else _GPU_ALIGNMENT
+
+    def holds(self, sizes: Mapping[int, int]) -> bool:
+        return self._total(sizes) <= self._block.nbytes
+
+    def _total(self, sizes: Mapping[int, int]) -> int:
+        return sum(align(size, self._alignment) for size in sizes.values())
+
+    def cut(self, sizes: Mapping[int, int]) -> dict[int, Memory]:
+        if self._total(sizes) > self._device.limits.max_allocation:
+            return {number: self._device.allocate(size) for number, size in sizes.items()}
+        if not self.holds(sizes):
+            self._block = self._device.allocate(0)  # so that the old block is free first
+            self._block = self._device.allocate(self._total(sizes))
+        parts, offset = {}, 0
+        for number, size in sizes.items():
+            parts[number] = self._block.view(offset, size)
+            offset += align(size, self._alignment)
+        return parts
+
+
+def place_constants(loaded: LoadedPlan) -> dict[int, Memory]:
+    """The memory of each constant storage. The CPU reads the Plan's own."""
+    plan, everything = loaded.plan, host_memory(loaded.plan.constants)
+    placed: dict[int, Memory] = {}
+    for kind, device in loaded.devices.items():
+        sources = {
+            number: everything.view(storage.offset, evaluate_size(storage.nbytes, {}))
+            for number, storage in enumerate(plan.storages)
+            if storage.kind == "constant" and storage.device == kind
+        }
+        if kind == "cpu":
+            placed |= sources
+            continue
+        placed |= Arena(device).cut({number: source.nbytes for number, source in sources.items()})
+        for number, source in sources.items():
+            transfer(placed[number], source)
+    return placed
 
 
 class _Workspace:
-    """One caller's arena and scratch memory, and the launches bound to them for recent input shapes."""
+    """One caller's arenas and scratch memory, and the Plan bound to them for recent input shapes."""
 
-    def __init__(self, plan: Plan, program: CpuProgram, threads: int) -> None:
-        self._plan, self._program = plan, program
-        self._arena = memory.allocate(0)
+    def __init__(self, loaded: LoadedPlan, constants: Mapping[int, Memory], threads: int) -> None:
+        self._loaded, self._constants = loaded, constants
+        self._arenas = {kind: Arena(device) for kind, device in loaded.devices.items()}
         self._scratch = Scratch(threads)
-        self._bindings: dict[tuple[tuple[int, ...], ...], _Binding] = {}
+        self._instances: dict[tuple[tuple[int, ...], ...], _Instance] = {}
 
-    def binding(self, arrays: Sequence[np.ndarray]) -> _Binding:
-        shapes = tuple(array.shape for array in arrays)
-        binding = self._bindings.pop(shapes, None) or self._bind(shapes)
-        self._bindings[shapes] = binding
-        if len(self._bindings) > _SHAPES_REMEMBERED:
-            del self._bindings[next(iter(self._bindings))]
-        return binding
+    def instance(self, arrays: Sequence[np.ndarray | Array]) -> _Instance:
+        shapes = tuple([array.shape for array in arrays])
+        instance = self._instances.pop(shapes, None) or self._bind(shapes)
+        self._instances[shapes] = instance
+        if len(self._instances) > _SHAPES_REMEMBERED:
+            del self._instances[next(iter(self._instances))]
+        return instance
 
-    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> _Binding:
-        plan = self._plan
-        symbols = bind_symbols(plan, shapes)
-        offsets, total = {}, 0
-        for number, storage in enumerate(plan.storages):
-            if storage.kind == "temporary":
-                offsets[number] = total
-                total += memory.align(max(0, evaluate_size(storage.nbytes, symbols)))
-        if total > len(self._arena):
-            self._bindings.clear()
-            self._arena = memory.allocate(total)
-        addresses = [0] * len(plan.storages)
-        arena, constants = self._arena.ctypes.data, plan.constants.ctypes.data
-        for number, storage in enumerate(plan.storages):
-            if storage.kind in ("temporary", "constant"):
-                addresses[number] = arena + offsets[number] if number in offsets else constants + storage.offset
-        return _Binding(plan, self._program, symbols, addresses, self._scratch)
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> _Instance:
+        plan = self._loaded.plan
+        symbols = {**bind_symbols(plan, shapes), THREADS: self._scratch.threads}
+        # A CPU works on the caller's arrays, but a GPU needs a place for those that come from the host.
+        unplaced = Memory(get_device("cpu"), None, 0, 0)
+        memories = dict(self._constants)
+        for kind, arena in self._arenas.items():
+            roles = ("temporary",) if kind == "cpu" else ("temporary", "input", "output")
+            sizes = {
+                number: max(0, evaluate_size(storage.nbytes, symbols))
+                for number, storage in enumerate(plan.storages)
+                if storage.device == kind and storage.kind in roles
+            }
+            if not arena.holds(sizes):
+                self._instances.clear()
+            memories |= arena.cut(sizes)
+        ordered = [memories.get(number, unplaced) for number in range(len(plan.storages))]
+        return _Instance(self._loaded, symbols, ordered, self._scratch)
 
 
-class _Binding:
-    """A Plan with its symbols known. Only the addresses of the inputs and outputs change from run to run."""
+class _Instance:
+    """A Plan with its symbols known. Only where the inputs and outputs lie changes from run to run."""
 
     def __init__(
-        self, plan: Plan, program: CpuProgram, symbols: Mapping[str, int], addresses: Sequence[int], scratch: Scratch
+        self, loaded: LoadedPlan, symbols: Mapping[str, int], memories: Sequence[Memory], scratch: Scratch
     ) -> None:
-        self._plan = plan
-        self._shapes = [tuple(max(0, evaluate_size(size, symbols)) for size in port.shape) for port in plan.outputs]
-        self._step_of = [number for number, step in enumerate(plan.steps) for _ in step.launches]
-        ports = {port.storage: number for number, port in enumerate(plan.inputs + plan.outputs)}
-        launches, uses = [], []
-        for number, launch in enumerate(launch for step in plan.steps for launch in step.launches):
-            values = []
-            for position, argument in enumerate(launch.arguments):
-                if not isinstance(argument, Pointer):
-                    values.append(evaluate_size(argument, symbols))
-                    continue
-                values.append(addresses[argument.storage] + evaluate_size(argument.offset, symbols))
-                if argument.storage in ports:
-                    uses.append((number, position, ports[argument.storage], values[-1]))
-            launches.append((plan.kernels[launch.kernel], values))
-        self._job = CpuJob(program, launches, scratch)
-        self._patches = [(self._job.slot(launch, position), port, offset) for launch, position, port, offset in uses]
+        plan = loaded.plan
+        self._binding = Binding(
+            loaded, symbols, memories, [port.storage for port in plan.inputs + plan.outputs], scratch
+        )
 
-    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        outputs = self._attach(inputs)
-        faulted = self._job.run()
-        if faulted is not None:
-            nodes = ", ".join(map(repr, self._plan.steps[self._step_of[faulted]].nodes))
-            raise Error(f"an index is out of range for its tensor in {nodes}; check the inputs' values")
+        def staging(port: Port) -> Memory | None:
+            return None if plan.storages[port.storage].device == "cpu" else memories[port.storage]
+
+        self._inputs = list(map(staging, plan.inputs))
+        self._outputs = [
+            (port, tuple(max(0, evaluate_size(size, symbols)) for size in port.shape), staging(port))
+            for port in plan.outputs
+        ]
+
+    def run(self, inputs: Sequence[np.ndarray | Array], on_device: bool) -> list[Any]:
+        ports = list(map(_delivered, inputs, self._inputs))
+        outputs: list[Any] = []
+        for port, shape, staging in self._outputs:
+            if on_device:
+                outputs.append(Array.empty(shape, port.dtype, staging.device if staging else get_device("cpu")))
+                ports.append(outputs[-1].memory)
+            else:
+                outputs.append(_host_output(port, shape))
+                ports.append(staging or host_memory(outputs[-1]))
+        self._binding.run(ports)
+        for output, (_, _, staging) in zip(outputs, self._outputs, strict=True):
+            if staging and not on_device and output.size:
+                staging.device.read(output, staging)
         return outputs
 
-    def time_steps(self, inputs: list[np.ndarray]) -> list[float]:
-        outputs = self._attach(inputs)
-        seconds = [0.0] * len(self._plan.steps)
-        for step, duration in zip(self._step_of, self._job.time(), strict=True):
-            seconds[step] += duration
-        del outputs
-        return seconds
+    def time_steps(self, inputs: Sequence[np.ndarray | Array]) -> list[float]:
+        outputs = [staging or host_memory(_host_output(port, shape)) for port, shape, staging in self._outputs]
+        return self._binding.time_steps([*map(_delivered, inputs, self._inputs), *outputs])
 
-    def _attach(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Points the launches at these inputs, and at new outputs."""
-        outputs = []
-        for port, shape in zip(self._plan.outputs, self._shapes, strict=True):
-            try:
-                outputs.append(np.empty(shape, as_dtype(port.dtype).numpy))
-            except (MemoryError, ValueError):
-                raise Error(f"out of memory: output {describe(port)} would have the shape {shape}") from None
-        addresses = [array.ctypes.data for array in inputs + outputs]
-        arguments = self._job.arguments
-        for slot, port_number, offset in self._patches:
-            arguments[slot] = addresses[port_number] + offset
-        return outputs
+
+def _delivered(array: np.ndarray | Array, staging: Memory | None) -> Memory:
+    """An input's values, where the Plan can read them: on the CPU, or else on the device of `staging`."""
+    if staging is None:
+        return host_memory(array.numpy() if isinstance(array, Array) else array)
+    memory = array.memory if isinstance(array, Array) else host_memory(array)
+    if memory.device is staging.device and memory.address % _WIDEST_GPU_ACCESS == 0:
+        return memory
+    transfer(staging, memory)
+    return staging
+
+
+def _host_output(port: Port, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.empty(shape, as_dtype(port.dtype).numpy)
+    except (MemoryError, ValueError):
+        raise Error(f"out of memory: output {describe(port)} would have the shape {shape}") from None

@@ -9,6 +9,8 @@ import numpy as np
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
+from tilewright.runtime.array import Array
+from tilewright.runtime.device import as_bytes
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.sizes import evaluate_size, format_size
 
@@ -27,6 +29,28 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
     problems = [f"there is no input named {name!r}" for name in inputs if name not in names]
     problems += [f"input {name!r} is missing" for name in names if name not in inputs]
     raise Error(f"{'; '.join(problems)}. The model takes {', '.join(map(describe, ports)) or 'no inputs'}")
+
+
+def as_input(port: Port, value: Any) -> np.ndarray | Array:
+    """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
+    if type(value) is not np.ndarray and (isinstance(value, Array) or _is_on_gpu(value)):
+        try:
+            array = Array.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+        except Error as error:
+            raise Error(f"input {describe(port)} can't be used: {error}") from None
+        if array.dtype != port.dtype:
+            raise Error(f"input {describe(port)} was given {array.dtype} values; convert them to {port.dtype}")
+        if array.device.kind != "cpu":
+            return array
+        value = as_bytes(array.memory).view(array.dtype.numpy).reshape(array.shape)
+    return as_host_array(port, value)
+
+
+def _is_on_gpu(value: Any) -> bool:
+    try:
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != 1
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return False  # and reading it on the host will say what is wrong
 
 
 def as_host_array(port: Port, value: Any) -> np.ndarray:

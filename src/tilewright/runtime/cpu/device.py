@@ -17,15 +17,12 @@ from tilewright.runtime.plan import Host, Kernel
 class HostDevice(Device):
     """A device whose memory is this process's."""
 
-    def wrap(self, array: np.ndarray) -> Memory:
-        """The memory of a contiguous array."""
-        return Memory(self, array, array.ctypes.data, array.nbytes)
-
     def allocate(self, nbytes: int) -> Memory:
-        return self.wrap(memory.allocate(nbytes))
+        block = memory.allocate(nbytes)
+        return Memory(self, block, block.ctypes.data, nbytes)
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
-        self.copy(destination, self.wrap(source))
+        ctypes.memmove(destination.address, source.ctypes.data, source.nbytes)
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
         ctypes.memmove(destination.ctypes.data, source.address, destination.nbytes)
@@ -55,9 +52,9 @@ class _Program(Program):
     def __init__(self, program: CpuProgram) -> None:
         self._program = program
 
-    def job(self, calls: Sequence[Call], threads: int = 1) -> Job:
-        return CpuJob(self._program, as_words(calls), Scratch(threads))
+    def job(self, calls: Sequence[Call], threads: int = 1, scratch: Scratch | None = None) -> Job:
+        return CpuJob(self._program, _as_words(calls), scratch or Scratch(threads))
 
 
-def as_words(calls: Sequence[Call]) -> list[tuple[Kernel, list[int]]]:
+def _as_words(calls: Sequence[Call]) -> list[tuple[Kernel, list[int]]]:
     return [(kernel, [x.address if isinstance(x, Memory) else x for x in arguments]) for kernel, arguments in calls]

@@ -43,7 +43,7 @@ class GpuProgram(Program):
     @abc.abstractmethod
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher: ...
 
-    def job(self, calls: Sequence[Call], threads: int = 1) -> Job:
+    def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
         return GpuJob(self, calls)
 
 

@@ -1,0 +1,186 @@
+"""A Plan's steps, made ready to run for known sizes and memory."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.runtime.array import Array
+from tilewright.runtime.callbacks import FUNCTIONS
+from tilewright.runtime.cpu.program import Scratch
+from tilewright.runtime.device import Argument, Device, Memory, Program, get_device, transfer
+from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, PythonCall, Repeat, Scalar, View
+from tilewright.runtime.sizes import evaluate_size
+
+_Symbols = Mapping[str, int]
+
+
+class LoadedPlan:
+    """A Plan's kernels on their devices. `devices` says which of a kind to use, if not the first."""
+
+    def __init__(self, plan: Plan, devices: Iterable[Device] = ()) -> None:
+        self.plan = plan
+        chosen = {device.kind: device for device in devices}
+        kinds = dict.fromkeys(part.device for part in itertools.chain(plan.kernels, plan.storages))
+        self.devices = {kind: (chosen.get(kind) or get_device(kind)).require() for kind in kinds}
+        self.programs: dict[str, Program] = {}
+        for kind, device in self.devices.items():
+            if kernels := [kernel for kernel in plan.kernels if kernel.device == kind]:
+                self.programs[kind] = device.load(kernels, plan.host)
+
+
+class Binding:
+    """Consecutive launches on one device are one job, which on a CPU is one native call.
+
+    `memories` has one for each storage. Those whose numbers are in `ports` are given anew for each run, in that order,
+    and are not kept alive between runs. One thread at a time may use a binding, or any that share its `scratch`.
+    """
+
+    def __init__(
+        self, loaded: LoadedPlan, symbols: _Symbols, memories: Sequence[Memory], ports: Sequence[int], scratch: Scratch
+    ) -> None:
+        plan = self._plan = loaded.plan
+        self._fixed = {number: memory for number, memory in enumerate(memories) if number not in ports}
+        self._ports = tuple(ports)
+        self._tasks: list[_Task] = []
+        items = [(n, *item) for n, step in enumerate(plan.steps) for item in _unrolled(step.launches, symbols)]
+
+        def device_of(item: tuple[int, Any, _Symbols]) -> str | None:
+            return plan.kernels[item[1].kernel].device if isinstance(item[1], Launch) else None
+
+        for kind, run in itertools.groupby(items, device_of):
+            if kind is None:
+                self._tasks += [_HostTask(*item, self._fixed, self._ports, loaded.devices.values()) for item in run]
+            else:
+                self._tasks.append(_Launches(plan, loaded.programs[kind], list(run), memories, self._ports, scratch))
+
+    def run(self, ports: Sequence[Memory]) -> None:
+        """Work on a GPU may still be under way when this returns."""
+        for task in self._tasks:
+            faulted = task.run(ports)
+            if faulted is not None:
+                step = self._plan.steps[faulted]
+                nodes = ", ".join(map(repr, step.nodes or [step.name]))
+                raise Error(f"an index is out of range for its tensor in {nodes}; check the inputs' values")
+
+    def time_steps(self, ports: Sequence[Memory]) -> list[float]:
+        """The seconds that each step takes in one run."""
+        seconds = [0.0] * len(self._plan.steps)
+        for task in self._tasks:
+            for step, duration in task.time(ports):
+                seconds[step] += duration
+        return seconds
+
+
+def _unrolled(items: Iterable[Any], symbols: _Symbols) -> Iterator[tuple[Any, _Symbols]]:
+    for item in items:
+        if isinstance(item, Repeat):
+            for iteration in range(evaluate_size(item.count, symbols)):
+                yield from _unrolled(item.body, {**symbols, item.symbol: iteration})
+        else:
+            yield item, symbols
+
+
+class _Task(abc.ABC):
+    @abc.abstractmethod
+    def run(self, ports: Sequence[Memory]) -> int | None:
+        """Gives the step that met an index out of range, if any did."""
+
+    @abc.abstractmethod
+    def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:
+        """Steps, each with seconds that were spent on it."""
+
+
+class _Launches(_Task):
+    def __init__(
+        self,
+        plan: Plan,
+        program: Program,
+        launches: Sequence[tuple[int, Launch, _Symbols]],
+        memories: Sequence[Memory],
+        ports: Sequence[int],
+        scratch: Scratch,
+    ) -> None:
+        self._steps = [step for step, _, _ in launches]
+        self._uses: list[tuple[int, int, int, int]] = []
+        calls = []
+        for number, (_, launch, symbols) in enumerate(launches):
+            arguments: list[Argument] = []
+            for position, argument in enumerate(launch.arguments):
+                if not isinstance(argument, Pointer):
+                    arguments.append(evaluate_size(argument, symbols))
+                    continue
+                offset = evaluate_size(argument.offset, symbols)
+                arguments.append(memories[argument.storage].view(offset))
+                if argument.storage in ports:
+                    self._uses.append((number, position, ports.index(argument.storage), offset))
+            calls.append((plan.kernels[launch.kernel], arguments))
+        self._job = program.job(calls, scratch.threads, scratch)
+
+    def _attach(self, ports: Sequence[Memory]) -> None:
+        point = self._job.point
+        for launch, position, port, offset in self._uses:
+            point(launch, position, ports[port].view(offset) if offset else ports[port])
+
+    def run(self, ports: Sequence[Memory]) -> int | None:
+        self._attach(ports)
+        faulted = self._job.run()
+        return None if faulted is None else self._steps[faulted]
+
+    def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:
+        self._attach(ports)
+        return zip(self._steps, self._job.time(), strict=True)
+
+
+class _HostTask(_Task):
+    """What Python itself does."""
+
+    def __init__(
+        self,
+        step: int,
+        item: Copy | PythonCall,
+        symbols: _Symbols,
+        fixed: Mapping[int, Memory],
+        ports: Sequence[int],
+        devices: Iterable[Device],
+    ) -> None:
+        self._step, self._item, self._symbols = step, item, symbols
+        self._fixed, self._ports, self._devices = fixed, ports, devices
+
+    def run(self, ports: Sequence[Memory]) -> None:
+        item = self._item
+        if isinstance(item, Copy):
+            nbytes = max(0, evaluate_size(item.nbytes, self._symbols))
+            transfer(self._memory(item.destination, ports), self._memory(item.source, ports).view(0, nbytes))
+        elif item.function in FUNCTIONS:
+            FUNCTIONS[item.function](*(self._argument(argument, ports) for argument in item.arguments))
+        else:
+            raise Error(f"no function is registered under the name '{item.function}'")
+
+    def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:
+        start = time.perf_counter()
+        self.run(ports)
+        for device in self._devices:
+            device.synchronize()
+        return [(self._step, time.perf_counter() - start)]
+
+    def _memory(self, pointer: Pointer, ports: Sequence[Memory]) -> Memory:
+        whole = self._fixed.get(pointer.storage) or ports[self._ports.index(pointer.storage)]
+        return whole.view(evaluate_size(pointer.offset, self._symbols))
+
+    def _argument(self, argument: View | Scalar | float | str, ports: Sequence[Memory]) -> Any:
+        if isinstance(argument, View):
+            memory = self._memory(argument.start, ports)
+            shape = [max(0, evaluate_size(size, self._symbols)) for size in argument.shape]
+            return Array(memory, (memory.nbytes,), as_dtype("uint8")).view(shape, argument.dtype)
+        if isinstance(argument, Scalar):
+            word, dtype = evaluate_size(argument.word, self._symbols), as_dtype(argument.dtype)
+            return np.array(word, f"i{dtype.bytes}").view(dtype.numpy).item() if dtype.is_float else word
+        return argument
