@@ -1,0 +1,73 @@
+"""Lowering schedules to loops, and building them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tilewright.compiler import build as compiler
+from tvm._views import native
+from tvm.error import InvalidValue
+from tvm.ir import IRModule
+from tvm.runtime.kernels import KernelModule
+from tvm.runtime.module import Module, system_lib
+from tvm.target import Target
+from tvm.te import Schedule
+
+
+def lower(inp: Any, args: Any = None, name: str = "main", binds: Any = None, simple_mode: bool = False) -> IRModule:
+    """The loops of a schedule, to print or to build."""
+    if isinstance(inp, IRModule):
+        return inp
+    if not isinstance(inp, Schedule) or not isinstance(args, list | tuple):
+        raise InvalidValue(f"expected a schedule and a list of its arguments, but got {inp!r} and {args!r}")
+    return IRModule({name: compiler.lower(inp.native, native(args), name, native(binds))})
+
+
+def _functions(inputs: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(inputs, list | tuple):
+        for each in inputs:
+            yield from _functions(each)
+    elif isinstance(inputs, IRModule):
+        for name, function in inputs.functions.items():
+            if not isinstance(function, compiler.Lowered):
+                raise InvalidValue(f"'{name}' did not come from tvm.lower; a model is built by relay.build")
+            yield name, function
+    elif isinstance(inputs, compiler.Lowered):
+        yield inputs.name, inputs
+    else:
+        raise InvalidValue(f"can't build {inputs!r}: expected a schedule, or what tvm.lower gives")
+
+
+def build(
+    inputs: Any,
+    args: Any = None,
+    target: Any = None,
+    target_host: Any = None,
+    *later: Any,
+    name: str = "default_function",
+    binds: Any = None,
+    runtime: Any = None,
+) -> Module:
+    """Builds a schedule, lowered functions, or a dictionary from targets to lowered functions."""
+    # Some releases have `runtime` before `name` and `binds`.
+    name = next((each for each in later if isinstance(each, str)), name)
+    binds = next((each for each in later if isinstance(each, Mapping)), binds)
+    if isinstance(inputs, Schedule):
+        inputs = lower(inputs, args, name, binds)
+    by_target = inputs if isinstance(inputs, Mapping) else {target or Target.current() or "llvm": inputs}
+    built, triple, is_system = {}, None, False
+    for spelling, lowered in by_target.items():
+        chosen = Target(spelling, target_host)
+        spec = chosen.spec
+        host = spec if spec.device == "cpu" else spec.options.get("host", spec)
+        triple = triple or (host.options.get("mtriple") if host.device == "cpu" else None)
+        is_system = is_system or host.options.get("system-lib", False)
+        for own_name, function in _functions(lowered):
+            if own_name in built:
+                raise InvalidValue(f"two functions are named {own_name!r}; give tvm.lower a name for each")
+            built[own_name] = compiler.build(function, target=spec, name=own_name)
+    module = KernelModule(built, triple)
+    if is_system:
+        system_lib().functions.update(module.functions)
+    return module

@@ -1,0 +1,64 @@
+"""A module as a file: a checked record that lies, as constant data, in an object file or a shared library.
+
+Loading finds the record by its first bytes, so it neither runs the system's loader nor depends on the file's kind.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.runtime import records
+
+MAGIC = b"\x89TWmodule\r\n\x1a\n\0\xfe\xff"
+VERSION = 1
+# The magic bytes, the version, and the CRC-32 and the length of what follows.
+_HEADER = struct.Struct("<16sIIQ")
+
+
+def object_file(description: Any, triple: str | None) -> bytearray:
+    """An object file for the processor of `triple` that holds `description`: strings, numbers, bytes and lists."""
+    from tilewright.codegen.llvm import machine
+    from tilewright.target import cpu_target
+
+    body = records.encode(description)
+    header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(body), len(body))
+    symbol = f"tilewright_module_{hashlib.sha256(body).hexdigest()[:16]}"
+    # LLVM only reserves the room: spelling out a model's weights as text would take it seconds.
+    start, room = f"[{len(header)} x i8]", f"[{len(body)} x i8]"
+    escaped = "\\" + header.hex("\\")
+    text = f'@{symbol} = constant <{{{start}, {room}}}> <{{{start} c"{escaped}", {room} zeroinitializer}}>, align 64'
+    content = bytearray(machine.emit(text, cpu_target(triple), transform_loops=False))
+    position = content.index(header) + len(header)
+    content[position : position + len(body)] = body
+    return content
+
+
+def read_descriptions(path: str | os.PathLike[str]) -> list[Any]:
+    """What each `object_file` that went into a file holds."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise Error(f"can't read '{path}': {error.strerror or error}") from None
+    found, position = [], content.find(MAGIC)
+    if position < 0:
+        raise Error(f"'{path}' holds no module that Tilewright exported; one that TVM built must be built again")
+    while position >= 0:
+        try:
+            _, version, checksum, length = _HEADER.unpack_from(content, position)
+            if version != VERSION:
+                raise Error(f"'{path}' has format version {version}, and this release reads version {VERSION}")
+            position += _HEADER.size + length
+            body = content[position - length : position]
+            if len(body) != length or zlib.crc32(body) != checksum:
+                raise ValueError
+            found.append(records.decode(body))
+        except (ValueError, struct.error):
+            raise Error(f"can't load '{path}': the file is cut short or damaged") from None
+        position = content.find(MAGIC, position)
+    return found

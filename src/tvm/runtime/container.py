@@ -1,0 +1,25 @@
+"""Tuples of runtime values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class ADT(tuple[Any, ...]):
+    """Fields, and the tag of the constructor that made them."""
+
+    tag: int
+
+    def __new__(cls, tag: int, fields: Iterable[Any]) -> ADT:
+        value = super().__new__(cls, fields)
+        value.tag = tag
+        return value
+
+
+def tuple_object(fields: Iterable[Any] | None = None) -> ADT:
+    return ADT(0, () if fields is None else fields)
+
+
+String = str
+ShapeTuple = tuple

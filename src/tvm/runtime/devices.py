@@ -1,0 +1,112 @@
+"""Devices by their classic codes and names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.runtime import device as back_ends
+from tvm.error import InvalidValue
+
+_CODES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9, "rocm": 10, "ext_dev": 12, "webgpu": 15}
+_SYNONYMS = {"llvm": "cpu", "c": "cpu", "stackvm": "cpu", "gpu": "cuda", "nvptx": "cuda", "cl": "opencl"}
+
+
+def _limit(read: Callable[[back_ends.Limits], Any]) -> Any:
+    """None where there is no such device."""
+    return property(lambda self: read(self.native.limits) if self.exist else None)
+
+
+def _compute_version(limits: back_ends.Limits) -> str:
+    digits = limits.arch.removeprefix("sm_").rstrip("af")
+    return f"{digits[:-1]}.{digits[-1]}" if limits.arch.startswith("sm_") else limits.arch
+
+
+@dataclass(frozen=True, repr=False)
+class Device:
+    device_type: int
+    device_id: int = 0
+
+    MASK2STR: ClassVar[dict[int, str]] = {code: name for name, code in _CODES.items()}
+    STR2MASK: ClassVar[dict[str, int]] = _CODES | {name: _CODES[kind] for name, kind in _SYNONYMS.items()}
+
+    @property
+    def kind(self) -> str:
+        return self.MASK2STR.get(self.device_type, f"device_type_{self.device_type}")
+
+    @property
+    def native(self) -> back_ends.Device:
+        return back_ends.get_device(self.kind, self.device_id)
+
+    @property
+    def exist(self) -> bool:
+        return self.native.exists
+
+    device_name = _limit(lambda limits: limits.name)
+    compute_version = _limit(_compute_version)
+    max_threads_per_block = _limit(lambda limits: limits.max_threads)
+    max_shared_memory_per_block = _limit(lambda limits: limits.max_shared_bytes)
+    max_thread_dimensions = _limit(lambda limits: list(limits.max_block))
+    multi_processor_count = _limit(lambda limits: limits.multiprocessors)
+    total_global_memory = _limit(lambda limits: limits.memory_bytes)
+    warp_size = _limit(lambda limits: limits.warp_size)
+
+    def sync(self, stream: Any = None) -> None:
+        self.native.synchronize()
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.device_id})"
+
+
+def device(dev_type: Any, dev_id: int = 0) -> Device:
+    """The device for a code, a name such as "cuda" or "cuda:1", or a target."""
+    if isinstance(dev_type, Device | int):
+        return dev_type if isinstance(dev_type, Device) else Device(int(dev_type), int(dev_id))
+    name, colon, number = (str(dev_type).split() or [""])[0].partition(":")
+    if name not in Device.STR2MASK or (colon and not number.isdecimal()):
+        raise InvalidValue(f"unknown device {dev_type!r}; the kinds are {', '.join(Device.STR2MASK)}")
+    return Device(Device.STR2MASK[name], int(number or dev_id))
+
+
+def _constructor(kind: str) -> Callable[..., Device]:
+    def constructor(dev_id: int = 0) -> Device:
+        return device(kind, dev_id)
+
+    constructor.__name__ = constructor.__qualname__ = kind
+    return constructor
+
+
+cpu = _constructor("cpu")
+cuda = gpu = _constructor("cuda")
+opencl = cl = _constructor("opencl")
+metal = mtl = _constructor("metal")
+rocm = _constructor("rocm")
+vulkan = _constructor("vulkan")
+vpi = _constructor("vpi")
+ext_dev = _constructor("ext_dev")
+webgpu = _constructor("webgpu")
+
+
+def either_device(device: Any, ctx: Any = None, dev: Any = None) -> Device:
+    """The device that a caller gave under any of its keywords, or the CPU."""
+    given = next((each for each in (device, ctx, dev) if each is not None), cpu())
+    if not isinstance(given, Device):
+        raise InvalidValue(f"expected a device, such as tvm.cpu(0), but got {given!r}")
+    return given
+
+
+def enabled(target: Any) -> bool:
+    """Whether Tilewright has a back end for a target, whether or not this machine has the hardware."""
+    name = (str(target).split() or [""])[0]
+    if name == "rpc":
+        import tvm
+
+        return hasattr(tvm, "rpc")
+    if name not in Device.STR2MASK:
+        return False
+    return device(name).kind in back_ends.BACK_ENDS or device(name).exist
+
+
+__all__ = ["Device", "cl", "cpu", "cuda", "device", "ext_dev", "gpu", "metal", "mtl", "opencl", "rocm", "vpi"]
+__all__ += ["vulkan", "webgpu"]

@@ -1,0 +1,57 @@
+"""The module that `tvm.build` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.runtime.module import Module as Built
+from tvm._views import plain
+from tvm.error import TVMError
+from tvm.runtime.module import Module, SourceModule
+from tvm.runtime.ndarray import NDArray
+from tvm.runtime.registry import PackedFunc
+
+
+class KernelFunction(PackedFunc):
+    def __init__(self, built: Built) -> None:
+        self.built = built
+
+    def _arguments(self, args: Sequence[Any]) -> list[Any]:
+        return [arg.native if type(arg) is NDArray else self._scalar(arg) for arg in args]
+
+    def _scalar(self, arg: Any) -> Any:
+        if isinstance(arg, np.ndarray):
+            raise TVMError(f"'{self.built.name}' takes no NumPy arrays; put each on a device with tvm.nd.array first")
+        return plain(arg)
+
+    def __call__(self, *args: Any) -> None:
+        self.built(*self._arguments(args))
+
+    def timer(self, *args: Any) -> Callable[[int], float]:
+        return self.built.timer(*self._arguments(args))
+
+
+class KernelModule(Module):
+    type_key = "llvm"
+
+    def __init__(self, built: Mapping[str, Built], triple: str | None = None) -> None:
+        self.built, self.triple = dict(built), triple
+        super().__init__({name: KernelFunction(function) for name, function in built.items()})
+        for kind in dict.fromkeys(function.device for function in built.values() if function.device != "cpu"):
+            source = "\n".join(dict.fromkeys(each.source() for each in built.values() if each.device == kind))
+            self.imported_modules.append(SourceModule("hip" if kind == "rocm" else kind, source))
+
+    def get_source(self, fmt: str = "") -> str:
+        """LLVM's text or, for "asm" or "s", assembly. A GPU's function has no host code, so this gives the device's."""
+        return "\n".join(function.source(fmt) for function in self.built.values())
+
+    def state(self) -> Any:
+        return [[[name, function.to_bytes()] for name, function in self.built.items()], self.triple]
+
+    @classmethod
+    def from_state(cls, state: Any, imported: list[Module]) -> Module:
+        functions, triple = state
+        return cls({name: Built.from_bytes(data) for name, data in functions}, triple)

@@ -1,0 +1,110 @@
+"""Arrays on devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.shapes import format_shape
+from tilewright.runtime.array import Array
+from tvm._views import View, sizes
+from tvm.error import InvalidValue
+from tvm.runtime import devices
+from tvm.runtime.devices import *  # noqa: F403
+from tvm.runtime.devices import Device, either_device
+
+context = devices.device
+
+
+class NDArray(View, of=Array):
+    native: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.native.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.native.dtype
+
+    @property
+    def device(self) -> Device:
+        return devices.device(self.native.device.kind, self.native.device.index)
+
+    ctx = context = device
+
+    def numpy(self) -> np.ndarray:
+        return self.native.numpy()
+
+    asnumpy = numpy
+
+    def copyfrom(self, source_array: Any) -> NDArray:
+        """Anything but another NDArray is converted to this one's type."""
+        if isinstance(source_array, NDArray):
+            self.native.copy_from(source_array.native)
+            return self
+        source = _as_numpy(source_array).astype(self.native.dtype.numpy, copy=False)
+        if source.shape != self.native.numpy_shape:
+            shapes = format_shape(source.shape), format_shape(self.native.numpy_shape)
+            raise InvalidValue("can't copy an array of shape {} into one of shape {}".format(*shapes))
+        self.native.copy_from(source)
+        return self
+
+    def copyto(self, target: NDArray | Device, mem_scope: str | None = None) -> NDArray:
+        if isinstance(target, NDArray):
+            return target.copyfrom(self)
+        return NDArray(self.native.copy_to(either_device(target).native))
+
+    def __setitem__(self, in_slice: Any, value: Any) -> None:
+        if not (isinstance(in_slice, slice) and in_slice == slice(None)):
+            raise InvalidValue("an NDArray can only be assigned to as a whole, with [:]")
+        self.copyfrom(value)
+
+    def _create_view(self, shape: Any, dtype: Any = None, relative_byte_offset: int = 0) -> NDArray:
+        return NDArray(self.native.view(sizes(shape), dtype, relative_byte_offset))
+
+    def to_dlpack(self) -> Any:
+        return self.native.__dlpack__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.native.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.native.__dlpack_device__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.native.__array__(dtype, copy)
+
+    def __repr__(self) -> str:
+        return f"<tvm.nd.NDArray shape={self.shape}, {self.device}>\n{self.numpy()!r}"
+
+    def __str__(self) -> str:
+        return str(self.numpy())
+
+
+def _as_numpy(source: Any) -> np.ndarray:
+    try:
+        converted = np.asarray(source)
+    except ValueError as error:
+        raise InvalidValue(f"can't make an array of this {type(source).__name__}: {error}") from None
+    if converted.dtype.kind in "OSU":
+        raise InvalidValue(f"can't make an array of numbers of this {type(source).__name__}")
+    return converted
+
+
+def empty(
+    shape: Any, dtype: Any = "float32", device: Device | None = None, mem_scope: str | None = None, *, ctx: Any = None
+) -> NDArray:
+    return NDArray(Array.empty(sizes(shape), dtype, either_device(device, ctx).native))
+
+
+def array(arr: Any, device: Device | None = None, mem_scope: str | None = None, *, ctx: Any = None) -> NDArray:
+    """A copy, of the same type."""
+    source = arr if isinstance(arr, NDArray) else _as_numpy(arr)
+    return empty(source.shape, source.dtype, either_device(device, ctx)).copyfrom(source)
+
+
+def from_dlpack(dltensor: Any) -> NDArray:
+    """Shares the memory of a capsule, or of any object with `__dlpack__`."""
+    return NDArray(Array.from_dlpack(dltensor.native if isinstance(dltensor, NDArray) else dltensor))

@@ -1,0 +1,154 @@
+"""The functions that make tensors and axes."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tilewright import ir, te
+from tilewright.dtype import INT32, INT64, DType
+from tilewright.te.tensor import compute_many
+from tvm._views import classic, native, sizes
+from tvm.error import InvalidValue
+from tvm.te.tensor import Tensor
+from tvm.tir.expr import IterVar, Range
+
+_scope_tag = contextvars.ContextVar("tag", default="")
+
+
+@contextlib.contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Tags the operations that are made inside it. It is a decorator too."""
+    token = _scope_tag.set(tag)
+    try:
+        yield
+    finally:
+        _scope_tag.reset(token)
+
+
+def _finished(outputs: Any, tag: str, attrs: Mapping[str, Any] | None) -> Any:
+    tensors = (outputs,) if isinstance(outputs, te.Tensor) else outputs
+    tensors[0].op.tag, tensors[0].op.attrs = tag or _scope_tag.get(), dict(attrs or {})
+    return Tensor(tensors[0]) if len(tensors) == 1 else tuple(map(Tensor, tensors))
+
+
+def _index_type(bounds: Any) -> DType:
+    """Axes are int32, unless a size needs more or is an int64 itself."""
+    return INT64 if any(ir.as_expr(bound).dtype is INT64 for bound in bounds) else INT32
+
+
+def _listed(shape: Any) -> list[Any]:
+    given = native(shape) if isinstance(shape, list | tuple) else list(sizes(shape))
+    return [int(size) if isinstance(size, float) and size.is_integer() else size for size in given]
+
+
+def var(name: str = "tindex", dtype: Any = "int32") -> ir.Var:
+    return te.var(name, dtype)
+
+
+def size_var(name: str = "size", dtype: Any = "int32") -> ir.Var:
+    return te.size_var(name, dtype)
+
+
+def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Tensor:
+    return Tensor(te.placeholder(sizes(_listed(shape)), dtype or "float32", name))
+
+
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+    varargs_names: list[str] | None = None,
+) -> Any:
+    extents = _listed(shape)
+    parameters = inspect.signature(fcompute).parameters.values()
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = [each.name for each in positional][: len(extents)]
+    any_rank = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    if sum(each.default is each.empty for each in positional) > len(extents) or not (
+        any_rank or len(names) == len(extents)
+    ):
+        raise InvalidValue(f"'{name}' has {len(extents)} axes, but its function takes {len(positional)} indices")
+    names += varargs_names or [f"i{n}" for n in range(len(extents) - len(names))]
+
+    def elements(*indices: Any) -> list[Any]:
+        values = fcompute(*indices)
+        values = values if isinstance(values, tuple | list) else [values]
+        return [value() if isinstance(value, Tensor) else value for value in values]
+
+    index_type = _index_type(size for size in extents if not hasattr(size, "item"))
+    return _finished(compute_many(sizes(extents), elements, name, (), names, index_type), tag, attrs)
+
+
+def _bounds(dom: Any) -> tuple[Any, Any]:
+    """The begin and extent of a range, or of (begin, end)."""
+    if isinstance(dom, Range):
+        return dom
+    if not (isinstance(dom, tuple | list) and len(dom) == 2):
+        raise InvalidValue(f"the domain of an axis is a pair (begin, end), not {dom!r}")
+    begin, end = (bound if isinstance(bound, ir.Expr) else sizes(bound)[0] for bound in _listed(dom))
+    return begin, end - begin
+
+
+def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "") -> IterVar:
+    begin, extent = _bounds(dom)
+    return IterVar(te.reduce_axis(extent, name, begin, _index_type([begin, extent])))
+
+
+def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> IterVar:
+    dom, tag = (None, dom) if isinstance(dom, str) else (dom, tag)
+    return IterVar(te.thread_axis(tag, name, None if dom is None else _bounds(dom)[1]))
+
+
+def scan(
+    init: Any,
+    update: Any,
+    state_placeholder: Any,
+    inputs: Any = None,
+    name: str = "scan",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> Any:
+    return _finished(te.scan(native(init), native(update), native(state_placeholder), name=name), tag, attrs)
+
+
+def _on_buffers(fcompute: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda ins, outs: fcompute(classic(ins), classic(outs))
+
+
+def extern(
+    shape: Any,
+    inputs: list[Tensor],
+    fcompute: Callable[..., Any],
+    name: str = "extern",
+    dtype: Any = None,
+    in_buffers: Any = None,
+    out_buffers: Any = None,
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> Any:
+    """`shape` is one shape, or a list with one for each output."""
+    shapes = sizes(shape) if sizes(shape) and isinstance(sizes(shape)[0], tuple) else (sizes(shape),)
+    dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+    ins, outs = (None if given is None else sizes(given) for given in (in_buffers, out_buffers))
+    return _finished(te.extern(shapes, native(inputs), _on_buffers(fcompute), name, dtypes, ins, outs), tag, attrs)
+
+
+def decl_tensor_intrin(
+    op: Any,
+    fcompute: Callable[..., Any],
+    name: str = "tensor_intrin",
+    binds: Any = None,
+    default_buffer_params: Any = None,
+) -> Any:
+    def parts(ins: Any, outs: Any) -> Any:
+        given = _on_buffers(fcompute)(ins, outs)
+        is_one_block = isinstance(given, tuple) and all(isinstance(part, ir.stmt.Stmt) for part in given)
+        return [given] if is_one_block else given
+
+    return te.decl_tensor_intrin(native(op), parts, name, native(binds))

@@ -1,0 +1,100 @@
+"""What makes a function of topi out of a composition of Tilewright's operators.
+
+Such a function also takes the values of a graph, to which it then adds nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright import ops
+from tilewright.ir import Expr, as_expr
+from tilewright.te.inline import inliner
+from tilewright.te.tensor import Tensor, compute, scalar, tensors_read
+from tvm._views import classic, plain, sizes
+from tvm.error import InvalidValue
+
+
+def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Each result is one stage, as classic schedules expect, unless the operator keeps its `stages`."""
+
+    def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
+        label = name or f"T_{definition.__name__}"
+
+        @functools.wraps(definition)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = plain(args), {key: plain(value) for key, value in kwargs.items()}
+            inputs = set(_tensors([args, list(kwargs.values())]))
+
+            def finished(result: Any) -> Any:
+                if isinstance(result, list | tuple):
+                    return list(map(finished, result))
+                if isinstance(result, Tensor):
+                    result = _one_stage(result, inputs) if not stages or result in inputs else result
+                    result.op.name, result.op.tag = label, tag
+                return result
+
+            return classic(finished(definition(*args, **kwargs)))
+
+        return call
+
+    return decorate
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Expr):
+        yield from tensors_read(value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _one_stage(result: Tensor, inputs: set[Tensor]) -> Tensor:
+    inlined: dict[Any, None] = {}
+
+    def read(tensor: Tensor, indices: Sequence[Expr]) -> Expr | None:
+        if tensor in inputs:
+            return tensor[tuple(indices)]
+        inlined[tensor.op] = None
+        return None
+
+    inline = inliner(read)
+    merged = compute(result.shape, lambda *i: inline(result[i]))
+    merged.op.requires = tuple(requirement for op in inlined for requirement in op.requires)
+    return merged
+
+
+def operands(*values: Any) -> list[Any]:
+    """Numbers and expressions among tensors, as tensors of their own type where the others' can't hold them."""
+    like = next((value.dtype for value in values if isinstance(value, Tensor)), None)
+    if like is None:
+        return list(values)
+    exprs = [value if isinstance(value, Tensor) else as_expr(value, like) for value in values]
+    return [value if isinstance(value, Tensor) else scalar(value, value.dtype) for value in exprs]
+
+
+def as_type(x: Any, dtype: Any) -> Any:
+    return x if not dtype or x.dtype == dtype else ops.cast(x, dtype=dtype)
+
+
+def per_axis(value: Any, count: int, what: str) -> tuple[Any, ...]:
+    """One number for each of `count` axes, from that many or from one."""
+    given = sizes(value)
+    if len(given) not in (1, count):
+        raise InvalidValue(f"{what} must be a number or {count} of them, not {value}")
+    return given * (count // len(given))
+
+
+def channels_first(layout: str) -> str:
+    """The layout in which Tilewright's operators take a tensor that has the axes of `layout`."""
+    return "NC" + "".join(axis for axis in "DHW" if axis in layout)
+
+
+def in_layout(x: Any, layout: str, function: Callable[[Any], Any]) -> Any:
+    """Applies a function of (batch, channels, *spatial) tensors to one in any layout."""
+    standard = channels_first(layout)
+    return ops.change_layout(function(ops.change_layout(x, layout, standard)), standard, layout)

@@ -1,0 +1,124 @@
+"""Resizing and sampling images."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright import ops
+from tvm.topi import tag
+from tvm.topi._adapt import as_type, in_layout, operator, per_axis
+
+_METHODS = {"nearest_neighbor": "nearest", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+
+
+def _method(name: str) -> str:
+    return _METHODS.get(name.lower(), name.lower())
+
+
+@operator(tag.INJECTIVE, "resize", stages=True)
+def resize_nd(
+    data: Any,
+    roi: Sequence[float] | None,
+    size: Any,
+    layout: str,
+    method: str = "linear",
+    coordinate_transformation_mode: str = "half_pixel",
+    rounding_method: str = "",
+    bicubic_alpha: float = -0.5,
+    bicubic_exclude: Any = 0,
+    extrapolation_value: float = 0.0,
+    out_dtype: str | None = None,
+    output_shape: Any = None,
+) -> Any:
+    """`roi` holds the spatial axes' starts, and then their ends."""
+    rounding = rounding_method or ("round" if coordinate_transformation_mode == "align_corners" else "floor")
+
+    def resized(x: Any) -> Any:
+        rank = x.ndim - 2
+        return ops.resize(
+            as_type(x, out_dtype),
+            shape=(*x.shape[:2], *per_axis(size, rank, "the size")),
+            method=_method(method),
+            coordinates=coordinate_transformation_mode,
+            rounding="round_prefer_ceil" if rounding == "round" else rounding,
+            cubic_a=bicubic_alpha,
+            exclude_outside=bool(bicubic_exclude),
+            roi=((0, 1), (0, 1), *zip(roi[:rank], roi[rank:], strict=True)) if roi else None,
+            extrapolation=extrapolation_value,
+        )
+
+    return in_layout(data, layout, resized)
+
+
+def _resize(layout: str) -> Callable[..., Any]:
+    def resize(data: Any, *args: Any, **options: Any) -> Any:
+        """Takes (data, roi, size, layout, ...), or the same without `roi`, as releases before 0.9 do."""
+        if "roi" in options:
+            args = (options.pop("roi"), *args)
+        elif not args or (
+            args[0] is not None and "size" not in options and (len(args) < 2 or isinstance(args[1], str))
+        ):
+            args = (None, *args)
+        return resize_nd(data, *args, **({"layout": layout} if len(args) < 3 else {}) | options)
+
+    return resize
+
+
+resize1d = _resize("NCW")
+resize2d = _resize("NCHW")
+resize3d = _resize("NCDHW")
+
+
+def resize(
+    data: Any,
+    size: Any,
+    layout: str = "NCHW",
+    method: str = "bilinear",
+    align_corners: bool | str = True,
+    out_dtype: str | None = None,
+    coordinate_transformation_mode: str | None = None,
+) -> Any:
+    """The form of 0.6 and, with a coordinate mode in the place of `align_corners`, of 0.7."""
+    mode = align_corners if isinstance(align_corners, str) else "align_corners" if align_corners else "asymmetric"
+    return resize_nd(data, None, size, layout, method, coordinate_transformation_mode or mode, out_dtype=out_dtype)
+
+
+@operator("affine_grid")
+def affine_grid(data: Any, target_shape: Sequence[int]) -> Any:
+    grid = ops.affine_grid(data, size=target_shape, align_corners=True)
+    return ops.transpose(grid, axes=(0, grid.ndim - 1, *range(1, grid.ndim - 1)))
+
+
+@operator("grid_sample")
+def grid_sample(
+    data: Any,
+    grid: Any,
+    method: str = "bilinear",
+    layout: str = "NCHW",
+    padding_mode: str = "zeros",
+    align_corners: bool = True,
+) -> Any:
+    """The second axis of `grid` holds the points."""
+    points = ops.transpose(grid, axes=(0, *range(2, grid.ndim), 1))
+    options = {"method": _method(method), "padding": padding_mode, "align_corners": bool(align_corners)}
+    return in_layout(data, layout, lambda x: ops.grid_sample(x, points, **options))
+
+
+@operator(tag.INJECTIVE)
+def crop_and_resize(
+    data: Any,
+    boxes: Any,
+    box_indices: Any,
+    crop_size: Any,
+    layout: str = "NCHW",
+    method: str = "bilinear",
+    extrapolation_value: float | None = None,
+    out_dtype: str | None = None,
+) -> Any:
+    size = per_axis(crop_size, 2, "crop_size")
+    crop = functools.partial(
+        ops.crop_and_resize, size=size, method=_method(method), extrapolation=extrapolation_value or 0.0
+    )
+    return in_layout(as_type(data, out_dtype), layout, lambda x: crop(x, boxes, box_indices))

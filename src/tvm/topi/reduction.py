@@ -1,0 +1,115 @@
+"""Reductions, running totals, sorting and contractions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.ir.shapes import product
+from tilewright.ops.rules import normal_axes, one_of
+from tvm._views import sizes
+from tvm.topi import tag
+from tvm.topi._adapt import as_type, operator
+
+
+def _axes(data: Any, axis: Any) -> tuple[int, ...]:
+    """None, and an empty list too, mean every axis."""
+    return normal_axes(None if axis in (None, ()) else axis, data.ndim)
+
+
+def _reduction(op: Callable[..., Any], name: str, dtype: str | None = None) -> Callable[..., Any]:
+    def definition(data: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        return op(as_type(data, dtype), axes=_axes(data, axis), keepdims=bool(keepdims))
+
+    return operator(tag.COMM_REDUCE, f"T_{name}")(definition)
+
+
+sum = _reduction(ops.reduce_sum, "sum")
+prod = _reduction(ops.reduce_prod, "prod")
+max = _reduction(ops.reduce_max, "max")
+min = _reduction(ops.reduce_min, "min")
+all = _reduction(ops.reduce_min, "all", "bool")
+any = _reduction(ops.reduce_max, "any", "bool")
+
+
+def _position(largest: bool, name: str) -> Callable[..., Any]:
+    def definition(data: Any, axis: Any = None, keepdims: bool = False, select_last_index: bool = False) -> Any:
+        """An int32. Over several axes, it is the row-major position among them."""
+        axes = _axes(data, axis)
+        kept = [n for n in range(data.ndim) if n not in axes]
+        rows = (*(data.shape[n] for n in kept), product(data.shape[n] for n in axes))
+        merged = ops.reshape(ops.transpose(data, axes=(*kept, *axes)), shape=rows)
+        found = ops.arg_extreme(merged, axis=-1, largest=largest, last=bool(select_last_index))
+        return ops.cast(ops.expand_dims(found, axes) if keepdims else found, dtype="int32")
+
+    return operator(tag.COMM_REDUCE_IDX, f"T_{name}")(definition)
+
+
+argmax = _position(True, "argmax")
+argmin = _position(False, "argmin")
+
+
+def _running(op: ops.Operator) -> Callable[..., Any]:
+    def definition(data: Any, axis: int | None = None, dtype: str | None = None, exclusive: Any = None) -> Any:
+        data = ops.reshape(data, shape=(product(data.shape),)) if axis is None else data
+        return op(as_type(data, dtype), axis=axis or 0, exclusive=bool(exclusive))
+
+    return operator(op.name, f"T_{op.name}")(definition)
+
+
+cumsum = _running(ops.cumsum)
+cumprod = _running(ops.cumprod)
+
+
+@operator("sort", stages=True)
+def sort(data: Any, axis: int = -1, is_ascend: Any = True) -> Any:
+    return ops.sort(data, axis=axis, descending=not is_ascend)
+
+
+@operator("sort", stages=True)
+def argsort(data: Any, valid_count: Any = None, axis: int = -1, is_ascend: Any = True, dtype: str = "float32") -> Any:
+    """With `valid_count`, only that many elements of each row are sorted, and the rest stay where they are."""
+    if valid_count is not None:
+        last = data.dtype.highest if is_ascend else data.dtype.lowest
+        data = ops.sequence_mask(data, valid_count, axis=axis, batch_axis=0, fill=last)
+    return as_type(ops.argsort(data, axis=axis, descending=not is_ascend), dtype)
+
+
+@operator("sort", stages=True)
+def sort_by_key(keys: Any, values: Any, axis: int = -1, is_ascend: Any = True) -> Any:
+    order = ops.argsort(keys, axis=axis, descending=not is_ascend)
+    return [ops.take_along_axis(x, order, axis=axis) for x in (keys, values)]
+
+
+@operator("topk", stages=True)
+def topk(
+    data: Any, k: int = 1, axis: int = -1, ret_type: str = "both", is_ascend: Any = False, dtype: str = "int64"
+) -> Any:
+    """A `k` below 1 means all."""
+    one_of(ret_type, ("both", "values", "indices"), "ret_type")
+    count = data.shape[axis] if isinstance(k, int) and k < 1 else k
+    values, positions = ops.top_k(data, k=count, axis=axis, largest=not is_ascend)
+    indices = as_type(positions, dtype)
+    return {"both": [values, indices], "values": values, "indices": indices}[ret_type]
+
+
+@operator("searchsorted")
+def searchsorted(sorted_sequence: Any, values: Any, right: bool = False, out_dtype: str = "int64") -> Any:
+    return as_type(ops.searchsorted(sorted_sequence, values, right=bool(right)), out_dtype)
+
+
+@operator("matmul")
+def matmul(a: Any, b: Any, transp_a: bool = False, transp_b: bool = False) -> Any:
+    return ops.matmul(ops.swap_last_axes(a) if transp_a else a, ops.swap_last_axes(b) if transp_b else b)
+
+
+@operator("matmul")
+def tensordot(a: Any, b: Any, axes: Any) -> Any:
+    pairs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    return ops.tensordot(a, b, *map(sizes, pairs))
+
+
+@operator("einsum", stages=True)
+def einsum(subscripts: str, *operand: Any) -> Any:
+    return ops.einsum(subscripts, *operand)

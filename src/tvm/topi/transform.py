@@ -1,0 +1,247 @@
+"""Operators that move, pick and place elements."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import ir, ops
+from tilewright.ir.shapes import ceil_div, format_shape, larger, product, same_shape
+from tilewright.ops.definition import Traced
+from tilewright.ops.rules import Requirements, normal_axis, one_of
+from tilewright.te.tensor import Tensor, scalar
+from tvm._views import sizes
+from tvm.error import InvalidValue, TVMError
+from tvm.topi import tag
+from tvm.topi._adapt import as_type, operator
+
+injective = operator(tag.INJECTIVE)
+
+
+@operator(tag.BROADCAST)
+def broadcast_to(data: Any, shape: Any) -> Any:
+    result = ops.broadcast_to(data, shape=sizes(shape))
+    if not same_shape(result.shape, tuple(map(ir.as_dim, sizes(shape)))):
+        raise TVMError(f"can't broadcast {format_shape(data.shape)} to {format_shape(sizes(shape))}")
+    return result
+
+
+@operator(tag.BROADCAST)
+def expand_dims(a: Any, axis: int, num_newaxis: int = 1) -> Any:
+    first = normal_axis(axis, a.ndim + 1)
+    return ops.expand_dims(a, range(first, first + num_newaxis))
+
+
+@operator(tag.BROADCAST)
+def expand_like(a: Any, shape_like: Any, axis: Sequence[int]) -> Any:
+    """`axis` names the axes of `shape_like` that `a` lacks."""
+    whole = a.ndim + len(axis) != shape_like.ndim and product(a.shape) == 1
+    return ops.broadcast_to(a if whole else ops.expand_dims(a, axis), shape=shape_like.shape)
+
+
+@injective
+def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
+    return ops.transpose(a, axes=axes or tuple(reversed(range(a.ndim))))
+
+
+@injective
+def flip(a: Any, axis: int = 0) -> Any:
+    return ops.flip(a, axis)
+
+
+@injective
+def reverse_sequence(a: Any, seq_lengths: Any, seq_axis: int = 1, batch_axis: int = 0) -> Any:
+    return ops.reverse_sequence(a, seq_lengths, axis=seq_axis, batch_axis=batch_axis)
+
+
+@injective
+def sequence_mask(data: Any, valid_length: Any, mask_value: float = 0, axis: int = 0) -> Any:
+    if axis not in (0, 1):
+        raise InvalidValue(f"the axis of the sequences must be 0 or 1, not {axis}")
+    return ops.sequence_mask(data, valid_length, axis=axis, batch_axis=1 - axis, fill=mask_value)
+
+
+@injective
+def strided_slice(
+    a: Any, begin: Any, end: Any, strides: Any = None, axes: Sequence[int] | None = None, slice_mode: str = "end"
+) -> Any:
+    """In the mode "size", `end` holds lengths, of which -1 means all the rest."""
+    one_of(slice_mode, ("end", "size"), "slice_mode")
+    if not all(isinstance(bounds, tuple) for bounds in (begin, end, strides or ())):
+        raise TVMError("strided_slice needs lists of numbers or expressions for its bounds and strides, not tensors")
+    for n, (start, stop, step) in enumerate(itertools.zip_longest(begin, end, strides or ())):
+        axis = n if axes is None else axes[n]
+        if slice_mode == "size":
+            start = (start or 0) % a.shape[axis] if isinstance(start, int) and start < 0 else start
+            stop, step = None if stop in (None, -1) else stop + (0 if start is None else start), 1
+        a = ops.slice_axis(a, axis, start, stop, 1 if step is None else step)
+    return a
+
+
+@injective
+def strided_set(a: Any, v: Any, begin: Any, end: Any, strides: Any = None) -> Any:
+    vectors = [ops.sizes(values=given) if isinstance(given, tuple) else given for given in (begin, end, strides)]
+    return ops.strided_set(a, v, *vectors)
+
+
+@injective
+def reshape(a: Any, newshape: Any) -> Any:
+    return ops.reshape(a, shape=sizes(newshape))
+
+
+@injective
+def squeeze(a: Any, axis: Any = None) -> Any:
+    return ops.squeeze(a, None if axis is None else sizes(axis))
+
+
+@injective
+def concatenate(a_tuple: Sequence[Any], axis: int = 0) -> Any:
+    return ops.concatenate(*a_tuple, axis=axis)
+
+
+@injective
+def stack(a: Sequence[Any], axis: int = 0) -> Any:
+    return ops.stack(a, axis)
+
+
+@injective
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    size = ary.shape[normal_axis(axis, ary.ndim)]
+    if isinstance(indices_or_sections, tuple):
+        return ops.split(ary, axis, [b - a for a, b in itertools.pairwise((0, *indices_or_sections, size))])
+    if indices_or_sections < 1 or (isinstance(size, int) and size % indices_or_sections):
+        raise TVMError(f"can't split an axis of size {size} into {indices_or_sections} equal parts")
+    return ops.split(ary, axis, [size // indices_or_sections] * indices_or_sections)
+
+
+@injective
+def repeat(a: Any, repeats: int, axis: int) -> Any:
+    return ops.repeat(a, repeats, axis)
+
+
+@operator(tag.BROADCAST)
+def tile(a: Any, reps: Any) -> Any:
+    repeats = (1,) * (a.ndim - len(sizes(reps))) + sizes(reps)
+    return ops.tile(ops.expand_dims(a, range(len(repeats) - a.ndim)), repeats=repeats)
+
+
+@injective
+def layout_transform(array: Any, src_layout: str, dst_layout: str, schedule_rule: str = "None") -> Any:
+    return ops.change_layout(array, src_layout, dst_layout)
+
+
+@injective
+def meshgrid(a_tuple: Sequence[Any], indexing: str = "ij") -> Any:
+    one_of(indexing, ("ij", "xy"), "indexing")
+    axes = list(range(len(a_tuple)))
+    axes[:2] = axes[:2][:: -1 if indexing == "xy" else 1]
+    shape = tuple(product(a_tuple[n].shape) for n in axes)
+    return [ops.broadcast_to(ops.along_axis(x, n, len(axes)), shape=shape) for x, n in zip(a_tuple, axes, strict=True)]
+
+
+@injective
+def take(a: Any, indices: Any, axis: int | None = None, batch_dims: Any = 0, mode: str = "clip") -> Any:
+    """An index out of range is clamped ("clip"), wraps around ("wrap") or is an error ("fast")."""
+    if isinstance(batch_dims, str):  # where the mode stood before there were batches
+        batch_dims, mode = 0, batch_dims
+    one_of(mode, ("clip", "wrap", "fast"), "mode")
+    a = ops.reshape(a, shape=(product(a.shape),)) if axis is None else a
+    axis, indices = normal_axis(axis or 0, a.ndim), as_type(indices, "int64")
+    if mode != "fast":
+        size = a.shape[axis]
+        indices = ops.clip(indices, 0, size - 1) if mode == "clip" else ops.floor_mod(indices, size)
+    batch = batch_dims + indices.ndim * (batch_dims < 0)
+    if not batch:
+        return ops.take(a, indices, axis=axis)
+    if batch > min(axis, indices.ndim):
+        raise TVMError(f"batch_dims is {batch_dims}, but the axis is {axis} and the indices have {indices.ndim} axes")
+    picks, before, after = indices.shape[batch:], a.shape[:axis], a.shape[axis + 1 :]
+    lined = (*indices.shape[:batch], *[1] * (axis - batch), product(picks), *[1] * len(after))
+    spread = ops.broadcast_to(ops.reshape(indices, shape=lined), shape=(*before, product(picks), *after))
+    return ops.reshape(ops.take_along_axis(a, spread, axis=axis), shape=(*before, *picks, *after))
+
+
+@injective
+def gather(data: Any, axis: int, indices: Any) -> Any:
+    return ops.take_along_axis(data, indices, axis=axis)
+
+
+def _positions_last(indices: Any) -> Any:
+    return ops.transpose(as_type(indices, "int64"), axes=(*range(1, indices.ndim), 0))
+
+
+@injective
+def gather_nd(a: Any, indices: Any, batch_dims: int = 0) -> Any:
+    """The first axis of `indices` holds positions."""
+    return ops.gather_nd(a, _positions_last(indices), batch_axes=batch_dims)
+
+
+@injective
+def adv_index(data: Any, indices: Sequence[Any]) -> Any:
+    shape = Requirements().broadcast(*(index.shape for index in indices))
+    return ops.gather_nd(data, ops.stack([ops.broadcast_to(as_type(i, "int64"), shape=shape) for i in indices], -1))
+
+
+@operator("scatter")
+def scatter_nd(data: Any, indices: Any, updates: Any, mode: str = "update") -> Any:
+    return ops.scatter_nd(data, _positions_last(indices), updates, combine="replace" if mode == "update" else mode)
+
+
+@operator("scatter")
+def scatter_elements(data: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "update") -> Any:
+    combine = "replace" if reduction == "update" else reduction
+    return ops.scatter_along_axis(data, indices, updates, axis=axis, combine=combine)
+
+
+scatter = scatter_elements
+scatter_add = functools.partial(scatter_elements, reduction="add")
+
+
+def _tensor(value: Any, dtype: str) -> Any:
+    return as_type(value, dtype) if isinstance(value, Tensor | Traced) else scalar(value, dtype)
+
+
+@operator("scatter")
+def sparse_to_dense(sparse_indices: Any, output_shape: Any, sparse_values: Any, default_value: Any = 0) -> Any:
+    rows = ops.reshape(sparse_indices, shape=(*sparse_indices.shape, 1, 1)[:2])
+    dense = ops.broadcast_to(_tensor(default_value, sparse_values.dtype), shape=sizes(output_shape))
+    return ops.scatter_nd(dense, rows, ops.broadcast_to(sparse_values, shape=rows.shape[:1]))
+
+
+@injective
+def one_hot(indices: Any, on_value: Any, off_value: Any, depth: int, axis: int, dtype: str) -> Any:
+    return ops.one_hot(indices, _tensor(on_value, dtype), _tensor(off_value, dtype), depth=depth, axis=axis)
+
+
+@injective
+def unravel_index(indices: Any, shape: Any) -> Any:
+    return ops.unravel_index(indices, ops.sizes(values=shape) if isinstance(shape, tuple) else shape)
+
+
+@injective
+def matrix_set_diag(data: Any, diagonal: Any, k: Any = 0, align: str = "RIGHT_LEFT") -> Any:
+    one_of(align, ("RIGHT_LEFT", "LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT"), "alignment")
+    right_aligned = tuple(side == "RIGHT" for side in align.split("_"))
+    return ops.set_diagonals(data, diagonal, band=(sizes(k)[0], sizes(k)[-1]), right_aligned=right_aligned)
+
+
+@injective
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: str = "float32") -> Any:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if step == 0:
+        raise InvalidValue("the step of a range can't be zero")
+    symbolic = any(isinstance(value, ir.Expr) for value in (start, stop, step))
+    count = ceil_div(stop - start, step) if symbolic else -int((start - stop) / step // 1)
+    return ops.add(ops.multiply(ops.cast(ops.arange(size=larger(count, 0)), dtype=dtype), step), start)
+
+
+@injective
+def shape(array: Any, dtype: str = "int32") -> Any:
+    return ops.cast(ops.sizes(values=array.shape), dtype=dtype)
+
+
+@injective
+def ndarray_size(array: Any, dtype: str = "int32") -> Any:
+    return scalar(product(array.shape), dtype)
