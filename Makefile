@@ -1,6 +1,8 @@
 # Each target sets up what it needs in $(VENV). Python 3.10 or newer is the only requirement.
 PYTHON ?= python3
 VENV ?= .venv
+# Tests of a GPU back end are skipped unless its extra is among these.
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -10,10 +12,10 @@ export ORT_DISABLE_TELEMETRY := 1
 demo: $(VENV)/.core-installed
 	$(BIN)/tilewright demo
 
-test: $(VENV)/.dev-installed
+test: $(VENV)/.$(EXTRAS)-installed
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-lint: $(VENV)/.dev-installed
+lint: $(VENV)/.$(EXTRAS)-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -26,6 +28,6 @@ $(VENV)/.core-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(VENV)/.$(EXTRAS)-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@ $(VENV)/.core-installed

@@ -163,6 +163,7 @@ def bench(path: Path, input_files: list[str], runs: int | None, settings: Settin
 
 
 def devices(as_json: bool) -> None:
+    from tilewright.cli.gpus import survey_gpus
     from tilewright.runtime.cpu import available_cores
     from tilewright.target import host_cpu
 
@@ -184,4 +185,5 @@ def devices(as_json: bool) -> None:
         "l2_bytes": cpu.l2_bytes,
         "features": sorted(cpu.features),
     }
-    report(lines, {"devices": [device]}, as_json)
+    gpu_lines, gpus, absent = survey_gpus()
+    report(lines + gpu_lines, {"devices": [device, *gpus], "absent": absent}, as_json)
