@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 
 from tilewright.compiler.model import compile_graph
+from tilewright.compiler.placement import parse_placement
 from tilewright.errors import Error
 from tilewright.frontends.onnx import import_onnx
 from tilewright.model import Model
@@ -21,15 +22,18 @@ def compile(
     *,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    placement: Mapping[str, str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
     """Compiles an ONNX model.
 
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
+    `placement` gives other targets for some nodes, by their names or their operators: {"Conv": "cuda"}.
     `progress` is told the name of each stage, how much of it is done, and how much there is.
     """
     parsed, count = parse_target(target), thread_count(threads)
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(f"expected the path of an ONNX file or an onnx.ModelProto, not a {type(model).__name__}")
-    return Model(compile_graph(import_onnx(model, shapes), parsed, count, progress), count)
+    graph = import_onnx(model, shapes)
+    return Model(compile_graph(graph, parse_placement(graph, parsed, placement or {}), count, progress), count)

@@ -1,134 +1,163 @@
-"""Puts a graph's compiled groups together as a Plan: storages, launches and constants."""
+"""Puts a graph's compiled stages together as a Plan: storages, launches and constants."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.arena import Life, share_slots
+from tilewright.compiler.placement import Placement
+from tilewright.compiler.stages import Location, Progress, Stage
 from tilewright.compiler.work import bytes_moved, flops
 from tilewright.graph import Graph, Value
 from tilewright.graph.constants import constant_array
-from tilewright.graph.fusion import Group
-from tilewright.graph.layout import Layout
-from tilewright.graph.nodes import typical
+from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
-from tilewright.kernels.fused import Recipe
 from tilewright.runtime import memory
-from tilewright.runtime.plan import Check, Kernel, Launch, Plan, Pointer, Port, Step, Storage
+from tilewright.runtime.plan import Check, Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.sizes import Size
-from tilewright.target import CpuTarget, Target
-
-
-@dataclass(frozen=True)
-class _Location:
-    """`offset` bytes into the `nbytes` that belong to `owner`: a value, or a temporary of one step."""
-
-    owner: Hashable
-    nbytes: Dim
-    offset: Dim = 0
 
 
 def assemble(
     graph: Graph,
-    layout: Layout,
-    steps: Sequence[tuple[Group, Recipe]],
-    compiled: Mapping[Function, Kernel],
-    target: Target,
-    report: Callable[[str, int, int], None],
+    stages: Sequence[Stage],
+    compiled: Mapping[tuple[str, Function], Kernel],
+    placement: Placement,
+    device_of: Callable[[Value], str],
+    report: Progress,
 ) -> Plan:
-    symbols = {var: var.name for var in size_vars(size for x in graph.inputs for size in x.shape)}
-    device, host = ("cpu", target) if isinstance(target, CpuTarget) else (target.kind, target.host)
-    storages: list[Storage] = []
-    numbers: dict[Hashable, int] = {}
-
-    def size(dim: Dim) -> Size:
-        return to_size(as_dim(dim), symbols)
-
-    def add_storage(owner: Hashable, storage: Storage) -> int:
-        numbers[owner] = len(storages)
-        storages.append(storage)
-        return numbers[owner]
-
-    def port(name: str, value: Value, storage: Storage) -> Port:
-        return Port(name, value.dtype, tuple(map(size, value.shape)), add_storage(value, storage))
-
-    inputs = tuple(port(x.name, x, Storage("input", size(_nbytes(x)), device)) for x in graph.inputs)
+    parts = _Parts(graph, compiled)
+    inputs = tuple(parts.port("input", x.name, x, device_of(x)) for x in graph.inputs)
     named = zip(graph.output_names, graph.outputs, strict=True)
-    outputs = tuple(port(name, y, Storage("output", size(_nbytes(y)), device)) for name, y in named)
-
-    locations = [_locate(group, recipe, layout) for group, recipe in steps]
-    lives: dict[Hashable, Life] = {}
-    constants: dict[Value, int] = {}
-    constant_bytes = 0
-    for step, located in enumerate(locations):
-        for location in located.values():
-            owner = location.owner
-            if owner in numbers:
-                continue
-            if isinstance(owner, Value) and owner.is_constant:
-                constants[owner], nbytes = constant_bytes, typical(location.nbytes)
-                add_storage(owner, Storage("constant", nbytes, device, constant_bytes))
-                constant_bytes += memory.align(nbytes)
-            else:
-                lives.setdefault(owner, Life(owner, location.nbytes, step, step)).last = step
-    slots, slot_sizes = share_slots(lives.values())
-    numbers.update((owner, len(storages) + slot) for owner, slot in slots.items())
-    storages += [Storage("temporary", size(nbytes), device) for nbytes in slot_sizes]
-
-    kernels = {kernel.name: kernel for kernel in compiled.values()}
-    kernel_numbers = {name: number for number, name in enumerate(kernels)}
-
-    def make_step(group: Group, recipe: Recipe, located: Mapping[Buffer, _Location]) -> Step:
-        def argument(param: Buffer | Var) -> Pointer | Size:
-            if isinstance(param, Var):
-                return size(param)
-            return Pointer(numbers[located[param].owner], size(located[param].offset))
-
-        launches = [Launch(kernel_numbers[compiled[f].name], tuple(map(argument, f.params))) for f in recipe.functions]
-        names = tuple(dict.fromkeys(name for node in group.nodes for name in node.origin))
-        return Step(recipe.family, names, tuple(launches), size(flops(group)), size(bytes_moved(group)))
-
+    outputs = tuple(parts.port("output", name, y, device_of(y)) for name, y in named)
+    parts.allocate(stages)
     return Plan(
-        target=str(target),
-        host=compile_host(host),
+        target=str(placement),
+        host=compile_host(placement.host),
         inputs=inputs,
         outputs=outputs,
-        checks=tuple(Check(to_size(each.condition, symbols), each.message) for each in graph.requires),
-        storages=tuple(storages),
-        kernels=tuple(kernels.values()),
-        steps=tuple(make_step(*step, located) for step, located in zip(steps, locations, strict=True)),
-        constants=_write_constants(constants, constant_bytes, report),
+        checks=tuple(Check(to_size(each.condition, parts.symbols), each.message) for each in graph.requires),
+        storages=tuple(parts.storages),
+        kernels=tuple(parts.kernels.values()),
+        steps=tuple(map(parts.step, stages)),
+        constants=parts.write_constants(report),
     )
 
 
-def _nbytes(value: Value) -> Dim:
-    return product([*value.shape, value.dtype.bytes])
+class _Parts:
+    """Memory goes by its owner and its device, since each device that reads a constant holds it."""
+
+    def __init__(self, graph: Graph, compiled: Mapping[tuple[str, Function], Kernel]) -> None:
+        self.symbols = {var: var.name for var in size_vars(size for x in graph.inputs for size in x.shape)}
+        self.storages: list[Storage] = []
+        self.kernels = {(kernel.device, kernel.name): kernel for kernel in compiled.values()}
+        positions = {key: number for number, key in enumerate(self.kernels)}
+        self._kernel_numbers = {key: positions[kernel.device, kernel.name] for key, kernel in compiled.items()}
+        self._numbers: dict[Hashable, int] = {}
+        self._names: dict[Hashable, str] = {}
+        self._constants: dict[Value, int] = {}
+        self._constant_bytes = 0
+
+    def port(self, kind: Literal["input", "output"], name: str, value: Value, device: str) -> Port:
+        self._names[value] = name
+        self._add((value, device), Storage(kind, self._size(product([*value.shape, value.dtype.bytes])), device))
+        return Port(name, value.dtype, tuple(map(self._size, value.shape)), self._numbers[value, device])
+
+    def allocate(self, stages: Sequence[Stage]) -> None:
+        """Gives a storage to each constant and each temporary."""
+        lives: dict[str, dict[Hashable, Life]] = {}
+        for step, stage in enumerate(stages):
+            for location, device in _touched(stage):
+                owner, key = location.owner, (location.owner, device)
+                if key in self._numbers:
+                    continue
+                if isinstance(owner, Value) and owner.is_constant:
+                    if owner not in self._constants:
+                        self._constants[owner] = self._constant_bytes
+                        self._constant_bytes += memory.align(typical(location.nbytes))
+                    self._add(key, Storage("constant", typical(location.nbytes), device, self._constants[owner]))
+                else:
+                    lives.setdefault(device, {}).setdefault(key, Life(key, location.nbytes, step, step)).last = step
+        for device, device_lives in lives.items():
+            slots, sizes = share_slots(device_lives.values())
+            self._numbers.update((key, len(self.storages) + slot) for key, slot in slots.items())
+            self.storages += [Storage("temporary", self._size(nbytes), device) for nbytes in sizes]
+
+    def step(self, stage: Stage) -> Step:
+        group, written = stage.group, {location.owner for location in stage.results}
+        inner = {location.owner for part in stage.preparation for location in part.results}
+        reads, temporaries = [], []
+        for location, device in _touched(stage):
+            owner = location.owner
+            if not isinstance(owner, Value) or owner in inner:
+                temporaries.append((location, device))
+            elif owner not in written and _is_the_users(owner):
+                reads.append((location, device))
+        preparing = [launch for part in stage.preparation for launch in self._launches(part)]
+        return Step(
+            stage.recipe.family if stage.recipe else "transfer",
+            tuple(dict.fromkeys(name for node in group.nodes for name in node.origin)),
+            (*preparing, *self._launches(stage)),
+            self._size(flops(group) if stage.recipe else 0),
+            self._size(bytes_moved(group)),
+            reads=self._tensors(reads),
+            writes=self._tensors((location, stage.device) for location in stage.results),
+            temporaries=self._tensors(temporaries),
+            preparing=len(preparing),
+        )
+
+    def write_constants(self, report: Progress) -> np.ndarray:
+        """One at a time, from the model's file to their final order, so that the weights are never held twice."""
+        block = memory.allocate(self._constant_bytes)
+        for value, offset in self._constants.items():
+            report("packing weights", offset, self._constant_bytes)
+            array = constant_array(value)
+            np.copyto(block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
+        return block
+
+    def _launches(self, stage: Stage) -> list[Launch | Copy]:
+        if stage.recipe is None:
+            (source, origin), (result, destination) = _touched(stage)
+            return [Copy(self._pointer(result, destination), self._pointer(source, origin), self._size(result.nbytes))]
+
+        def argument(param: Buffer | Var) -> Pointer | Size:
+            return self._size(param) if isinstance(param, Var) else self._pointer(stage.locations[param], stage.device)
+
+        functions = stage.recipe.functions
+        return [Launch(self._kernel_numbers[stage.device, f], tuple(map(argument, f.params))) for f in functions]
+
+    def _tensors(self, located: Iterable[tuple[Location, str]]) -> tuple[Port, ...]:
+        ports = {}
+        for location, device in located:
+            name, key = self._names.setdefault(location.owner, f"%{len(self._names)}"), (location.owner, device)
+            ports[key] = Port(name, location.dtype, tuple(map(self._size, location.shape)), self._numbers[key])
+        return tuple(ports.values())
+
+    def _pointer(self, location: Location, device: str) -> Pointer:
+        return Pointer(self._numbers[location.owner, device], self._size(location.offset))
+
+    def _add(self, key: Hashable, storage: Storage) -> None:
+        self._numbers[key] = len(self.storages)
+        self.storages.append(storage)
+
+    def _size(self, dim: Dim) -> Size:
+        return to_size(as_dim(dim), self.symbols)
 
 
-def _locate(group: Group, recipe: Recipe, layout: Layout) -> dict[Buffer, _Location]:
-    """Where each buffer of a recipe is, for this group."""
-    values, located = group.inputs + group.outputs, {}
-    for buffer in dict.fromkeys(p for function in recipe.functions for p in function.params if isinstance(p, Buffer)):
-        source = recipe.sources.get(buffer)
-        if source is None:
-            located[buffer] = _Location((group, buffer), as_dim(buffer.span * buffer.dtype.bytes))
-        else:
-            place = layout.place(source.prepare(values[source.slot]) if source.prepare else values[source.slot])
-            located[buffer] = _Location(place.base, _nbytes(place.base), place.offset * buffer.dtype.bytes)
-    return located
+def _touched(stage: Stage) -> list[tuple[Location, str]]:
+    """All that a stage reads or writes, each with its device."""
+    device = stage.device if stage.recipe else stage.group.anchor.attrs["source"]
+    read = [(location, device) for part in (stage, *stage.preparation) for location in part.locations.values()]
+    return read + [(location, stage.device) for location in stage.results]
 
 
-def _write_constants(offsets: Mapping[Value, int], nbytes: int, report: Callable[[str, int, int], None]) -> np.ndarray:
-    """One at a time, from the model's file to their final order, so that the weights are never held twice."""
-    block = memory.allocate(nbytes)
-    for value, offset in offsets.items():
-        report("packing weights", offset, nbytes)
-        array = constant_array(value)
-        np.copyto(block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
-    return block
+def _is_the_users(value: Value) -> bool:
+    """False for a constant that owes nothing to a named one, such as a table of indices."""
+    if not value.is_constant or value.node is None:
+        return bool(value.name) or not value.is_constant
+    return any(x.name for node in producers([value]) for x in node.operands)

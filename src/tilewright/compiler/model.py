@@ -2,65 +2,58 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from tilewright import kernels
 from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
-from tilewright.graph import Graph
-from tilewright.graph.fusion import Group, fuse, separate_storage
-from tilewright.graph.layout import Layout
+from tilewright.compiler.placement import Placement
+from tilewright.compiler.stages import Progress, Stage, Stager
+from tilewright.graph import Graph, Value
+from tilewright.graph.devices import find_devices, insert_copies
+from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
+from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
-from tilewright.ir.shapes import size_vars
-from tilewright.kernels.fused import Fused, Recipe, group_key
 from tilewright.runtime.plan import Kernel, Plan
-from tilewright.target import CpuTarget, Target
-
-Progress: TypeAlias = Callable[[str, int, int], None]
-"""Told the name of a stage, how much of it is done, and how much there is."""
+from tilewright.target import Target
 
 
-def compile_graph(graph: Graph, target: Target, threads: int, progress: Progress | None = None) -> Plan:
+def compile_graph(
+    graph: Graph,
+    target: Target | Placement,
+    threads: int,
+    progress: Progress | None = None,
+    *,
+    level: int = 2,
+    late_weights: bool = False,
+) -> Plan:
+    """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too."""
     report = progress or (lambda stage, done, total: None)
-    graph = separate_storage(optimise(graph))
-    groups, layout = fuse(graph, _most_values(graph, target)), Layout(graph)
-    recipes = _write_kernels(groups, layout, target, threads, report)
-    functions = list(dict.fromkeys(function for recipe in recipes for function in recipe.functions))
-    compiled = _compile_kernels(functions, target, report)
-    return assemble(graph, layout, list(zip(groups, recipes, strict=True)), compiled, target, report)
+    placement = target if isinstance(target, Placement) else Placement.on(target)
+    graph, homes = insert_copies(graph, placement.device_of, shared=placement.shares_copies)
+    if late_weights:
+        given, graph = graph.inputs, defer_weights(graph)
+        homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
+    graph = separate_storage(optimise(graph) if level > 0 else graph)
+    devices = find_devices(graph, homes) if placement.rules else {}
+
+    def device_of(value: Value) -> str:
+        return devices.get(value, placement.fallback)
+
+    stages = Stager(placement, threads).stages(graph, device_of, apart=level <= 0, report=report)
+    return assemble(graph, stages, _compile_kernels(stages, placement, report), placement, device_of, report)
 
 
-def _most_values(graph: Graph, target: Target) -> float:
-    """How many tensors a kernel may take, beside the symbols, a temporary, and the word that reports a bad index."""
-    if isinstance(target, CpuTarget):
-        return math.inf
-    return target.max_arguments - len(size_vars(size for x in graph.inputs for size in x.shape)) - 2
-
-
-def _compile_kernels(functions: Sequence[Function], target: Target, report: Progress) -> dict[Function, Kernel]:
-    """A GPU's compiler is slow to start, so it gets all at once."""
-    batches = [[function] for function in functions] if isinstance(target, CpuTarget) else [list(functions)]
-    compiled: dict[Function, Kernel] = {}
-    for batch in batches:
-        report("compiling kernels", len(compiled), len(functions))
-        compiled.update(zip(batch, compile_kernels(batch, target), strict=True))
+def _compile_kernels(
+    stages: Sequence[Stage], placement: Placement, report: Progress
+) -> dict[tuple[str, Function], Kernel]:
+    """By device and function. A GPU's compiler is slow to start, so it gets all of its functions at once."""
+    every = [part for stage in stages for part in (*stage.preparation, stage)]
+    wanted = dict.fromkeys((stage.device, f) for stage in every if stage.recipe for f in stage.recipe.functions)
+    compiled: dict[tuple[str, Function], Kernel] = {}
+    for device, target in placement.targets.items():
+        functions = [function for place, function in wanted if place == device]
+        for batch in [[function] for function in functions] if device == "cpu" else filter(None, [functions]):
+            report("compiling kernels", len(compiled), len(wanted))
+            compiled.update(zip([(device, f) for f in batch], compile_kernels(batch, target), strict=True))
     return compiled
-
-
-def _write_kernels(
-    groups: Sequence[Group], layout: Layout, target: Target, threads: int, report: Progress
-) -> list[Recipe]:
-    known: dict[Hashable, Recipe] = {}
-    recipes = []
-    for number, group in enumerate(groups):
-        report("choosing kernels", number, len(groups))
-        key = group_key(group, layout)
-        if key not in known:
-            fused = Fused(group, layout)
-            kernels.build(fused, target, threads)
-            known[key] = fused.recipe()
-        recipes.append(known[key])
-    return recipes

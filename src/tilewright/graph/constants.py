@@ -37,7 +37,7 @@ def evaluate_node(node: Node, arrays: Mapping[Value, np.ndarray], sizes: Mapping
 
 def constant_array(value: Value) -> np.ndarray:
     """The elements of a constant. The array may be a read-only view."""
-    assert value.is_constant
+    assert value.is_constant and not value.is_late
     arrays: dict[Value, np.ndarray] = {}
 
     def keep(result: Value, array: np.ndarray) -> None:
@@ -59,7 +59,7 @@ def constant_array(value: Value) -> np.ndarray:
 
 def uniform_value(value: Value) -> Any:
     """The one number that fills a small constant, or None."""
-    if not value.is_constant or not 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
+    if not value.is_constant or value.is_late or not 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
         return None
     array = constant_array(value)
     first = array[(0,) * array.ndim]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from tilewright import ops
 from tilewright.graph.constants import scalar_value
+from tilewright.graph.devices import device_copy
 from tilewright.graph.nodes import Graph, Node, Value, apply, producers
 from tilewright.graph.passes.matching import New
 from tilewright.ir.expr import Call
@@ -39,7 +40,8 @@ class Group:
 
 def separate_storage(graph: Graph) -> Graph:
     """Adds copies, so that each output and each part of a concatenation is a value that a kernel can write there."""
-    claimed = set(graph.outputs)
+    arrived = {node.output for node in graph.nodes if node.op is device_copy}
+    claimed = {*graph.outputs, *arrived, *(value.node.operands[0] for value in arrived if value.node)}
     joins: dict[tuple[int | Value, ...], Value] = {}
 
     def own(value: Value, taken: set[Value], new: New) -> Value:
@@ -58,7 +60,7 @@ def separate_storage(graph: Graph) -> Graph:
         return ops.concatenate(*(own(part, claimed, new) for part in parts), axis=axis)
 
     graph = graph.rewrite(rule)
-    returned: set[Value] = set()
+    returned = {node.output for node in graph.nodes if node.op is device_copy}
     outputs = [own(value, returned, lambda same: same) for value in graph.outputs]
     return Graph(graph.inputs, list(zip(graph.output_names, outputs, strict=True)), graph.requires)
 
@@ -66,16 +68,17 @@ def separate_storage(graph: Graph) -> Graph:
 def _copy(value: Value) -> Value:
     """A copy that is made when the model runs, even of a constant."""
     result = apply(ops.copy, value)
-    result.is_constant = False
+    result.is_constant = result.is_late = False
     return result
 
 
-def fuse(graph: Graph, most_values: float = math.inf) -> list[Group]:
+def fuse(graph: Graph, most_values: float = math.inf, *, apart: bool = False) -> list[Group]:
     """The groups of a graph that has been through `separate_storage`, in an order in which they can run.
 
     A group with more than `most_values` inputs and outputs is cut in two, for as long as it can be.
+    With `apart`, each node is a group of its own.
     """
-    cuts: set[Node] = set()
+    cuts = set(graph.nodes if apart else ())
     while True:
         groups = _fuse(graph, cuts)
         more = {cut for group in groups if _count_values(group) > most_values for cut in _middle(group)} - cuts
@@ -100,7 +103,8 @@ def _middle(group: Group) -> list[Node]:
 
 
 def _fuse(graph: Graph, cuts: set[Node]) -> list[Group]:
-    placed = {*graph.outputs, *(x for node in graph.nodes if node.op is ops.concatenate for x in node.operands)}
+    in_memory = [node for node in graph.nodes if node.op in (ops.concatenate, device_copy)]
+    placed = {*graph.outputs, *(x for node in in_memory for x in node.operands)}
     placed.update(y for node in cuts for y in node.outputs)
     groups = _attach_epilogues(graph, cuts)
     for group in groups:
@@ -126,7 +130,9 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
     frame: dict[Value, Value] = {}  # values in one frame hold each result of their anchor at the same indices
     for node in graph.nodes:
         number = max((latest[x] for x in node.operands), default=-1)
-        if node.op.kind is Kind.HEAVY:
+        if node.op is device_copy:
+            groups.append(Group(node))
+        elif node.op.kind is Kind.HEAVY:
             number = len(groups)
             groups.append(Group(node))
             if len(node.outputs) == 1:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright import ops
+from tilewright.graph.devices import device_copy
 from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.ir import Analyzer, Dim, as_dim, as_index
 from tilewright.ir.shapes import product
@@ -62,6 +63,9 @@ class Layout:
                 for part in node.operands:
                     self._places[part] = Place(whole.base, offset, whole.strides)
                     offset = as_dim(offset + part.shape[axis] * whole.strides[axis])
+        for node in graph.nodes:
+            if node.op is device_copy:
+                self._places[node.output] = Place(node.output, 0, self.place(node.operands[0]).strides)
 
     def order(self, value: Value) -> Order:
         """The order in which a value is best computed."""

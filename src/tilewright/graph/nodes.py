@@ -42,12 +42,14 @@ class Value(Traced):
     A result is constant too if it depends on constants alone. It is computed only when someone asks for it.
     """
 
-    __slots__ = ("__weakref__", "dtype", "index", "is_constant", "known", "load", "name", "node", "shape")
+    __slots__ = ("__weakref__", "dtype", "index", "is_constant", "is_late", "known", "load", "name", "node", "shape")
 
     def __init__(self, dtype: Any, shape: Iterable[Dim], name: str = "") -> None:
         self.dtype: DType = as_dtype(dtype)
         self.shape: Shape = tuple(map(as_dim, shape))
         self.name, self.is_constant = name, False
+        self.is_late = False
+        """Whether it is a constant that depends on an input, so that its elements can't be known when compiling."""
         self.node: Node | None = None
         self.index = 0
         self.load: Callable[[], np.ndarray] | None = None
@@ -101,10 +103,13 @@ class Node:
         self.operands = tuple(x for x in inputs if x is not None)
         self.origin: tuple[str, ...] = ()
         """The user's names of the nodes that this one stands for."""
+        self.kind = ""
+        """The user's name for the operator that it came from, until the graph is rewritten."""
         self.is_constant = all(x.is_constant for x in self.operands) and not _has_symbols(self.attrs.values())
         self.outputs = tuple(Value(tensor.dtype, tensor.shape) for tensor in self.definition.outputs)
         for index, value in enumerate(self.outputs):
             value.node, value.index, value.is_constant = self, index, self.is_constant and is_static(value.shape)
+            value.is_late = value.is_constant and any(x.is_late for x in self.operands)
 
     @property
     def output(self) -> Value:
@@ -176,10 +181,10 @@ def producers(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
     return list(order)
 
 
-def name_nodes(values: Iterable[Value], origin: Sequence[str]) -> None:
+def name_nodes(values: Iterable[Value], origin: Sequence[str], kind: str = "") -> None:
     """Gives the user's names to the nodes behind `values` that have none yet."""
     for node in producers(values, lambda value: value.node is not None and bool(value.node.origin)):
-        node.origin = tuple(origin)
+        node.origin, node.kind = tuple(origin), kind
 
 
 class Graph:

@@ -127,6 +127,13 @@ class Step:
     """Of the operators as the model defines them, whatever the algorithm."""
     nbytes: Size = 0
     """Of everything that the step reads and writes, counted once."""
+    reads: tuple[Port, ...] = ()
+    """Each tensor that a model's step takes, shaped as it lies in memory. The compiler's own tables are left out."""
+    writes: tuple[Port, ...] = ()
+    """It may write only its part of a concatenation."""
+    temporaries: tuple[Port, ...] = ()
+    preparing: int = 0
+    """So many of the first launches depend on weights alone, and write only `temporaries`."""
 
 
 @dataclass(frozen=True)

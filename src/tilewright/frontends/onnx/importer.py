@@ -116,5 +116,5 @@ def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value])
     extra = [name for name in proto.output[len(results) :] if name]
     if extra:
         raise Error(f"its output {extra[0]!r} is not supported")
-    name_nodes(results, [_name(proto)])
+    name_nodes(results, [_name(proto)], proto.op_type)
     return {name: value for name, value in zip(proto.output, results, strict=False) if name}

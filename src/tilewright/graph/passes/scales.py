@@ -47,6 +47,6 @@ def _scaled_weights(linear: Node, factor: Value) -> Value | None:
     weights, rank = linear.operands[1], linear.output.ndim
     channel_axis = 1 if linear.op is ops.conv else rank - 1
     varies = [axis for axis, size in enumerate(factor.shape, start=rank - factor.ndim) if not is_one(size)]
-    if set(varies) - {channel_axis} or not np.isfinite(constant_array(factor)).all():
+    if set(varies) - {channel_axis} or factor.is_late or not np.isfinite(constant_array(factor)).all():
         return None
     return ops.multiply(weights, ops.along_axis(factor, 0 if linear.op is ops.conv else -1, weights.ndim))
