@@ -15,7 +15,7 @@ from tilewright.graph.passes import optimise
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
 from tilewright.runtime.plan import Kernel, Plan
-from tilewright.target import Target
+from tilewright.target import CpuTarget, Target
 
 
 def compile_graph(
@@ -34,7 +34,9 @@ def compile_graph(
     if late_weights:
         given, graph = graph.inputs, defer_weights(graph)
         homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
-    graph = separate_storage(optimise(graph) if level > 0 else graph)
+    cpu = placement.targets.get("cpu") if placement.fallback == "cpu" else None
+    byte_products = cpu.byte_products if isinstance(cpu, CpuTarget) else None
+    graph = separate_storage(optimise(graph, byte_products) if level > 0 else graph)
     devices = find_devices(graph, homes) if placement.rules else {}
 
     def device_of(value: Value) -> str:

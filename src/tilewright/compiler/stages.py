@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tilewright import kernels, ops
 from tilewright.compiler.placement import Placement
 from tilewright.graph import Graph, Value
+from tilewright.graph.chaining import chain
 from tilewright.graph.devices import device_copy
 from tilewright.graph.fusion import Group, fuse, separate_storage
 from tilewright.graph.layout import Layout, order_of
@@ -62,6 +63,12 @@ class Stager:
         self, graph: Graph, device_of: Callable[[Value], str], apart: bool = False, report: Progress | None = None
     ) -> list[Stage]:
         groups, layout, stages = fuse(graph, self._most_values(graph), apart=apart), Layout(graph), []
+
+        def pays(lead: Group, follower: Group) -> bool:
+            target = self._placement.targets[device_of(follower.anchor.output)]
+            return kernels.chains(lead, follower, target, self._threads)
+
+        groups = groups if apart else chain(graph, groups, pays)
         for number, group in enumerate(groups):
             if report:
                 report("choosing kernels", number, len(groups))

@@ -36,6 +36,8 @@ class Group:
     """All that it computes, in order. A node that is computed where it is read may be in several groups."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    lead: Group | None = None
+    """A group inside this one, whose result is the anchor's first operand and is never stored whole."""
 
 
 def separate_storage(graph: Graph) -> Graph:
@@ -151,10 +153,10 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
 
 
 def _drop_trailing_views(group: Group, graph: Graph, placed: set[Value]) -> None:
-    """A reshape or a transpose at the end of an epilogue is left to its readers."""
+    """A reshape or a transpose at the end of an epilogue is left to its readers, and so is widening integers."""
     for node in reversed(list(group.epilogue)):
         needed = node.output in placed or any(user in group.epilogue for user in graph.users[node.output])
-        if node.op.kind is Kind.MOVEMENT and not needed:
+        if (node.op.kind is Kind.MOVEMENT or node.op is ops.dequantize) and not needed:
             group.epilogue.remove(node)
 
 
@@ -172,7 +174,7 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
         depth[node] = _weight(node) + max((depth[user] for user in users), default=0)
         if len(homes[node]) > 1 or any(user in repeated or _stretches(user, node.output) for user in users):
             repeated.add(node)
-        computes = node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1
+        computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and node.op is not ops.dequantize
         if not placed.isdisjoint(node.outputs) or depth[node] > _LONGEST_CHAIN or (computes and node in repeated):
             stored.append(Group(node))
             homes[node], depth[node] = {stored[-1]}, 0

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from tilewright.graph.fusion import Group
 from tilewright.kernels import cpu, gpu
 from tilewright.kernels.fused import Fused
 from tilewright.target import CpuTarget, Target
+
+
+def chains(lead: Group, follower: Group, target: Target, threads: int) -> bool:
+    """Whether two groups, the second of which reads the first's result, are faster as one."""
+    return isinstance(target, CpuTarget) and cpu.chain.pays(lead, follower, cpu.Machine(target, threads))
 
 
 def build(fused: Fused, target: Target, threads: int) -> None:

@@ -5,6 +5,7 @@ All that was fused is behind `operand[indices]` and `store`, so a family is writ
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ def group_key(group: Group, layout: Layout) -> Hashable:
     numbers = {value: n for n, value in enumerate([*group.inputs, *(y for node in group.nodes for y in node.outputs)])}
     return (
         tuple((node.definition, *(numbers[x] for x in node.operands)) for node in group.nodes),
-        tuple(numbers[node.output] for node in (group.anchor, *group.epilogue)),
+        tuple(numbers[node.output] for part in (group, group.lead) if part for node in (part.anchor, *part.epilogue)),
         tuple((numbers[x], x.is_constant, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs),
         tuple((numbers[y], layout.place(y).strides) for y in group.outputs),
         tuple(map(layout.order, group.anchor.outputs)),
@@ -110,12 +111,8 @@ class Fused:
     """`shape`, `dtype` and `order` are those of the anchor's (first) result."""
 
     def __init__(self, group: Group, layout: Layout) -> None:
-        anchor = group.anchor
-        self.op, self.attrs = anchor.op, anchor.attrs
-        self.shape, self.dtype, self.order = anchor.output.shape, anchor.output.dtype, layout.order(anchor.output)
-        self._orders = list(map(layout.order, anchor.outputs))
-        self.operands: list[Any] = [x and self._operand(x) for x in anchor.inputs]
-        self._group = group
+        self._layout = layout
+        self._focus(group)
         self._slots = {value: slot for slot, value in enumerate(group.inputs + group.outputs)}
         self._buffers = {
             value: Buffer(
@@ -131,6 +128,22 @@ class Fused:
         self._temporaries: list[Buffer] = []
         self._functions: list[Function] = []
         self._elements: dict[tuple[Any, ...], Expr] = {}
+
+    def _focus(self, group: Group) -> None:
+        anchor = self.anchor = group.anchor
+        self.op, self.attrs, self.has_lead = anchor.op, anchor.attrs, group.lead is not None
+        self.shape, self.dtype, self.order = anchor.output.shape, anchor.output.dtype, self._layout.order(anchor.output)
+        self._orders = list(map(self._layout.order, anchor.outputs))
+        self.operands: list[Any] = [x and self._operand(x) for x in anchor.inputs]
+        self._group = group
+
+    def lead(self, place: Operand) -> Fused:
+        """The group that leads this one, storing its result at the elements of `place`."""
+        assert self._group.lead is not None
+        inner = copy.copy(self)
+        inner._focus(self._group.lead)
+        inner._buffers = {**self._buffers, self._group.lead.outputs[0]: place}  # type: ignore[dict-item]
+        return inner
 
     def pieces(self) -> list[Piece]:
         """The anchor by its definition: tensors to compute one after another, each by a launch."""

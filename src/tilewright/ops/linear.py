@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import ir, te
@@ -35,9 +36,9 @@ def matmul(a: Tensor, b: Tensor, *, out_dtype: str | None = None) -> Tensor:
     return compute((*batch, a.shape[-2], b.shape[-1]), element, "matmul", requires)
 
 
-def dot(a: Any, b: Any) -> Any:
+def dot(a: Any, b: Any, product: Callable[[Any, Any], Any] = matmul) -> Any:
     """NumPy's matmul, in which either operand may be a vector."""
-    result = matmul(expand_dims(a, [0]) if a.ndim == 1 else a, expand_dims(b, [1]) if b.ndim == 1 else b)
+    result = product(expand_dims(a, [0]) if a.ndim == 1 else a, expand_dims(b, [1]) if b.ndim == 1 else b)
     added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
     return squeeze(result, added) if added else result
 

@@ -73,6 +73,13 @@ class CpuTarget:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
+    @property
+    def byte_products(self) -> tuple[str, str] | None:
+        """The types whose products one instruction sums by fours, without saturating."""
+        if self.features & {"avx512vnni", "avxvnni"}:
+            return "uint8", "int8"
+        return ("int8", "int8") if "dotprod" in self.features else None
+
     def __str__(self) -> str:
         attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
         return f"llvm -mtriple={self.triple} -mcpu={self.name}" + (f" -mattr={attributes}" if attributes else "")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from tilewright.codegen.llvm.dot_products import emit_dot_product
 from tilewright.codegen.llvm.memory import Memory
 from tilewright.codegen.llvm.writer import Value, Writer, literal, overload, register_type
 from tilewright.dtype import BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import intrinsics, semantics
+from tilewright.ir.dot_products import AS_WORD, DotProduct
 from tilewright.ir.expr import (
     Address,
     Binary,
@@ -206,7 +208,10 @@ class Expressions:
             return f"@{intrinsic.name}"
         if intrinsic.has_effects:
             return self._effect(node)
-        if intrinsic is intrinsics.REINTERPRET:
+        if isinstance(intrinsic, DotProduct):
+            native = emit_dot_product(out, self.target, intrinsic, node.dtype.lanes, list(map(self.value, operands)))
+            return native or self.value(intrinsic.expand(*operands))
+        if intrinsic is intrinsics.REINTERPRET or intrinsic is AS_WORD:
             return out.pure(f"bitcast {self._operand(operands[0])} to {result}")
         if intrinsic is intrinsics.EXTRACT:
             return out.pure(f"extractelement {self._operand(operands[0])}, {self._operand(operands[1])}")

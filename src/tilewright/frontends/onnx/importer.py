@@ -11,7 +11,7 @@ import onnx
 from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
-from tilewright.frontends.onnx import layers, maths, shaping  # noqa: F401  (they fill the table of converters)
+from tilewright.frontends.onnx import layers, maths, quantised, shaping  # noqa: F401  (they fill the table of converters)
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode
 from tilewright.frontends.onnx.reader import ModelFile, element_type, read_model
 from tilewright.graph import Graph, Value
@@ -59,6 +59,10 @@ def _name(node: onnx.NodeProto) -> str:
     return node.name or next(iter(node.output), node.op_type)
 
 
+def _operator(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
 def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, producers first, in whatever order the file has them."""
     nodes = list(graph.node)
@@ -82,9 +86,8 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def _require_supported(nodes: Sequence[onnx.NodeProto]) -> None:
     unsupported: defaultdict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        standard = node.domain in _STANDARD_DOMAINS
-        if not standard or node.op_type not in CONVERTERS:
-            unsupported[node.op_type if standard else f"{node.domain}.{node.op_type}"].append(repr(_name(node)))
+        if _operator(node) not in CONVERTERS:
+            unsupported[_operator(node)].append(repr(_name(node)))
     lines = [
         f"  {op_type}: {', '.join(names[:_NAMES_SHOWN])}"
         + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
@@ -107,7 +110,7 @@ def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value])
         if name and name not in values:
             raise Error(f"nothing computes its input {name!r}")
     try:
-        result = CONVERTERS[proto.op_type](node, *(values.get(name) if name else None for name in proto.input))
+        result = CONVERTERS[_operator(proto)](node, *(values.get(name) if name else None for name in proto.input))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"its inputs or attributes are not what the operator takes ({error})") from error
     if node.unread:

@@ -54,14 +54,17 @@ def _window(node: OnnxNode, x: Value, sizes: Sequence[Any]) -> tuple[ops.Slide, 
     return tuple(replace(slide, before=0, after=0) if mode == "VALID" else slide for slide in slides)
 
 
+def convolution_window(node: OnnxNode, x: Value, w: Value) -> tuple[ops.Slide, ...]:
+    return _window(node, x, node.attr("kernel_shape", w.shape[2:]))
+
+
 def _with_bias(y: Value, bias: Value | None) -> Value:
     return y if bias is None else ops.add(y, ops.along_axis(bias, 1, y.ndim))
 
 
 @converts("Conv")
 def _conv(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
-    window = _window(node, x, node.attr("kernel_shape", w.shape[2:]))
-    return _with_bias(ops.conv(x, w, window=window, groups=node.attr("group", 1)), bias)
+    return _with_bias(ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1)), bias)
 
 
 @converts("ConvTranspose")

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright.graph.nodes import Graph
 from tilewright.graph.passes.canonical import canonicalise
 from tilewright.graph.passes.composites import recover_composites
+from tilewright.graph.passes.integers import recover_integer_products, remove_zero_points
 from tilewright.graph.passes.scales import fold_scales
 
 
-def optimise(graph: Graph) -> Graph:
-    """The passes, in their order."""
+def optimise(graph: Graph, byte_products: tuple[str, str] | None = None) -> Graph:
+    """The passes, in their order. `byte_products` are the types of bytes that the target can multiply."""
+    graph = _settled(canonicalise, graph)
+    graph = remove_zero_points(recover_integer_products(graph), byte_products)
     for rewrite in (canonicalise, recover_composites, fold_scales):
-        while (changed := rewrite(graph)) is not graph:
-            graph = changed
+        graph = _settled(rewrite, graph)
+    return graph
+
+
+def _settled(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    while (changed := rewrite(graph)) is not graph:
+        graph = changed
     return graph

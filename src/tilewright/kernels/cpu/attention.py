@@ -17,6 +17,7 @@ from tilewright.ir.passes.approximate import exp_of_nonpositive
 from tilewright.ir.shapes import ceil_div, is_one
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu import tile as micro
+from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused, Operand
@@ -69,7 +70,7 @@ def build(fused: Fused, machine: Machine) -> None:
             sums = micro.multiply(
                 b,
                 score_tile,
-                FLOAT32,
+                Arithmetic.plain(FLOAT32),
                 [depth],
                 lambda row, k: read(keys, k[0], key(row)),
                 lambda k, vector, lane: transposed[k[0], vector * lanes + lane],
@@ -107,7 +108,12 @@ def build(fused: Fused, machine: Machine) -> None:
                 return read(values, k[0], columns.start(panel * value_tile.vectors + vector) + lane)
 
             sums = micro.multiply(
-                b, value_tile, FLOAT32, [key_count], lambda row, k: weights[k[0], tile * value_tile.rows + row], value
+                b,
+                value_tile,
+                Arithmetic.plain(FLOAT32),
+                [key_count],
+                lambda row, k: weights[k[0], tile * value_tile.rows + row],
+                value,
             )
             micro.finish(b, value_tile, sums, finish)
     fused.launch(b, "attention", tiled=True)

@@ -22,6 +22,16 @@ _TILES_CONSIDERED = 4
 
 
 @dataclass(frozen=True)
+class LeftCosts:
+    row_bytes: float
+    """How much of the left operand each further row of a block reads."""
+    halo_bytes: float = 0
+    """What a block reads on top of that."""
+    staging_cycles: float = 0
+    """For each byte, if a task copies its block first."""
+
+
+@dataclass(frozen=True)
 class Problem:
     """`batch` products of `rows` by `depth` by `vectors` vectors, at typical sizes."""
 
@@ -31,15 +41,12 @@ class Problem:
     vectors: int
     lanes: int
     element_bytes: int
-    row_bytes: float
-    """How much of the left operand each further row of a block reads."""
-    halo_bytes: float = 0
-    """What a block reads on top of that."""
-    staging_cycles: float = 0
-    """For each byte of the left operand, if a task copies its block first."""
+    left: LeftCosts
     packs_right: bool = False
     most_rows: int = 14
     rows_vary: bool = False
+    needs_temporary: bool = False
+    """Whether a product passes through a register of its own on its way to the sum."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,9 @@ class Blocking:
 
 def candidates(problem: Problem, machine: Machine) -> list[Blocking]:
     """Best first."""
-    options = tiles(machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows)
+    options = tiles(
+        machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows, problem.needs_temporary
+    )
     best = sorted(options, key=lambda tile: _arithmetic(problem, tile, machine))[:_TILES_CONSIDERED]
     return sorted((found for tile in best for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
 
@@ -102,10 +111,10 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
     room = machine.target.l2_bytes * 0.6
 
     def task(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
-        left = block_tiles * tile.rows * problem.row_bytes + problem.halo_bytes
+        left = block_tiles * tile.rows * problem.left.row_bytes + problem.left.halo_bytes
         right = block_panels * panel_bytes
         traffic = left * (block_panels if rows_inside and left + min(2 * panel_bytes, room / 2) > room else 1) + right
-        copies = left * problem.staging_cycles + right * problem.packs_right / 8
+        copies = left * problem.left.staging_cycles + right * problem.packs_right / 8
         return task_cycles(block_tiles * block_panels * each + copies, traffic)
 
     for column_splits in splits(panels, machine.threads):
@@ -123,5 +132,5 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
                 machine.threads,
             )
             cycles = with_weights(cycles, panels * panel_bytes, problem.batch * row_splits, machine.threads)
-            columns_first = panels * panel_bytes > problem.batch * problem.rows * problem.row_bytes
+            columns_first = panels * panel_bytes > problem.batch * problem.rows * problem.left.row_bytes
             yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, cycles)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilewright import ops
-from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, cast, minimum
-from tilewright.ir.shapes import Shape, ceil_div, product, ravel, unravel
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, minimum
+from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, unravel
+from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
-from tilewright.kernels.cpu.blocking import Blocking, Problem, candidates
+from tilewright.kernels.cpu.arithmetic import Arithmetic
+from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
 from tilewright.kernels.cpu.machine import Machine, Spans, share
-from tilewright.kernels.fused import Fused, Operand
-from tilewright.te import Tensor, compute
+from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.fused import Fused
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
@@ -33,152 +35,177 @@ class Rows:
     most: int
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """result[batch, row, column] = the sum over k of left[batch, row, k] * right[batch, k, column]."""
+class Contraction(abc.ABC):
+    """result[batch, row, column] = the sum over k of left[batch, row, k] * right[batch, k, column].
 
-    name: str
-    dtype: DType
+    The depth, over which k runs, may be a nest of loops.
+    """
+
     batch: Shape
     rows: Dim
     depth: Shape
     columns: Dim
-    left: Callable[[Builder, Rows], Left]
-    """Gives a task its left operand, which it may first copy to somewhere nearer."""
-    right: Operand
-    arrange: Callable[[Any], Any]
-    """Rearranges the right operand, with operators, to the shape (*its own batch, *depth, columns)."""
-    read_right: Callable[[Sequence[Expr], Sequence[Expr], Expr], Expr]
-    """The same, by batch, k and column, for a right operand that is not constant."""
-    right_batch: Callable[[Sequence[Expr]], Sequence[Any]]
-    store: Callable[[Builder, Sequence[Expr], Expr, Expr, Expr], None]
-    """Takes the batch, the row, the column and the sum."""
-    costs: dict[str, Any]
-    """The fields of `Problem` that only the operator knows."""
+    left_costs: LeftCosts
     linear_rows: bool
     """Whether rows lie at even steps, so that one pointer serves a whole tile."""
 
+    def __init__(self, fused: Fused, machine: Machine) -> None:
+        self.fused, self.machine, self.arithmetic = fused, machine, Arithmetic.of(fused, machine.target)
+        self.x, self.w = fused.operands
 
-@ops.operator(ops.Kind.MOVEMENT)
-def pack_columns(x: Tensor, *, depth_axes: int, vectors: int, lanes: int) -> Tensor:
-    """From (*batch, *depth, columns) to (*batch, panels, *depth, vectors, lanes), the order that tiles read."""
-    spans, split = Spans(x.shape[-1], lanes), x.ndim - 1 - depth_axes
-    shape = (*x.shape[:split], ceil_div(spans.count, vectors), *x.shape[split:-1], vectors, lanes)
-    return compute(
-        shape, lambda *i: x[(*i[:split], *i[split + 1 : -2], spans.start(i[split] * vectors + i[-2]) + i[-1])]
-    )
+    @abc.abstractmethod
+    def left(self, b: Builder, rows: Rows) -> Left:
+        """Gives a task its left operand, which it may first copy to somewhere nearer."""
+
+    @abc.abstractmethod
+    def right(self, batch: Sequence[Expr], k: Sequence[Expr], column: Expr) -> Expr:
+        """An element of a right operand that is not constant."""
+
+    @abc.abstractmethod
+    def arrange(self, weights: Value) -> Value:
+        """A constant right operand in the shape (*its own batch, *depth, columns)."""
+
+    @abc.abstractmethod
+    def right_batch(self, batch: Sequence[Expr]) -> Sequence[Any]:
+        """The indices into the batch of the arranged weights."""
+
+    @abc.abstractmethod
+    def store(self, b: Builder, batch: Sequence[Expr], row: Expr, column: Expr, total: Expr) -> None: ...
+
+    @property
+    def steps(self) -> Shape:
+        """The depth in steps of the micro-kernel. The last may reach past the end, where the weights are zero."""
+        return (*self.depth[:-1], ceil_div(self.depth[-1], self.arithmetic.terms))
+
+    def is_read_in_place(self, run: Dim) -> bool:
+        """Whether the micro-kernel can take the left operand's own memory, in contiguous runs of this length."""
+        whole_steps = self.arithmetic.terms == 1 or (isinstance(run, int) and run % self.arithmetic.terms == 0)
+        return self.x.dtype is self.arithmetic.left and whole_steps
+
+    def copy_rows(self, b: Builder, rows: Rows, element: Callable[[Expr, Expr], Expr]) -> Left:
+        """Computes a task's block of the left operand into its own memory."""
+        dtype, (depth,) = self.arithmetic.left, self.depth
+        spans, padded = Spans.of(depth, self.machine.copy_lanes(self.x.dtype)), round_up(depth, self.arithmetic.terms)
+        block = b.allocate("block", dtype, [rows.most, padded], strides=[micro.uncrowded(padded, dtype), 1])
+        with b.loop(rows.count, "row") as row, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
+            b.store(block[row, k], cast(element(rows.first + row, k), dtype))
+        return lambda row, k: block[row - rows.first, k[0]]
+
+    def candidates(self, machine: Machine | None = None) -> list[Blocking]:
+        """Best first."""
+        spans = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums))
+        problem = Problem(
+            batch=max(1, typical(product(self.batch))),
+            rows=max(1, typical(self.rows)),
+            depth=max(1, typical(product(self.steps))),
+            vectors=max(1, typical(spans.count)),
+            lanes=spans.width,
+            element_bytes=self.arithmetic.sums.bytes,
+            left=self.left_costs,
+            packs_right=not self.w.is_constant,
+            most_rows=14 if self.linear_rows and isinstance(self.rows, int) else 8,
+            rows_vary=not isinstance(self.rows, int),
+            needs_temporary=self.arithmetic.left == "int16",
+        )
+        return costs.candidates(problem, machine or self.machine)
 
 
-def choose(problem: Contraction, machine: Machine) -> Blocking:
-    spans = Spans.of(problem.columns, machine.lanes(problem.dtype))
-    sizes = (
-        max(1, typical(size)) for size in (product(problem.batch), problem.rows, product(problem.depth), spans.count)
-    )
-    described = Problem(
-        *sizes,  # type: ignore[arg-type]
-        lanes=spans.width,
-        element_bytes=problem.dtype.bytes,
-        packs_right=not problem.right.is_constant,
-        most_rows=14 if problem.linear_rows and isinstance(problem.rows, int) else 8,
-        rows_vary=not isinstance(problem.rows, int),
-        **problem.costs,
-    )
-    return candidates(described, machine)[0]
-
-
-def build(fused: Fused, machine: Machine, problem: Contraction, blocking: Blocking) -> None:
-    b, tile = Builder(), blocking.tile
-    spans = Spans(problem.columns, tile.lanes)
-    panels, row_tiles = ceil_div(spans.count, tile.vectors), ceil_div(problem.rows, tile.rows)
-    row_splits = ceil_div(row_tiles, blocking.block_tiles)
-    packed = _pack_weights(fused, problem, tile) if problem.right.is_constant else None
-
-    grid = [*problem.batch, row_splits]
+def build(problem: Contraction, blocking: Blocking) -> None:
+    b, loops = Builder(), Loops(problem, blocking)
+    grid = [*problem.batch, loops.row_splits]
     grid.insert(0 if blocking.columns_first else len(grid), blocking.column_splits)
     with b.parallel(product(grid)) as task:
         at = unravel(task, grid)
         column_split = at.pop(0 if blocking.columns_first else -1)
-        *batch, row_split = at
-        first_panel, panel_count = share(panels, blocking.column_splits, column_split)
-        first_tile, tile_count = share(row_tiles, row_splits, row_split)
-        end_row = minimum((first_tile + tile_count) * tile.rows, problem.rows)
-        # The last tile is moved back to fit if it can be; else its spare rows repeat the last.
-        shifts = problem.linear_rows and isinstance(problem.rows, int)
-        first_row = Spans(problem.rows, tile.rows).start(first_tile) if shifts else first_tile * tile.rows
+        loops.emit(b, at[:-1], at[-1], column_split)
+    problem.fused.launch(b, problem.fused.op.name, tiled=True)
+
+
+class Loops:
+    """A contraction under one blocking."""
+
+    def __init__(self, problem: Contraction, blocking: Blocking) -> None:
+        self.problem, self.blocking, self.tile = problem, blocking, blocking.tile
+        self.spans = Spans(problem.columns, self.tile.lanes)
+        self.panels, self.row_tiles = (
+            ceil_div(self.spans.count, self.tile.vectors),
+            ceil_div(problem.rows, self.tile.rows),
+        )
+        self.row_splits = ceil_div(self.row_tiles, blocking.block_tiles)
+        self.panel_words = product([*problem.steps, self.tile.columns])
+        self.weights = self._pack_weights() if problem.w.is_constant else None
+
+    def emit(self, b: Builder, batch: Sequence[Expr], row_split: Any, column_split: Any) -> None:
+        """One task's block of the result."""
+        problem, blocking, tile = self.problem, self.blocking, self.tile
+        first_tile, tile_count = share(self.row_tiles, self.row_splits, row_split)
+        first_row, end_row = self._row(first_tile, 0), minimum((first_tile + tile_count) * tile.rows, problem.rows)
         left = problem.left(b, Rows(batch, first_row, end_row - first_row, blocking.block_tiles * tile.rows))
 
         def compute_tile(number: Expr, panel: Expr, right: Buffer, start: Expr) -> None:
-            def row_at(row: Expr) -> Expr:
-                if shifts:
-                    return Spans(problem.rows, tile.rows).start(first_tile + number) + row
-                return minimum((first_tile + number) * tile.rows + row, problem.rows - 1)
+            def left_at(row: Expr, k: Sequence[Expr]) -> Expr:
+                return left(self._row(first_tile + number, row), [*k[:-1], k[-1] * problem.arithmetic.terms])
+
+            def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
+                return right[start + ravel(k, problem.steps) * tile.columns + vector * tile.lanes + lane]
 
             def finish(b: Builder, row: Expr, vector: Expr, total: Callable[[Any], Expr]) -> None:
-                with spans.vector(b, panel * tile.vectors + vector) as (column, lane):
-                    problem.store(b, batch, row_at(row), column, total(lane))
+                with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
+                    problem.store(b, batch, self._row(first_tile + number, row), column, total(lane))
 
-            def weight(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
-                return right[start + ravel(k, problem.depth) * tile.columns + vector * tile.lanes + lane]
-
-            streams = packed is not None and blocking.rows_inside
-            depth = product(problem.depth)
-            ahead = micro.stream(right, start, depth, tile, number, blocking.block_tiles) if streams else None
-            sums = micro.multiply(b, tile, problem.dtype, problem.depth, lambda r, k: left(row_at(r), k), weight, ahead)
-            micro.finish(b, tile, sums, finish)
-
-        @contextlib.contextmanager
-        def each_panel() -> Iterator[tuple[Expr, Buffer, Expr]]:
-            with b.loop(panel_count, "panel") as offset:
-                panel = first_panel + offset
-                if packed is None:
-                    yield panel, _pack_panel(b, problem, tile, batch, panel), as_index(0)
-                else:
-                    own = [*problem.right_batch(batch), panel]
-                    yield panel, packed[1], ravel(own, packed[0]) * product(problem.depth) * tile.columns
+            ahead = None
+            if self.weights is not None and blocking.rows_inside:
+                ahead = micro.stream(right, start, product(problem.steps), tile, number, blocking.block_tiles)
+            micro.finish(
+                b, tile, micro.multiply(b, tile, problem.arithmetic, problem.steps, left_at, right_at, ahead), finish
+            )
 
         if blocking.rows_inside:
-            with each_panel() as columns, b.loop(tile_count, "tile") as number:
+            with self._each_panel(b, batch, column_split) as columns, b.loop(tile_count, "tile") as number:
                 compute_tile(number, *columns)
         else:
-            with b.loop(tile_count, "tile") as number, each_panel() as columns:
+            with b.loop(tile_count, "tile") as number, self._each_panel(b, batch, column_split) as columns:
                 compute_tile(number, *columns)
-    fused.launch(b, problem.name, tiled=True)
 
+    def _row(self, number: Expr, row: Any) -> Expr:
+        """The last tile is moved back to fit if it can be; else its spare rows repeat the last."""
+        if self.problem.linear_rows and isinstance(self.problem.rows, int):
+            return Spans(self.problem.rows, self.tile.rows).start(number) + row
+        return minimum(number * self.tile.rows + row, self.problem.rows - 1)
 
-def _pack_weights(fused: Fused, problem: Contraction, tile: micro.Tile) -> tuple[Shape, Buffer]:
-    """How many panels there are along each axis, and their elements."""
+    @contextlib.contextmanager
+    def _each_panel(self, b: Builder, batch: Sequence[Expr], column_split: Any) -> Iterator[tuple[Expr, Buffer, Expr]]:
+        """Gives the panel's number, and where its packed elements start."""
+        first, count = share(self.panels, self.blocking.column_splits, column_split)
+        with b.loop(count, "panel") as offset:
+            if self.weights is None:
+                yield first + offset, self._pack_panel(b, batch, first + offset), as_index(0)
+            else:
+                counts, weights = self.weights
+                number = ravel([*self.problem.right_batch(batch), first + offset], counts)
+                yield first + offset, weights, number * self.panel_words
 
-    def pack(weights: Value) -> Value:
-        arranged = problem.arrange(
-            weights if weights.dtype is problem.dtype else ops.cast(weights, dtype=problem.dtype)
-        )
-        return pack_columns(arranged, depth_axes=len(problem.depth), vectors=tile.vectors, lanes=tile.lanes)
+    def _pack_weights(self) -> tuple[Shape, Buffer]:
+        """How many panels there are along each axis, and their words."""
+        problem, tile, arithmetic = self.problem, self.tile, self.problem.arithmetic
 
-    buffer = fused.prepared(problem.right, pack)
-    counts = buffer.shape[: -2 - len(problem.depth)]
-    buffer.shape, buffer.strides = (product(buffer.shape),), (1,)
-    return counts, buffer
+        def pack(weights: Value) -> Value:
+            arranged = problem.arrange(ops.cast(weights, dtype=arithmetic.right))
+            return pack_columns(arranged, len(problem.depth), tile.vectors, tile.lanes, arithmetic.terms)
 
+        buffer = problem.fused.prepared(problem.w, pack)
+        counts = buffer.shape[: -3 - len(problem.depth)]
+        buffer.dtype, buffer.shape, buffer.strides = arithmetic.sums, (product([*counts, self.panel_words]),), (1,)
+        return counts, buffer
 
-def _pack_panel(b: Builder, problem: Contraction, tile: micro.Tile, batch: Sequence[Expr], panel: Expr) -> Buffer:
-    packed = b.allocate("panel", problem.dtype, [as_dim(product(problem.depth) * tile.columns)])
-    spans = Spans(problem.columns, tile.lanes)
-    with b.loops(problem.depth, "k") as k, b.unroll(tile.vectors) as vector:
-        start = ravel(k, problem.depth) * tile.columns + vector * tile.lanes
-        if not isinstance(problem.columns, int):
-            with b.vectorize(tile.lanes) as lane:
-                b.store(packed[start + lane], 0)  # whatever was here could be a denormal, which is slow
-        with spans.vector(b, panel * tile.vectors + vector) as (column, lane):
-            b.store(packed[start + lane], cast(problem.read_right(batch, k, column), problem.dtype))
-    return packed
-
-
-def copy_rows(
-    b: Builder, machine: Machine, dtype: DType, rows: Rows, depth: Dim, element: Callable[[Expr, Expr], Expr]
-) -> Left:
-    """Computes a task's block of the left operand into its own memory."""
-    spans = Spans.of(depth, machine.lanes(dtype))
-    block = b.allocate("block", dtype, [rows.most, depth], strides=[micro.uncrowded(depth, dtype), 1])
-    with b.loop(rows.count, "row") as row, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
-        b.store(block[row, k], cast(element(rows.first + row, k), dtype))
-    return lambda row, k: block[row - rows.first, k[0]]
+    def _pack_panel(self, b: Builder, batch: Sequence[Expr], panel: Expr) -> Buffer:
+        problem, tile = self.problem, self.tile
+        packed = b.allocate("panel", problem.arithmetic.sums, [self.panel_words])
+        with b.loops(problem.depth, "k") as k, b.unroll(tile.vectors) as vector:
+            start = ravel(k, problem.depth) * tile.columns + vector * tile.lanes
+            if not isinstance(problem.columns, int):
+                with b.vectorize(tile.lanes) as lane:
+                    b.store(packed[start + lane], 0)  # whatever was here could be a denormal, which is slow
+            with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
+                b.store(packed[start + lane], cast(problem.right(batch, k, column), packed.dtype))
+        return packed

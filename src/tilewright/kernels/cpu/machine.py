@@ -28,6 +28,9 @@ class Machine:
         """Narrow types count as 32 bits, which is what they are mostly computed in."""
         return self.target.vector_bits // max(dtype.bits, 32)
 
+    def copy_lanes(self, dtype: DType) -> int:
+        return self.target.vector_bits // max(dtype.bits, 16)
+
     def tasks(self, units: Dim, cycles: Dim) -> Dim:
         """How many tasks to make of `units` pieces of work that take `cycles` in all."""
         if self.threads == 1:

@@ -3,54 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright import ops
+from tilewright.graph import Value
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr
 from tilewright.ir.shapes import is_one, product, unravel
-from tilewright.kernels.cpu import contraction
+from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.fused import Fused, Operand
-from tilewright.ops.rules import accumulator, broadcast_indices
+from tilewright.ops.rules import broadcast_indices
 
 
-def build(fused: Fused, machine: Machine) -> None:
-    a, w = fused.operands
-    dtype, depth = accumulator(fused.dtype), w.shape[-2]
-    # If all products share their right operand, they are the rows of one.
-    split = 0 if all(map(is_one, w.shape[:-2])) else len(fused.shape) - 2
-    batch_shape, row_shape = fused.shape[:split], fused.shape[split:-1]
+class Matmul(Contraction):
+    def __init__(self, fused: Fused, machine: Machine) -> None:
+        super().__init__(fused, machine)
+        depth, strides = self.w.shape[-2], self.x.strides()
+        # If all products share their right operand, they are the rows of one.
+        split = 0 if all(map(is_one, self.w.shape[:-2])) else len(fused.shape) - 2
+        self.batch, self.row_shape = fused.shape[:split], fused.shape[split:-1]
+        self.rows, self.depth, self.columns = product(self.row_shape), (depth,), fused.shape[-1]
+        contiguous = strides is not None and (is_one(strides[-1]) or is_one(depth))
+        self.in_place = contiguous and self.is_read_in_place(depth)
+        matrices = Operand(self.x.dtype, (*self.batch, self.rows, depth), lambda i: self._element(i[:-2], *i[-2:]))
+        self.linear_rows = not self.in_place or matrices.strides() is not None
+        self.left_costs = LeftCosts(
+            typical(depth) * self.arithmetic.left.bytes, staging_cycles=0.2 * (not self.in_place)
+        )
 
-    def element(batch: Sequence[Expr], row: Expr, k: Expr) -> Expr:
-        return a[(*broadcast_indices(a.shape[:-1], [*batch, *unravel(row, row_shape)]), k)]
+    def _element(self, batch: Sequence[Expr], row: Expr, k: Expr) -> Expr:
+        return self.x[(*broadcast_indices(self.x.shape[:-1], [*batch, *unravel(row, self.row_shape)]), k)]
 
-    matrices = Operand(a.dtype, (*batch_shape, product(row_shape), depth), lambda i: element(i[:-2], i[-2], i[-1]))
-    strides = a.strides()
-    in_place = a.dtype is dtype and strides is not None and (is_one(strides[-1]) or is_one(depth))
+    def left(self, b: Builder, rows: Rows) -> Left:
+        if self.in_place:
+            return lambda row, k: self._element(rows.batch, row, k[0])
+        return self.copy_rows(b, rows, lambda row, k: self._element(rows.batch, row, k))
 
-    def left(b: Builder, rows: Rows) -> Left:
-        if in_place:
-            return lambda row, k: element(rows.batch, row, k[0])
-        return contraction.copy_rows(b, machine, dtype, rows, depth, lambda row, k: element(rows.batch, row, k))
+    def right(self, batch: Sequence[Expr], k: Sequence[Expr], column: Expr) -> Expr:
+        return self.w[(*(self.right_batch(batch) or [0] * (len(self.w.shape) - 2)), k[0], column)]
 
-    def right_batch(batch: Sequence[Expr]) -> Sequence[Expr]:
-        return broadcast_indices(w.shape[:-2], batch) if split else ()
+    def arrange(self, weights: Value) -> Value:
+        return weights if self.batch else ops.reshape(weights, shape=self.w.shape[-2:])
 
-    problem = Contraction(
-        "matmul",
-        dtype,
-        batch_shape,
-        product(row_shape),
-        (depth,),
-        fused.shape[-1],
-        left,
-        right=w,
-        arrange=lambda weights: weights if split else ops.reshape(weights, shape=w.shape[-2:]),
-        read_right=lambda batch, k, column: w[(*(right_batch(batch) or [0] * (len(w.shape) - 2)), k[0], column)],
-        right_batch=right_batch,
-        store=lambda b, batch, row, column, total: fused.store(b, [*batch, *unravel(row, row_shape), column], total),
-        costs={"row_bytes": typical(depth) * dtype.bytes, "staging_cycles": 0 if in_place else 0.2},
-        linear_rows=not in_place or matrices.strides() is not None,
-    )
-    contraction.build(fused, machine, problem, contraction.choose(problem, machine))
+    def right_batch(self, batch: Sequence[Expr]) -> Sequence[Any]:
+        return broadcast_indices(self.w.shape[:-2], batch) if self.batch else ()
+
+    def store(self, b: Builder, batch: Sequence[Expr], row: Expr, column: Expr, total: Expr) -> None:
+        self.fused.store(b, [*batch, *unravel(row, self.row_shape), column], total)

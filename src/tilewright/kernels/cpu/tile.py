@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import DType
-from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, const
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim
 from tilewright.ir.expr import Call, address
 from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ravel
 from tilewright.ir.traverse import block_nodes
+from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.target import CpuTarget
 
 CACHE_LINE = 64
@@ -46,9 +47,11 @@ class Tile:
         return sum(limit**6 for limit in (arithmetic, loads, stream, _FMA_LATENCY)) ** (1 / 6)
 
 
-def tiles(target: CpuTarget, rows: int, vectors: int, lanes: int, most_rows: int = 14) -> list[Tile]:
+def tiles(
+    target: CpuTarget, rows: int, vectors: int, lanes: int, most_rows: int = 14, needs_temporary: bool = False
+) -> list[Tile]:
     """The tiles that fit both the registers and a problem of `rows` by `vectors`."""
-    spare = 1 if target.has_fma else 2
+    spare = 1 if target.has_fma and not needs_temporary else 2
     return [
         Tile(height, width, lanes)
         for height in range(1, min(rows, most_rows) + 1)
@@ -67,7 +70,7 @@ class Stream:
 
 
 def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: int) -> Stream:
-    """Weights come from far away. Of the `count` tiles that use the panel at `start`, each fetches a part of the next."""
+    """Of the `count` tiles that use the panel of weights at `start`, each fetches a part of the next panel."""
     if count == 1:
         return Stream(weights, start + _STREAM_AHEAD_BYTES // weights.dtype.bytes, tile.columns)
     stride = math.ceil(tile.columns / count)
@@ -83,16 +86,16 @@ def uncrowded(length: Dim, dtype: DType) -> Dim:
 def multiply(
     b: Builder,
     tile: Tile,
-    dtype: DType,
+    arithmetic: Arithmetic,
     depth: Sequence[Dim],
     left: Callable[[Expr, Sequence[Expr]], Expr],
     right: Callable[[Sequence[Expr], Expr, Expr], Expr],
     ahead: Stream | None = None,
 ) -> Buffer:
-    """Sums `left(row, k) * right(k, vector, lane)` over the nest `depth`, into a buffer indexed by row, vector, lane."""
-    sums = b.allocate("sums", dtype, [tile.rows, tile.vectors, tile.lanes])
+    """Sums `left(row, k) * right(k, vector, lane)` over the nest `depth`, into a buffer of the tile's shape."""
+    sums = b.allocate("sums", arithmetic.sums, [tile.rows, tile.vectors, tile.lanes])
     with each_sum(b, tile) as at:
-        b.store(sums[at], const(0, dtype))
+        b.store(sums[at], 0)
     short = isinstance(depth[-1], int) and depth[-1] <= _MOST_UNROLLED
     with b.loops(depth[:-1], "k") as outer, b.loop(depth[-1], "k", Loop.UNROLLED if short else Loop.SERIAL) as inner:
         k = [*outer, inner]
@@ -100,7 +103,9 @@ def multiply(
             for offset in range(0, ahead.stride, CACHE_LINE // ahead.buffer.dtype.bytes):
                 b.evaluate(prefetch(address(ahead.buffer, ahead.start + ravel(k, depth) * ahead.stride + offset), 2))
         with each_sum(b, tile) as (row, vector, lane):
-            b.store(sums[row, vector, lane], left(row, k) * right(k, vector, lane) + sums[row, vector, lane])
+            b.store(
+                sums[row, vector, lane], arithmetic.step(sums[row, vector, lane], left(row, k), right(k, vector, lane))
+            )
     return sums
 
 
@@ -113,7 +118,7 @@ def each_sum(b: Builder, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr]]:
 def finish(
     b: Builder, tile: Tile, sums: Buffer, body: Callable[[Builder, Expr, Expr, Callable[[Any], Expr]], None]
 ) -> None:
-    """Runs `body(b, row, vector, sum_of_lane)` for each vector of sums: from the registers if it is short, else in a loop."""
+    """Runs `body(b, row, vector, sum_of_lane)` for each vector of sums, unrolled unless it is long."""
 
     def emit(b: Builder, source: Buffer, kind: Loop) -> None:
         with b.loop(tile.rows, "row", kind) as row, b.unroll(tile.vectors, "vector") as vector:

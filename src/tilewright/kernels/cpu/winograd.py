@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import ops, te
@@ -20,6 +20,7 @@ from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, cast, if
 from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.kernels.cpu import blocking, nest, toom_cook
 from tilewright.kernels.cpu import tile as micro
+from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.toom_cook import Filtering
@@ -45,7 +46,7 @@ class Choice:
     """How many panels of output channels go through all points together."""
     shares_patches: bool
     """Whether a launch of its own spreads the patches, rather than each task that needs them."""
-    cycles: float
+    cycles: float = 0
 
 
 def candidates(fused: Fused, machine: Machine) -> list[Choice]:
@@ -65,43 +66,44 @@ def _patch_grid(fused: Fused, filtering: Filtering) -> list[Dim]:
 
 def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[Choice]:
     columns, channels = fused.operands[1].shape[:2]
-    lanes, points, threads = machine.lanes(FLOAT32), filtering.size**2, machine.threads
+    lanes, threads = machine.lanes(FLOAT32), machine.threads
     patches, vectors = max(1, typical(product(_patch_grid(fused, filtering)))), math.ceil(columns / lanes)
-    spread = points * math.ceil(channels / lanes) * _SPREAD_CYCLES
-    room = machine.target.l2_bytes * 0.6
 
-    def arithmetic(tile: Tile) -> float:
-        count = math.ceil(patches / tile.rows) * math.ceil(vectors / tile.vectors)
-        return count * blocking.tile_cycles(tile, channels, machine)
+    def counts(tile: Tile) -> tuple[int, int]:
+        return math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
 
-    for tile in sorted(micro.tiles(machine.target, patches, vectors, lanes), key=arithmetic)[:3]:
-        row_tiles, panels = math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
-        panel_bytes = points * channels * tile.columns * 4
-        each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
+    tiles = micro.tiles(machine.target, patches, vectors, lanes)
+    tiles.sort(key=lambda tile: math.prod(counts(tile)) * blocking.tile_cycles(tile, channels, machine))
+    for tile in tiles[:3]:
+        row_tiles, panels = counts(tile)
         options = itertools.product(blocking.splits(row_tiles, threads), blocking.splits(panels, threads), (1, 2, 4, 8))
         for row_splits, column_splits, group in options:
-            groups, block_tiles = math.ceil(panels / group), math.ceil(row_tiles / row_splits)
-            products_bytes = points * block_tiles * tile.rows * group * tile.columns * 4
-            if column_splits > groups or panels % group or (group > 1 and products_bytes > room / 2):
-                continue
-            shares = column_splits > 2
+            if panels % group == 0 and column_splits <= panels // group:
+                choice = Choice(
+                    filtering, tile, math.ceil(row_tiles / row_splits), column_splits, group, column_splits > 2
+                )
+                yield replace(choice, cycles=_cycles(choice, machine, channels, row_tiles, panels))
 
-            def task(tiles: float, task_groups: float) -> float:
-                rows = tiles * tile.rows
-                spread_bytes, right = points * rows * channels * 4, task_groups * group * panel_bytes
-                left = shares * spread_bytes + (spread_bytes + products_bytes > room) * spread_bytes * (1 + task_groups)
-                spilled = (products_bytes > room) * 2 * products_bytes * task_groups
-                compute = tiles * task_groups * group * each + (not shares) * rows * spread
-                return blocking.task_cycles(compute, left + right + spilled)
 
-            mean, longest = (
-                task(row_tiles / row_splits, groups / column_splits),
-                task(block_tiles, math.ceil(groups / column_splits)),
-            )
-            cycles = blocking.parallel_cycles(row_splits * column_splits, mean, longest, threads)
-            cycles = blocking.with_weights(cycles, panels * panel_bytes, row_splits, threads)
-            cycles += shares * (patches * spread / threads + blocking.CYCLES_PER_LAUNCH)
-            yield Choice(filtering, tile, block_tiles, column_splits, group, shares, cycles)
+def _cycles(choice: Choice, machine: Machine, channels: int, row_tiles: int, panels: int) -> float:
+    tile, points, group = choice.tile, choice.filtering.size**2, choice.group_panels
+    row_splits, groups, room = math.ceil(row_tiles / choice.block_tiles), panels // group, machine.target.l2_bytes * 0.6
+    spread = points * tile.rows * math.ceil(channels / tile.lanes) * _SPREAD_CYCLES
+    each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
+    group_bytes = points * channels * group * tile.columns * 4
+
+    def task(tiles: float, task_groups: float) -> float:
+        spread_bytes, products_bytes = (points * tiles * tile.rows * n * 4 for n in (channels, group * tile.columns))
+        passes = choice.shares_patches + (spread_bytes + products_bytes > room) * (1 + task_groups)
+        spilled = 2 * products_bytes * task_groups * (products_bytes > (room if group == 1 else room / 2))
+        compute = tiles * (task_groups * group * each + spread * (not choice.shares_patches))
+        return blocking.task_cycles(compute, passes * spread_bytes + task_groups * group_bytes + spilled)
+
+    mean = task(row_tiles / row_splits, groups / choice.column_splits)
+    longest = task(choice.block_tiles, math.ceil(groups / choice.column_splits))
+    cycles = blocking.parallel_cycles(row_splits * choice.column_splits, mean, longest, machine.threads)
+    cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, machine.threads)
+    return cycles + choice.shares_patches * (row_tiles * spread / machine.threads + blocking.CYCLES_PER_LAUNCH)
 
 
 @ops.operator(ops.Kind.HEAVY)
@@ -185,7 +187,7 @@ def build(fused: Fused, machine: Machine, choice: Choice) -> None:
                 sums = micro.multiply(
                     b,
                     tile,
-                    FLOAT32,
+                    Arithmetic.plain(FLOAT32),
                     [channels],
                     lambda row, k: spread[point, (origin + number) * tile.rows + row, k[0]],
                     lambda k, vector, lane: weights[start + k[0] * tile.columns + vector * tile.lanes + lane],

@@ -1,0 +1,135 @@
+"""Moves the products of a quantised model into integers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.dtype import FLOAT32, INT32, as_dtype
+from tilewright.graph.constants import constant_array, scalar_value
+from tilewright.graph.nodes import Graph, Node, Value, constant
+from tilewright.graph.passes.matching import New, made_by
+from tilewright.ir.shapes import is_one, same_shape
+
+_INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
+_PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
+
+
+def recover_integer_products(graph: Graph) -> Graph:
+    """A product of dequantised operands is an integer product, scaled."""
+    from_products: set[Value] = set()
+
+    def rule(node: Node, new: New) -> Value | None:
+        result = _integer_product(node, new) if node.op in _INTEGER_FORM else _pool_integers(node, new)
+        inherits = node.op.kind is ops.Kind.ELEMENTWISE and not from_products.isdisjoint(node.operands)
+        if inherits or (result is not None and node.op in _INTEGER_FORM):
+            from_products.add(node.output)
+        if inherits and node.op is ops.quantize and node.operands[1].is_constant:
+            # The sum is exact, so rounding its scale once more costs less accuracy than the float product would have.
+            x, scale, zero = node.operands
+            return ops.quantize(
+                ops.multiply(new(x), ops.reciprocal(scale)), constant(1, x.dtype), new(zero), **node.attrs
+            )
+        return result
+
+    return graph.rewrite(rule)
+
+
+def _is_scalar(value: Value) -> bool:
+    return all(map(is_one, value.shape))
+
+
+def _dequantised(value: Value, new: New) -> list[Value] | None:
+    """The bytes, the scale and the zero point that `value` stands for, the last two with all of its axes."""
+    node = value.node
+    if node is None or value.dtype is not FLOAT32:
+        return None
+    if node.op is ops.dequantize:
+        integers, *rest = map(new, node.operands)
+        if integers.dtype.bits != 8 or not same_shape(integers.shape, value.shape):
+            return None
+        return [integers, *(ops.reshape(x, shape=(*[1] * (value.ndim - x.ndim), *x.shape)) for x in rest)]
+    inner = _dequantised(node.operands[0], new) if node.op in (ops.reshape, ops.transpose) else None
+    if inner and node.op is ops.transpose:
+        return [ops.transpose(x, **node.attrs) for x in inner]
+    if inner and all(map(_is_scalar, inner[1:])):
+        return [ops.reshape(inner[0], shape=value.shape), *(ops.reshape(x, shape=[1] * value.ndim) for x in inner[1:])]
+    return None
+
+
+def _integer_product(node: Node, new: New) -> Value | None:
+    left, right = (_dequantised(x, new) for x in node.operands)
+    if not (left and right and right[0].is_constant and all(map(_is_scalar, left[1:]))) or "out_dtype" in node.attrs:
+        return None
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = left, right
+    channel_axis = 0 if node.op is ops.conv else w.ndim - 1
+    if not all(is_one(size) for axis, size in enumerate(w_scale.shape) if axis != channel_axis):
+        return None
+    scale = ops.multiply(ops.reshape(w_scale, shape=(-1,)), ops.reshape(x_scale, shape=()))
+    total = ops.cast(_INTEGER_FORM[node.op](x, w, x_zero, w_zero, **node.attrs), dtype=FLOAT32)
+    return ops.multiply(total, ops.along_axis(scale, 1 if node.op is ops.conv else -1, total.ndim))
+
+
+def _pool_integers(node: Node, new: New) -> Value | None:
+    """The largest real number is the largest integer's."""
+    source = made_by(node.operands[0], ops.dequantize) if node.op is ops.max_pool else None
+    if source is None or not (scalar_value(source.operands[1]) or 0) > 0 or not _is_scalar(source.operands[2]):
+        return None
+    integers, scale, zero = map(new, source.operands)
+    return ops.dequantize(ops.max_pool(integers, **node.attrs), scale, zero)
+
+
+def remove_zero_points(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
+    """Leaves plain products of narrow integers: of `byte_products`, if the weights allow, else of int16."""
+    shifted: dict[tuple[Any, ...], Value] = {}
+
+    def shift(x: Value, zero: Value, dtype: str) -> Value:
+        """x - zero, which all the products that read `x` share."""
+        number = scalar_value(zero)
+        key = (x, zero if number is None else number, dtype)
+        if key not in shifted:
+            wide = as_dtype("int16") if x.dtype.bits == 8 else INT32
+            difference = x if number == 0 else ops.subtract(ops.cast(x, dtype=wide), ops.cast(zero, dtype=wide))
+            shifted[key] = difference if difference.dtype == dtype else ops.cast(difference, dtype=dtype)
+        return shifted[key]
+
+    def in_bytes(node: Node, x: Value, w: Value, x_zero: Value, w_zero: Value, kinds: tuple[str, str]) -> Value | None:
+        """The sum of x * w, less x's zero point times the sum of w."""
+        is_conv = node.op is ops.integer_conv
+        known = all(value.is_constant and not value.is_late for value in (w, w_zero))
+        if not (known and _is_scalar(x_zero)) or (is_one(w.shape[1]) if is_conv else w.ndim != 2):
+            return None
+        weights = constant_array(w).astype(np.int16) - constant_array(w_zero)
+        if not np.array_equal(weights, weights.astype(kinds[1])):
+            return None
+        offset = constant(x.dtype.lowest - as_dtype(kinds[0]).lowest, "int16")
+        moved, attrs = shift(x, offset, kinds[0]), dict(node.attrs)
+        zero = ops.subtract(ops.cast(ops.reshape(x_zero, shape=()), dtype="int16"), offset)
+        widths = [(0, 0), (0, 0), *((slide.before, slide.after) for slide in attrs.get("window", ()))]
+        if scalar_value(zero) != 0 and not all(same_shape(pair, (0, 0)) for pair in widths):
+            moved = ops.pad(moved, ops.cast(zero, dtype=kinds[0]), widths=widths)
+            attrs["window"] = tuple(replace(slide, before=0, after=0) for slide in attrs["window"])
+        total = _PLAIN_FORM[node.op](moved, constant(weights.astype(kinds[1])), **attrs, out_dtype=INT32)
+        sums = weights.sum(axis=tuple(range(1, w.ndim)) if is_conv else 0, dtype=np.int32)
+        excess = ops.multiply(constant(sums), ops.cast(zero, dtype=INT32))
+        return (
+            total
+            if scalar_value(zero) == 0
+            else ops.subtract(total, ops.along_axis(excess, 1 if is_conv else -1, total.ndim))
+        )
+
+    def rule(node: Node, new: New) -> Value | None:
+        if node.op not in _PLAIN_FORM:
+            return None
+        x, w, x_zero, w_zero = map(new, node.operands)
+        are_bytes = x.dtype.bits == w.dtype.bits == 8
+        result = in_bytes(node, x, w, x_zero, w_zero, byte_products) if byte_products and are_bytes else None
+        wide = "int16" if are_bytes else "int32"
+        return result or _PLAIN_FORM[node.op](
+            shift(x, x_zero, wide), shift(w, w_zero, wide), **node.attrs, out_dtype=INT32
+        )
+
+    return graph.rewrite(rule)

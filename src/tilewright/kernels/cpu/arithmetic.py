@@ -1,0 +1,51 @@
+"""What one step of a contraction multiplies: two numbers, or two words of narrow integers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.dtype import INT32, DType, as_dtype
+from tilewright.ir import Expr, Load, ramp
+from tilewright.ir.dot_products import as_word, dot_product
+from tilewright.ir.expr import load
+from tilewright.kernels.fused import Fused
+from tilewright.ops.rules import accumulator
+from tilewright.target import CpuTarget
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The types of the sums, and of the operands as the micro-kernel reads them."""
+
+    sums: DType
+    left: DType
+    right: DType
+
+    @staticmethod
+    def plain(dtype: DType) -> Arithmetic:
+        return Arithmetic(dtype, dtype, dtype)
+
+    @staticmethod
+    def of(fused: Fused, target: CpuTarget) -> Arithmetic:
+        """Bytes are widened to 16 bits unless the target has an instruction that multiplies them without saturating."""
+        left, right = fused.operands
+        if fused.dtype is not INT32 or not right.is_constant:
+            return Arithmetic.plain(accumulator(fused.dtype))
+        if (left.dtype, right.dtype) == target.byte_products:
+            return Arithmetic(INT32, left.dtype, right.dtype)
+        if target.architecture == "x86_64" and {left.dtype, right.dtype} <= {"int8", "uint8", "int16"}:
+            return Arithmetic(INT32, as_dtype("int16"), as_dtype("int16"))
+        return Arithmetic.plain(INT32)
+
+    @property
+    def terms(self) -> int:
+        """How many products one step adds."""
+        return self.sums.bits // self.left.bits
+
+    def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""
+        if self.terms == 1:
+            return left * right + total
+        assert isinstance(left, Load)
+        word = as_word(load(left.buffer, ramp(left.index, 1, self.terms)))
+        return dot_product(total, word, right, self.left, self.right)

@@ -1,0 +1,146 @@
+"""Depthwise convolution and pooling: lanes run over channels, and a tile of neighbouring outputs shares its loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Node, Value
+from tilewright.graph.layout import channels_last
+from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_then_else, maximum, minimum
+from tilewright.ir.shapes import ceil_div, is_one, is_static, product, same_size
+from tilewright.kernels.cpu import nest
+from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.fused import Fused, Operand
+from tilewright.ops.rules import accumulator
+from tilewright.ops.windows import Slide, averaged_count, inside
+
+_WIDEST_WINDOW = 15
+_WIDEST_TILE = 8
+
+
+def applies(node: Node) -> bool:
+    if node.op is ops.conv:
+        w = node.operands[1]
+        if not (w.is_constant and is_one(w.shape[1]) and same_size(w.shape[0], node.attrs.get("groups", 1))):
+            return False
+    elif node.op not in (ops.max_pool, ops.average_pool):
+        return False
+    return not is_one(node.output.shape[1]) and node.attrs["window"][-1].size <= _WIDEST_WINDOW
+
+
+def build(fused: Fused, machine: Machine) -> None:
+    x = fused.operands[0]
+    if not is_one((x.strides() or (0, 0))[1]):
+        x = nest.stored(fused, machine, x, channels_last(len(x.shape)))
+    b, lines = Builder(), Lines(fused, machine)
+    with parallel_loops(b, [fused.shape[0], *fused.shape[2:-1]], machine, lines.cycles) as (image, *line):
+        lines.emit(b, x, image, line)
+    fused.launch(b, lines.name, tiled=True)
+
+
+class Lines:
+    """Computes the output a line at a time."""
+
+    def __init__(self, fused: Fused, machine: Machine) -> None:
+        self.fused, self.dtype, self.extents = fused, accumulator(fused.dtype), fused.operands[0].shape[2:]
+        *self.leading, self.slide = fused.attrs["window"]
+        self.channels = Spans.of(fused.shape[1], machine.lanes(self.dtype))
+        self.columns = Spans.of(fused.shape[-1], _tile_width(fused.shape[-1], self.slide, machine))
+        self.weights = fused.prepared(fused.operands[1], self._pack) if fused.op is ops.conv else None
+        self.name = "pool" if self.weights is None else "depthwise"
+        self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
+        self.cycles = product([*(slide.size for slide in fused.attrs["window"]), self.channels.count, fused.shape[-1]])
+
+    def _pack(self, weights: Value) -> Value:
+        """To (vectors of channels, *window, 1, lanes, 1)."""
+        window = ops.squeeze(ops.transpose(ops.cast(weights, dtype=self.dtype), axes=(*range(1, weights.ndim), 0)), [0])
+        return pack_columns(window, window.ndim - 1, 1, self.channels.width)
+
+    def emit(self, b: Builder, x: Operand, image: Expr, line: Sequence[Expr]) -> None:
+        for first, checked in self._column_tiles(b):
+            with b.loop(self.channels.count, "span") as span, self.channels.vector(b, span) as (channel, lane):
+                totals = b.allocate("totals", self.dtype, [self.columns.width])
+                with b.unroll(self.columns.width) as column:
+                    b.store(totals[column], self.padding)
+                ranges = [_taps_inside(*each) for each in zip(self.leading, line, self.extents, strict=False)]
+                with b.loops([count for _, count in ranges], "tap") as offsets:
+                    taps = [start + offset for (start, _), offset in zip(ranges, offsets, strict=True)]
+                    at = [slide.source(p, tap) for slide, p, tap in zip(self.leading, line, taps, strict=True)]
+                    for step, uses in self._steps():
+                        source = self.slide.source(first, 0) + step
+                        valid = inside([source], self.extents[-1:]) if checked else True
+                        value = b.let(
+                            if_then_else(valid, cast(x[(image, channel, *at, source)], self.dtype), self.padding)
+                        )
+                        for column, tap in uses:
+                            b.store(
+                                totals[column], self._combine(totals[column], value, (span, *taps, tap, 0, lane, 0))
+                            )
+                width = self.columns.extent
+                with b.unroll(self.columns.width) as column, b.if_(isinstance(width, int) or first + column < width):
+                    position = [*line, first + column]
+                    self.fused.store(b, [image, channel, *position], self._result(totals[column], position))
+
+    def _combine(self, total: Expr, value: Expr, weight: tuple[Any, ...]) -> Expr:
+        if self.weights is not None:
+            return value * self.weights[weight] + total
+        return maximum(value, total) if self.fused.op is ops.max_pool else total + value
+
+    def _result(self, total: Expr, position: Sequence[Expr]) -> Expr:
+        if self.fused.op is not ops.average_pool:
+            return total
+        count = averaged_count(
+            self.fused.attrs["window"], position, self.extents, self.fused.attrs.get("count_padding", False)
+        )
+        return binary("div", total, cast(count, self.dtype))
+
+    def _steps(self) -> list[tuple[int, list[tuple[int, int]]]]:
+        """Each input column under a tile, with the output columns and the taps that use it."""
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for column in range(self.columns.width):
+            for tap in range(self.slide.size):
+                uses.setdefault(column * self.slide.stride + tap * self.slide.dilation, []).append((column, tap))
+        return sorted(uses.items())
+
+    def _column_tiles(self, b: Builder) -> Iterator[tuple[Expr, bool]]:
+        """Opens code for each kind of tile in turn. Gives its first column, and whether it may touch the padding."""
+        columns, slide, count = self.columns, self.slide, self.columns.count
+
+        def clear(number: Any) -> Expr:
+            first = columns.start(number)
+            return (slide.source(first, 0) >= 0) & (
+                slide.source(first + columns.width - 1, slide.size - 1) < self.extents[-1]
+            )
+
+        if isinstance(count, int) and is_static([self.extents[-1], slide.before]):
+            edges = [number for number in range(count) if not clear(number)]
+            if len(edges) <= 2:  # then each is written out, and its tests fold away
+                interior = [number for number in range(count) if number not in edges]
+                yield from ((columns.start(number), True) for number in edges if not interior or number < interior[0])
+                if interior:
+                    with b.loop(len(interior), "tile") as number:
+                        yield columns.start(number + interior[0]), False
+                    yield from ((columns.start(number), True) for number in edges if number > interior[0])
+                return
+        with b.loop(count, "tile") as number:
+            with b.if_(clear(number)):
+                yield columns.start(number), False
+            with b.else_():
+                yield columns.start(number), True
+
+
+def _tile_width(width: Dim, slide: Slide, machine: Machine) -> int:
+    """As wide as the registers allow beside one row of weights, and as even a part of the line as can be."""
+    most = max(2, min(machine.target.registers - slide.size - 2, _WIDEST_TILE))
+    return math.ceil(width / math.ceil(width / most)) if isinstance(width, int) else most
+
+
+def _taps_inside(slide: Slide, position: Expr, extent: Dim) -> tuple[Expr, Expr]:
+    """The first tap that is not in the padding, and how many there are."""
+    start = slide.source(position, 0)
+    first = maximum(as_index(ceil_div(-start, slide.dilation)), 0)
+    return first, minimum(as_index(ceil_div(extent - start, slide.dilation)), slide.size) - first
