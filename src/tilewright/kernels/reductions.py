@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilewright.ir import Analyzer, Builder, Const, Dim, Expr, Load, Loop, Var, as_index, logical_not
@@ -66,15 +66,18 @@ def outer_reductions(expr: Expr) -> list[Reduce]:
 
 
 def memory_steps(reduction: Reduce, rows: dict[Var, Dim]) -> dict[Var, int]:
-    """How far the reduction's first load moves in memory for a step of each variable."""
+    """`load_steps` of what is reduced, for the rows and the reduction's own axes."""
+    extents = {axis: size for axis, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)}
+    return load_steps(reduction.sources, {**rows, **extents})
+
+
+def load_steps(values: Sequence[Expr], extents: Mapping[Var, Dim]) -> dict[Var, int]:
+    """How far the first load in `values` moves in memory for a step of each variable."""
     analyzer = Analyzer()
-    for var, extent in [
-        *rows.items(),
-        *((k, size) for k, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)),
-    ]:
+    for var, extent in extents.items():
         analyzer.bind(var, extent)
-    load = next((node for node in nodes(*reduction.sources) if isinstance(node, Load)), None)
-    steps = dict.fromkeys([*rows, *reduction.axes], FAR)
+    load = next((node for node in nodes(*values) if isinstance(node, Load)), None)
+    steps = dict.fromkeys(extents, FAR)
     for monomial, coefficient in analyzer.polynomial(load.index).terms.items() if load is not None else ():
         for var in steps:
             if any(atom is var for atom in monomial):

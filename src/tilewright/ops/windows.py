@@ -49,6 +49,14 @@ class Slide:
     def source(self, position: Any, tap: Any) -> Expr:
         return ir.as_index(position * self.stride + tap * self.dilation - self.before)
 
+    def shared_sources(self, count: int) -> list[tuple[int, list[tuple[int, int]]]]:
+        """Each offset in the input under `count` neighbouring positions, with the positions and taps that use it."""
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for position in range(count):
+            for tap in range(self.size):
+                uses.setdefault(position * self.stride + tap * self.dilation, []).append((position, tap))
+        return sorted(uses.items())
+
     def padded_to_same(self, extent: Dim, *, extra_before: bool = False) -> Slide:
         """With the padding that gives ceil(extent / stride) positions."""
         total = larger(as_dim((ceil_div(extent, self.stride) - 1) * self.stride + self.reach - extent), 0)

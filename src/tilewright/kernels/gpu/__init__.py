@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+from tilewright import ops
+from tilewright.ir.shapes import is_empty
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.gpu import nest
+from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products
+from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
-    nest.build(fused, target)
+    if any(is_empty(x.shape) for x in (fused, *fused.operands) if x) or accumulator(fused.dtype).bits < 32:
+        nest.build(fused, target)
+    elif fused.op is ops.conv and depthwise.applies(fused):
+        depthwise.build(fused, target)
+    elif fused.op in (ops.matmul, ops.conv, ops.conv_transpose):
+        problem = products.matmul(fused) if fused.op is ops.matmul else products.convolution(fused)
+        tiles = contraction.candidates(problem, target)
+        if tiles:
+            contraction.build(fused, target, problem, tiles[0])
+        else:
+            nest.build(fused, target)
+    elif fused.op is ops.attention and (blocking := attention.choose(fused, target)):
+        attention.build(fused, target, blocking)
+    else:
+        nest.build(fused, target)

@@ -40,7 +40,11 @@ def saturating_threads(target: GpuTarget) -> int:
 
 def vector_width(extent: Dim, dtype: DType, most: int = 8) -> int:
     """The most elements that one access can move, of those that certainly divide `extent`."""
-    width = power_of_two(min(most, WIDEST_BYTES // dtype.bytes))
+    return dividing_width(extent, min(most, WIDEST_BYTES // dtype.bytes))
+
+
+def dividing_width(extent: Dim, most: int) -> int:
+    width = power_of_two(most)
     while not prove(as_index(extent % width).equal(0)):
         width //= 2
     return width

@@ -31,6 +31,8 @@ _SHORTEST_SHARED = 32
 _COALESCED = 32
 """How many threads side by side should read neighbouring elements."""
 _LARGEST_TEAM = 256
+_WARP_SHARE = 32
+"""Up to this many elements a thread, a warp takes a row alone, and needs no barrier."""
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
@@ -112,6 +114,8 @@ def _team_size(target: GpuTarget, rows: int, length: int, adjacent: bool) -> int
     """Enough threads to read whole lines of memory, and more while the device has idle ones."""
     if length < _SHORTEST_SHARED:
         return 1
+    if adjacent and target.warp_size > 1 and 4 <= length // target.warp_size <= _WARP_SHARE:
+        return min(target.warp_size, _most(target))
     wanted = max(grid.saturating_threads(target) // rows, _COALESCED if adjacent else 1)
     most = _most(target) if adjacent else _most(target) // min(grid.power_of_two(rows), 8)
     return grid.power_of_two(min(wanted, length // 4, most))

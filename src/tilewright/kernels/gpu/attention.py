@@ -1,0 +1,174 @@
+"""Attention for a block of queries, over a block of keys at a time, so that the matrix of scores never exists.
+
+Each query keeps the largest score so far, and rescales its sums whenever that grows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.dtype import FLOAT32
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Expr, Scope, cast, const, if_then_else, maximum, select
+from tilewright.ir.intrinsics import barrier, exp
+from tilewright.ir.shapes import ceil_div, is_static, product, round_up, unravel
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.gpu import grid
+from tilewright.kernels.gpu.contraction import each_lane
+from tilewright.kernels.gpu.products import matrix_of
+from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded
+from tilewright.kernels.gpu.tiles import core_of
+from tilewright.ops.rules import accumulator, broadcast_indices
+from tilewright.target import GpuTarget
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """`down` by `across` threads each take `thread_rows` queries, and a vector of keys at a time."""
+
+    down: int
+    across: int
+    thread_rows: int
+    depth: int
+    width: int
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across
+
+    @property
+    def queries(self) -> int:
+        return self.down * self.thread_rows
+
+    @property
+    def keys(self) -> int:
+        return self.across * LANES
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of what lies in shared memory."""
+        depth = round_up(self.depth, LANES)
+        return {
+            "queries": (self.queries, depth),
+            "keys": (depth, self.keys),
+            "values": (self.keys, round_up(self.width, self.keys)),
+            "weights": (self.queries, self.keys),
+            "parts": (self.queries, self.across),
+        }
+
+
+def choose(fused: Fused, target: GpuTarget) -> Blocking | None:
+    """The largest blocks that fit the device and still keep it busy. None if the kernel doesn't apply."""
+    depth, width, core = fused.operands[0].shape[-1], fused.shape[-1], core_of(target)
+    if accumulator(fused.dtype) is not FLOAT32 or not is_static([depth, width]):
+        return None
+
+    def fits(blocking: Blocking) -> bool:
+        elements = sum(rows * padded(columns) for rows, columns in blocking.shapes.values())
+        held = blocking.keys * (blocking.depth + blocking.width) / blocking.threads
+        registers = held + blocking.thread_rows * (blocking.width / blocking.across + 3 * LANES) + 32
+        small = blocking.threads <= core.most_threads and registers <= core.most_registers
+        return small and elements * FLOAT32.bytes <= core.most_shared_bytes
+
+    shapes = ((16, 8, 4), (16, 8, 2), (16, 8, 1), (16, 4, 1), (8, 4, 1))
+    fitting = list(filter(fits, (Blocking(*shape, typical(depth), typical(width)) for shape in shapes)))
+    fitting = [blocking for blocking in fitting if blocking.across == fitting[0].across]
+    heads, queries = typical(product(fused.shape[:-2])), typical(fused.shape[-2])
+    busy = [each for each in fitting if heads * ceil_div(queries, each.queries) >= 2 * target.multiprocessors]
+    return busy[0] if busy else fitting[-1] if fitting else None
+
+
+def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
+    *batch_shape, query_count, width = fused.shape
+    key_count, mask, shapes = fused.operands[1].shape[-1], fused.operands[3], blocking.shapes
+    b, counts = Builder(), [*batch_shape, ceil_div(query_count, blocking.queries)]
+    with grid.blocks(b, target, product(counts), blocking.threads) as (block, thread):
+        *batch, tile = unravel(block, counts)
+        first_query = tile * blocking.queries
+        shared = {
+            name: Window(b.allocate(name, FLOAT32, [rows * padded(columns)], Scope.SHARED), 0, padded(columns))
+            for name, (rows, columns) in shapes.items()
+        }
+        queries, keys, values = (
+            Transfer(b, thread, blocking.threads, matrix_of(operand, batch), shapes[name])
+            for operand, name in zip(fused.operands, ("queries", "keys", "values"), strict=False)
+        )
+        scoring = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, 1)
+        summing = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, ceil_div(width, blocking.keys))
+        sums = summing.zeros(b, "sums", FLOAT32)
+        largest, total = (b.allocate(name, FLOAT32, [scoring.rows]) for name in ("largest", "total"))
+        with b.unroll(scoring.rows, "row") as row:
+            b.store(largest[row], -math.inf)
+            b.store(total[row], 0)
+
+        def score(product: Expr, query: Expr, key: Expr) -> Expr:
+            scaled = product * fused.attrs["scale"]
+            if mask:
+                bias = cast(mask[broadcast_indices(mask.shape, [*batch, query, key])], FLOAT32)
+                scaled = scaled + if_then_else(query < query_count, bias, 0)
+            return if_then_else(key < key_count, scaled, const(-math.inf))
+
+        def fetch(first_key: Expr | int) -> None:
+            keys.fetch([0, first_key])
+            values.fetch([first_key, 0])
+
+        queries.fetch([first_query, 0])
+        fetch(0)
+        queries.stash(shared["queries"])
+        with b.loop(ceil_div(key_count, blocking.keys), "step") as step:
+            keys.stash(shared["keys"])
+            values.stash(shared["values"])
+            b.evaluate(barrier())
+            fetch((step + 1) * blocking.keys)
+            scores = scoring.zeros(b, "scores", FLOAT32)
+            with b.loop(shapes["keys"][0] // LANES, "part") as part:
+                scoring.multiply(b, scores, shared["queries"], shared["keys"], part * LANES)
+            with b.unroll(scoring.rows, "row") as row, b.unroll(LANES, "lane") as lane:
+                key = step * blocking.keys + scoring.column(0) + lane
+                b.store(scores[row, 0, lane], score(scores[row, 0, lane], first_query + scoring.row(row), key))
+            _weigh(b, summing, scores, sums, largest, total, shared["parts"], shared["weights"])
+            with b.loop(blocking.across, "part") as part:
+                summing.multiply(b, sums, shared["weights"], shared["values"], part * LANES)
+            b.evaluate(barrier())
+
+        with b.unroll(summing.rows, "row") as row:
+            b.store(shared["parts"][summing.row(row), summing.position[1]], total[row])
+        b.evaluate(barrier())
+        with summing.each(b) as (row, vector), b.if_(first_query + summing.row(row) < query_count):
+            whole = b.let(functools.reduce(lambda x, y: x + y, _parts(summing, shared["parts"], row)))
+            defined = whole > 0 if fused.attrs.get("zero_nans") else key_count > 0
+            with each_lane(b, summing.column(vector), width) as lane:
+                at = [*batch, first_query + summing.row(row), summing.column(vector) + lane]
+                fused.store(b, at, select(defined, sums[row, vector, lane] / whole, 0.0))
+    fused.launch(b, "attention")
+
+
+def _parts(patch: Patch, parts: Window, row: Expr) -> Sequence[Expr]:
+    """What each thread of a row has written."""
+    return [parts[patch.row(row), column] for column in range(patch.across)]
+
+
+def _weigh(
+    b: Builder, patch: Patch, scores: Buffer, sums: Buffer, largest: Buffer, total: Buffer, parts: Window, out: Window
+) -> None:
+    """Turns scores into weights in shared memory, and brings the sums so far to the same scale."""
+    with b.unroll(patch.rows, "row") as row:
+        own = functools.reduce(maximum, (scores[row, 0, lane] for lane in range(LANES)))
+        b.store(parts[patch.row(row), patch.position[1]], own)
+    b.evaluate(barrier())
+    with b.unroll(patch.rows, "row") as row:
+        peak = b.let(functools.reduce(maximum, _parts(patch, parts, row), largest[row]))
+        # While all keys so far are masked, their weights are zero rather than NaN.
+        shift = b.let(select(peak.equal(-math.inf), 0.0, peak))
+        shrink = b.let(exp(largest[row] - shift))
+        b.store(largest[row], peak)
+        with b.vectorize(LANES) as lane:
+            b.store(scores[row, 0, lane], exp(scores[row, 0, lane] - shift))
+            b.store(out[patch.row(row), patch.column(0) + lane], scores[row, 0, lane])
+        b.store(total[row], sum((scores[row, 0, lane] for lane in range(LANES)), total[row] * shrink))
+        with b.unroll(patch.vectors, "vector") as vector, b.vectorize(LANES) as lane:
+            b.store(sums[row, vector, lane], sums[row, vector, lane] * shrink)
+    b.evaluate(barrier())

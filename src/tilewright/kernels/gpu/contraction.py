@@ -1,0 +1,170 @@
+"""The tiled kernel that matrix products and convolutions share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilewright import ops
+from tilewright.dtype import DType
+from tilewright.graph import Value
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, as_dim, as_index
+from tilewright.ir.intrinsics import barrier
+from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
+from tilewright.kernels.fused import Fused, Operand, store_into
+from tilewright.kernels.gpu import grid, tiles
+from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window
+from tilewright.kernels.gpu.tiles import Problem, Tile
+from tilewright.target import GpuTarget
+
+Store: TypeAlias = Callable[[Builder, Sequence[Expr], Expr], None]
+"""Takes the indices (*batch, row, column), and the sum."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, row, column] = the sum over k of left(batch)[row, k] * right(batch)[k, column]."""
+
+    name: str
+    dtype: DType
+    batch: Shape
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    left: Callable[[Sequence[Expr]], Matrix]
+    right: Callable[[Sequence[Expr]], Matrix]
+    weights: Operand
+    """What `right` reads."""
+    arrange: Callable[[Value], Value]
+    """Rearranges constant `weights`, with operators, to the shape (matrices, depth, columns)."""
+    matrix_number: Callable[[Sequence[Expr]], Expr]
+    """Which of those matrices a batch takes."""
+    store: Store
+
+    @property
+    def packs_weights(self) -> bool:
+        return self.weights.is_constant and is_static(self.weights.shape)
+
+
+def candidates(problem: Contraction, target: GpuTarget, count: int = 1) -> list[Tile]:
+    return tiles.candidates(describe(problem), target, count)
+
+
+def describe(problem: Contraction) -> Problem:
+    sizes = (max(1, typical(size)) for size in (product(problem.batch), problem.rows, problem.columns, problem.depth))
+    batch = [as_index(0)] * len(problem.batch)
+    left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (problem.left(batch), problem.right(batch)))
+    return Problem(*sizes, problem.dtype.bytes, left, LANES if problem.packs_weights else right)  # type: ignore[arg-type]
+
+
+def build(fused: Fused, target: GpuTarget, problem: Contraction, tile: Tile) -> None:
+    if tile.splits == 1:
+        _multiply(fused, target, problem, tile, lambda _: problem.store)
+        return
+    shape = (*problem.batch, problem.rows, problem.columns)
+    partials = fused.temporary("partials", problem.dtype, (tile.splits, *shape))
+    _multiply(fused, target, problem, tile, lambda n: lambda b, at, total: store_into(partials, b, (n, *at), total))
+    b, width = Builder(), grid.vector_width(problem.columns, problem.dtype, LANES)
+    with grid.each_thread(b, target, as_dim(product(shape) // width)) as number, b.vectorize(width) as lane:
+        at = unravel(number * width + lane, shape)
+        problem.store(b, at, _sum(tile.splits, lambda split: partials[(split, *at)]))
+    fused.launch(b, problem.name)
+
+
+def _sum(count: int, term: Callable[[int], Expr]) -> Expr:
+    return functools.reduce(lambda total, n: total + term(n), range(1, count), term(0))
+
+
+def _multiply(
+    fused: Fused, target: GpuTarget, problem: Contraction, tile: Tile, store_for: Callable[[Expr], Store]
+) -> None:
+    b, steps = Builder(), as_dim(ceil_div(problem.depth, tile.depth * tile.splits))
+    counts = [*problem.batch, tile.splits, ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)]
+    with grid.blocks(b, target, product(counts), tile.threads) as (block, thread):
+        *batch, split, row_tile, column_tile = unravel(block, counts)
+        first_row, first_column = row_tile * tile.rows, column_tile * tile.columns
+        number, member = unravel(thread, [tile.slices, tile.down * tile.across])
+        patch = Patch(member, tile.down, tile.across, tile.thread_rows, tile.thread_vectors)
+        shared = b.allocate("tiles", problem.dtype, [int(tile.shared_elements)], Scope.SHARED)
+        right = _packed(fused, problem, tile, batch) if problem.packs_weights else problem.right(batch)
+        lefts = Transfer(b, thread, tile.threads, problem.left(batch), (tile.rows, tile.depth))
+        rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns))
+        sums = patch.zeros(b, "sums", problem.dtype)
+
+        def windows(step: Expr) -> tuple[Window, Window]:
+            start, stride = step % tile.stages * tile.stage_elements, tile.depth + LANES
+            return Window(shared, start, stride), Window(shared, start + tile.rows * stride, tile.columns + LANES)
+
+        # Each turn loads one step's operands while it multiplies those of the step before.
+        with b.loop(steps + 1, "step") as step:
+            with b.if_(step < steps):
+                first = (split * steps + step) * tile.depth
+                lefts.fetch([first_row, first])
+                rights.fetch([first, first_column])
+            with b.if_(step > 0), b.unroll(tile.slice_depth // LANES, "part") as part:
+                patch.multiply(b, sums, *windows(step + 1), number * tile.slice_depth + part * LANES)
+            if tile.stages == 1:
+                b.evaluate(barrier())
+            with b.if_(step < steps):
+                lefts.stash(windows(step)[0])
+                rights.stash(windows(step)[1])
+            b.evaluate(barrier())
+
+        with _results(b, target, tile, thread, patch, sums, shared) as (row, column, total):
+            row, column = first_row + row, first_column + column
+            with b.if_(row < problem.rows), each_lane(b, column, problem.columns) as lane:
+                store_for(split)(b, [*batch, row, column + lane], total(lane))
+    fused.launch(b, problem.name)
+
+
+@contextlib.contextmanager
+def each_lane(b: Builder, first: Expr, extent: Dim) -> Iterator[Expr]:
+    """The lanes of the vector at `first` that lie within `extent`, as many at once as can be."""
+    width = grid.dividing_width(extent, LANES)
+    with b.unroll(LANES // width, "part") as part, b.if_(first + part * width < extent), b.vectorize(width) as lane:
+        yield part * width + lane
+
+
+@contextlib.contextmanager
+def _results(
+    b: Builder, target: GpuTarget, tile: Tile, thread: Expr, patch: Patch, sums: Buffer, shared: Buffer
+) -> Iterator[tuple[Expr, Expr, Callable[[Expr], Expr]]]:
+    """Each vector of the tile that this thread stores: its row, its first column, and each lane's sum."""
+    if tile.slices == 1:
+        with patch.each(b) as (row, vector):
+            yield patch.row(row), patch.column(vector), lambda lane: sums[row, vector, lane]
+        return
+
+    def window(number: Any) -> Window:
+        return Window(shared, number * tile.rows * tile.columns, tile.columns)
+
+    with patch.each(b) as (row, vector), b.vectorize(LANES) as lane:
+        own = window(thread // (tile.down * tile.across))
+        b.store(own[patch.row(row), patch.column(vector) + lane], sums[row, vector, lane])
+    b.evaluate(barrier())
+    with grid.Team(target, thread, tile.threads).share(b, tile.rows * tile.columns // LANES) as item:
+        line, column = unravel(item * LANES, [tile.rows, tile.columns])
+        yield line, column, lambda lane: _sum(tile.slices, lambda number: window(number)[line, column + lane])
+
+
+def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:
+    """Constant weights in whole tiles, with the columns of each tile together."""
+    depth, columns = round_up(problem.depth, tile.depth * tile.splits), round_up(problem.columns, tile.columns)
+
+    def pack(weights: Value) -> Value:
+        widths = ((0, 0), (0, depth - problem.depth), (0, columns - problem.columns))
+        matrices = problem.arrange(weights)
+        whole = ops.pad(matrices, widths=widths) if any(after for _, after in widths) else matrices
+        panels = ops.reshape(whole, shape=(-1, depth, columns // tile.columns, tile.columns))
+        return ops.transpose(panels, axes=(0, 2, 1, 3))
+
+    packed, number = fused.prepared(problem.weights, pack), problem.matrix_number(batch)
+
+    def element(k: Expr, column: Expr) -> Expr:
+        return packed[number, column // tile.columns, k, column % tile.columns]
+
+    return Matrix(element, packed.dtype, (depth, columns), along=1, run=tile.columns)

@@ -1,0 +1,140 @@
+"""What the tiled kernels are made of: windows of matrices in shared memory, and their product in registers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.dtype import DType
+from tilewright.ir import Buffer, Builder, Dim, Expr, Var, as_index, cast, const, if_then_else
+from tilewright.ir.shapes import ceil_div, is_one, unravel
+from tilewright.kernels.fused import Operand
+from tilewright.kernels.gpu import grid
+from tilewright.kernels.reductions import FAR, load_steps
+
+LANES = 4
+"""Elements in one access to shared memory."""
+
+
+def padded(length: int) -> int:
+    """A stride of an odd number of vectors, which puts neighbouring lines in different banks."""
+    return (ceil_div(length, LANES) | 1) * LANES
+
+
+def nearest_axis(operand: Operand) -> int:
+    """The axis along which the operand's elements lie closest in memory; of equals, the last."""
+    axes = [Var(f"i{n}") for n in range(len(operand.shape))]
+    steps = load_steps([operand[axes]], dict(zip(axes, operand.shape, strict=True)))
+    return min(reversed(range(len(axes))), key=lambda n: FAR if is_one(operand.shape[n]) else steps[axes[n]])
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its elements lie side by side along the axis `along`, in runs of `run`. It is zero outside its `shape`."""
+
+    element: Callable[[Expr, Expr], Expr]
+    dtype: DType
+    shape: tuple[Dim, Dim]
+    along: int
+    run: Dim
+
+
+@dataclass(frozen=True)
+class Window:
+    """A row-major part of a shared buffer."""
+
+    buffer: Buffer
+    start: Any
+    stride: int
+
+    def __getitem__(self, at: Sequence[Any]) -> Expr:
+        return self.buffer[self.start + at[0] * self.stride + at[1]]
+
+
+class Transfer:
+    """Moves a part of a matrix to shared memory, in two halves so that other work can hide the wait between them."""
+
+    def __init__(self, b: Builder, thread: Expr, threads: int, matrix: Matrix, shape: tuple[int, int]) -> None:
+        self._b, self._thread, self._threads, self._matrix = b, thread, threads, matrix
+        self._width = math.gcd(grid.vector_width(matrix.run, matrix.dtype, LANES), shape[matrix.along])
+        vectors, lines = shape[matrix.along] // self._width, shape[1 - matrix.along]
+        # To transpose, neighbours take different lines, and so write to different banks.
+        together = vectors if matrix.along == 1 else math.gcd(vectors, 2 * LANES // self._width)
+        self._items = (vectors // together, lines, together)
+        self._held = b.allocate("held", matrix.dtype, [ceil_div(vectors * lines, threads), self._width])
+
+    def fetch(self, origin: Sequence[Any]) -> None:
+        matrix = self._matrix
+        with self._each_element() as (held, first, at):
+            inside = [start + offset < size for start, offset, size in zip(origin, first, matrix.shape, strict=True)]
+            element = matrix.element(origin[0] + at[0], origin[1] + at[1])
+            self._b.store(held, if_then_else(inside[0] & inside[1], element, const(0, matrix.dtype)))
+
+    def stash(self, window: Window) -> None:
+        with self._each_element() as (held, _, at):
+            self._b.store(window[at], cast(held, window.buffer.dtype))
+
+    @contextlib.contextmanager
+    def _each_element(self) -> Iterator[tuple[Expr, Sequence[Expr], Sequence[Expr]]]:
+        """Gives the register, and the place in the window of the vector's first element and of this one."""
+        b, order = self._b, 1 if self._matrix.along == 1 else -1
+        with b.unroll(int(self._held.shape[0]), "turn") as turn:  # type: ignore[arg-type]
+            item = turn * self._threads + self._thread
+            with b.if_(item < math.prod(self._items)), b.vectorize(self._width) as lane:
+                group, line, vector = unravel(item, self._items)
+                first = (group * self._items[2] + vector) * self._width
+                yield self._held[turn, lane], (line, first)[::order], (line, first + lane)[::order]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One thread's part of a tile of sums. `down` by `across` threads each hold `rows` by `vectors` vectors.
+
+    The parts interleave, so that threads side by side read shared memory without conflict.
+    """
+
+    thread: Expr
+    down: int
+    across: int
+    rows: int
+    vectors: int
+
+    @property
+    def position(self) -> tuple[Expr, Expr]:
+        """Pairs of threads lie one above the other: NVIDIA's GPUs then serve twice the lanes in a cycle."""
+        pair = min(self.down, 2)
+        high, column, low = unravel(self.thread, [self.down // pair, self.across, pair])
+        return high * pair + low, column
+
+    def row(self, number: Any) -> Expr:
+        return as_index(number * self.down + self.position[0])
+
+    def column(self, vector: Any) -> Expr:
+        """Of the vector's first lane."""
+        return as_index((vector * self.across + self.position[1]) * LANES)
+
+    @contextlib.contextmanager
+    def each(self, b: Builder) -> Iterator[tuple[Expr, Expr]]:
+        with b.unroll(self.rows, "row") as row, b.unroll(self.vectors, "vector") as vector:
+            yield row, vector
+
+    def zeros(self, b: Builder, name: str, dtype: DType) -> Buffer:
+        sums = b.allocate(name, dtype, [self.rows, self.vectors, LANES])
+        with self.each(b) as (row, vector), b.vectorize(LANES) as lane:
+            b.store(sums[row, vector, lane], 0)
+        return sums
+
+    def multiply(self, b: Builder, sums: Buffer, left: Window, right: Window, first: Any) -> None:
+        """Adds the terms of one vector's worth of the depth, from `first` on."""
+        lefts = b.allocate("lefts", sums.dtype, [self.rows, LANES])
+        with b.unroll(self.rows, "row") as row, b.vectorize(LANES) as k:
+            b.store(lefts[row, k], left[self.row(row), first + k])
+        with b.unroll(LANES, "k") as k:
+            rights = b.allocate("rights", sums.dtype, [self.vectors, LANES])
+            with b.unroll(self.vectors, "vector") as vector, b.vectorize(LANES) as lane:
+                b.store(rights[vector, lane], right[first + k, self.column(vector) + lane])
+            with self.each(b) as (row, vector), b.vectorize(LANES) as lane:
+                b.store(sums[row, vector, lane], lefts[row, k] * rights[vector, lane] + sums[row, vector, lane])
