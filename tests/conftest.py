@@ -5,7 +5,7 @@ import pytest
 from tilewright.runtime.device import EMULATED_KINDS, get_device
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-GPUS = ("cuda", "opencl")
+GPUS = ("cuda", "rocm", "opencl")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,3 +53,22 @@ def require_compiler():
             missing(str(error))
 
     return require
+
+
+@pytest.fixture(scope="session", autouse=True)
+def emulated_hip_also_compiles():
+    """In CI, every HIP source that a test ran on the emulator must also compile for real AMD GPUs."""
+    from code_objects import compile_together
+    from tilewright.runtime.gpu.emulator import EmulatedDevice
+
+    sources, load = {}, EmulatedDevice.load
+
+    def load_and_note(device, kernels, host=None):
+        sources.update((kernel.source, None) for kernel in kernels if kernel.device == "rocm")
+        return load(device, kernels, host)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EmulatedDevice, "load", load_and_note)
+        yield
+    if sources and os.environ.get("CI"):
+        compile_together(sources)

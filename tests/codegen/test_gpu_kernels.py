@@ -141,7 +141,7 @@ def test_aliases_loops_and_atomics(gpu):
     check(b.function("f", [x, y, total]), gpu, values, np.zeros(8, "int32"), np.zeros(1, "float32"))
 
 
-@pytest.mark.parametrize("kind", ["cuda"])
+@pytest.mark.parametrize("kind", ["cuda", "rocm"])
 def test_shuffles(require_gpu, kind):
     warp = parse_target(require_gpu(kind)).warp_size
     dtypes = ["float32", "float64", "float16", "int8"]

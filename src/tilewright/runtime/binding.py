@@ -28,7 +28,9 @@ class LoadedPlan:
     def __init__(self, plan: Plan, devices: Iterable[Device] = ()) -> None:
         self.plan = plan
         chosen = {device.kind: device for device in devices}
-        kinds = dict.fromkeys(part.device for part in itertools.chain(plan.kernels, plan.storages))
+        kinds = dict.fromkeys(
+            [kernel.device for kernel in plan.kernels] + [storage.device for storage in plan.storages]
+        )
         self.devices = {kind: (chosen.get(kind) or get_device(kind)).require() for kind in kinds}
         self.programs: dict[str, Program] = {}
         for kind, device in self.devices.items():

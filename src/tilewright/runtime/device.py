@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 BACK_ENDS = {
     "cpu": "cpu.device",
     "cuda": "gpu.cuda",
+    "rocm": "gpu.rocm",
     "opencl": "gpu.opencl",
 }
 EMULATED_KINDS = ("cuda", "rocm")
@@ -146,7 +147,7 @@ class AbsentDevice(Device):
         super().__init__(kind, index)
         self.problem = problem
 
-    def _refuse(self, *arguments: Any) -> Any:
+    def _refuse(self, *arguments: Any, **named: Any) -> Any:
         raise Error(f"there is no device {self}: {self.problem}")
 
     require = allocate = write = read = copy = load = synchronize = _refuse

@@ -35,6 +35,9 @@ class GpuTarget:
     family: str = ""
     """What -device names, such as "mali"."""
     emulated: bool = False
+    tf32: bool = False
+    """Whether tensor cores may round float32 factors to 10 bits of fraction."""
+    """Whether the architecture is only the emulator's, so that no binary is needed."""
 
     @property
     def capability(self) -> int:
@@ -42,7 +45,7 @@ class GpuTarget:
         return _capability(self.arch)
 
     def __str__(self) -> str:
-        options = {"arch": self.arch, "device": self.family, "libs": ",".join(self.libs)}
+        options = {"arch": "" if self.emulated else self.arch, "device": self.family, "libs": ",".join(self.libs)}
         return " ".join([self.kind, *(f"-{key}={value}" for key, value in options.items() if value)])
 
 
@@ -77,7 +80,7 @@ def gpu_target(spec: TargetSpec, host: CpuTarget) -> GpuTarget:
         host,
         options.get("libs", ()),
         options.get("device", ""),
-        device.emulated,
+        device.emulated and not arch,
     )
 
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error
 from tilewright.runtime.device import import_extra
+from tilewright.runtime.gpu.hip import find_library
+from tilewright.target import GpuTarget
 
 
 class Nvrtc:
@@ -41,7 +47,32 @@ class Nvrtc:
         return bytes(content)
 
 
-@functools.cache
-def find_compiler(kind: str) -> Nvrtc | None:
+class Hiprtc:
+    """Runs in a process of its own, since it ends the process on an architecture that it doesn't know."""
+
+    def __init__(self) -> None:
+        self._library = find_library("hiprtc")
+        self.version = os.path.realpath(self._library)
+
+    def compile(self, source: bytes, arch: str) -> bytes:
+        """A code object."""
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("hiprtc.py")), self._library, arch]
+        result = subprocess.run(command, input=source, capture_output=True)
+        if result.returncode:
+            log = result.stderr.decode(errors="replace").strip() or "it crashed; a newer ROCm may know this GPU"
+            raise Error(f"hiprtc can't compile for {arch}: {log}")
+        return result.stdout
+
+
+def find_compiler(kind: str) -> Nvrtc | Hiprtc | None:
     """None where the driver compiles source when it loads it."""
-    return Nvrtc() if kind == "cuda" else None
+    return Nvrtc() if kind == "cuda" else Hiprtc() if kind == "rocm" else None
+
+
+def compiler_for(target: GpuTarget) -> Nvrtc | Hiprtc | None:
+    if not target.emulated:
+        return find_compiler(target.kind)
+    # The emulator runs the source. NVRTC is quick enough to check it as well, where it is installed.
+    with contextlib.suppress(Error):
+        return Nvrtc() if target.kind == "cuda" else None
+    return None

@@ -1,7 +1,8 @@
 """Compiles functions of the loop IR to GPU kernels.
 
 Attributes that a function may have: `alignments` (the bytes to which each parameter is aligned, if not 16),
-`shared_alignment`, and `min_blocks` (how many blocks must fit on one multiprocessor).
+`shared_alignment`, `min_blocks` (how many blocks must fit on one multiprocessor), and `cluster` and `starts_early`,
+which are those of the `Kernel`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from tilewright.codegen.gpu.compilers import find_compiler
+from tilewright.codegen.gpu.compilers import compiler_for
 from tilewright.codegen.gpu.cuda import Cuda, Hip
 from tilewright.codegen.gpu.dialect import Dialect
 from tilewright.codegen.gpu.integers import choose_integer_types
@@ -22,7 +23,6 @@ from tilewright.codegen.gpu.shared import place_shared
 from tilewright.codegen.gpu.source import identifier
 from tilewright.codegen.sizes import kernel_size
 from tilewright.dtype import BFLOAT16, FLOAT16
-from tilewright.errors import Error
 from tilewright.ir import Function, gpu
 from tilewright.ir.fingerprint import fingerprint
 from tilewright.ir.passes.division import lower_divisions
@@ -42,12 +42,7 @@ _KERNELS_IN_A_UNIT = 8
 
 
 def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Kernel]:
-    try:
-        compiler = find_compiler(target.kind)
-    except Error:
-        if not target.emulated:
-            raise
-        compiler = None  # the emulator runs the source
+    compiler = compiler_for(target)
     setting = (target.kind, target.arch, compiler and compiler.version)
     names = ["tw_" + hashlib.sha256(repr((fingerprint(f), setting)).encode()).hexdigest()[:20] for f in functions]
     distinct = list(dict(zip(names, functions, strict=True)).items())
@@ -112,5 +107,7 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
         arch=dialect.target.arch,
         shared_bytes=shared.static_bytes,
         alignments=alignments[: len(function.params)],
+        cluster=function.attributes.get("cluster", 1),
+        starts_early=function.attributes.get("starts_early", False),
     )
     return kernel, definition

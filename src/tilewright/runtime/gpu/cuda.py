@@ -6,7 +6,6 @@ Work goes to the default stream of the primary context, so it is in order with P
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,16 +15,19 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
-from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index, out_of_memory
+from tilewright.runtime.gpu.launches import (
+    Allocation,
+    DriverError,
+    Geometry,
+    GpuProgram,
+    Launcher,
+    Parameters,
+    missing_index,
+    out_of_memory,
+)
 from tilewright.runtime.plan import Host, Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-
-
-class DriverError(Error):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def open_device(kind: str, index: int) -> Device:
@@ -101,7 +103,7 @@ class CudaDevice(Device):
             pointer = self.call("cuMemAlloc", max(nbytes, 1))
         except DriverError as error:
             raise (out_of_memory(self, nbytes) if error.status == _OUT_OF_MEMORY else error) from None
-        owner = _Owner()
+        owner = Allocation()
         self.release_with(owner, "cuMemFree", pointer)
         return Memory(self, owner, int(pointer), nbytes)
 
@@ -130,10 +132,6 @@ class CudaDevice(Device):
             self.call("cuEventRecord", end, self.stream)
             self.call("cuEventSynchronize", end)
             return self.call("cuEventElapsedTime", start, end) * 1e-3
-
-
-class _Owner:
-    pass
 
 
 class CudaProgram(GpuProgram):
@@ -170,21 +168,6 @@ class CudaProgram(GpuProgram):
             attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             device.call("cuFuncSetAttribute", function, attribute, device.limits.max_shared_bytes)
         return _Launcher(device, function, geometry, arguments)
-
-
-class Parameters:
-    """Arguments as CUDA and HIP take them: an array of pointers to the values."""
-
-    def __init__(self, arguments: Sequence[Argument]) -> None:
-        self._words = (ctypes.c_int64 * len(arguments))()
-        first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
-        self.address = ctypes.addressof(self._pointers)
-        for position, argument in enumerate(arguments):
-            self.set(position, argument)
-
-    def set(self, position: int, argument: Argument) -> None:
-        self._words[position] = argument.address if isinstance(argument, Memory) else argument
 
 
 class _Launcher(Parameters, Launcher):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -31,8 +32,8 @@ _LIMITS = {
     "cuda": Limits("emulated CUDA device", "sm_75", 32, 1024, 64 << 10, 4),
     "rocm": Limits("emulated ROCm device", "gfx90a", 64, 1024, 64 << 10, 4, (1024, 1024, 1024)),
 }
-_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-fno-rtti", "-U_FORTIFY_SOURCE")
-_FLAGS += ("-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics", "-fvisibility=hidden")
+_FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-fno-rtti", "-U_FORTIFY_SOURCE"]
+_FLAGS += ["-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics", "-fvisibility=hidden"]
 _lock = threading.Lock()  # shared memory and the threads' stacks are static
 
 
@@ -104,7 +105,7 @@ class _Program(GpuProgram):
             self._names.setdefault(kernel.source, {})[kernel.name] = None
 
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher:
-        if b"\n  asm" in kernel.source or b"   asm" in kernel.source:
+        if re.search(rb"^ +asm\b", kernel.source, re.MULTILINE):
             raise Error(f"the emulator can't run inline PTX; compile for {self.device.limits.arch}")
         entries = "".join(f"\nTW_ENTRY({name})" for name in sorted(self._names[kernel.source]))
         entry = _library(kernel.source + entries.encode())[f"{kernel.name}_entry"]
@@ -125,7 +126,7 @@ class _Launcher(Launcher):
 
     def set(self, position: int, argument: Argument) -> None:
         words = (argument.address, argument.nbytes) if isinstance(argument, Memory) else (argument, 0)
-        self._words[2 * position : 2 * position + 2] = words
+        self._words[2 * position], self._words[2 * position + 1] = words
 
     def launch(self) -> None:
         with _lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -13,6 +14,16 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Call, Device, Job, Memory, Program
 from tilewright.runtime.plan import Kernel
+
+
+class DriverError(Error):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Allocation:
+    """A handle, whose end frees a device's memory."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,21 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def launch(self) -> None: ...
+
+
+class Parameters:
+    """Arguments as CUDA and HIP take them: an array of pointers to the values."""
+
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        self._words = (ctypes.c_int64 * len(arguments))()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        self.address = ctypes.addressof(self._pointers)
+        for position, argument in enumerate(arguments):
+            self.set(position, argument)
+
+    def set(self, position: int, argument: Argument) -> None:
+        self._words[position] = argument.address if isinstance(argument, Memory) else argument
 
 
 class GpuProgram(Program):
