@@ -13,6 +13,7 @@ CYCLES_PER_LAUNCH = 2000
 _MEMORY_BYTES_PER_CYCLE = 5
 """What one core can stream from main memory."""
 _MOST_STREAMING_CORES = 6
+_EXCHANGE_BYTES_PER_CYCLE = 8
 _FAR_BYTES_PER_CYCLE = 32
 """From beyond a core's own caches, counting only the part of the wait that arithmetic doesn't hide."""
 _CYCLES_PER_TILE = 25
@@ -97,17 +98,24 @@ def task_cycles(compute: float, far_bytes: float) -> float:
     return compute + far_bytes / _FAR_BYTES_PER_CYCLE + _CYCLES_PER_TASK
 
 
-def with_weights(cycles: float, weight_bytes: int, passes: int, threads: int) -> float:
-    """Adds the wait for weights from main memory, which only the first of the passes over them can overlap."""
-    first_pass = cycles / max(1, passes / threads)
-    fetch = weight_bytes / _MEMORY_BYTES_PER_CYCLE / min(threads, _MOST_STREAMING_CORES)
+def with_weights(cycles: float, weight_bytes: int, row_splits: int, column_ways: float, threads: int) -> float:
+    """Adds the wait for weights from main memory, which only a thread's first pass over its share can overlap."""
+    first_pass = cycles / max(1, row_splits * column_ways / threads)
+    fetch = weight_bytes / _MEMORY_BYTES_PER_CYCLE / min(column_ways, _MOST_STREAMING_CORES)
     return cycles - first_pass + (first_pass**3 + fetch**3) ** (1 / 3)
+
+
+def exchange_cycles(left_bytes: float, result_bytes: float, column_ways: float, threads: int) -> float:
+    """Other layers share their work by rows. What threads that share it by columns read and write changes cores."""
+    return (left_bytes * column_ways + result_bytes) * (1 - 1 / column_ways) / threads / _EXCHANGE_BYTES_PER_CYCLE
 
 
 def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Blocking]:
     row_tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.vectors / tile.vectors)
     panel_bytes = problem.depth * tile.columns * problem.element_bytes
     each = tile_cycles(tile, problem.depth, machine)
+    left_bytes = problem.batch * problem.rows * problem.left.row_bytes
+    result_bytes = problem.batch * problem.rows * problem.vectors * problem.lanes * problem.element_bytes
     room = machine.target.l2_bytes * 0.6
 
     def task(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
@@ -131,6 +139,9 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
                 task(block_tiles, block_panels, rows_inside),
                 machine.threads,
             )
-            cycles = with_weights(cycles, panels * panel_bytes, problem.batch * row_splits, machine.threads)
-            columns_first = panels * panel_bytes > problem.batch * problem.rows * problem.left.row_bytes
-            yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, cycles)
+            row_tasks, threads = problem.batch * row_splits, machine.threads
+            orders = {False: max(1, min(threads / row_tasks, column_splits)), True: min(threads, column_splits)}
+            for columns_first, column_ways in orders.items():
+                total = with_weights(cycles, panels * panel_bytes, row_tasks, column_ways, threads)
+                total += exchange_cycles(left_bytes, result_bytes, column_ways, threads)
+                yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, total)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value
 from tilewright.graph.layout import channels_last, dense_strides
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Expr, as_dim, cast, if_then_else
-from tilewright.ir.shapes import Shape, ceil_div, is_one, product, same_size, smaller, unravel
+from tilewright.ir import Builder, Dim, Expr, as_dim, cast
+from tilewright.ir.shapes import Shape, ceil_div, is_one, larger, product, same_size, smaller, unravel
 from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine, Spans
@@ -129,20 +130,32 @@ class Convolution(Contraction):
         origin = [slide.source(first if axis == 0 else 0, 0) for axis, slide in enumerate(self.window)]
         extents, limits = self._padded_extents(last - first + 1), self.x.shape[2:]
 
-        def copy(channel: Expr, at: Sequence[Expr], valid: Callable[[Sequence[Expr]], Any]) -> None:
+        def copy(channel: Expr, at: Sequence[Expr]) -> None:
             source = [start + offset for start, offset in zip(origin, at, strict=True)]
-            value = cast(self.x[(image, group * self.channels + channel, *source)], dtype)
-            b.store(strip[(0, channel, *at)], if_then_else(valid(source), value, 0))
+            b.store(strip[(0, channel, *at)], cast(self.x[(image, group * self.channels + channel, *source)], dtype))
+
+        def holds_data(at: Sequence[Expr]) -> Expr:
+            return inside([start + offset for start, offset in zip(origin, at, strict=False)], limits[: len(at)])
 
         if self.planar:
+            length, start = as_dim(extents[-1]), as_dim(-origin[-1])
+            data = larger(smaller(as_dim(start + limits[-1]), length), 0)
+            first_datum = smaller(larger(start, 0), data)
             with b.loop(self.channels, "channel") as channel, b.loops(extents[:-1]) as at:
-                self._copy_line(
-                    b, as_dim(extents[-1]), as_dim(-origin[-1]), lambda i, valid: copy(channel, [*at, i], valid)
-                )
+                with b.if_(holds_data(at)):
+                    with self._vectors(b, first_datum, data) as position:
+                        copy(channel, [*at, position])
+                    for begin, end in ((0, first_datum), (data, length)):
+                        with self._vectors(b, begin, end) as position:
+                            b.store(strip[(0, channel, *at, position)], 0)
+                with b.else_(), self._vectors(b, 0, length) as position:
+                    b.store(strip[(0, channel, *at, position)], 0)
         else:
-            spans = Spans.of(self.channels, self.machine.copy_lanes(self.x.dtype))
-            with b.loops(extents) as at, b.loop(spans.count) as span, spans.vector(b, span) as (channel, _):
-                copy(channel, at, lambda source: inside(source, limits))
+            with b.loops(extents) as at:
+                with b.if_(holds_data(at)), self._vectors(b, 0, self.channels) as channel:
+                    copy(channel, at)
+                with b.else_(), self._vectors(b, 0, self.channels) as channel:
+                    b.store(strip[(0, channel, *at)], 0)
 
         def element(row: Expr, k: Sequence[Expr]) -> Expr:
             channel, taps = self._split(k)
@@ -151,18 +164,8 @@ class Convolution(Contraction):
 
         return element
 
-    def _copy_line(self, b: Builder, length: Dim, start: Dim, copy: Callable[[Expr, Any], None]) -> None:
-        """Along the last axis of a plane, whose data begins at `start`: the padding one by one, the rest as vectors."""
-        limits = self.x.shape[2:]
-        if not (
-            isinstance(start, int) and isinstance(length, int) and isinstance(limits[-1], int) and 0 <= start < length
-        ):
-            with b.loop(length) as position:
-                copy(position, lambda source: inside(source, limits))
-            return
-        spans = Spans.of(min(limits[-1], length - start), self.machine.copy_lanes(self.x.dtype))
+    @contextlib.contextmanager
+    def _vectors(self, b: Builder, begin: Dim, end: Dim) -> Iterator[Expr]:
+        spans = Spans.of(as_dim(end - begin), self.machine.copy_lanes(self.x.dtype))
         with b.loop(spans.count) as span, spans.vector(b, span) as (position, _):
-            copy(start + position, lambda source: inside(source[:-1], limits[:-1]))
-        for first, count in ((0, start), (start + spans.extent, length - start - spans.extent)):
-            with b.loop(count) as offset:
-                copy(first + offset, lambda _: False)
+            yield begin + position

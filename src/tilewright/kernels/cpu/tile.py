@@ -22,7 +22,6 @@ _FMA_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
-_MOST_UNROLLED = 8
 _STREAM_AHEAD_BYTES = 2048
 
 
@@ -96,9 +95,8 @@ def multiply(
     sums = b.allocate("sums", arithmetic.sums, [tile.rows, tile.vectors, tile.lanes])
     with each_sum(b, tile) as at:
         b.store(sums[at], 0)
-    short = isinstance(depth[-1], int) and depth[-1] <= _MOST_UNROLLED
-    with b.loops(depth[:-1], "k") as outer, b.loop(depth[-1], "k", Loop.UNROLLED if short else Loop.SERIAL) as inner:
-        k = [*outer, inner]
+    # Unrolled, LLVM would keep the values that neighbouring steps share, and run out of registers.
+    with b.loops(depth, "k") as k:
         if ahead is not None:
             for offset in range(0, ahead.stride, CACHE_LINE // ahead.buffer.dtype.bytes):
                 b.evaluate(prefetch(address(ahead.buffer, ahead.start + ravel(k, depth) * ahead.stride + offset), 2))

@@ -14,6 +14,7 @@ from tilewright.ir.shapes import ceil_div, is_one, is_static, product, same_size
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import Slide, averaged_count, inside
@@ -48,8 +49,11 @@ class Lines:
     def __init__(self, fused: Fused, machine: Machine) -> None:
         self.fused, self.dtype, self.extents = fused, accumulator(fused.dtype), fused.operands[0].shape[2:]
         *self.leading, self.slide = fused.attrs["window"]
-        self.channels = Spans.of(fused.shape[1], machine.lanes(self.dtype))
-        self.columns = Spans.of(fused.shape[-1], _tile_width(fused.shape[-1], self.slide, machine))
+        vectors = _vectors(fused, machine)
+        self.channels = Spans.of(fused.shape[1], vectors * machine.lanes(self.dtype))
+        self.columns = Spans.of(
+            fused.shape[-1], _tile_width(fused.shape[-1], self.slide, machine.target.registers // vectors)
+        )
         self.weights = fused.prepared(fused.operands[1], self._pack) if fused.op is ops.conv else None
         self.name = "pool" if self.weights is None else "depthwise"
         self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
@@ -133,9 +137,18 @@ class Lines:
                 yield columns.start(number), True
 
 
-def _tile_width(width: Dim, slide: Slide, machine: Machine) -> int:
+def _vectors(fused: Fused, machine: Machine) -> int:
+    """How many go side by side. Half a cache line won't stay for its other half if the pixels crowd a few sets."""
+    channels, dtype, pair = fused.shape[1], fused.operands[0].dtype, 2 * machine.lanes(accumulator(fused.dtype))
+    if not isinstance(channels, int) or channels % pair or pair * dtype.bytes > CACHE_LINE:
+        return 1
+    has_room = fused.op is not ops.conv or fused.attrs["window"][-1].size <= 3
+    return 2 if has_room and (fused.op is not ops.conv or channels * dtype.bytes % 512 == 0) else 1
+
+
+def _tile_width(width: Dim, slide: Slide, registers: int) -> int:
     """As wide as the registers allow beside one row of weights, and as even a part of the line as can be."""
-    most = max(2, min(machine.target.registers - slide.size - 2, _WIDEST_TILE))
+    most = max(2, min(registers - slide.size - 1, _WIDEST_TILE))
     return math.ceil(width / math.ceil(width / most)) if isinstance(width, int) else most
 
 

@@ -102,7 +102,14 @@ def _cycles(choice: Choice, machine: Machine, channels: int, row_tiles: int, pan
     mean = task(row_tiles / row_splits, groups / choice.column_splits)
     longest = task(choice.block_tiles, math.ceil(groups / choice.column_splits))
     cycles = blocking.parallel_cycles(row_splits * choice.column_splits, mean, longest, machine.threads)
-    cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, machine.threads)
+    column_ways, image_bytes = (
+        min(machine.threads, choice.column_splits),
+        row_tiles * tile.rows * choice.filtering.outputs**2 * 4,
+    )
+    cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, column_ways, machine.threads)
+    cycles += blocking.exchange_cycles(
+        image_bytes * channels, image_bytes * panels * tile.columns, column_ways, machine.threads
+    )
     return cycles + choice.shares_patches * (row_tiles * spread / machine.threads + blocking.CYCLES_PER_LAUNCH)
 
 
