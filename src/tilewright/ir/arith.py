@@ -39,6 +39,7 @@ Interval: TypeAlias = tuple[float, float]
 
 _PROOF_DEPTH = 5
 _MOST_TERMS = 64
+_HEADROOM = 16
 
 
 def _is_index(dtype: DType) -> bool:
@@ -295,7 +296,8 @@ class Analyzer:
         if any(atom.is_data for atom in polynomial.atoms()):
             return False
         numbers = [bound for bound in (low, high) if abs(bound) != math.inf] + list(polynomial.terms.values())
-        return all(dtype.lowest <= number <= dtype.highest for number in numbers)
+        # The unbounded atoms need room too, or a rewrite could overflow where the original doesn't.
+        return all(abs(number) <= dtype.highest / _HEADROOM for number in numbers)
 
     def _interval(self, polynomial: Polynomial) -> Interval:
         low: float = 0
