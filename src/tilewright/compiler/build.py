@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.codegen import compile_kernels
 from tilewright.codegen.llvm import compile_host
-from tilewright.codegen.llvm.kernel import compile_kernel, kernel_source
+from tilewright.codegen.llvm.kernel import kernel_source
 from tilewright.codegen.sizes import to_size
 from tilewright.errors import Error
 from tilewright.ir import Buffer, Const, Dim, Expr, Function, Var, as_dim, as_index
@@ -120,7 +121,7 @@ class _Assembler:
             if var.is_size:
                 fits = ("and", ("le", 0, self.symbols[var]), ("le", self.symbols[var], var.dtype.highest))
                 checks.append(Check(fits, f"the size '{var.name}' must be from 0 to the largest {var.dtype}"))
-        kernels = tuple(compile_kernel(function, target) for function in self.functions)
+        kernels = tuple(compile_kernels(self.functions, target))
         host = compile_host(target.host if isinstance(target, GpuTarget) else target)
         plan = Plan(str(target), host, ports, (), tuple(checks), storages, kernels, steps, np.empty(0, np.uint8))
         written = written_buffers(as_statements(program.parts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,18 @@ class Executor:
         workspace = self._borrow()
         try:
             return workspace.instance(arrays).time_steps(arrays)
+        finally:
+            self._idle.append(workspace)
+
+    def run_in_place(self, arguments: Sequence[Array | int], key: Hashable) -> None:
+        """Runs a Plan that writes to its inputs: arrays that lie where it wants them, and the words of its numbers.
+
+        Calls with equal keys must have the same shapes and numbers.
+        """
+        workspace = self._borrow()
+        try:
+            binding = workspace.bindings.get(key) or workspace.bind_in_place(arguments, key)
+            binding.run([argument.memory for argument in arguments if isinstance(argument, Array)])
         finally:
             self._idle.append(workspace)
 
@@ -121,6 +133,7 @@ class _Workspace:
         self._arenas = {kind: Arena(device) for kind, device in loaded.devices.items()}
         self._scratch = Scratch(threads)
         self._instances: dict[tuple[tuple[int, ...], ...], _Instance] = {}
+        self.bindings: dict[Hashable, Binding] = {}
 
     def instance(self, arrays: Sequence[np.ndarray | Array]) -> _Instance:
         shapes = tuple([array.shape for array in arrays])
@@ -131,23 +144,38 @@ class _Workspace:
         return instance
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> _Instance:
+        symbols = {**bind_symbols(self._loaded.plan, shapes), THREADS: self._scratch.threads}
+        return _Instance(self._loaded, symbols, self._memories(symbols, {}), self._scratch)
+
+    def bind_in_place(self, arguments: Sequence[Array | int], key: Hashable) -> Binding:
+        pairs = list(zip(self._loaded.plan.inputs, arguments, strict=True))
+        numbers = {port.symbol: word for port, word in pairs if not isinstance(word, Array)}
+        given = {port.storage: array.memory for port, array in pairs if isinstance(array, Array)}
+        shapes = [getattr(argument, "shape", ()) for argument in arguments]
+        symbols = {**bind_symbols(self._loaded.plan, shapes, numbers), THREADS: self._scratch.threads}
+        binding = Binding(self._loaded, symbols, self._memories(symbols, given), list(given), self._scratch)
+        self.bindings[key] = binding
+        if len(self.bindings) > _SHAPES_REMEMBERED:
+            del self.bindings[next(iter(self.bindings))]
+        return binding
+
+    def _memories(self, symbols: Mapping[str, int], given: Mapping[int, Memory]) -> list[Memory]:
         plan = self._loaded.plan
-        symbols = {**bind_symbols(plan, shapes), THREADS: self._scratch.threads}
         # A CPU works on the caller's arrays, but a GPU needs a place for those that come from the host.
         unplaced = Memory(get_device("cpu"), None, 0, 0)
-        memories = dict(self._constants)
+        memories = {**self._constants, **given}
         for kind, arena in self._arenas.items():
             roles = ("temporary",) if kind == "cpu" else ("temporary", "input", "output")
             sizes = {
                 number: max(0, evaluate_size(storage.nbytes, symbols))
                 for number, storage in enumerate(plan.storages)
-                if storage.device == kind and storage.kind in roles
+                if storage.device == kind and storage.kind in roles and number not in given
             }
             if not arena.holds(sizes):
                 self._instances.clear()
+                self.bindings.clear()
             memories |= arena.cut(sizes)
-        ordered = [memories.get(number, unplaced) for number in range(len(plan.storages))]
-        return _Instance(self._loaded, symbols, ordered, self._scratch)
+        return [memories.get(number, unplaced) for number in range(len(plan.storages))]
 
 
 class _Instance:

@@ -105,5 +105,5 @@ def bind_symbols(
             raise Error(f"input {describe(port)} was given an array of shape {shape}, but {sizes}")
     for check in plan.checks:
         if not evaluate_size(check.condition, symbols):
-            raise Error(f"the model can't run with {sizes}: {check.message}")
+            raise Error(f"can't run with {sizes}: {check.message}")
     return symbols

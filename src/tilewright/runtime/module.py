@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,15 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime import records
 from tilewright.runtime.array import Array
-from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Device, get_device
-from tilewright.runtime.inputs import bind_symbols, describe
-from tilewright.runtime.plan import THREADS, Launch, Plan, Pointer, Port, PythonCall, Repeat, Scalar, View
-from tilewright.runtime.sizes import evaluate_size
+from tilewright.runtime.executor import Executor
+from tilewright.runtime.inputs import describe
+from tilewright.runtime.plan import Plan, Port
 
 _MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 1
 _HEADER = struct.Struct("<8sII")
+_SIGNATURES_REMEMBERED = 256
 
 
 class Module:
@@ -36,27 +37,49 @@ class Module:
     ) -> None:
         self.name, self.plan, self.device, self._written, self._source = name, plan, device, tuple(written), source
         self.threads: int | None = None
-        self._bindings: dict[Any, Any] = {}
+        self._executors: dict[tuple[Device, int], Executor] = {}
+        self._accepted: dict[Hashable, Executor] = {}
 
     def __repr__(self) -> str:
         return f"<Module {self.name}({', '.join(map(describe, self.plan.inputs))}) for {self.device}>"
 
     def __call__(self, *arguments: Any) -> None:
-        values, device = self._checked(arguments)
-        key = (device, *(x.shape if isinstance(x, Array) else x for x in values))
-        if key not in self._bindings:
-            self._bindings[key] = _Binding(self.plan, device, values, thread_count(self.threads))
-        self._bindings[key].run(values)
+        try:
+            # Arguments like those of an earlier call need no second look.
+            signature = tuple([(array.shape, array.dtype, array.device) for array in arguments])
+            executor = self._accepted[signature, self.threads]
+        except (AttributeError, KeyError, TypeError):
+            self._prepare(arguments)()
+        else:
+            executor.run_in_place(arguments, signature)
 
     def timer(self, *arguments: Any) -> Callable[[int], float]:
         """A function that runs this one a number of times on these arguments, and gives the seconds that took."""
-        _, device = self._checked(arguments)
+        call, device = self._prepare(arguments), self._checked(arguments)[1]
 
         def run(number: int) -> None:
             for _ in range(number):
-                self(*arguments)
+                call()
 
         return lambda number: device.time(lambda: run(number))
+
+    def _prepare(self, arguments: Sequence[Any]) -> Callable[[], None]:
+        values, device = self._checked(arguments)
+        threads = thread_count(self.threads) if self.threads is not None else self._cores
+        if (device, threads) not in self._executors:
+            self._executors[device, threads] = Executor(self.plan, threads, [device])
+        executor = self._executors[device, threads]
+        signature = tuple([(x.shape, x.dtype, x.device) if isinstance(x, Array) else x for x in values])
+        if all(isinstance(argument, Array) for argument in arguments):
+            if len(self._accepted) >= _SIGNATURES_REMEMBERED:
+                self._accepted.clear()
+            self._accepted[signature, self.threads] = executor
+        return functools.partial(executor.run_in_place, values, signature)
+
+    @functools.cached_property
+    def _cores(self) -> int:
+        serial = all(kernel.device != "cpu" or kernel.grid == (1,) for kernel in self.plan.kernels)
+        return 1 if serial else thread_count(None)
 
     def source(self, fmt: str = "") -> str:
         """A GPU's source text. For a CPU, what was given to LLVM, or with "asm", what it made of that."""
@@ -137,59 +160,3 @@ def _as_word(port: Port, value: Any) -> int:
     ):
         return int(value)
     raise Error(f"argument '{port.name}' must be a number of type {port.dtype}, not {value!r}")
-
-
-class _Binding:
-    def __init__(self, plan: Plan, device: Device, values: Sequence[Any], threads: int) -> None:
-        given = {port.symbol: value for port, value in zip(plan.inputs, values, strict=True) if port.symbol}
-        symbols = bind_symbols(plan, [getattr(value, "shape", ()) for value in values], given)
-        symbols[THREADS] = threads
-        self.ports = {port.storage: n for n, port in enumerate(plan.inputs) if not port.symbol}
-        self.memory = [
-            values[self.ports[n]].memory
-            if n in self.ports
-            else device.allocate(max(0, evaluate_size(s.nbytes, symbols)))
-            for n, s in enumerate(plan.storages)
-        ]
-        self.program = device.load(plan.kernels, plan.host)
-        self.work: list[Any] = []
-        for item, known in _unrolled([x for step in plan.steps for x in step.launches], symbols):
-            if isinstance(item, Launch):
-                xs = [
-                    self.memory[x.storage] if isinstance(x, Pointer) else evaluate_size(x, known)
-                    for x in item.arguments
-                ]
-                self.work.append((item, self.program.job([(plan.kernels[item.kernel], xs)], threads)))
-            else:
-                self.work.append((item, known))
-
-    def run(self, values: Sequence[Any]) -> None:
-        for storage, n in self.ports.items():
-            self.memory[storage] = values[n].memory
-        for item, job in self.work:
-            if isinstance(item, Launch):
-                for position, x in enumerate(item.arguments):
-                    if isinstance(x, Pointer):
-                        job.point(0, position, self.memory[x.storage])
-                if job.run() is not None:
-                    raise Error("an index is out of range for its tensor")
-            elif isinstance(item, PythonCall):
-                if item.function not in FUNCTIONS:
-                    raise Error(f"no function is registered under the name '{item.function}'")
-                FUNCTIONS[item.function](*(self._argument(x, job) for x in item.arguments))
-
-    def _argument(self, x: Any, known: Mapping[str, int]) -> Any:
-        if isinstance(x, View):
-            return Array(
-                self.memory[x.start.storage], tuple(evaluate_size(n, known) for n in x.shape), as_dtype(x.dtype)
-            )
-        return evaluate_size(x.word, known) if isinstance(x, Scalar) else x
-
-
-def _unrolled(items: Sequence[Any], symbols: Mapping[str, int]) -> Iterator[tuple[Any, Mapping[str, int]]]:
-    for item in items:
-        if isinstance(item, Repeat):
-            for n in range(evaluate_size(item.count, symbols)):
-                yield from _unrolled(item.body, {**symbols, item.symbol: n})
-        else:
-            yield item, symbols

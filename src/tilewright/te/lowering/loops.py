@@ -29,13 +29,22 @@ def make_loop(level: Level, body: Block) -> Block:
     if level.runs_once:
         return substitute_block(body, {level.var: 0})
     kind = Loop.SERIAL if level.kind is Loop.VECTORIZED and has_barrier(body) else level.kind
-    if kind is Loop.VECTORIZED and isinstance(level.extent, int) and level.extent > _MOST_LANES:
-        return _in_strips(level.var, level.extent, body)
     return (For(level.var, as_index(level.extent), body, kind),)
 
 
+def shorten_vectors(block: Block) -> Block:
+    """Cuts long vectorized loops into strips, since code for a very wide vector takes long to generate."""
+
+    def rule(stmt: Stmt) -> Block:
+        match stmt:
+            case For(var, Const(value=extent), body, Loop.VECTORIZED) if extent > _MOST_LANES:
+                return _in_strips(var, extent, body)
+        return (stmt,)
+
+    return rewrite_statements(block, rule)
+
+
 def _in_strips(var: Var, extent: int, body: Block) -> Block:
-    """A long vectorized loop as short vectors, since code for a very wide one takes long to generate."""
     strip, lanes = Var(f"{var.name}.strip", is_size=True), _LANES_OF_A_LONG_LOOP
 
     def vector(first: Expr | int, count: int) -> For:

@@ -16,7 +16,7 @@ from tilewright.target import GpuTarget, Target
 from tilewright.te.external import DeclaredBuffer, ExternOp, buffer_for, redirect
 from tilewright.te.lowering.bounds import Bounds
 from tilewright.te.lowering.emit import Emitter
-from tilewright.te.lowering.loops import lift_guards
+from tilewright.te.lowering.loops import lift_guards, shorten_vectors
 from tilewright.te.lowering.nest import Nest
 from tilewright.te.lowering.parts import HostLoop, KernelBody, Part, as_statements
 from tilewright.te.lowering.tasks import host_loop, outline, serial
@@ -161,7 +161,7 @@ class _Lowering:
 
 
 def _simplified(block: Block) -> Block:
-    return simplify_function(Function("", (), block)).body
+    return shorten_vectors(simplify_function(Function("", (), block)).body)
 
 
 def _tidy(part: Part) -> Part:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from tilewright.ir import Builder, Dim, Expr, Loop, Scope, Var, as_dim, as_index, const, intrinsics
+from tilewright.ir.gpu import shuffle_xor
 from tilewright.ir.shapes import ceil_div, larger, product, ravel, same_size, unravel
 from tilewright.ir.stmt import Allocate, Block, For, If, Stmt
 from tilewright.ir.traverse import rewrite_statements, statements, substitute, substitute_block
@@ -64,8 +65,6 @@ class Launch:
         rows = [tag for tag in self.block if tag not in tags]
         count, threads = (product(self.extents[tag] for tag in each) for each in (tags, self.block))
         if self._fits_warps(tags, count, threads) and all(t.dtype.bytes == 4 and t.dtype.lanes == 1 for t in totals):
-            from tilewright.ir.gpu import shuffle_xor
-
             for step in _halvings(count):
                 accumulate(b, nest.reducer, totals, [b.let(shuffle_xor(t, step)) for t in totals], const(True))
             return
