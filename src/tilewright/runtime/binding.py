@@ -43,16 +43,24 @@ class Binding:
 
     `memories` has one for each storage. Those whose numbers are in `ports` are given anew for each run, in that order,
     and are not kept alive between runs. One thread at a time may use a binding, or any that share its `scratch`.
+    It runs all of the Plan's steps, or only `steps`.
     """
 
     def __init__(
-        self, loaded: LoadedPlan, symbols: _Symbols, memories: Sequence[Memory], ports: Sequence[int], scratch: Scratch
+        self,
+        loaded: LoadedPlan,
+        symbols: _Symbols,
+        memories: Sequence[Memory],
+        ports: Sequence[int],
+        scratch: Scratch,
+        steps: range | None = None,
     ) -> None:
         plan = self._plan = loaded.plan
         self._fixed = {number: memory for number, memory in enumerate(memories) if number not in ports}
         self._ports = tuple(ports)
         self._tasks: list[_Task] = []
-        items = [(n, *item) for n, step in enumerate(plan.steps) for item in _unrolled(step.launches, symbols)]
+        steps = range(len(plan.steps)) if steps is None else steps
+        items = [(n, *item) for n in steps for item in _unrolled(plan.steps[n].launches, symbols)]
 
         def device_of(item: tuple[int, Any, _Symbols]) -> str | None:
             return plan.kernels[item[1].kernel].device if isinstance(item[1], Launch) else None

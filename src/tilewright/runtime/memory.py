@@ -34,3 +34,9 @@ def allocate(size: int) -> np.ndarray:
         raise Error(f"out of memory: can't allocate {size / 2**20:,.0f} MiB") from None
     start = -block.ctypes.data % alignment
     return block[start : start + size]
+
+
+def aligned_copy(content: bytes | bytearray) -> np.ndarray:
+    block = allocate(len(content))
+    block[:] = np.frombuffer(content, np.uint8)
+    return block

@@ -6,7 +6,7 @@ import functools
 import numbers
 import struct
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe
+from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
 
 _MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 1
@@ -89,9 +90,18 @@ class Module:
             raise Error(f"'{self.name}' was loaded as machine code, and has no source; build it again")
         return self._source(fmt)
 
+    def record(self) -> dict[str, Any]:
+        """For `records.encode`, which stores only once the code that several modules share."""
+        plan = {**vars(self.plan), "constants": self.plan.constants.tobytes()}
+        return {"name": self.name, "plan": plan, "device": self.device, "written": self._written}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Module:
+        plan = Plan(**{**record["plan"], "constants": aligned_copy(record["plan"]["constants"])})
+        return cls(**{**record, "plan": plan})
+
     def to_bytes(self) -> bytes:
-        plan = {name: value for name, value in vars(self.plan).items() if name != "constants"}
-        content = records.encode({"name": self.name, "plan": plan, "device": self.device, "written": self._written})
+        content = records.encode(self.record())
         return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(content)) + content
 
     @classmethod
@@ -105,8 +115,7 @@ class Module:
         if zlib.crc32(content) != checksum:
             raise Error("the saved kernel is cut short or damaged: its checksum doesn't match")
         try:
-            fields = records.decode(content)
-            return cls(**{**fields, "plan": Plan(**fields["plan"], constants=np.empty(0, np.uint8))})
+            return cls.from_record(records.decode(content))
         except (KeyError, TypeError, ValueError):
             raise Error("the saved kernel is damaged: its description can't be read") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import struct
 from typing import Any
@@ -37,6 +38,10 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     """The reverse of `encode`, with tuples for lists. Raises ValueError if `data` is anything else."""
 
+    @functools.cache
+    def blob(start: int, stop: int) -> bytes:
+        return data[end + start : end + stop]
+
     def restore(thing: Any) -> Any:
         if isinstance(thing, list):
             return tuple(map(restore, thing))
@@ -44,7 +49,7 @@ def decode(data: bytes) -> Any:
             return thing
         fields = {name: restore(field) for name, field in thing.items() if name != "type"}
         if thing.get("type") == "bytes":
-            return data[end + fields["start"] : end + fields["end"]]
+            return blob(fields["start"], fields["end"])
         return _RECORDS[thing["type"]](**fields) if "type" in thing else fields
 
     try:

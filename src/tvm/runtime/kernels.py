@@ -49,9 +49,9 @@ class KernelModule(Module):
         return "\n".join(function.source(fmt) for function in self.built.values())
 
     def state(self) -> Any:
-        return [[[name, function.to_bytes()] for name, function in self.built.items()], self.triple]
+        return [[[name, function.record()] for name, function in self.built.items()], self.triple]
 
     @classmethod
     def from_state(cls, state: Any, imported: list[Module]) -> Module:
         functions, triple = state
-        return cls({name: Built.from_bytes(data) for name, data in functions}, triple)
+        return cls({name: Built.from_record(record) for name, record in functions}, triple)

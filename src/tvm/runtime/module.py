@@ -21,6 +21,7 @@ from tvm.runtime.registry import register_libraries
 
 # The classes that a file may ask for, each with the Python module that defines it.
 _SAVED_CLASSES = {
+    "GraphExecutorFactoryModule": "tvm._graph.factory",
     "KernelModule": "tvm.runtime.kernels",
     "SourceModule": __name__,
 }

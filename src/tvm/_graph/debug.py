@@ -1,0 +1,115 @@
+"""A graph executor that also times each node, and gives its results."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.ir.shapes import format_shape
+from tvm._graph.description import GraphNode
+from tvm._graph.executor import GraphExecutor
+from tvm.error import InvalidValue
+from tvm.runtime.devices import cpu
+from tvm.runtime.ndarray import NDArray
+
+_DECIMALS = {"Time (us)": 2, "Time (%)": 1, "GFLOP/s": 1}
+
+
+class Report:
+    """`calls` has a row for each node that is no input."""
+
+    def __init__(self, calls: Sequence[dict[str, Any]]) -> None:
+        self.calls = list(calls)
+
+    def table(self, sort: bool = True, aggregate: bool = True, col_sums: bool = True) -> str:
+        calls = sorted(self.calls, key=lambda call: -call["Time (us)"]) if sort else self.calls
+        columns = list(calls[0]) if calls else []
+        sums = {key: sum(call[key] for call in calls) for key in ("Time (us)", "Time (%)")}
+        rows = [columns, *([_cell(key, call[key]) for key in columns] for call in calls)]
+        if col_sums:
+            rows.append([_cell(key, {"Name": "Total", **sums}.get(key)) for key in columns])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligned = [f"{'>' if key in _DECIMALS else '<'}{width}" for key, width in zip(columns, widths, strict=True)]
+        return "\n".join("  ".join(map(format, row, aligned)).rstrip() for row in rows)
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerows([*self.calls[:1], *(call.values() for call in self.calls)])
+        return text.getvalue()
+
+    def json(self) -> str:
+        return json.dumps({"calls": self.calls})
+
+    __str__ = table
+
+
+def _cell(column: str, value: Any) -> str:
+    return "" if value is None else f"{value:.{_DECIMALS[column]}f}" if column in _DECIMALS else value
+
+
+class DebugExecutor(GraphExecutor):
+    type_key = "GraphExecutorDebug"
+    EXPORTED = (*GraphExecutor.EXPORTED, "debug_get_output", "get_output_tensors", "profile", "run_individual")
+
+    def run_individual(self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0) -> list[list[float]]:
+        """For each node and each batch of `number` runs of the whole graph, the seconds that the node took in one."""
+        if min(number, repeat) < 1:
+            raise InvalidValue(f"number and repeat must be positive, not {number} and {repeat}")
+        self._prepare_for_timing()
+        binding, batches = self._binding(self._steps), []
+        binding.run(())
+        for _ in range(repeat):
+            runs, seconds = [], 0.0
+            while len(runs) < number or 0 < seconds * 1e3 < min_repeat_ms:
+                runs.append(binding.time_steps(())[self._steps.start :])
+                seconds += sum(runs[-1])
+            batches.append(list(map(statistics.fmean, zip(*runs, strict=True))))
+        steps = iter(zip(*batches, strict=True))
+        return [list(next(steps)) if node.function else [0.0] * repeat for node in self.graph.nodes]
+
+    def profile(self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0) -> Report:
+        times = list(map(statistics.fmean, self.run_individual(number, repeat, min_repeat_ms)))
+        timed = [(node, seconds) for node, seconds in zip(self.graph.nodes, times, strict=True) if node.function]
+        return Report([self._row(node, seconds, sum(times)) for node, seconds in timed])
+
+    def debug_get_output(self, node: str | int, out: NDArray | None = None) -> NDArray:
+        """Runs the graph as far as a node, and gives a copy of its first result, shaped as it lies in memory."""
+        names = [each.name for each in self.graph.nodes]
+        if node not in names and node not in range(len(names)):
+            raise InvalidValue(f"the graph has no node {node!r}; its nodes are {', '.join(map(repr, names))}")
+        number = names.index(node) if isinstance(node, str) else node
+        self._begin()
+        self._binding(self._steps[: sum(bool(each.function) for each in self.graph.nodes[: number + 1])]).run(())
+        result = self._delivered(self.graph.nodes[number].outputs[0], out, f"the result of {names[number]!r}")
+        return result if out is not None else result.copyto(result.device)
+
+    def get_output_tensors(self) -> dict[str, NDArray]:
+        """Runs the graph, and copies each node's results before others take their memory."""
+        self._begin()
+        tensors, steps = {}, iter(self._steps)
+        for number, node in enumerate(self.graph.nodes):
+            if node.function:
+                step = next(steps)
+                self._binding(range(step, step + 1)).run(())
+            for output, entry in enumerate(node.outputs):
+                name = f"{node.name}____topo-index:{number}____output-num:{output}"
+                tensors[name] = NDArray(self._array(entry)).copyto(cpu())
+        self._has_results = True
+        return tensors
+
+    def _row(self, node: GraphNode, seconds: float, total: float) -> dict[str, Any]:
+        flops = str(node.attrs.get("flops"))
+        entries = [self.graph.entries[entry] for entry in node.outputs]
+        return {
+            "Name": node.name,
+            "Function": node.function,
+            "Time (us)": seconds * 1e6,
+            "Time (%)": 100 * seconds / (total or 1),
+            "GFLOP/s": int(flops) / seconds / 1e9 if flops.isdecimal() and int(flops) and seconds else None,
+            "Results": ", ".join(f"{entry.dtype}{format_shape(entry.shape)}" for entry in entries),
+            "Operators": str(node.attrs.get("nodes", "")),
+        }

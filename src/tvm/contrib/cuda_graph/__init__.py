@@ -1,0 +1,1 @@
+"""The graph executor under its name for CUDA graphs."""

@@ -1,0 +1,81 @@
+"""Runs a built graph, and shows the time and the results of each node."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tilewright.files import atomic_write
+from tvm._graph.debug import DebugExecutor, Report
+from tvm.contrib.graph_executor import GraphModule, device_list, graph_text
+from tvm.error import InvalidValue
+from tvm.runtime.module import BenchmarkResult, Module
+from tvm.runtime.ndarray import NDArray
+from tvm.runtime.params import save_param_dict_to_file
+
+
+def create(
+    graph_json_str: Any, libmod: Module, device: Any = None, dump_root: Any = None, *, ctx: Any = None
+) -> GraphModuleDebug:
+    text, devices = graph_text(graph_json_str), device_list(device, ctx)
+    return GraphModuleDebug(DebugExecutor(text, libmod, devices), devices, text, dump_root)
+
+
+class GraphModuleDebug(GraphModule):
+    """With a `dump_root`, each run leaves the graph, the times and every node's results in that folder."""
+
+    def __init__(
+        self, module: Module, device: Any, graph_json_str: str, dump_root: str | os.PathLike[str] | None = None
+    ) -> None:
+        super().__init__(module)
+        if not module.implements_function("run_individual"):
+            raise InvalidValue('expected a debug executor, such as lib["debug_create"]("default", device)')
+        self._graph_json, self._dump_root = graph_json_str, dump_root
+
+    def run(
+        self, /, number: int = 10, repeat: int = 1, min_repeat_ms: float = 1, sort_by_time: bool = True, **inputs: Any
+    ) -> None:
+        """Runs the graph, and prints each node's time."""
+        super().run(**inputs)
+        report = self["profile"](number, repeat, min_repeat_ms)
+        print(report.table(sort=sort_by_time))
+        if self._dump_root is not None:
+            folder = Path(self._dump_root)
+            folder.mkdir(parents=True, exist_ok=True)
+            save_param_dict_to_file(self.get_output_tensors(), folder / "output_tensors.params")
+            for name, text in (("graph.json", self._graph_json), ("times.csv", report.csv())):
+                with atomic_write(folder / name) as file:
+                    file.write(text.encode())
+
+    def run_individual(
+        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **hints: Any
+    ) -> list[list[float]]:
+        """For each node, inputs included, its seconds in each of `repeat` batches."""
+        return self["run_individual"](number, repeat, min_repeat_ms)
+
+    def run_individual_node(
+        self, index: int, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **hints: Any
+    ) -> BenchmarkResult:
+        times = self.run_individual(number, repeat, min_repeat_ms)
+        if index not in range(len(times)):
+            raise InvalidValue(f"there is no node {index!r}: the graph has {len(times)}")
+        return BenchmarkResult(times[index])
+
+    def profile(self, /, collectors: Any = None, **inputs: Any) -> Report:
+        self.set_input(**inputs)
+        return self["profile"]()
+
+    def debug_get_output(self, node: str | int, out: NDArray | None = None) -> NDArray:
+        return self["debug_get_output"](node, out)
+
+    def get_output_tensors(self) -> dict[str, NDArray]:
+        return self["get_output_tensors"]()
+
+    @property
+    def debug_datum(self) -> GraphModuleDebug:
+        """Where classic programs look for `get_output_tensors`."""
+        return self
+
+    def exit(self) -> None:
+        """There is no temporary folder to remove."""
