@@ -26,7 +26,7 @@ def placement_for(
     fallback_device: Any = None,
     shares_copies: bool = True,
 ) -> Placement:
-    """`target` is one, a list, or a dictionary from devices. `placement` maps names of nodes or operators to devices."""
+    """`target` is one, a list, or a dictionary from devices. `placement` gives devices for nodes or operators."""
     given = target or Target.current() or "llvm"
     if isinstance(given, Mapping) and "kind" not in given:
         named = list(given.items())
