@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.reference import float64_outputs
 
 TOLERANCE = 1e-5
+QUANTISED_MARGIN = 1.25
 
 
 def relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -40,3 +41,16 @@ def judge(path: Path, inputs: dict[str, np.ndarray], ours: list[np.ndarray], bas
     our_error, their_error = relative_error(ours, exact), relative_error(baseline, exact)
     remark = f"{error:.1e} from ONNX Runtime; from float64, we are {our_error:.1e} and it is {their_error:.1e}"
     return Verdict(our_error <= their_error, error, remark)
+
+
+def judge_quantised(
+    source: Path, inputs: dict[str, np.ndarray], ours: list[np.ndarray], baseline: list[np.ndarray]
+) -> Verdict:
+    """One value rounded the other way changes all that follows, so two right engines differ by the quantiser's noise.
+
+    We pass by being about as near as ONNX Runtime to the model before it was quantised. Exactness is for the tests.
+    """
+    exact = float64_outputs(source, inputs)
+    our_error, their_error = relative_error(ours, exact), relative_error(baseline, exact)
+    remark = f"from the unquantised model, we are {our_error:.1e} and ONNX Runtime is {their_error:.1e}"
+    return Verdict(our_error <= QUANTISED_MARGIN * their_error, relative_error(ours, baseline), remark)

@@ -10,6 +10,7 @@ import logging
 import math
 import shutil
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -59,12 +60,33 @@ def count_flops(path: Path, inputs: dict[str, np.ndarray]) -> int:
     return sum(2 * math.prod(shapes[node.output[0]]) * terms_per_output(node) for node in products)
 
 
+def quantise(source: Model, model: Model) -> None:
+    """By ONNX Runtime's own tool, as its guide advises: statically for images, and dynamically for text."""
+    from onnxruntime import quantization
+
+    if not source.is_exported:
+        export(source)
+    inputs = source.inputs()
+    if all(array.dtype.kind == "f" for array in inputs.values()):
+        batches = iter([inputs])
+        reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
+        kinds = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+        quantization.quantize_static(source.onnx, model.onnx, reader, per_channel=True, **kinds)
+    else:
+        quantization.quantize_dynamic(source.onnx, model.onnx, weight_type=quantization.QuantType.QInt8)
+    for suffix in (".npz", ".json"):
+        shutil.copyfile(source.file(suffix), model.file(suffix))
+
+
 def export(model: Model) -> None:
     # The facts go last, so that an interrupted export doesn't count as one.
     cache_folder().mkdir(parents=True, exist_ok=True)
     model.file(".json").unlink(missing_ok=True)
     shutil.rmtree(model.file(".derived"), ignore_errors=True)
 
+    if model.unquantised:
+        quantise(model.unquantised, model)
+        return
     network = networks.build(model.name)
     inputs = {name: tensor.numpy() for name, tensor in network.inputs.items()}
     write_onnx(network, model.onnx)

@@ -28,6 +28,7 @@ SUITES = {
     ),
     # Not for tuning on: these show whether speed carries over to other models.
     "held-out": ("efficientnet", "densenet", "convnext", "bert", "resnet50-batch16"),
+    "int8": ("resnet50-int8", "minilm-int8"),
 }
 NAMES = tuple(name for suite in SUITES.values() for name in suite)
 
@@ -55,6 +56,11 @@ class Model:
     @property
     def onnx(self) -> Path:
         return self.file(".onnx")
+
+    @property
+    def unquantised(self) -> Model | None:
+        """The float32 model that this one was made from."""
+        return Model(self.name.removesuffix("-int8")) if self.name.endswith("-int8") else None
 
     @property
     def is_exported(self) -> bool:

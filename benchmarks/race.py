@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import judge, relative_error
+from benchmarks.accuracy import judge, judge_quantised, relative_error
 from benchmarks.engines import BASELINE, OURS
 from benchmarks.models import Facts, Model
 from benchmarks.remote import EngineError, FirstResult, Worker
@@ -81,8 +81,9 @@ def admit(race: Race, model: Model, results: dict[str, FirstResult]) -> None:
             continue
         expected = results[BASELINE].outputs
         error = relative_error(result.outputs, expected)
-        if name == OURS:
-            verdict = judge(model.onnx, model.inputs(), result.outputs, expected)
+        if name == OURS or model.unquantised:
+            rule, source = (judge_quantised, model.unquantised) if model.unquantised else (judge, model)
+            verdict = rule(source.onnx, model.inputs(), result.outputs, expected)
             passed, remark = verdict.passed, verdict.remark
         else:
             passed = error <= PEER_TOLERANCE

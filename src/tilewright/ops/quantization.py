@@ -8,6 +8,7 @@ from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Expr, intrinsics
+from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import matmul
@@ -22,7 +23,8 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
     """Rounds halves to even, and saturates."""
     result = as_dtype(dtype)
     real = FLOAT64 if result.bits > 16 else FLOAT32  # one that holds the limits exactly
-    shifted = ir.cast(intrinsics.round_even(widen(x) / widen(scale)), real) + ir.cast(zero_point, real)
+    steps = ir.cast(intrinsics.round_even(widen(x) / widen(scale)), real)
+    shifted = steps if constant_value(zero_point) == 0 else steps + ir.cast(zero_point, real)
     return ir.cast(ir.clamp(shifted, result.lowest, result.highest), result)
 
 

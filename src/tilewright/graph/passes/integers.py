@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.dtype import FLOAT32, INT32, as_dtype
 from tilewright.graph.constants import constant_array, scalar_value
-from tilewright.graph.nodes import Graph, Node, Value, constant
+from tilewright.graph.nodes import Graph, Node, Value, constant, typical
 from tilewright.graph.passes.matching import New, made_by
 from tilewright.ir.shapes import is_one, same_shape
 
@@ -18,11 +19,13 @@ _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
 
 
-def recover_integer_products(graph: Graph) -> Graph:
+def recover_integer_products(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
     """A product of dequantised operands is an integer product, scaled."""
     from_products: set[Value] = set()
 
     def rule(node: Node, new: New) -> Value | None:
+        if node.op is ops.conv and byte_products is None and _suits_winograd(node):
+            return None
         result = _integer_product(node, new) if node.op in _INTEGER_FORM else _pool_integers(node, new)
         inherits = node.op.kind is ops.Kind.ELEMENTWISE and not from_products.isdisjoint(node.operands)
         if inherits or (result is not None and node.op in _INTEGER_FORM):
@@ -36,6 +39,42 @@ def recover_integer_products(graph: Graph) -> Graph:
         return result
 
     return graph.rewrite(rule)
+
+
+def skip_round_trips(graph: Graph) -> Graph:
+    """A value that is quantised only to be dequantised is rounded where it is."""
+    heavy_before = dict(
+        zip(graph.nodes, itertools.accumulate(n.op.kind is ops.Kind.HEAVY for n in graph.nodes), strict=True)
+    )
+
+    def stays_in_registers(node: Node) -> bool:
+        """Whether a result and its one user will be in one epilogue. In memory, bytes would be smaller."""
+        users = graph.users[node.output]
+        return [user.op.kind for user in users] == [ops.Kind.ELEMENTWISE] and heavy_before[users[0]] == heavy_before[
+            node
+        ]
+
+    def rule(node: Node, new: New) -> Value | None:
+        source = made_by(node.operands[0], ops.quantize) if node.op is ops.dequantize else None
+        if source is None or graph.use_count(source.output) > 1 or source.output.dtype.bits > 16:
+            return None
+        x, scale, zero = source.operands
+        offset, kind = scalar_value(zero), source.output.dtype
+        if offset is None or offset != scalar_value(node.operands[2]) or {x.dtype, node.output.dtype} != {FLOAT32}:
+            return None
+        steps = ops.clip(ops.round_even(ops.divide(new(x), new(scale))), kind.lowest - offset, kind.highest - offset)
+        result = ops.multiply(steps, new(node.operands[1]))
+        return result if same_shape(result.shape, node.output.shape) and stays_in_registers(node) else None
+
+    return graph.rewrite(rule)
+
+
+def _suits_winograd(node: Node) -> bool:
+    """16-bit products are not twice as fast as float32 ones, and Winograd's method needs only a quarter of those."""
+    window, sizes = node.attrs["window"], node.output.shape[2:]
+    dense = node.attrs.get("groups", 1) == 1 and min(map(typical, node.operands[1].shape[:2])) >= 16
+    plain = len(window) == 2 and all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
+    return dense and plain and min(map(typical, sizes)) >= 12
 
 
 def _is_scalar(value: Value) -> bool:
