@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -19,7 +21,7 @@ from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
 from tilewright.runtime import memory
-from tilewright.runtime.plan import Check, Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage
+from tilewright.runtime.plan import Check, Copy, Image, Kernel, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.sizes import Size
 
 
@@ -70,23 +72,29 @@ class _Parts:
 
     def allocate(self, stages: Sequence[Stage]) -> None:
         """Gives a storage to each constant and each temporary."""
-        lives: dict[str, dict[Hashable, Life]] = {}
+        lives: dict[tuple[str, Hashable], dict[Hashable, Life]] = {}
+        images: dict[Hashable, Image] = {}
         for step, stage in enumerate(stages):
             for location, device in _touched(stage):
-                owner, key = location.owner, (location.owner, device)
+                owner, key, image = location.owner, (location.owner, device), location.image
                 if key in self._numbers:
                     continue
                 if isinstance(owner, Value) and owner.is_constant:
                     if owner not in self._constants:
                         self._constants[owner] = self._constant_bytes
                         self._constant_bytes += memory.align(typical(location.nbytes))
-                    self._add(key, Storage("constant", typical(location.nbytes), device, self._constants[owner]))
-                else:
-                    lives.setdefault(device, {}).setdefault(key, Life(key, location.nbytes, step, step)).last = step
-        for device, device_lives in lives.items():
-            slots, sizes = share_slots(device_lives.values())
+                    self._add(key, Storage("constant", typical(location.nbytes), device, self._constants[owner], image))
+                    continue
+                pool = lives.setdefault((device, image and _image_pool(image)), {})
+                pool.setdefault(key, Life(key, location.nbytes, step, step)).last = step
+                images.update({key: image} if image else {})
+        for (device, _), pool in lives.items():
+            slots, sizes = share_slots(pool.values())
             self._numbers.update((key, len(self.storages) + slot) for key, slot in slots.items())
             self.storages += [Storage("temporary", self._size(nbytes), device) for nbytes in sizes]
+        for user, image in images.items():
+            storage = self.storages[self._numbers[user]]
+            self.storages[self._numbers[user]] = replace(storage, image=image.union(storage.image or image))
 
     def step(self, stage: Stage) -> Step:
         group, written = stage.group, {location.owner for location in stage.results}
@@ -135,7 +143,8 @@ class _Parts:
         ports = {}
         for location, device in located:
             name, key = self._names.setdefault(location.owner, f"%{len(self._names)}"), (location.owner, device)
-            ports[key] = Port(name, location.dtype, tuple(map(self._size, location.shape)), self._numbers[key])
+            shape = tuple(map(self._size, location.shape))
+            ports[key] = Port(name, location.dtype, shape, self._numbers[key], scope=location.scope)
         return tuple(ports.values())
 
     def _pointer(self, location: Location, device: str) -> Pointer:
@@ -147,6 +156,11 @@ class _Parts:
 
     def _size(self, dim: Dim) -> Size:
         return to_size(as_dim(dim), self.symbols)
+
+
+def _image_pool(image: Image) -> Hashable:
+    """A shared image is as tall and as wide as any of its users, so only those of like proportions share one."""
+    return image.dtype, round(math.log(image.height / image.width, 8))
 
 
 def _touched(stage: Stage) -> list[tuple[Location, str]]:

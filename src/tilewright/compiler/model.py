@@ -8,14 +8,18 @@ from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
 from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Progress, Stage, Stager
+from tilewright.compiler.textures import use_textures
+from tilewright.dtype import DType
 from tilewright.graph import Graph, Value
 from tilewright.graph.devices import find_devices, insert_copies
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
+from tilewright.graph.passes.precision import lower_precision
+from tilewright.graph.passes.siblings import merge_siblings
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
 from tilewright.runtime.plan import Kernel, Plan
-from tilewright.target import CpuTarget, Target
+from tilewright.target import CpuTarget, GpuTarget, Target
 
 
 def compile_graph(
@@ -26,8 +30,12 @@ def compile_graph(
     *,
     level: int = 2,
     late_weights: bool = False,
+    narrow: DType | None = None,
 ) -> Plan:
-    """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too."""
+    """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too.
+
+    `narrow` is the 16-bit type that stands in for float32 where it safely can.
+    """
     report = progress or (lambda stage, done, total: None)
     placement = target if isinstance(target, Placement) else Placement.on(target)
     graph, homes = insert_copies(graph, placement.device_of, shared=placement.shares_copies)
@@ -36,13 +44,19 @@ def compile_graph(
         homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
     cpu = placement.targets.get("cpu") if placement.fallback == "cpu" else None
     byte_products = cpu.byte_products if isinstance(cpu, CpuTarget) else None
-    graph = separate_storage(optimise(graph, byte_products) if level > 0 else graph)
+    graph = optimise(graph, byte_products) if level > 0 else graph
+    if level > 0 and placement.fallback != "cpu" and not placement.rules:
+        graph = merge_siblings(graph)
+    graph = separate_storage(lower_precision(graph, narrow) if narrow else graph)
     devices = find_devices(graph, homes) if placement.rules else {}
 
     def device_of(value: Value) -> str:
         return devices.get(value, placement.fallback)
 
     stages = Stager(placement, threads).stages(graph, device_of, apart=level <= 0, report=report)
+    for each in placement.targets.values():
+        if isinstance(each, GpuTarget) and each.texture_limit:
+            use_textures(graph, stages, each)
     return assemble(graph, stages, _compile_kernels(stages, placement, report), placement, device_of, report)
 
 

@@ -14,11 +14,14 @@ from tilewright.graph.chaining import chain
 from tilewright.graph.devices import device_copy
 from tilewright.graph.fusion import Group, fuse, separate_storage
 from tilewright.graph.layout import Layout, order_of
+from tilewright.graph.nodes import typical
 from tilewright.graph.passes import optimise
 from tilewright.graph.weights import preparation
 from tilewright.ir import Buffer, Dim, as_dim
 from tilewright.ir.shapes import Shape, is_one, product, size_vars
 from tilewright.kernels.fused import Fused, Recipe, group_key
+from tilewright.runtime.plan import Image
+from tilewright.runtime.textures import image_of
 from tilewright.target import GpuTarget
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -37,6 +40,11 @@ class Location:
     shape: Shape
     nbytes: Dim
     offset: Dim = 0
+    scope: str = "global"
+
+    @property
+    def image(self) -> Image | None:
+        return None if self.scope == "global" else image_of(self.scope, self.dtype, list(map(typical, self.shape)))
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Host, Image, Kernel
 
 if TYPE_CHECKING:
     from tilewright.runtime.cpu.program import Scratch
@@ -25,6 +25,8 @@ BACK_ENDS = {
     "cuda": "gpu.cuda",
     "rocm": "gpu.rocm",
     "opencl": "gpu.opencl",
+    "vulkan": "gpu.webgpu",
+    "metal": "gpu.webgpu",
 }
 EMULATED_KINDS = ("cuda", "rocm")
 
@@ -42,6 +44,8 @@ class Limits:
     max_arguments: int = 500
     memory_bytes: int = 0
     max_allocation: int = 2**63 - 1
+    max_image: int = 0
+    """The longest side of an image, in pixels."""
 
 
 class Memory:
@@ -111,6 +115,11 @@ class Device(abc.ABC):
     def allocate(self, nbytes: int) -> Memory:
         """Uninitialised memory."""
 
+    def allocate_image(self, image: Image) -> Memory:
+        """Memory that kernels take as an image. The host writes and reads it whole, row by row."""
+        self.require()
+        raise Error(f"{self} has no textures")
+
     @abc.abstractmethod
     def write(self, destination: Memory, source: np.ndarray) -> None: ...
 
@@ -128,6 +137,14 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for all work."""
+
+    def follow(self, stream: int) -> None:
+        """Has later work wait for what another library has put in a stream of its own."""
+        raise Error(f"{self} can't take tensors from other streams")
+
+    def precede(self, stream: int, lent: Memory | None = None) -> None:
+        """Has another library's stream wait for the work so far. It may go on to use the memory that is `lent`."""
+        self.synchronize()
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device takes over what `work` asks of it."""

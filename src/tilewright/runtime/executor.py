@@ -13,6 +13,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.binding import Binding, LoadedPlan
 from tilewright.runtime.cpu.program import Scratch
 from tilewright.runtime.device import Device, Memory, get_device, host_memory, transfer
+from tilewright.runtime.exchange import give_back
 from tilewright.runtime.inputs import as_input, bind_symbols, describe, in_order
 from tilewright.runtime.memory import ALIGNMENT, align
 from tilewright.runtime.plan import THREADS, Plan, Port
@@ -48,6 +49,8 @@ class Executor:
             return workspace.instance(arrays).run(arrays, on_device)
         finally:
             self._idle.append(workspace)
+            for array in arrays if on_device else ():
+                give_back(array)
 
     def time_steps(self, inputs: Mapping[str, Any]) -> list[float]:
         """The seconds that each step takes in one run."""
@@ -106,10 +109,19 @@ class Arena:
         return parts
 
 
+def allocate_images(loaded: LoadedPlan, role: str) -> dict[int, Memory]:
+    """The memory of each storage of that kind which is an image. Its size never depends on symbols."""
+    return {
+        number: loaded.devices[storage.device].allocate_image(storage.image)
+        for number, storage in enumerate(loaded.plan.storages)
+        if storage.image and storage.kind == role
+    }
+
+
 def place_constants(loaded: LoadedPlan) -> dict[int, Memory]:
     """The memory of each constant storage. The CPU reads the Plan's own."""
     plan, everything = loaded.plan, host_memory(loaded.plan.constants)
-    placed: dict[int, Memory] = {}
+    placed = allocate_images(loaded, "constant")
     for kind, device in loaded.devices.items():
         sources = {
             number: everything.view(storage.offset, evaluate_size(storage.nbytes, {}))
@@ -119,7 +131,7 @@ def place_constants(loaded: LoadedPlan) -> dict[int, Memory]:
         if kind == "cpu":
             placed |= sources
             continue
-        placed |= Arena(device).cut({number: source.nbytes for number, source in sources.items()})
+        placed |= Arena(device).cut({number: x.nbytes for number, x in sources.items() if number not in placed})
         for number, source in sources.items():
             transfer(placed[number], source)
     return placed
@@ -129,7 +141,7 @@ class _Workspace:
     """One caller's arenas and scratch memory, and the Plan bound to them for recent input shapes."""
 
     def __init__(self, loaded: LoadedPlan, constants: Mapping[int, Memory], threads: int) -> None:
-        self._loaded, self._constants = loaded, constants
+        self._loaded, self._fixed = loaded, {**constants, **allocate_images(loaded, "temporary")}
         self._arenas = {kind: Arena(device) for kind, device in loaded.devices.items()}
         self._scratch = Scratch(threads)
         self._instances: dict[tuple[tuple[int, ...], ...], _Instance] = {}
@@ -163,13 +175,13 @@ class _Workspace:
         plan = self._loaded.plan
         # A CPU works on the caller's arrays, but a GPU needs a place for those that come from the host.
         unplaced = Memory(get_device("cpu"), None, 0, 0)
-        memories = {**self._constants, **given}
+        memories = {**self._fixed, **given}
         for kind, arena in self._arenas.items():
             roles = ("temporary",) if kind == "cpu" else ("temporary", "input", "output")
             sizes = {
                 number: max(0, evaluate_size(storage.nbytes, symbols))
                 for number, storage in enumerate(plan.storages)
-                if storage.device == kind and storage.kind in roles and number not in given
+                if storage.device == kind and storage.kind in roles and number not in memories
             }
             if not arena.holds(sizes):
                 self._instances.clear()

@@ -41,12 +41,28 @@ class Kernel:
     """Shared memory that the code itself declares."""
     alignments: tuple[int, ...] = ()
     """For each argument of a GPU kernel, what its address must be a multiple of; zero for a scalar."""
+    cluster: int = 1
+    """How many blocks, side by side along x, run together and reach each other's shared memory."""
+    starts_early: bool = False
+    """Whether it may be launched while the kernel before it runs, since it waits for that one itself."""
 
     def evaluate(self, size: Size, arguments: Sequence[int]) -> int:
         """One of the kernel's sizes, for these arguments."""
         if isinstance(size, int):
             return size
         return evaluate_size(size, {str(position): value for position, value in enumerate(arguments)})
+
+
+@dataclass(frozen=True)
+class Image:
+    """Pixels of four channels each. A tensor that is smaller lies in its corner."""
+
+    dtype: str
+    height: int
+    width: int
+
+    def union(self, other: Image) -> Image:
+        return Image(self.dtype, max(self.height, other.height), max(self.width, other.width))
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,7 @@ class Storage:
     device: str = "cpu"
     offset: int = 0
     """Where a constant lies in the Plan's `constants`."""
+    image: Image | None = None
 
 
 @dataclass(frozen=True)
@@ -148,6 +165,8 @@ class Port:
     shape: tuple[Size, ...]
     storage: int
     symbol: str = ""
+    scope: str = "global"
+    """Or one of the texture scopes, for a tensor between steps."""
 
 
 @dataclass(frozen=True)

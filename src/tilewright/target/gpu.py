@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -35,9 +36,11 @@ class GpuTarget:
     family: str = ""
     """What -device names, such as "mali"."""
     emulated: bool = False
+    """Whether the architecture is only the emulator's, so that no binary is needed."""
+    texture_limit: int = 0
+    """Tensors are kept in images if both sides are shorter than this."""
     tf32: bool = False
     """Whether tensor cores may round float32 factors to 10 bits of fraction."""
-    """Whether the architecture is only the emulator's, so that no binary is needed."""
 
     @property
     def capability(self) -> int:
@@ -69,6 +72,8 @@ def gpu_target(spec: TargetSpec, host: CpuTarget) -> GpuTarget:
                 raise Error(f"the target's option -{key} must be positive, not {options[key]}")
         return min(limit, *(options.get(key, limit) for key in keys))
 
+    textured = kind == "opencl" and options.get("device") == "adreno"
+    longest_side = limits.max_image + 1 if device.exists else math.inf
     return GpuTarget(
         kind,
         limits.arch,
@@ -81,6 +86,7 @@ def gpu_target(spec: TargetSpec, host: CpuTarget) -> GpuTarget:
         options.get("libs", ()),
         options.get("device", ""),
         device.emulated and not arch,
+        texture_limit=int(min(spec.attributes["texture_spatial_limit"], longest_side)) if textured else 0,
     )
 
 

@@ -15,12 +15,14 @@ from dataclasses import replace
 from tilewright.codegen.gpu.compilers import compiler_for
 from tilewright.codegen.gpu.cuda import Cuda, Hip
 from tilewright.codegen.gpu.dialect import Dialect
+from tilewright.codegen.gpu.images import OpenClWithImages
 from tilewright.codegen.gpu.integers import choose_integer_types
 from tilewright.codegen.gpu.lanes import split_lanes
-from tilewright.codegen.gpu.opencl import OpenCl
 from tilewright.codegen.gpu.printer import print_kernel
 from tilewright.codegen.gpu.shared import place_shared
 from tilewright.codegen.gpu.source import identifier
+from tilewright.codegen.gpu.wgsl import Wgsl
+from tilewright.ir.passes.approximate import approximate_maths
 from tilewright.codegen.sizes import kernel_size
 from tilewright.dtype import BFLOAT16, FLOAT16
 from tilewright.ir import Function, gpu
@@ -36,13 +38,11 @@ from tilewright.runtime.plan import Kernel
 from tilewright.runtime.sizes import Size
 from tilewright.target import GpuTarget
 
-_DIALECTS: dict[str, type[Dialect]] = {"cuda": Cuda, "rocm": Hip, "opencl": OpenCl}
-# Starting a compiler costs as much as several small kernels, but units are what runs in parallel.
-_KERNELS_IN_A_UNIT = 8
+_DIALECTS: dict[str, type[Dialect]] = {"cuda": Cuda, "rocm": Hip, "opencl": OpenClWithImages, "vulkan": Wgsl, "metal": Wgsl}
 
 
 def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Kernel]:
-    compiler = compiler_for(target)
+    compiler, unit_size = compiler_for(target), _DIALECTS[target.kind].KERNELS_IN_A_UNIT
     setting = (target.kind, target.arch, compiler and compiler.version)
     names = ["tw_" + hashlib.sha256(repr((fingerprint(f), setting)).encode()).hexdigest()[:20] for f in functions]
     distinct = list(dict(zip(names, functions, strict=True)).items())
@@ -53,10 +53,10 @@ def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Ke
         return tuple(replace(kernel, code=code, source=source) for kernel in kernels)
 
     def fetch(first: int) -> tuple[Kernel, ...]:
-        unit = distinct[first : first + _KERNELS_IN_A_UNIT]
+        unit = distinct[first : first + unit_size]
         return cached(tuple(name for name, _ in unit), lambda: build(unit))
 
-    firsts = range(0, len(distinct), _KERNELS_IN_A_UNIT)
+    firsts = range(0, len(distinct), unit_size)
     with ThreadPoolExecutor(available_cores()) as pool:
         units = pool.map(fetch, firsts) if compiler and len(firsts) > 1 else map(fetch, firsts)
         kernels = {kernel.name: kernel for unit in units for kernel in unit}
@@ -90,6 +90,7 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
     lowered, alignments = split_lanes(lowered, dialect.WIDEST_ACCESS)
     lowered = lower_divisions(lowered)
     lowered = widen_narrow_floats(lowered, [BFLOAT16, FLOAT16], dialect.unconvertible)
+    lowered = approximate_maths(lowered, dialect.APPROXIMATED) if dialect.APPROXIMATED else lowered
     lowered = choose_integer_types(lowered)
     definition = print_kernel(lowered, name, dialect)
 

@@ -141,9 +141,15 @@ class OpenCl(Dialect):
             if isinstance(param, Var):
                 self.constant(name, param.dtype, self._from_word(Code(f"{name}word"), param.dtype))
             else:
-                pointer = self._pointer(param, const=param not in self.written)
-                start = f"{name}memory" if param.scope is Scope.SHARED else f"{name}memory + {name}offset"
-                self.out.line(f"{pointer} {name} = ({pointer})({start});")
+                self.open_buffer(param)
+
+    def open_buffer(self, buffer: Buffer) -> None:
+        name, pointer = self.name(buffer), self._pointer(buffer, const=buffer not in self.written)
+        start = f"{name}memory" if buffer.scope is Scope.SHARED else f"{name}memory + {name}offset"
+        self.out.line(f"{pointer} {name} = ({pointer})({start});")
+
+    def global_parameter(self, buffer: Buffer) -> str:
+        return f"__global {'const ' * (buffer not in self.written)}uchar* restrict {self.name(buffer)}memory"
 
     def _from_word(self, word: Code, dtype: DType) -> Code:
         if not dtype.is_float:
@@ -160,8 +166,7 @@ class OpenCl(Dialect):
             elif param.scope is Scope.SHARED:
                 last.append(f"__local uint4* {stem}memory")
             else:
-                const = "const " * (param not in self.written)
-                params.append(f"__global {const}uchar* restrict {stem}memory, long {stem}offset")
+                params.append(f"{self.global_parameter(param)}, long {stem}offset")
         params += ["__global uchar* fault, long fault_offset"] * self.checks_indices
         block = block_size(function)
         bounds = f"__attribute__((reqd_work_group_size{block})) " if block else ""

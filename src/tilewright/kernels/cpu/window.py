@@ -74,7 +74,7 @@ class Lines:
                 with b.loops([count for _, count in ranges], "tap") as offsets:
                     taps = [start + offset for (start, _), offset in zip(ranges, offsets, strict=True)]
                     at = [slide.source(p, tap) for slide, p, tap in zip(self.leading, line, taps, strict=True)]
-                    for step, uses in self._steps():
+                    for step, uses in self.slide.shared_sources(self.columns.width):
                         source = self.slide.source(first, 0) + step
                         valid = inside([source], self.extents[-1:]) if checked else True
                         value = b.let(
@@ -101,14 +101,6 @@ class Lines:
             self.fused.attrs["window"], position, self.extents, self.fused.attrs.get("count_padding", False)
         )
         return binary("div", total, cast(count, self.dtype))
-
-    def _steps(self) -> list[tuple[int, list[tuple[int, int]]]]:
-        """Each input column under a tile, with the output columns and the taps that use it."""
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for column in range(self.columns.width):
-            for tap in range(self.slide.size):
-                uses.setdefault(column * self.slide.stride + tap * self.slide.dilation, []).append((column, tap))
-        return sorted(uses.items())
 
     def _column_tiles(self, b: Builder) -> Iterator[tuple[Expr, bool]]:
         """Opens code for each kind of tile in turn. Gives its first column, and whether it may touch the padding."""

@@ -152,7 +152,7 @@ def _results(
 
 
 def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:
-    """Constant weights in whole tiles, with the columns of each tile together."""
+    """Constant weights in whole tiles, each of which lies together."""
     depth, columns = round_up(problem.depth, tile.depth * tile.splits), round_up(problem.columns, tile.columns)
 
     def pack(weights: Value) -> Value:
@@ -160,11 +160,13 @@ def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr
         matrices = problem.arrange(weights)
         whole = ops.pad(matrices, widths=widths) if any(after for _, after in widths) else matrices
         panels = ops.reshape(whole, shape=(-1, depth, columns // tile.columns, tile.columns))
-        return ops.transpose(panels, axes=(0, 2, 1, 3))
+        steps = (-1, depth // tile.depth, tile.depth, tile.columns)
+        return ops.reshape(ops.transpose(panels, axes=(0, 2, 1, 3)), shape=steps)
 
     packed, number = fused.prepared(problem.weights, pack), problem.matrix_number(batch)
 
     def element(k: Expr, column: Expr) -> Expr:
-        return packed[number, column // tile.columns, k, column % tile.columns]
+        panel = number * (columns // tile.columns) + column // tile.columns
+        return packed[panel, k // tile.depth, k % tile.depth, column % tile.columns]
 
     return Matrix(element, packed.dtype, (depth, columns), along=1, run=tile.columns)

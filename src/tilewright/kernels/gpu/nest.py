@@ -15,16 +15,10 @@ from tilewright.ir.traverse import nodes
 from tilewright.kernels.fused import Fused, Operand, Piece
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.grid import Team
-from tilewright.kernels.reductions import (
-    accumulate,
-    has_reductions,
-    memory_steps,
-    outer_reductions,
-    reduce_serially,
-    resolve,
-)
+from tilewright.kernels.reductions import memory_steps
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import Reduce, can_regroup
+from tilewright.te.serial import accumulate, has_reductions, outer_reductions, reduce_serially, resolve
 
 _SHORTEST_SHARED = 32
 """A reduction of fewer elements is left to one thread."""
@@ -85,8 +79,9 @@ def _reduce(b: Builder, target: GpuTarget, piece: Piece, axes: Sequence[Var], va
     length = max(typical(row_length), *(typical(_length(reduction)) for reduction in reductions))
     size = _team_size(target, max(1, typical(row_count)), length, adjacent) if _can_share(value) else 1
     if size == 1 and not within:
-        plenty = typical(row_count) >= grid.saturating_threads(target) and rows and not adjacent
-        _map(b, target, piece, grid.vector_width(shape[rows[-1]], value.dtype, 4) if plenty else 1)
+        # Vectors leave fewer threads, but a texture can't be written without them.
+        wide = (target.texture_limit or typical(row_count) >= grid.saturating_threads(target)) and not adjacent
+        _map(b, target, piece, grid.vector_width(shape[rows[-1]], value.dtype, 4) if wide else 1)
         return
 
     def located(expr: Expr, known: Mapping[int, Expr]) -> Expr:

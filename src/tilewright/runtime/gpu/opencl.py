@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index, out_of_memory
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Host, Image, Kernel
 
 _WORD = struct.Struct("=Q")
 
@@ -50,6 +51,7 @@ class OpenClDevice(Device):
             device.max_parameter_size // 16 - 1,  # a pointer is a buffer and an offset
             device.global_mem_size,
             device.max_mem_alloc_size,
+            min(device.image2d_max_width, device.image2d_max_height) if device.image_support else 0,
         )
 
     @functools.cached_property
@@ -72,13 +74,37 @@ class OpenClDevice(Device):
             buffer = self.cl.Buffer(self.queue.context, self.cl.mem_flags.READ_WRITE, max(nbytes, 1))
         return Memory(self, buffer, 0, nbytes)
 
+    def allocate_image(self, image: Image) -> Memory:
+        cl, size = self.cl, (image.width, image.height)
+        channels = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+        if image.dtype not in channels or max(size) > self.limits.max_image:
+            raise Error(
+                f"{self} ({self.limits.name}) can't hold a {image.height} by {image.width} texture of {image.dtype}; "
+                "compile with a lower -texture_spatial_limit, or without -device=adreno"
+            )
+        with self.translating_errors():
+            layout = cl.ImageFormat(cl.channel_order.RGBA, channels[image.dtype])
+            handle = cl.create_image(self.queue.context, cl.mem_flags.READ_WRITE, layout, size)
+        return Memory(self, handle, 0, image.width * image.height * 4 * as_dtype(image.dtype).bytes)
+
+    def _place(self, memory: Memory, nbytes: int, offset: str) -> dict[str, Any]:
+        """How to tell `enqueue_copy` where the memory is."""
+        handle = memory.handle
+        if not isinstance(handle, self.cl.Image):
+            return {offset: memory.address}
+        if memory.address or nbytes != handle.element_size * handle.width * handle.height:
+            raise Error("a texture can only be copied whole")
+        return {"origin": (0, 0), "region": (handle.width, handle.height)}
+
     def write(self, destination: Memory, source: np.ndarray) -> None:
         with self.translating_errors():
-            self.cl.enqueue_copy(self.queue, destination.handle, _octets(source), dst_offset=destination.address)
+            place = self._place(destination, source.nbytes, "dst_offset")
+            self.cl.enqueue_copy(self.queue, destination.handle, _octets(source), **place)
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
         with self.translating_errors():
-            self.cl.enqueue_copy(self.queue, _octets(destination), source.handle, src_offset=source.address)
+            place = self._place(source, destination.nbytes, "src_offset")
+            self.cl.enqueue_copy(self.queue, _octets(destination), source.handle, **place)
 
     def copy(self, destination: Memory, source: Memory) -> None:
         if destination.handle is source.handle and destination.address == source.address:
