@@ -13,13 +13,22 @@ from tilewright.errors import Error
 if TYPE_CHECKING:
     from tilewright import te
     from tilewright.api import compile
+    from tilewright.compiler.build import build, lower
     from tilewright.model import Model, TensorSpec, load
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "TensorSpec", "compile", "load", "te"]
+__all__ = ["Error", "Model", "TensorSpec", "build", "compile", "load", "lower", "te"]
 
 # Imported at their first use: running a saved model needs neither the compiler nor onnx.
-_HOMES = {"compile": "api", "Model": "model", "TensorSpec": "model", "load": "model", "te": "te"}
+_HOMES = {
+    "build": "compiler.build",
+    "lower": "compiler.build",
+    "compile": "api",
+    "Model": "model",
+    "TensorSpec": "model",
+    "load": "model",
+    "te": "te",
+}
 
 
 def __getattr__(name: str) -> Any:

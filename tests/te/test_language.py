@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from schedules import Matmul, argmax, check, numbers, row_reduction
-from tilewright import Error, ops, te
+from tilewright import Error, te
 from tilewright.compiler.build import build, lower
 from tilewright.dtype import as_dtype
 from tilewright.ir import Builder
@@ -168,13 +168,13 @@ def test_a_range_may_come_from_data():
         lower(s, [starts, values, sums])
 
 
-def test_an_operator_with_its_reduction_inside_an_expression_can_be_scheduled():
+def test_reductions_may_stand_inside_expressions_and_each_other():
     A, a = te.placeholder((6, 8)), numbers(6, 8)
-    mean = ops.reduce_mean(A, axes=[1])
-    s = plain(mean)
-    (stage,) = (stage for stage in s.stages[1:] if stage.op.reduce_axis)
-    s.rfactor(stage.op.outputs[0], stage.split(stage.op.reduce_axis[0], 3)[1])
-    check(s, {A: a}, {mean: a.mean(1).reshape(mean.shape)})
+    k = te.reduce_axis(8)
+    spread = te.compute((6,), lambda i: te.sum(A[i, k] - te.min(A[i, k], k), k) / 8 + A[i, 0])
+    s = plain(spread)
+    s.rfactor(spread, s[spread].split(*spread.op.reduce_axis, 3)[1])
+    check(s, {A: a}, {spread: a.mean(1) - a.min(1) + a[:, 0]})
 
 
 def test_a_reduction_under_a_condition_runs_only_there():
@@ -204,6 +204,12 @@ def test_scan(parallel):
     if parallel:
         s[update].parallel(update.op.axis[1])
     assert any(kernel.grid != (1,) for kernel in check(s, inputs, outputs).plan.kernels) == parallel
+
+
+def test_a_scan_needs_room_for_its_init():
+    s, inputs, outputs, _ = two_state_scan()
+    with pytest.raises(Error, match="fewer steps than its init"):
+        build(s, [*inputs, *outputs])(*[np.zeros((0, 4), "float32")] * 3)
 
 
 def test_scan_on_a_gpu(gpu):

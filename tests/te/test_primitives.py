@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from schedules import Matmul, check, numbers, row_reduction
-from tilewright import te
+from tilewright import Error, te
 from tilewright.compiler.build import build, lower
 from tilewright.ir import Builder
+from tilewright.ir.intrinsics import call_extern
 from tilewright.te import ScheduleError
 from tilewright.te.schedule import inline_injective
 
@@ -168,6 +169,40 @@ def test_tensorize(depth, parts):
     case = tensorized((3, 8, 6), matrix_vector(4, depth, parts), depth)
     assert "intrinsic" in text(case)
     case.check()
+
+
+def test_an_intrinsic_calls_imported_llvm_code():
+    source = """
+    define i32 @negate(ptr %result, ptr %source) {
+      %x = load <4 x float>, ptr %source, align 4
+      %y = fneg <4 x float> %x
+      store <4 x float> %y, ptr %result, align 4
+      ret i32 0
+    }"""
+    x, A = te.placeholder((4,)), te.placeholder((12,))
+    y, B = (te.compute(each.shape, lambda i, each=each: -each[i]) for each in (x, A))
+    s = te.create_schedule(B)
+    outer, inner = s[B].split(B.op.axis[0], 4)
+    negate = te.decl_tensor_intrin(
+        y, lambda ins, outs: call_extern("negate", "int32", outs[0].address(), ins[0].address())
+    )
+    s[B].tensorize(inner, negate)
+    with pytest.raises(Error, match="a function that this process lacks"):
+        check(s, {A: numbers(12)}, {B: -numbers(12)})
+    s[B].pragma(outer, "import_llvm", source)
+    check(s, {A: numbers(12)}, {B: -numbers(12)})
+    s[B].pragma(outer, "import_llvm", "nonsense")
+    with pytest.raises(Error, match="can't import this LLVM code"):
+        build(s, [A, B])
+
+
+def test_a_factor_may_be_a_variable():
+    s, A, _, C, inputs, outputs = blur()
+    factor = te.var("factor")
+    s[C].split(C.op.axis[0], factor)
+    function = check(s, {**inputs, factor: 3}, outputs)
+    with pytest.raises(Error, match="the factor that splits 'i' of 'C' must be positive"):
+        function(inputs[A], 0, numbers(20))
 
 
 @pytest.mark.parametrize(

@@ -164,9 +164,9 @@ class _Assembler:
             return self._python_call(part)
         body = part.body if self.device != "cpu" else as_tasks(part.body)
         buffers, variables = outside_buffers(body), _outside_variables(body)
-        self.functions.append(
-            Function(f"{self.program.name}_kernel{len(self.functions)}", (*buffers, *variables), body)
-        )
+        attributes = {"imports": self.program.imports} if self.program.imports else {}
+        name = f"{self.program.name}_kernel{len(self.functions)}"
+        self.functions.append(Function(name, (*buffers, *variables), body, attributes))
         for buffer in buffers:
             if buffer not in self.buffers:
                 raise Error(f"'{part.name}' uses the buffer '{buffer.name}', which is none of its inputs or outputs")

@@ -54,6 +54,10 @@ class Module:
         else:
             executor.run_in_place(arguments, signature)
 
+    def array(self, values: np.ndarray, index: int = 0) -> Array:
+        """A copy of `values` on a device that this function can run on. Its `numpy()` copies them back."""
+        return Array.from_numpy(np.asarray(values), get_device(self.device, index))
+
     def timer(self, *arguments: Any) -> Callable[[int], float]:
         """A function that runs this one a number of times on these arguments, and gives the seconds that took."""
         call, device = self._prepare(arguments), self._checked(arguments)[1]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import Expr, substitute
-from tilewright.ir.traverse import rewriter, substituter
-from tilewright.te.reduction import Reduce
-from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor
+from tilewright.ir.traverse import rewriter
+from tilewright.te.reduction import rename_axes
+from tilewright.te.tensor import ComputeOp, Read, Tensor
 
 
 def element(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
@@ -16,15 +16,6 @@ def element(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
     assert isinstance(op, ComputeOp)
     body = rewriter(rename_axes)(op.body[tensor.value_index])
     return substitute(body, dict(zip(op.axis, indices, strict=True)))
-
-
-def rename_axes(node: Expr) -> Expr:
-    """A reduction over axes of its own, so that it can't capture those of one that it is put into."""
-    if not isinstance(node, Reduce):
-        return node
-    axes = tuple(Axis(axis.name, axis.extent, axis.begin, is_reduction=True, dtype=axis.dtype) for axis in node.axes)
-    operands = tuple(map(substituter(dict(zip(node.axes, axes, strict=True))), node.operands))
-    return Reduce.intern(node.dtype, operands, (node.reducer, node.value_index, axes), is_data=True)
 
 
 def inliner(read: Callable[[Tensor, Sequence[Expr]], Expr | None]) -> Callable[[Expr], Expr]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir import prove
+from tilewright.ir import as_index, prove
 from tilewright.ir.shapes import format_shape, same_shape, same_size
-from tilewright.te.tensor import Axis, ComputeOp, Operation, PlaceholderOp, Tensor
+from tilewright.te.tensor import Axis, ComputeOp, Operation, PlaceholderOp, Requirement, Tensor
 
 
 class ScanOp(Operation):
@@ -18,6 +18,8 @@ class ScanOp(Operation):
         self.name, self.init, self.update, self.state = name, tuple(init), tuple(update), tuple(state)
         first, steps = init[0].shape[0], state[0].shape[0]
         self.scan_axis = Axis(f"{name}.step", steps - first, first)
+        if not prove(as_index(first) <= steps):
+            self.requires = (Requirement(as_index(first) <= steps, f"scan '{name}' has fewer steps than its init"),)
         self.outputs = tuple(Tensor(self, each.shape, each.dtype, n) for n, each in enumerate(state))
 
     @property

@@ -15,7 +15,7 @@ from tilewright.ir import Expr, ExprLike, Var, as_expr, binary, cast, const
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import Select
 from tilewright.ir.printer import Printer
-from tilewright.ir.traverse import map_operands, substituter
+from tilewright.ir.traverse import map_operands, nodes, rewriter, substituter
 from tilewright.te.tensor import Axis
 
 
@@ -108,6 +108,15 @@ class Reduce(Expr):
         return f"{self.reducer.name}({sources}, axis=[{', '.join(map(printer.name, self.axes))}]{where})"
 
 
+def rename_axes(node: Expr) -> Expr:
+    """A reduction over axes of its own, so that it can't capture those of one that it is put into."""
+    if not isinstance(node, Reduce):
+        return node
+    axes = tuple(Axis(axis.name, axis.extent, axis.begin, is_reduction=True, dtype=axis.dtype) for axis in node.axes)
+    operands = tuple(map(substituter(dict(zip(node.axes, axes, strict=True))), node.operands))
+    return Reduce.intern(node.dtype, operands, (node.reducer, node.value_index, axes), is_data=True)
+
+
 def reduce_axis(extent: ExprLike, name: str = "k", begin: ExprLike = 0, dtype: Any = INT64) -> Axis:
     return Axis(name, extent, begin, is_reduction=True, dtype=dtype)
 
@@ -120,9 +129,13 @@ def reduce(
     for each in axes:
         if not (isinstance(each, Axis) and each.is_reduction):
             raise Error(f"can't reduce over {each}: make the axis with reduce_axis()")
+    if len(set(axes)) != len(axes):
+        raise Error(f"can't reduce over the axes {list(axes)}: one of them is named twice")
     values = [cast(source, start.dtype) for source, start in zip(sources, reducer.identity, strict=True)]
     bounds = [cast(bound, each.dtype) for each in axes for bound in (each.begin, each.extent)]
     operands = (cast(True if where is None else where, BOOL), *values, *bounds)
+    if any(isinstance(node, Reduce) and not set(node.axes).isdisjoint(axes) for node in nodes(*operands)):
+        operands = tuple(map(rewriter(rename_axes), operands))
     return [Reduce.intern(value.dtype, operands, (reducer, n, axes), is_data=True) for n, value in enumerate(values)]
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ir import all_of, as_dim, as_index, if_then_else, simplify
-from tilewright.ir.traverse import nodes, rewriter, substituter
+from tilewright.ir.traverse import rewriter, substituter
 from tilewright.te.external import ExternOp
 from tilewright.te.recurrence import ScanOp
-from tilewright.te.reduction import Reduce, principal_reduction, reduce, replace_reduction
+from tilewright.te.reduction import principal_reduction, reduce, replace_reduction
 from tilewright.te.relations import extents_of, positions_of
+from tilewright.te.serial import has_reductions
 from tilewright.te.stage import ScheduleError, Stage, list_axes
 from tilewright.te.tensor import Axis, ComputeOp, Operation, Read, Tensor, operations
 
@@ -121,8 +122,9 @@ class Schedule:
         across = Axis(f"{axis.name}.v", extents[axis], is_reduction=True, dtype=axis.dtype)
         indices = [*op.axis[:position], across, *op.axis[position:]]
         results = reduce(reduction.reducer, [each[indices] for each in partial.op.outputs], across)
-        self._hand_over(stage, partial, others)
-        self._hand_over(stage, stage, {axis: across})
+        if axis in stage.threads:
+            stage.threads[across] = stage.threads.pop(axis)
+        self._hand_over(stage, partial, fresh)
         stage.leaves.append(across)
         self._redefine(stage, ComputeOp(op.name, op.axis, replace_reduction(op.body, reduction, results), op.requires))
         return partial.op.outputs[0] if len(body) == 1 else list(partial.op.outputs)
@@ -197,7 +199,7 @@ def inline_injective(schedule: Schedule) -> None:
     for stage in schedule.stages:
         untouched = not (stage.is_output or stage.relations or stage.attachment or stage.origin_op in stored)
         op = stage.op
-        if untouched and isinstance(op, ComputeOp) and not any(isinstance(node, Reduce) for node in nodes(*op.body)):
+        if untouched and isinstance(op, ComputeOp) and not any(map(has_reductions, op.body)):
             stage.compute_inline()
 
 

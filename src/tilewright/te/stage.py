@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tilewright.dtype import BOOL, INT32
@@ -194,7 +197,13 @@ class Stage:
         if pragma_type not in _PRAGMAS:
             known = ", ".join(_PRAGMAS)
             raise self.refusal("put a pragma on", var, f"{pragma_type!r} is unknown. The pragmas are {known}")
-        self.pragmas.append((var, pragma_type, constant_value(pragma_value)))
+        value = constant_value(pragma_value)
+        wanted = {"auto_unroll_max_step": numbers.Integral, "import_llvm": str}.get(pragma_type, object)
+        if not isinstance(value, wanted):
+            raise self.refusal("put a pragma on", var, f"{pragma_type} can't have the value {pragma_value!r}")
+        if pragma_type == "import_llvm" and os.path.isfile(str(value)):
+            value = Path(str(value)).read_text()
+        self.pragmas.append((var, pragma_type, value))
 
     def prefetch(self, tensor: Tensor, var: Axis, offset: ExprLike) -> None:
         """In each iteration of `var`, asks the cache for what the one `offset` later will read of `tensor`."""

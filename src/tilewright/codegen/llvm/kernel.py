@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from typing import Any
 
 from tilewright.codegen.llvm import machine
 from tilewright.codegen.llvm.functions import Module
@@ -41,7 +42,8 @@ def lower(function: Function, target: CpuTarget) -> Function:
 def compile_kernel(function: Function, target: CpuTarget) -> Kernel:
     """If the body is one parallel loop, its iterations are the kernel's tasks; other parallel loops run serially.
 
-    LLVM unrolls and vectorizes further, unless the function has the attribute `tiled`.
+    LLVM unrolls and vectorizes further, unless the function has the attribute `tiled`. The attribute `imports`
+    holds modules of LLVM text whose functions it may call.
     """
     key = (fingerprint(function), str(target), machine.TOOLCHAIN)
     return cached(key, lambda: _compile(function, target, "tw_" + hashlib.sha256(repr(key).encode()).hexdigest()[:20]))
@@ -53,7 +55,12 @@ def kernel_source(function: Function, target: CpuTarget, *, assembly: bool = Fal
     module.add_kernel(lower(function, target), "kernel")
     if not assembly:
         return module.text()
-    return machine.emit(module.text(), target, transform_loops="tiled" not in function.attributes, assembly=True)
+    return _emit(module, function, assembly=True)
+
+
+def _emit(module: Module, function: Function, *, assembly: bool = False) -> Any:
+    tiled, imports = "tiled" in function.attributes, function.attributes.get("imports", ())
+    return machine.emit(module.text(), module.target, transform_loops=not tiled, assembly=assembly, imports=imports)
 
 
 def _compile(function: Function, target: CpuTarget, name: str) -> Kernel:
@@ -64,7 +71,7 @@ def _compile(function: Function, target: CpuTarget, name: str) -> Kernel:
     return Kernel(
         name,
         "cpu",
-        machine.emit(module.text(), target, transform_loops="tiled" not in function.attributes),
+        _emit(module, function),
         grid=(kernel_size(_tasks(lowered), function),),
         scratch_bytes=kernel_size(scratch.shape[0], function),
         checks_indices=any(

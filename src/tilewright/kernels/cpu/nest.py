@@ -17,17 +17,9 @@ from tilewright.ir.stmt import Store
 from tilewright.ir.traverse import block_nodes, nodes, statements, substitute
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused, Operand, Piece
-from tilewright.kernels.reductions import (
-    FAR,
-    accumulate,
-    has_reductions,
-    memory_steps,
-    outer_reductions,
-    points,
-    reduce_serially,
-    resolve,
-)
+from tilewright.kernels.reductions import FAR, memory_steps
 from tilewright.te.reduction import Reduce
+from tilewright.te.serial import accumulate, has_reductions, outer_reductions, points, reduce_serially, resolve
 
 _INDEPENDENT_SUMS = 4
 """Vectors that a reduction keeps at once, to hide the latency of its operator."""

@@ -36,7 +36,7 @@ class Library:
             with _lock:
                 self._tracker = builder.link(_jit(), f"tilewright{next(_serials)}")
         except RuntimeError as error:
-            raise Error(f"can't load compiled code: {error}") from None
+            raise Error(f"can't load compiled code; does it call a function that this process lacks? {error}") from None
 
     def address(self, symbol: str) -> int:
         return self._tracker[symbol]

@@ -17,7 +17,6 @@ from tilewright.te.inline import element, inliner
 from tilewright.te.lowering.nest import AUTOMATIC, VIRTUAL, Level, Nest, Place
 from tilewright.te.lowering.placement import Placement
 from tilewright.te.lowering.spans import Spans
-from tilewright.te.lowering.values import unshadowed
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import Reduce, principal_reduction, replace_reduction
 from tilewright.te.relations import derived_from, extents_of, positions_of, wide
@@ -183,7 +182,7 @@ class Bounds:
         for axis in op.axis:
             nest.guards += self._unproven(nest.point[axis] >= 0, nest.point[axis] < as_index(axis.extent))
         if reduction is not None:
-            self._add_reduction(nest, unshadowed(reduction), levels, inline)
+            self._add_reduction(nest, reduction, levels, inline)
         nest.levels = [self._level(Axis("root", 1), 1), *(levels[leaf] for leaf in stage.leaves)]
         nest.values = self._at_point(nest, body, inline)
 

@@ -18,7 +18,7 @@ from tilewright.te.lowering.loops import make_loop, unroll_short_loops
 from tilewright.te.lowering.nest import Level, Nest
 from tilewright.te.lowering.tensorize import tensorize
 from tilewright.te.lowering.threads import Launch
-from tilewright.te.lowering.values import accumulate, materialize
+from tilewright.te.serial import combine_into, reduce_serially, resolve
 from tilewright.te.tensor import Read
 
 _CACHE_LINE = 64
@@ -32,8 +32,8 @@ class Emitter:
 
     def kernel(self, nest: Nest) -> Block:
         places = self.bounds.places
-        resolve = rewriter(lambda node: places[node.tensor][node.operands] if isinstance(node, Read) else node)
-        return map_expressions(self._nest(nest), resolve)
+        to_loads = rewriter(lambda node: places[node.tensor][node.operands] if isinstance(node, Read) else node)
+        return map_expressions(self._nest(nest), to_loads)
 
     def _nest(self, nest: Nest) -> Block:
         if nest.stage.tensorized is not None:
@@ -52,7 +52,7 @@ class Emitter:
             body = make_loop(level, body)
             for axis, pragma, value in nest.stage.pragmas:
                 if pragma == "auto_unroll_max_step" and nest.level_of(axis) is level:
-                    body = unroll_short_loops(body, int(value or 0))
+                    body = unroll_short_loops(body, value)
         return body
 
     def _inside(self, level: Level) -> Block:
@@ -81,8 +81,8 @@ class Emitter:
 
     def _store(self, nest: Nest, values: Sequence[Expr]) -> Block:
         def write(b: Builder) -> None:
-            for place, value in zip(nest.places, materialize(b, values), strict=True):
-                b.store(place[nest.indices], value)
+            for place, value in zip(nest.places, values, strict=True):
+                b.store(place[nest.indices], resolve(b, value, reduce_serially))
 
         return self._innermost(nest, self.launch.storing(nest), write)
 
@@ -104,7 +104,7 @@ class Emitter:
                 b.store(total, identity)
 
         def update(b: Builder) -> None:
-            accumulate(b, reducer, totals, nest.sources, nest.where[-1])
+            combine_into(b, reducer, totals, nest.sources, nest.where[-1])
 
         working = self.launch.working(nest)
         body = self._around(nest, spatial, self._innermost(nest, working if in_place else [], start), bare=True)

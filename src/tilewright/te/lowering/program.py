@@ -22,6 +22,7 @@ from tilewright.te.lowering.parts import HostLoop, KernelBody, Part, as_statemen
 from tilewright.te.lowering.tasks import host_loop, outline, serial
 from tilewright.te.lowering.threads import Launch, hoist_thread_loops
 from tilewright.te.recurrence import ScanOp
+from tilewright.te.relations import Split
 from tilewright.te.schedule import Schedule
 from tilewright.te.tensor import PlaceholderOp, Requirement, Tensor
 
@@ -35,6 +36,8 @@ class Program:
     missing: Sequence[Buffer]
     """The placeholders that are read, but are not among the parameters."""
     requires: Sequence[Requirement]
+    imports: tuple[str, ...]
+    """Modules of LLVM's text form that define functions for the kernels to call."""
 
     def __str__(self) -> str:
         return str(Function(self.name, self.params, (*map(Allocate, self.temporaries), *as_statements(self.parts))))
@@ -69,6 +72,14 @@ class _Lowering:
     ) -> None:
         self.schedule, self.target = schedule, target
         self.requires = [requirement for stage in schedule.stages for requirement in stage.op.requires]
+        for stage in schedule.stages:
+            for split in stage.relations:
+                if isinstance(split, Split) and isinstance(split.count, Expr):
+                    empty = as_index(split.parent.extent) <= 0
+                    fits = (split.count > 0) | (empty if empty.free_vars <= split.count.free_vars else False)
+                    self._require(
+                        fits, f"the factor that splits '{split.parent.name}' of '{stage.name}' must be positive"
+                    )
         self.arguments: dict[Tensor, Buffer] = {}
         self.params = tuple(self._parameter(position, arg, binds) for position, arg in enumerate(args))
         threaded = any(not thread.is_virtual for stage in schedule.stages for thread in stage.threads.values())
@@ -82,7 +93,8 @@ class _Lowering:
         unfilled = {self.bounds.places[tensor].buffer for tensor in inputs if tensor not in states}
         others = [buffer for buffer in outside_buffers(as_statements(parts)) if buffer not in self.params]
         temporaries, missing = ([b for b in others if (b in unfilled) == wanted] for wanted in (False, True))
-        return Program(name, self.params, parts, temporaries, missing, self.requires)
+        imports = [value for each in self.schedule.stages for _, kind, value in each.pragmas if kind == "import_llvm"]
+        return Program(name, self.params, parts, temporaries, missing, self.requires, tuple(dict.fromkeys(imports)))
 
     def _parameter(self, position: int, arg: object, binds: Mapping[Tensor, DeclaredBuffer]) -> Buffer | Var:
         if isinstance(arg, Var):

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from tilewright.ir import Builder, Dim, Expr, Loop, Scope, Var, as_dim, as_index, const, intrinsics
 from tilewright.ir.gpu import shuffle_xor
-from tilewright.ir.shapes import ceil_div, larger, product, ravel, same_size, unravel
+from tilewright.ir.shapes import ceil_div, larger, product, ravel, same_size, smaller, unravel
 from tilewright.ir.stmt import Allocate, Block, For, If, Stmt
 from tilewright.ir.traverse import rewrite_statements, statements, substitute, substitute_block
 from tilewright.te.lowering.loops import has_barrier
 from tilewright.te.lowering.nest import AUTOMATIC, Nest
-from tilewright.te.lowering.values import accumulate
+from tilewright.te.serial import combine_into
 from tilewright.te.stage import ScheduleError, ThreadAxis
 
 _TAGS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "zyx"]
@@ -66,7 +66,7 @@ class Launch:
         count, threads = (product(self.extents[tag] for tag in each) for each in (tags, self.block))
         if self._fits_warps(tags, count, threads) and all(t.dtype.bytes == 4 and t.dtype.lanes == 1 for t in totals):
             for step in _halvings(count):
-                accumulate(b, nest.reducer, totals, [b.let(shuffle_xor(t, step)) for t in totals], const(True))
+                combine_into(b, nest.reducer, totals, [b.let(shuffle_xor(t, step)) for t in totals], const(True))
             return
         row, lane = (ravel([self.indices[t] for t in each], [self.extents[t] for t in each]) for each in (rows, tags))
         size = threads if isinstance(threads, int) else self.max_threads
@@ -79,7 +79,7 @@ class Launch:
             b.store(slot, total)
         b.evaluate(intrinsics.barrier())
         for step in _halvings(count if isinstance(count, int) else size):
-            accumulate(b, nest.reducer, of(lane), of(lane + step), (lane < step) & (lane + step < count))
+            combine_into(b, nest.reducer, of(lane), of(lane + step), lane < smaller(step, count - step))
             b.evaluate(intrinsics.barrier())
         # Only the first thread's slot is still read, so a refill needs no barrier unless others read it.
         everyone = bool(self._predicate_tags(nest).intersection(tags))
