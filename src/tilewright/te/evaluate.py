@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilewright.dtype import FLOAT32, FLOAT64
 from tilewright.errors import Error
-from tilewright.ir import Analyzer, Expr, Var, as_index
+from tilewright.ir import Analyzer, Expr, Var, as_index, const
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluate import Evaluator, evaluate
+from tilewright.ir.expr import Binary
+from tilewright.ir.shapes import same_size
 from tilewright.te.reduction import Reduce
 from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
 
@@ -35,7 +39,7 @@ class _Grid:
     """All the points of an operation's axes at once."""
 
     def __init__(self, axes: Sequence[Axis], arrays: Mapping[Tensor, np.ndarray], sizes: Mapping[Var, int]) -> None:
-        self.axes, self.arrays = axes, arrays
+        self.axes, self.arrays, self.sizes = axes, arrays, sizes
         self.shape = tuple(int(evaluate(as_index(axis.extent), sizes)) for axis in axes)
         self.points: dict[Var, Any] = dict(sizes)
         self.points.update(zip(axes, np.ix_(*map(np.arange, self.shape)), strict=True))
@@ -51,12 +55,15 @@ class _Grid:
 
     def _read(self, node: Expr, evaluator: Evaluator) -> Any:
         if isinstance(node, Reduce):
-            return self._reduce(node, evaluator)[node.value_index]
+            contracted = self._contract(node, evaluator)
+            return self._reduce(node, evaluator)[node.value_index] if contracted is None else contracted
         if not isinstance(node, Read):
             raise Error(f"{node} can't be evaluated without running a kernel")
         array = self.arrays[node.tensor]
         if evaluator.active is True:
             view = self._view(array, node, evaluator)
+            if view is None and not array.flags.c_contiguous and array.size <= math.prod(self.shape):
+                view = self._view(np.ascontiguousarray(array), node, evaluator)  # a copy is cheaper than gathering
             return array[tuple(map(evaluator, node.operands))] if view is None else view
         if array.size == 0:
             return np.zeros((), array.dtype)
@@ -77,6 +84,24 @@ class _Grid:
         shape = [size if stride else 1 for size, stride in zip(self.shape, strides, strict=True)]
         raw = first.view(f"V{array.itemsize}")  # as_strided doesn't know bfloat16
         return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(array.dtype)
+
+    def _contract(self, node: Reduce, outer: Evaluator) -> np.ndarray | None:
+        """A plain sum of products of two tensors, if that is what it is, with no temporary for each term."""
+        source, everywhere = node.sources[0], outer.active is True and outer.values is self.points
+        plain = node.reducer.op == "add" and node.condition is const(True) and node.dtype in (FLOAT32, FLOAT64)
+        factors = [x for x in source.operands if isinstance(x, Read)] if isinstance(source, Binary) else []
+        if not (everywhere and plain and len(factors) == 2 and source.detail == "mul"):
+            return None
+        axes = [*self.axes, *node.axes]
+        whole = all(same_size(axis.begin, 0) and isinstance(axis.extent, int) and axis.extent for axis in node.axes)
+        varying = all(not x.free_vars.isdisjoint(axes) for x in factors)
+        if not (whole and varying and source.free_vars.issuperset(node.axes)) or len(axes) > 26:
+            return None
+        dense = {x.tensor: np.asarray(self.arrays[x.tensor], order="C") for x in factors}
+        grid = _Grid(axes, {**self.arrays, **dense}, self.sizes)
+        left, right = map(Evaluator(grid.points, grid._read), factors)
+        every = list(range(len(axes)))
+        return np.einsum(left, every, right, every, every[: len(self.axes)], order="C")
 
     def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
         reducer = node.reducer
