@@ -1,9 +1,10 @@
-"""Compiles MiniLM once and checks it against ONNX Runtime at several batch sizes and lengths."""
+"""Compiles MiniLM once and checks it against ONNX Runtime at several batch sizes and lengths, and times it."""
 
 from __future__ import annotations
 
 import sys
 import tempfile
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks import console
 from benchmarks.accuracy import Verdict, judge
 from benchmarks.engines import BASELINE, OURS, Inputs
 from benchmarks.models import Model, export_missing
+from benchmarks.race import BURST_SECONDS, PAUSE_SECONDS, Spread
 from benchmarks.remote import EngineError, Worker
 
 # Sizes of one, sizes that leave a tail in every tile, the longest allowed, and a small one after large ones.
@@ -43,12 +45,27 @@ def check(model: Model, threads: int) -> dict[str, Verdict]:
     return verdicts
 
 
+def slowdown(model: Model, threads: int) -> Spread:
+    """The time of the symbolic build over that of a build for the benchmark's own shapes, round by round."""
+    with tempfile.TemporaryDirectory() as cache, Worker(Path(cache)) as symbolic, Worker(Path(cache)) as static:
+        symbolic.call("load_symbolic", OURS, model, threads)
+        static.call("load", OURS, model, threads)
+        ratios = []
+        for _ in range(9):
+            seconds = []
+            for worker in (symbolic, static):
+                time.sleep(PAUSE_SECONDS)
+                seconds.append(worker.call("time", BURST_SECONDS))
+            ratios.append(seconds[0] / seconds[1])
+    return Spread.of(ratios)
+
+
 def main() -> None:
     options = console.new_parser(__doc__).parse_args()
     model = Model("minilm")
     export_missing([model])
     try:
-        verdicts = check(model, options.threads)
+        verdicts, ratio = check(model, options.threads), slowdown(model, options.threads)
     except EngineError as error:
         sys.exit(f"FAILED: {error}")
 
@@ -58,6 +75,9 @@ def main() -> None:
         for size, verdict in verdicts.items()
     ]
     console.print_table("Relative L2 error against ONNX Runtime", ["batch x length", "error", "verdict"], rows)
+    print(
+        f"\nAt 1 x 128 it takes {ratio.median:.2f} ({ratio.lower_quartile:.2f}-{ratio.upper_quartile:.2f}) of a static build's time."
+    )
     console.write_json(options.json, {size: asdict(verdict) for size, verdict in verdicts.items()})
     if failed := [size for size, verdict in verdicts.items() if not verdict.passed]:
         sys.exit(f"FAILED: {', '.join(failed)}")

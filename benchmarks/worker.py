@@ -58,6 +58,7 @@ class Service:
 
     def load_symbolic(self, engine_name: str, model: Model, threads: int) -> None:
         """Loads without telling the engine any sizes."""
+        self.inputs = model.inputs()
         if engine_name == OURS:
             self.run = importlib.import_module(OURS).compile(model.onnx, threads=threads).run
         else:

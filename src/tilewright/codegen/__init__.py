@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.codegen.gpu import kernel as for_gpu
 from tilewright.codegen.llvm import kernel as for_cpu
@@ -15,11 +15,18 @@ def compile_kernel(function: Function, target: Target) -> Kernel:
     return compile_kernels([function], target)[0]
 
 
-def compile_kernels(functions: Sequence[Function], target: Target) -> list[Kernel]:
-    """A kernel for each function. For a GPU this is much quicker than one at a time."""
-    if isinstance(target, CpuTarget):
-        return [for_cpu.compile_kernel(function, target) for function in functions]
-    return for_gpu.compile_kernels(functions, target)
+def compile_kernels(
+    functions: Sequence[Function], target: Target, progress: Callable[[int], None] | None = None
+) -> list[Kernel]:
+    """A kernel for each function, much more quickly than one at a time. `progress` is told how many are done."""
+    if not isinstance(target, CpuTarget):
+        return for_gpu.compile_kernels(functions, target)
+    kernels: list[Kernel] = []
+    for kernel in for_cpu.compile_kernels(functions, target):
+        kernels.append(kernel)
+        if progress:
+            progress(len(kernels))
+    return kernels
 
 
 def kernel_source(function: Function, target: Target) -> str:

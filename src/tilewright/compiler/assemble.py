@@ -120,12 +120,18 @@ class _Parts:
         )
 
     def write_constants(self, report: Progress) -> np.ndarray:
-        """One at a time, from the model's file to their final order, so that the weights are never held twice."""
-        block = memory.allocate(self._constant_bytes)
-        for value, offset in self._constants.items():
-            report("packing weights", offset, self._constant_bytes)
-            array = constant_array(value)
-            np.copyto(block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
+        """One at a time, from the model's file to their final order, so that the weights are never held twice.
+
+        The largest go first, while there is still most room for their temporaries.
+        """
+        block, done = memory.allocate(self._constant_bytes), 0
+        for value in sorted(self._constants, key=lambda value: -typical(product(value.shape))):
+            report("packing weights", done, self._constant_bytes)
+            offset, nbytes = self._constants[value], typical(product(value.shape)) * value.dtype.bytes
+            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(value.shape)
+            np.copyto(place, constant_array(value))
+            memory.return_freed(nbytes)
+            done += nbytes
         return block
 
     def _launches(self, stage: Stage) -> list[Launch | Copy]:

@@ -63,13 +63,17 @@ def compile_graph(
 def _compile_kernels(
     stages: Sequence[Stage], placement: Placement, report: Progress
 ) -> dict[tuple[str, Function], Kernel]:
-    """By device and function. A GPU's compiler is slow to start, so it gets all of its functions at once."""
+    """By device and function."""
     every = [part for stage in stages for part in (*stage.preparation, stage)]
     wanted = dict.fromkeys((stage.device, f) for stage in every if stage.recipe for f in stage.recipe.functions)
     compiled: dict[tuple[str, Function], Kernel] = {}
+
+    def tell(done: int) -> None:
+        report("compiling kernels", len(compiled) + done, len(wanted))
+
     for device, target in placement.targets.items():
         functions = [function for place, function in wanted if place == device]
-        for batch in [[function] for function in functions] if device == "cpu" else filter(None, [functions]):
-            report("compiling kernels", len(compiled), len(wanted))
-            compiled.update(zip([(device, f) for f in batch], compile_kernels(batch, target), strict=True))
+        tell(0)
+        kernels = compile_kernels(functions, target, tell) if functions else []
+        compiled.update(zip([(device, function) for function in functions], kernels, strict=True))
     return compiled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -40,3 +41,9 @@ def aligned_copy(content: bytes | bytearray) -> np.ndarray:
     block = allocate(len(content))
     block[:] = np.frombuffer(content, np.uint8)
     return block
+
+
+def return_freed(nbytes: int) -> None:
+    """Once about `nbytes` of temporaries are freed, gives them back to the system, which glibc would put off."""
+    if nbytes >= _HUGE_PAGE and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.codegen.llvm import machine
 from tilewright.codegen.llvm.functions import Module
+from tilewright.codegen.llvm.pool import compile_host
 from tilewright.codegen.llvm.scratch import place_in_scratch
 from tilewright.codegen.sizes import kernel_size
 from tilewright.dtype import BFLOAT16, FLOAT16
@@ -47,6 +51,13 @@ def compile_kernel(function: Function, target: CpuTarget) -> Kernel:
     """
     key = (fingerprint(function), str(target), machine.TOOLCHAIN)
     return cached(key, lambda: _compile(function, target, "tw_" + hashlib.sha256(repr(key).encode()).hexdigest()[:20]))
+
+
+def compile_kernels(functions: Sequence[Function], target: CpuTarget) -> Iterator[Kernel]:
+    """The thread pool, which every Plan needs and which is kept once made, is compiled beside them."""
+    jobs: list[Callable[[], Any]] = [functools.partial(compile_kernel, function, target) for function in functions]
+    results = machine.in_parallel([functools.partial(compile_host, target), *jobs])
+    return itertools.islice(results, 1, None)
 
 
 def kernel_source(function: Function, target: CpuTarget, *, assembly: bool = False) -> str:

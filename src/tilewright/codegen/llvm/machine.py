@@ -1,68 +1,117 @@
-"""Drives LLVM: from its text form to an object file."""
+"""Hands LLVM text to the driver: in this process, or for a whole model in processes of its own.
+
+llvmlite holds one lock for the process, so only other processes can work while this one writes the next kernel. They
+also take LLVM's memory with them when they end, before the weights arrive.
+"""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import json
+import os
 import re
+import subprocess
+import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from tilewright.codegen.llvm import driver
 from tilewright.errors import Error
+from tilewright.runtime.cpu import available_cores
 from tilewright.target import CpuTarget
 
 TOOLCHAIN = (llvmlite.__version__, llvm.llvm_version_info)
+_Result = TypeVar("_Result")
+_WORTH_PROCESSES = 8
+_MOST_PROCESSES = 3
+"""More would only wait for the text, which this process writes."""
 _lock = threading.Lock()
-
-
-@functools.cache
-def _machine(target: CpuTarget) -> Any:
-    if not re.fullmatch(r"[\w.+-]+", "".join([target.triple, target.name, *target.features]), re.ASCII):
-        raise Error(f"the target {str(target)!r} has a character that no triple, processor or feature has")
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    try:
-        family = llvm.Target.from_triple(target.triple)
-    except RuntimeError:
-        raise Error(f"LLVM can't generate code for -mtriple={target.triple}") from None
-    # On x86 the name only tunes, as an attribute of each function, so that it brings no instructions of its own.
-    processor = "x86-64" if target.architecture == "x86_64" else target.name
-    features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    return family.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="small")
+_thread = threading.local()
 
 
 def emit(
     text: str, target: CpuTarget, *, transform_loops: bool, assembly: bool = False, imports: Sequence[str] = ()
 ) -> Any:
     """Object code, or assembly text. `transform_loops` lets LLVM unroll and vectorize on its own."""
-    with _lock, llvm.create_context() as context:
-        machine = _machine(target)
-        header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-        with llvm.parse_assembly(header + text, context) as module:
-            for source in imports:
-                _link_privately(module, source, context)
-            module.verify()
-            options = llvm.create_pipeline_tuning_options(speed_level=3 if transform_loops else 1)
-            options.loop_vectorization = options.slp_vectorization = transform_loops
-            options.loop_unrolling = options.loop_interleaving = transform_loops
-            with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
-                passes.run(module, builder)
-            return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+    if not re.fullmatch(r"[\w.+-]+", "".join([target.triple, target.name, *target.features]), re.ASCII):
+        raise Error(f"the target {str(target)!r} has a character that no triple, processor or feature has")
+    # On x86 the name only tunes, as an attribute of each function, so that it brings no instructions of its own.
+    processor = "x86-64" if target.architecture == "x86_64" else target.name
+    features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    request = (text, (target.triple, processor, features), transform_loops, assembly, imports)
+    code = _thread.helper.emit(request) if hasattr(_thread, "helper") else None
+    if code is None:
+        try:
+            with _lock:
+                code = driver.emit(*request)
+        except driver.Refused as refusal:
+            raise Error(str(refusal)) from None
+    return code.decode() if assembly else code
 
 
-def _link_privately(module: Any, source: str, context: Any) -> None:
-    """Each kernel gets a copy of its own of what is imported, which LLVM may then inline or drop."""
+def in_parallel(jobs: Sequence[Callable[[], _Result]]) -> Iterator[_Result]:
+    """The results, in order, of jobs that call `emit`."""
+    python = not getattr(sys, "frozen", False) and os.path.basename(sys.executable or "").startswith("python")
+    if len(jobs) < _WORTH_PROCESSES or not python:
+        yield from (job() for job in jobs)
+        return
+    helpers: list[_Helper] = []
+
+    def start_thread() -> None:
+        _thread.helper = _Helper()
+        helpers.append(_thread.helper)
+
+    pool = ThreadPoolExecutor(min(available_cores(), _MOST_PROCESSES), initializer=start_thread)
     try:
-        other = llvm.parse_assembly(source, context)
-        other.verify()
-        other.triple, other.data_layout = module.triple, module.data_layout
-        defined = {value.name for value in (*other.functions, *other.global_variables) if not value.is_declaration}
-        module.link_in(other)
-    except RuntimeError as error:
-        raise Error(f"can't import this LLVM code: {error}") from None
-    for value in (*module.functions, *module.global_variables):
-        if value.name in defined and not value.name.startswith("llvm."):
-            value.linkage = "internal"
+        yield from pool.map(lambda job: job(), jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for helper in helpers:
+            helper.stop()
+
+
+class _Helper:
+    """A process of the driver, started at the first request, since all may be in the cache."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+        self._works = True
+
+    def emit(self, request: tuple[Any, ...]) -> bytes | None:
+        """None if it must be done in this process after all, which then reports whatever is wrong."""
+        if self._process is None and self._works:
+            self._works = self._start()
+        if not self._works:
+            return None
+        with contextlib.suppress(OSError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            raise Error(f"LLVM ended with status {self._process.wait()} while it compiled a kernel")
+        answer = json.loads(line)
+        return answer and bytes.fromhex(answer)
+
+    def _start(self) -> bool:
+        environment = {**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(llvmlite.__file__))}
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", driver.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                text=True,
+            )
+        except OSError:
+            return False
+        return self._process.stdout.readline() == "ready\n"
+
+    def stop(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(OSError), self._process:
+                self._process.kill()
