@@ -9,6 +9,7 @@ import onnx
 
 from tilewright.compiler.model import compile_graph
 from tilewright.compiler.placement import parse_placement
+from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.onnx import import_onnx
 from tilewright.model import Model
@@ -22,6 +23,7 @@ def compile(
     *,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    precision: str = "float32",
     placement: Mapping[str, str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
@@ -29,11 +31,14 @@ def compile(
 
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
+    `precision` lets a float32 model compute with less: "float16", "bfloat16", or on NVIDIA's GPUs "tf32".
     `placement` gives other targets for some nodes, by their names or their operators: {"Conv": "cuda"}.
     `progress` is told the name of each stage, how much of it is done, and how much there is.
     """
     parsed, count = parse_target(target), thread_count(threads)
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(f"expected the path of an ONNX file or an onnx.ModelProto, not a {type(model).__name__}")
+    parsed, narrow = parse_precision(precision, parsed)
     graph = import_onnx(model, shapes)
-    return Model(compile_graph(graph, parse_placement(graph, parsed, placement or {}), count, progress), count)
+    placed = parse_placement(graph, parsed, placement or {})
+    return Model(compile_graph(graph, placed, count, progress, narrow=narrow), count)

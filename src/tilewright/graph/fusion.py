@@ -152,11 +152,17 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
     return groups
 
 
+def _widens(node: Node) -> bool:
+    """Whether the result takes more memory than the operand, from which it is cheap to compute."""
+    casts = node.op is ops.cast and node.output.dtype.bits > node.operands[0].dtype.bits
+    return casts or node.op is ops.dequantize
+
+
 def _drop_trailing_views(group: Group, graph: Graph, placed: set[Value]) -> None:
-    """A reshape or a transpose at the end of an epilogue is left to its readers, and so is widening integers."""
+    """A reshape or a transpose at the end of an epilogue is left to its readers, and so is widening."""
     for node in reversed(list(group.epilogue)):
         needed = node.output in placed or any(user in group.epilogue for user in graph.users[node.output])
-        if (node.op.kind is Kind.MOVEMENT or node.op is ops.dequantize) and not needed:
+        if (node.op.kind is Kind.MOVEMENT or _widens(node)) and not needed:
             group.epilogue.remove(node)
 
 
@@ -174,7 +180,7 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
         depth[node] = _weight(node) + max((depth[user] for user in users), default=0)
         if len(homes[node]) > 1 or any(user in repeated or _stretches(user, node.output) for user in users):
             repeated.add(node)
-        computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and node.op is not ops.dequantize
+        computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and not _widens(node)
         if not placed.isdisjoint(node.outputs) or depth[node] > _LONGEST_CHAIN or (computes and node in repeated):
             stored.append(Group(node))
             homes[node], depth[node] = {stored[-1]}, 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.graph.fusion import Group
-from tilewright.kernels import cpu, gpu
+from tilewright.kernels import cpu, gpu, nvidia
 from tilewright.kernels.fused import Fused
 from tilewright.target import CpuTarget, Target
 
@@ -17,5 +17,7 @@ def build(fused: Fused, target: Target, threads: int) -> None:
     """Adds the group's launches to `fused`."""
     if isinstance(target, CpuTarget):
         cpu.build(fused, cpu.Machine(target, threads))
+    elif target.kind == "cuda":
+        nvidia.build(fused, target)
     else:
         gpu.build(fused, target)

@@ -24,7 +24,7 @@ from tilewright.ir.stmt import Allocate, Store
 from tilewright.ir.traverse import block_nodes, statements
 from tilewright.kernels.stages import stored_stages
 from tilewright.ops.rules import normal_axis
-from tilewright.te import Tensor
+from tilewright.te import Tensor, placeholder
 from tilewright.te.inline import inliner
 
 
@@ -46,6 +46,17 @@ class Operand:
     @property
     def is_constant(self) -> bool:
         return self.value is not None and self.value.is_constant
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its elements are known when the model is compiled, so that no kernel ever writes them."""
+        return self.value is not None and self.value.is_constant and not self.value.is_late
+
+    def through(self, operators: Callable[[Tensor], Tensor]) -> Operand:
+        """What some operators make of this operand, computed where it is read."""
+        source = placeholder(self.shape, self.dtype)
+        result = operators(source)
+        return Operand(result.dtype, result.shape, functools.partial(_inline, result, {source: self}))
 
     def strides(self) -> tuple[Dim, ...] | None:
         """If each element is one load at a fixed step along each axis, those steps. An axis of size 1 has 0."""
@@ -210,10 +221,17 @@ class Fused:
             var for var in size_vars([*spans, *(n for n in found if isinstance(n, Var))]) if isinstance(var, Symbol)
         ]
         buffers = [buffer for buffer in (*self._sources, *self._temporaries) if buffer in used]
-        alignments = tuple(self._alignments.get(buffer, ALIGNMENT) for buffer in buffers)
+        alignments = tuple(map(self.alignment, buffers))
         if min(alignments, default=ALIGNMENT) < ALIGNMENT:
             attributes["alignments"] = alignments
         self._functions.append(b.function(name, [*buffers, *symbols], **attributes))
+
+    def alignment(self, buffer: Buffer) -> int:
+        """The bytes of which a buffer's address is a multiple."""
+        return self._alignments.get(buffer, ALIGNMENT)
+
+    def rewrite_launches(self, change: Callable[[Function], Function]) -> None:
+        self._functions[:] = map(change, self._functions)
 
     def recipe(self) -> Recipe:
         return Recipe(self._functions[-1].name if self._functions else "empty", tuple(self._functions), self._sources)

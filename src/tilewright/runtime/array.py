@@ -91,8 +91,10 @@ class Array:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"the array is on {self.device}, and can't be shared on another device")
         array = self.copy_to(self.device) if copy else self
-        if stream not in (-1, 0, 1):  # these need no ordering, or are our own stream
+        if stream is None:
             self.device.synchronize()
+        elif stream not in (-1, 0, 1):  # these need no ordering, or are our own stream
+            self.device.precede(stream, array.memory)
         versioned = max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
         shape, scalar = self.numpy_shape, self.dtype.scalar
         return dlpack.export_capsule(array.memory, shape, scalar, max_version if versioned else None)

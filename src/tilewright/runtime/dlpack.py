@@ -18,17 +18,17 @@ from tilewright.runtime.device import Device, Memory, as_bytes, get_device
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
 # Pinned memory is the host's, and managed memory the device's.
 _SHAREABLE = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 # The tensor's offset within each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-class _Tensor(ctypes.Structure):
+class TensorHead(ctypes.Structure):
     """The start of a DLTensor."""
 
     _fields_ = (
@@ -66,7 +66,7 @@ def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_ver
     capsule = disguised.__dlpack__() if max_version is None else disguised.__dlpack__(max_version=max_version)
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = dlpack_device(memory.device)
-    tensor.code = _TYPE_CODES["bfloat" if dtype == "bfloat16" else dtype.kind]
+    tensor.code = TYPE_CODES["bfloat" if dtype == "bfloat16" else dtype.kind]
     return capsule
 
 
@@ -78,7 +78,7 @@ def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"a {type(source).__name__} can't be shared through DLPack: {error}") from None
     device_type, code = tensor.device_type, tensor.code
-    family = next((name for name, number in _TYPE_CODES.items() if number == code), None)
+    family = next((name for name, number in TYPE_CODES.items() if number == code), None)
     if device_type not in _SHAREABLE or family is None or tensor.lanes != 1:
         raise Error(f"a DLPack tensor of type code {code} on device type {device_type} is not supported")
     dtype = as_dtype("bool" if family == "bool" else f"{family}{tensor.bits}")
@@ -86,7 +86,7 @@ def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
     device = get_device(kind, 0 if kind == "cpu" else tensor.device_id).require()
     if device.emulated:
         raise Error(f"a tensor on a real GPU can't be used on the emulated {device}")
-    tensor.device_type, tensor.code = 1, _TYPE_CODES["uint"]
+    tensor.device_type, tensor.code = 1, TYPE_CODES["uint"]
     disguised = np.from_dlpack(_Capsule(capsule))
     tensor.device_type, tensor.code = device_type, code
     if not disguised.flags.c_contiguous or not disguised.flags.aligned:
@@ -100,8 +100,8 @@ def _request(source: Any) -> Any:
     return source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
 
 
-def _tensor(capsule: Any) -> _Tensor:
+def _tensor(capsule: Any) -> TensorHead:
     name = _capsule_name(capsule)
     if name not in _OFFSETS:
         raise ValueError("its capsule has been used already")
-    return _Tensor.from_address(_OFFSETS[name] + _capsule_pointer(capsule, name))
+    return TensorHead.from_address(_OFFSETS[name] + capsule_pointer(capsule, name))

@@ -11,6 +11,7 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import as_bytes
+from tilewright.runtime.exchange import borrow
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.sizes import evaluate_size, format_size
 
@@ -33,9 +34,9 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
 
 def as_input(port: Port, value: Any) -> np.ndarray | Array:
     """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
-    if type(value) is not np.ndarray and (isinstance(value, Array) or _is_on_gpu(value)):
+    if type(value) is not np.ndarray and ((lent := borrow(value)) or isinstance(value, Array) or _is_on_gpu(value)):
         try:
-            array = Array.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+            array = lent or Array.from_dlpack(value.detach() if hasattr(value, "detach") else value)
         except Error as error:
             raise Error(f"input {describe(port)} can't be used: {error}") from None
         if array.dtype != port.dtype:

@@ -169,19 +169,22 @@ class Cuda(Dialect):
 
     def signature(self, function: Function, name: str) -> str:
         params = []
+        # The compiler takes restricted memory never to change, and would read it before the wait for its writer.
+        restrict = "" if function.attributes.get("starts_early") else "__restrict__ "
         for param in function.params:
             if not isinstance(param, Buffer):
                 params.append(f"{self.type(param.dtype)} {self.name(param)}")
             elif param.scope is not Scope.SHARED:
                 element = "const " * (param not in self.written) + self.element(param)
-                params.append(f"Pointer<{element}> __restrict__ {self.name(param)}")
+                params.append(f"Pointer<{element}> {restrict}{self.name(param)}")
         params += ["Pointer<int> fault"] * self.checks_indices
         bounds = [min(math.prod(block_size(function) or [_MOST_THREADS]), _MOST_THREADS)]
         if "min_blocks" in function.attributes and self.target.kind == "cuda":
             bounds.append(int(function.attributes["min_blocks"]))
-        return (
-            f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))}) {name}({", ".join(params)})'
-        )
+        shape = f"__launch_bounds__({', '.join(map(str, bounds))})"
+        if function.attributes.get("cluster", 1) > 1:
+            shape += f" __cluster_dims__({int(function.attributes['cluster'])}, 1, 1)"
+        return f'extern "C" __global__ void {shape} {name}({", ".join(params)})'
 
 
 class Hip(Cuda):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.gpu.dialect import Dialect
 from tilewright.codegen.gpu.source import NAME, PREFIX, Code
@@ -44,8 +44,24 @@ def write_instruction(dialect: Dialect, node: Call, operands: Sequence[Sequence[
     touches_memory = not results or any(isinstance(operand, Address) for operand in node.operands)
     sections = [json.dumps(text), ", ".join(outputs), ", ".join(inputs)]
     sections += ['"memory"'] * (instruction.has_effects and touches_memory)
+    out.line("#ifdef TW_EMULATED")
+    out.line(f"tw_ptx::{instruction.name}({', '.join(_emulated_arguments(dialect, node, results, operands))});")
+    out.line("#else")
     out.line(f"asm{' volatile' * instruction.has_effects}({' : '.join(sections)});")
+    out.line("#endif")
     return _unpacked(dialect, node.dtype, results)
+
+
+def _emulated_arguments(
+    dialect: Dialect, node: Call, results: Sequence[Code], operands: Sequence[Sequence[Code]]
+) -> Iterator[str]:
+    """For the function of `emulator_ptx.h` that has the instruction's name."""
+    assert isinstance(node.intrinsic, gpu.Instruction)
+    if results:
+        yield f"{{{', '.join(f'&{name}' for name in results)}}}"
+    for position, (operand, lanes) in enumerate(zip(node.operands, operands, strict=True)):
+        if position != node.intrinsic.updates:
+            yield lanes[0] if len(lanes) == 1 else f"{{{', '.join(_packed(dialect, operand.dtype, lanes))}}}"
 
 
 def _registers(dtype: DType) -> tuple[DType, int]:

@@ -42,7 +42,7 @@ def place_shared(function: Function) -> tuple[Function, SharedMemory]:
             raise Error(f"'{buffer.name}' is private to a GPU thread, so its size must be constant, not {buffer.span}")
         elif nbytes > _MOST_PRIVATE_BYTES:
             raise Error(f"'{buffer.name}' takes {nbytes:,} bytes, more than a GPU thread can hold")
-    if isinstance(total, int) and total <= _MOST_STATIC_BYTES:
+    if isinstance(total, int) and total <= _MOST_STATIC_BYTES and shared_alignment(function) == ALIGNMENT:
         return function, SharedMemory(total, 0)
     pool = Buffer("shared", UINT8, [total], scope=Scope.SHARED)
 

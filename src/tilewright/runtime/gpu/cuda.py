@@ -1,12 +1,14 @@
 """NVIDIA GPUs, through the driver's API.
 
-Work goes to the default stream of the primary context, so it is in order with PyTorch's and CuPy's.
+Work goes to the default stream of the primary context, so it is in order with PyTorch's and CuPy's. Events put it in
+order with any other stream that a tensor comes from or goes to.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,20 +16,24 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
+from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, import_extra
+from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
 from tilewright.runtime.gpu.launches import (
-    Allocation,
     DriverError,
     Geometry,
     GpuProgram,
     Launcher,
-    Parameters,
     missing_index,
     out_of_memory,
 )
 from tilewright.runtime.plan import Host, Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_UNTIMED_EVENT = 2
+_CARVEOUT = 100
+_MOST_SPARE_BYTES = 128 << 20
+_BLOCK_OVERHEAD = 2 << 20
+"""Counted for each spare block, so that there are never many."""
 
 
 def open_device(kind: str, index: int) -> Device:
@@ -50,6 +56,7 @@ class CudaDevice(Device):
         self.driver, self.stream = driver, driver.CUstream(0)
         self._context: Any = None
         self._process = os.getpid()
+        self._spare: list[tuple[int, int]] = []  # the sizes and addresses of blocks to use again, oldest first
         self._handle = self._checked("cuDeviceGet", index)
         capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
@@ -99,13 +106,58 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int) -> Memory:
         if nbytes > self.limits.memory_bytes:
             raise out_of_memory(self, nbytes)
+        block = next((block for block in reversed(self._spare) if block[0] == nbytes and self._claim(block)), None)
+        address = block[1] if block else self._allocate_anew(nbytes)
+        return Memory(self, _Block(self, nbytes, address), address, nbytes)
+
+    def _claim(self, block: tuple[int, int]) -> bool:
+        """Needs no lock, which a finaliser could not take."""
         try:
-            pointer = self.call("cuMemAlloc", max(nbytes, 1))
+            self._spare.remove(block)
+        except ValueError:
+            return False
+        return True
+
+    def _allocate_anew(self, nbytes: int) -> int:
+        try:
+            return int(self.call("cuMemAlloc", max(nbytes, 1)))
         except DriverError as error:
-            raise (out_of_memory(self, nbytes) if error.status == _OUT_OF_MEMORY else error) from None
-        owner = Allocation()
-        self.release_with(owner, "cuMemFree", pointer)
-        return Memory(self, owner, int(pointer), nbytes)
+            if error.status != _OUT_OF_MEMORY:
+                raise
+        if not self._spare:
+            raise out_of_memory(self, nbytes)
+        self._trim(0)
+        return self._allocate_anew(nbytes)
+
+    def recycle(self, nbytes: int, address: int) -> None:
+        """Keeps a block for the next of its size: all work is in one stream, so that needs no wait."""
+        self._spare.append((nbytes, address))
+        self._trim(_MOST_SPARE_BYTES)
+
+    def _trim(self, most: int) -> None:
+        blocks = self._spare.copy()
+        excess = sum([nbytes + _BLOCK_OVERHEAD for nbytes, _ in blocks]) - most
+        for block in blocks:
+            if excess > 0 and self._claim(block):
+                excess -= block[0] + _BLOCK_OVERHEAD
+                self.call("cuCtxSynchronize")
+                self.call("cuMemFree", block[1])
+
+    def follow(self, stream: int) -> None:
+        self._order(self.driver.CUstream(stream), self.stream)
+
+    def precede(self, stream: int, lent: Memory | None = None) -> None:
+        self._order(self.stream, self.driver.CUstream(stream))
+        if lent is not None and isinstance(lent.handle, _Block):
+            lent.handle.lent = True
+
+    def _order(self, first: Any, then: Any) -> None:
+        event = self.call("cuEventCreate", _UNTIMED_EVENT)
+        try:
+            self.call("cuEventRecord", event, first)
+            self.call("cuStreamWaitEvent", then, event, 0)
+        finally:
+            self.call("cuEventDestroy", event)
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
         self.call("cuMemcpyHtoD", destination.address, source.ctypes.data, source.nbytes)
@@ -132,6 +184,20 @@ class CudaDevice(Device):
             self.call("cuEventRecord", end, self.stream)
             self.call("cuEventSynchronize", end)
             return self.call("cuEventElapsedTime", start, end) * 1e-3
+
+
+class _Block:
+    """An allocation. Once it was `lent` to another stream, that may still be using it when it is dropped."""
+
+    def __init__(self, device: CudaDevice, nbytes: int, address: int) -> None:
+        self._device, self._nbytes, self._address, self.lent = device, nbytes, address, False
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with contextlib.suppress(Error):
+                if self.lent:
+                    self._device.call("cuCtxSynchronize")
+                self._device.recycle(self._nbytes, self._address)
 
 
 class CudaProgram(GpuProgram):
@@ -167,14 +233,11 @@ class CudaProgram(GpuProgram):
         if geometry.shared_bytes:
             attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             device.call("cuFuncSetAttribute", function, attribute, device.limits.max_shared_bytes)
-        return _Launcher(device, function, geometry, arguments)
+        if kernel.starts_early:
+            # Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
+            attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            device.call("cuFuncSetAttribute", function, attribute, _CARVEOUT)
+        return CudaLauncher(device, kernel, function, geometry, arguments)
 
-
-class _Launcher(Parameters, Launcher):
-    def __init__(self, device: CudaDevice, function: Any, geometry: Geometry, arguments: Sequence[Argument]) -> None:
-        super().__init__(arguments)
-        self._device = device
-        self._setting = (function, *geometry.grid, *geometry.block, geometry.shared_bytes)
-
-    def launch(self) -> None:
-        self._device.call("cuLaunchKernel", *self._setting, self._device.stream, self.address, 0)
+    def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
+        return GraphJob(self, calls)

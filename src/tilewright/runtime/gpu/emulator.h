@@ -3,6 +3,8 @@
 #define TW_EXPORT extern "C" __attribute__((visibility("default")))
 #define TW_INLINE inline __attribute__((always_inline))
 
+constexpr int TW_MOST_BLOCKS = 8, TW_MOST_THREADS = 4096, TW_MOST_SHARED_BYTES = 256 << 10;  // of a cluster, and a block
+
 struct tw_dim3 { unsigned x, y, z; };
 struct tw_argument { long long word, nbytes; };
 
@@ -15,6 +17,9 @@ struct tw_machine {
   void (*barrier)();
   unsigned (*shuffle)(unsigned value, int source);
   void (*fail)(const char* problem, int origin, long long index, long long size);
+  void (*await_change)(const unsigned* word);
+  int rank, number, cluster_threads;  // the block's place in its cluster, and the thread's
+  long long clusters;  // how many have started
 };
 static tw_machine* tw;
 
@@ -22,6 +27,7 @@ static tw_machine* tw;
 #define __device__
 #define __restrict__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
 #define threadIdx (tw->thread)

@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ _LIMITS = {
 }
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-fno-rtti", "-U_FORTIFY_SOURCE"]
 _FLAGS += ["-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics", "-fvisibility=hidden"]
+_MOST_SHARED_BYTES = 227 << 10
 _lock = threading.Lock()  # shared memory and the threads' stacks are static
 
 
@@ -97,6 +99,15 @@ def _scheduler() -> ctypes._NamedFuncPointer:
     return run
 
 
+def _instructions(source: bytes) -> bytes:
+    """The definitions that a source's inline PTX needs."""
+    names = set(re.findall(rb"tw_ptx::(\w+)", source))
+    definitions = (_FOLDER / "emulator_ptx.h").read_bytes() if names else b""
+    if unknown := names - set(re.findall(rb"\w+", definitions)):
+        raise Error(f"the emulator doesn't know the inline PTX of '{min(unknown).decode()}'")
+    return definitions
+
+
 class _Program(GpuProgram):
     def __init__(self, device: Device, kernels: Sequence[Kernel]) -> None:
         super().__init__(device, kernels)
@@ -104,21 +115,30 @@ class _Program(GpuProgram):
         for kernel in kernels:
             self._names.setdefault(kernel.source, {})[kernel.name] = None
 
+    def limits(self, kernel: Kernel) -> Limits:
+        """Code for another architecture may use as much shared memory as any has."""
+        own = self.device.limits
+        return own if kernel.arch == own.arch else replace(own, max_shared_bytes=_MOST_SHARED_BYTES)
+
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher:
-        if re.search(rb"^ +asm\b", kernel.source, re.MULTILINE):
-            raise Error(f"the emulator can't run inline PTX; compile for {self.device.limits.arch}")
+        instructions = _instructions(kernel.source)
         entries = "".join(f"\nTW_ENTRY({name})" for name in sorted(self._names[kernel.source]))
-        entry = _library(kernel.source + entries.encode())[f"{kernel.name}_entry"]
-        return _Launcher(self.device, entry, geometry, arguments)
+        entry = _library(instructions + kernel.source + entries.encode())[f"{kernel.name}_entry"]
+        return _Launcher(self.device, entry, geometry, kernel.cluster, arguments)
 
 
 class _Launcher(Launcher):
     def __init__(
-        self, device: Device, entry: ctypes._NamedFuncPointer, geometry: Geometry, arguments: Sequence[Argument]
+        self,
+        device: Device,
+        entry: ctypes._NamedFuncPointer,
+        geometry: Geometry,
+        cluster: int,
+        arguments: Sequence[Argument],
     ) -> None:
         self._device, self._entry = device, entry
         self._setting = np.array(
-            [*geometry.grid, *geometry.block, geometry.shared_bytes, device.limits.warp_size], np.int64
+            [*geometry.grid, *geometry.block, geometry.shared_bytes, device.limits.warp_size, cluster], np.int64
         )
         self._words = (ctypes.c_int64 * (2 * len(arguments)))()
         for position, argument in enumerate(arguments):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Device, Job, Memory, Program
+from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program
 from tilewright.runtime.plan import Kernel
 
 
@@ -69,6 +69,9 @@ class GpuProgram(Program):
     @abc.abstractmethod
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher: ...
 
+    def limits(self, kernel: Kernel) -> Limits:
+        return self.device.limits
+
     def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
         return GpuJob(self, calls)
 
@@ -87,7 +90,9 @@ class GpuJob(Job):
             if min(geometry.grid + geometry.block) <= 0:
                 continue
             fault = [self._faults.view(4 * number, 4)] if self._faults and kernel.checks_indices else []
-            _check_limits(self._device, geometry, kernel.shared_bytes, len(arguments) + len(fault))
+            _check_limits(
+                self._device, program.limits(kernel), geometry, kernel.shared_bytes, len(arguments) + len(fault)
+            )
             for position, argument in enumerate(arguments):
                 if isinstance(argument, Memory):
                     self._check_memory(kernel, position, argument)
@@ -135,8 +140,7 @@ def _geometry(kernel: Kernel, arguments: Sequence[Argument]) -> Geometry:
     return Geometry(tuple(map(size, kernel.grid)), tuple(map(size, kernel.block)), size(kernel.scratch_bytes))
 
 
-def _check_limits(device: Device, geometry: Geometry, static_bytes: int, arguments: int) -> None:
-    limits = device.limits
+def _check_limits(device: Device, limits: Limits, geometry: Geometry, static_bytes: int, arguments: int) -> None:
     demands = [
         (math.prod(geometry.block), limits.max_threads, "threads in a block"),
         *zip(geometry.block, limits.max_block, (f"threads along threadIdx.{axis}" for axis in "xyz"), strict=True),

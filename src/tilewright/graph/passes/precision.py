@@ -1,0 +1,79 @@
+"""Makes a float32 model use a 16-bit type for the factors of its products, and for what kernels pass to each other.
+
+Sums, norms, softmax and all arithmetic within a kernel stay in float32, as do the model's inputs and outputs. So does
+any value whose range is in doubt, such as a mask, a power, or a coordinate that was computed from the inputs alone.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.dtype import FLOAT32, DType
+from tilewright.graph.constants import constant_array
+from tilewright.graph.fusion import fuse
+from tilewright.graph.nodes import Graph, Node, Value, typical
+from tilewright.graph.passes.matching import New
+from tilewright.ir.shapes import product
+
+_PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose, ops.attention)
+_NORMS = (ops.standardize, ops.softmax)
+_GROWING = (ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan)
+_GROWING += (ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.cumprod)
+_LARGEST_CONSTANT = 1024.0
+_TABLE = 1 << 16
+"""A constant with so many elements is taken to hold weights."""
+
+
+def lower_precision(graph: Graph, narrow: DType) -> Graph:
+    stored = {y for group in fuse(graph) for y in group.outputs} - set(graph.outputs)
+    moderate = _moderate_values(graph)
+
+    @functools.cache
+    def convert(x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else ops.cast(x, dtype=dtype)
+
+    def rule(node: Node, new: New) -> list[Value]:
+        floats = [x for x in node.operands if x.dtype is FLOAT32]
+        wanted, attrs = dict.fromkeys(floats, FLOAT32), node.attrs
+        if node.op in _PRODUCTS and node.output.dtype is node.operands[0].dtype is FLOAT32:
+            wanted = {x: narrow if x in node.operands[:3] else new(x).dtype for x in floats}
+            attrs = {**attrs, "out_dtype": FLOAT32} if node.op in (ops.matmul, ops.conv) else attrs
+        elif _only_moves(node) and all(new(x).dtype is narrow or _is_moderate_constant(x) for x in floats):
+            wanted = dict.fromkeys(floats, narrow) if node.output in moderate else wanted
+        inputs = [x and (convert(new(x), wanted[x]) if x in wanted else new(x)) for x in node.inputs]
+        unchanged = attrs is node.attrs and all(a is b for a, b in zip(inputs, node.inputs, strict=True))
+        results = node.outputs if unchanged else Node(node.op, inputs, attrs).outputs
+        pairs = zip(node.outputs, results, strict=True)
+        return [convert(y, narrow) if old in stored and old in moderate else y for old, y in pairs]
+
+    lowered = graph.rewrite(rule)
+    outputs = [convert(y, old.dtype) for y, old in zip(lowered.outputs, graph.outputs, strict=True)]
+    return Graph(graph.inputs, list(zip(graph.output_names, outputs, strict=True)), lowered.requires)
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op.kind is ops.Kind.MOVEMENT or node.op is ops.max_pool
+
+
+def _is_table(x: Value) -> bool:
+    return x.is_constant and typical(product(x.shape)) >= _TABLE
+
+
+def _is_moderate_constant(x: Value) -> bool:
+    return x.is_constant and (x.is_late or bool(np.abs(constant_array(x)).max(initial=0) <= _LARGEST_CONSTANT))
+
+
+def _moderate_values(graph: Graph) -> set[Value]:
+    """Activations: the float32 results of products, norms and embeddings, and what follows from those alone."""
+    moderate: set[Value] = set()
+    for node in graph.nodes:
+        floats = [x for x in node.operands if x.dtype is FLOAT32]
+        begins = node.op in _PRODUCTS + _NORMS
+        follows = any(x in moderate or (node.op is ops.take and _is_table(x)) for x in floats)
+        follows = follows and node.op not in _GROWING and all(x in moderate or _is_moderate_constant(x) for x in floats)
+        if begins or follows:
+            moderate.update(y for y in node.outputs if y.dtype is FLOAT32)
+    return moderate

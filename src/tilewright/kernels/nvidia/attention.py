@@ -1,0 +1,258 @@
+"""Attention in one launch: scores never leave the registers, as the softmax is updated for each block of keys.
+
+A warp has 16 queries. When there are few, several warps share them and divide the keys, and their results are merged.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.dtype import FLOAT32
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, cast, const, gpu, maximum, minimum, select
+from tilewright.ir.expr import address, pack
+from tilewright.ir.intrinsics import barrier
+from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia import overlap
+from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
+from tilewright.kernels.nvidia.operands import Strided, with_runs
+from tilewright.ops.rules import broadcast_indices
+from tilewright.target import GpuTarget
+
+_QUERIES = 16
+_LANES = 8
+_WIDEST_HEAD = 160
+
+
+@dataclass(frozen=True)
+class Blocking:
+    query_warps: int
+    key_warps: int
+    keys: int
+    """For each warp, in each step."""
+
+    @property
+    def warps(self) -> int:
+        return self.query_warps * self.key_warps
+
+
+def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
+    """The quickest first; none if this family can't do the job."""
+    queries, _, values, _ = fused.operands
+    heads = (queries.shape[-1], values.shape[-1])
+    if not is_static(heads) or any(size % _LANES or size > _WIDEST_HEAD for size in heads):
+        return []
+    batch, rows, columns = typical(product(fused.shape[:-2])), typical(fused.shape[-2]), typical(values.shape[-2])
+    depth, width = (round_up(size, 16) + _LANES for size in heads)
+
+    def shared_bytes(blocking: Blocking) -> int:
+        keys = blocking.keys * blocking.key_warps
+        stages = 1 if same_size(ceil_div(values.shape[-2], keys), 1) else 2
+        inputs = blocking.query_warps * _QUERIES * depth + stages * keys * (depth + width)
+        return 2 * inputs + 4 * blocking.warps * _QUERIES * (width + 2)
+
+    def cycles(blocking: Blocking) -> float:
+        steps = ceil_div(columns, blocking.keys * blocking.key_warps)
+        turns = ceil_div(batch * ceil_div(rows, blocking.query_warps * _QUERIES), target.multiprocessors)
+        resident = max(1, min(turns, 16 // blocking.warps, target.max_shared_bytes // shared_bytes(blocking)))
+        issue = steps * (blocking.keys * (depth + width) / 20 + 130) + 150
+        alone = 2 * issue + 1200 + columns * (depth + width) / 25
+        return turns * (issue * blocking.warps / 4 + alone / resident)
+
+    every = itertools.starmap(Blocking, itertools.product(range(1, 9), (1, 2, 4, 8), (32, 48, 64)))
+    fitting = (each for each in every if 4 <= each.warps <= 8 and shared_bytes(each) <= target.max_shared_bytes)
+    return sorted(fitting, key=cycles)
+
+
+def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
+    queries, keys, values, _ = fused.operands
+    sources = [with_runs(fused, target, x, transposed=x is keys) for x in (queries, keys, values)]
+    b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))
+    with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
+        overlap.wait(b, target)
+        *batch, tile = unravel(block, tiles)
+        _Block(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
+    fused.launch(b, "attention", shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
+
+
+class _Block:
+    """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
+
+    def __init__(
+        self, b: Builder, fused: Fused, blocking: Blocking, batch: list[Expr], first_query: Expr, thread: Expr
+    ) -> None:
+        self.b, self.fused, self.blocking, self.batch, self.thread = b, fused, blocking, batch, thread
+        queries, _, values, self.mask = fused.operands
+        self.dtype, self.first_query, self.key_count = queries.dtype, first_query, values.shape[-2]
+        self.depth, self.width = round_up(queries.shape[-1], 16), round_up(values.shape[-1], 16)
+        self.lane, self.key_warp = thread % WARP, thread // WARP // blocking.query_warps
+        self.own_query = thread // WARP % blocking.query_warps * _QUERIES
+        # A positive scale can wait for the exponential, unless a mask is added before that.
+        scale = fused.attrs["scale"]
+        self.early_scale = None if self.mask is None and scale > 0 else scale
+        self.exponent_scale = math.log2(math.e) * (scale if self.early_scale is None else 1)
+
+    def filled(self, name: str, shape: tuple[int, ...], value: float) -> Buffer:
+        registers = self.b.allocate(name, FLOAT32, shape)
+        with self.b.loops(shape, kind=Loop.UNROLLED) as at:
+            self.b.store(registers[at], value)
+        return registers
+
+    def copy(self, tiles: Buffer, stage: Any, number: int, source: Strided, first: Any, count: Dim) -> None:
+        """Rows of an operand, from `first` on, with zeros past its `count` rows and its last column."""
+        b, threads, shape = self.b, self.blocking.warps * WARP, self.fused.operands[number].shape
+        rows, chunks = typical(tiles.shape[1]), typical(tiles.shape[2]) // _LANES - 1
+        with b.unroll(ceil_div(rows * chunks, threads)) as turn:
+            row, chunk = unravel(turn * threads + self.thread, (rows, chunks))
+            exists = (first + row < count) & (chunk * _LANES < shape[-2 if number == 1 else -1])
+            offset = source.offset([*broadcast_indices(shape[:-2], self.batch), first + row, chunk * _LANES])
+            with b.if_(row < rows):
+                destination = tiles.address(stage, row, chunk * _LANES)
+                ptx.copy_chunk(b, destination, address(source.buffer, offset), select(exists, CHUNK, 0))
+
+    def run(self, queries: Strided, keys: Strided, values: Strided) -> None:
+        b, blocking, lane = self.b, self.blocking, self.lane
+        stride = blocking.keys * blocking.key_warps
+        steps = ceil_div(self.key_count, stride)
+        stages = 1 if same_size(steps, 1) else 2
+
+        def shared(name: str, count: int, rows: int, columns: int) -> Buffer:
+            # With a spare chunk in each row, the rows of a matrix fall into different banks.
+            return b.allocate(name, self.dtype, (count, rows, columns + _LANES), Scope.SHARED)
+
+        query_tile = shared("queries", 1, blocking.query_warps * _QUERIES, self.depth)
+        key_tiles, value_tiles = (
+            shared("keys", stages, stride, self.depth),
+            shared("values", stages, stride, self.width),
+        )
+
+        def copy_step(step: Any) -> None:
+            self.copy(key_tiles, step % stages, 1, keys, step * stride, self.key_count)
+            self.copy(value_tiles, step % stages, 2, values, step * stride, self.key_count)
+            ptx.commit_copies(b)
+
+        self.copy(query_tile, 0, 0, queries, self.first_query, self.fused.shape[-2])
+        copy_step(0)
+        sums = self.filled("sums", (self.width // 8, 4), 0.0)
+        peaks, totals = self.filled("peaks", (2,), -math.inf), self.filled("totals", (2,), 0.0)
+        with b.loop(steps, "step") as step:
+            own_key = self.key_warp * blocking.keys
+            first_key = step * stride + own_key
+            biases = self.fetch_mask(first_key)
+            ptx.wait_for_copies(b, 0)
+            b.evaluate(barrier())
+            with b.if_(step + 1 < steps):
+                copy_step(step + 1)
+            with b.if_((self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)):
+                scores = self.filled("scores", (blocking.keys // 8, 4), 0.0)
+                with b.unroll(self.depth // 16) as part:
+                    place = query_tile.address(0, self.own_query + lane % 16, part * 16 + lane // 16 * 8)
+                    rows = b.let(ptx.load_matrices(place))
+                    with b.unroll(blocking.keys // 16) as pair:
+                        row = own_key + pair * 16 + lane // 16 * 8 + lane % 8
+                        place = key_tiles.address(step % stages, row, part * 16 + lane // 8 % 2 * 8)
+                        self.multiply_pair(scores, pair, rows, ptx.load_matrices(place))
+                self.adjust(scores, biases, first_key)
+                self.soften(scores, sums, peaks, totals)
+                with b.unroll(blocking.keys // 16) as part:
+                    pairs = [[scores[part * 2 + n // 2, n % 2 * 2 + side] for side in range(2)] for n in range(4)]
+                    rows = b.let(pack([ptx.pack_pair(self.dtype, *both) for both in pairs]))
+                    with b.unroll(self.width // 16) as pair:
+                        row = own_key + part * 16 + lane % 16
+                        place = value_tiles.address(step % stages, row, pair * 16 + lane // 16 * 8)
+                        self.multiply_pair(sums, pair, rows, ptx.load_matrices(place, transposed=True))
+        self.merge(sums, peaks, totals)
+
+    def multiply_pair(self, sums: Buffer, pair: Expr, rows: Expr, matrices: Expr) -> None:
+        columns = self.b.allocate("columns", WORD, (4,))
+        self.b.store(run_of(columns, 0, count=4), matrices)
+        with self.b.unroll(2) as n:
+            ptx.multiply(
+                self.b, self.dtype, run_of(sums, pair * 2 + n, 0, count=4), rows, run_of(columns, n * 2, count=2)
+            )
+
+    def key(self, first: Expr, matrix: Expr, n: Expr) -> Expr:
+        return first + matrix * 8 + self.lane % 4 * 2 + n % 2
+
+    def fetch_mask(self, first_key: Expr) -> Buffer | None:
+        if self.mask is None:
+            return None
+        biases = self.b.allocate("biases", self.mask.dtype, (self.blocking.keys // 8, 4))
+        with self.b.loops(biases.shape, kind=Loop.UNROLLED) as (matrix, n):
+            query = minimum(self.first_query + self.own_query + n // 2 * 8 + self.lane // 4, self.fused.shape[-2] - 1)
+            key = minimum(self.key(first_key, matrix, n), self.key_count - 1)
+            self.b.store(biases[matrix, n], self.mask[broadcast_indices(self.mask.shape, [*self.batch, query, key])])
+        return biases
+
+    def adjust(self, scores: Buffer, biases: Buffer | None, first_key: Expr) -> None:
+        b = self.b
+        if self.early_scale is not None:
+            with b.loops(scores.shape, kind=Loop.UNROLLED) as at:
+                scaled = scores[at] * self.early_scale
+                b.store(scores[at], scaled if biases is None else scaled + cast(biases[at], FLOAT32))
+        with b.if_(first_key + self.blocking.keys > self.key_count), b.loops(scores.shape, kind=Loop.UNROLLED) as at:
+            b.store(scores[at], select(self.key(first_key, *at) < self.key_count, scores[at], -math.inf))
+
+    def weight(self, score: Expr, peak: Expr) -> Expr:
+        """exp(score - peak), and zero while all scores are minus infinity."""
+        return ptx.quick_exp2((score - select(peak.equal(-math.inf), 0.0, peak)) * self.exponent_scale)
+
+    def across_row(self, value: Expr, combine: Any) -> None:
+        for mask in (1, 2):
+            self.b.store(value, combine(value, gpu.shuffle_xor(value, mask)))
+
+    def soften(self, scores: Buffer, sums: Buffer, peaks: Buffer, totals: Buffer) -> None:
+        """Turns scores into weights relative to the highest so far, and scales what was summed before to match."""
+        b = self.b
+        with b.unroll(2) as half:
+            before = b.let(peaks[half], "before")
+            with b.loops((scores.shape[0], 2), kind=Loop.UNROLLED) as (matrix, side):
+                b.store(peaks[half], maximum(peaks[half], scores[matrix, half * 2 + side]))
+            self.across_row(peaks[half], maximum)
+            shrink = b.let(self.weight(before, peaks[half]), "shrink")
+            b.store(totals[half], totals[half] * shrink)
+            with b.loops((scores.shape[0], 2), kind=Loop.UNROLLED) as (matrix, side):
+                score = scores[matrix, half * 2 + side]
+                b.store(score, self.weight(score, peaks[half]))
+                b.store(totals[half], totals[half] + score)
+            with b.loops((sums.shape[0], 2), kind=Loop.UNROLLED) as (matrix, side):
+                b.store(sums[matrix, half * 2 + side], sums[matrix, half * 2 + side] * shrink)
+
+    def merge(self, sums: Buffer, peaks: Buffer, totals: Buffer) -> None:
+        """Through shared memory, from which each thread takes whole chunks of the result."""
+        b, fused, shares = self.b, self.fused, range(self.blocking.key_warps)
+        rows, chunks = self.blocking.query_warps * _QUERIES, typical(fused.shape[-1]) // _LANES
+        parts = b.allocate("parts", FLOAT32, (len(shares), rows, self.width + _LANES), Scope.SHARED)
+        with b.unroll(2) as half:
+            self.across_row(totals[half], operator.add)
+            row = self.own_query + half * 8 + self.lane // 4
+            with b.unroll(self.width // 8) as matrix, b.vectorize(2) as side:
+                b.store(parts[self.key_warp, row, matrix * 8 + self.lane % 4 * 2 + side], sums[matrix, half * 2 + side])
+            with b.if_((self.lane % 4).equal(0)):
+                b.store(parts[self.key_warp, row, self.width], peaks[half])
+                b.store(parts[self.key_warp, row, self.width + 1], totals[half])
+        b.evaluate(barrier())
+        with b.unroll(ceil_div(rows * chunks, self.blocking.warps * WARP)) as turn:
+            row, chunk = unravel(turn * self.blocking.warps * WARP + self.thread, (rows, chunks))
+            with b.if_((row < rows) & (self.first_query + row < fused.shape[-2])):
+                weights = [const(1.0)]
+                if len(shares) > 1:
+                    peak = b.let(functools.reduce(maximum, [parts[n, row, self.width] for n in shares]))
+                    weights = [b.let(self.weight(parts[n, row, self.width], peak)) for n in shares]
+
+                def merged(column: Any) -> Expr:
+                    return functools.reduce(operator.add, [parts[n, row, column] * weights[n] for n in shares])
+
+                total = b.let(merged(self.width + 1), "total")
+                inverse = b.let(1.0 / total, "inverse")
+                with b.vectorize(_LANES) as lane:
+                    value = merged(chunk * _LANES + lane) * inverse
+                    value = select(total > 0, value, 0.0) if fused.attrs.get("zero_nans") else value
+                    fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], value)

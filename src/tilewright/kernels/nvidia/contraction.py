@@ -1,0 +1,33 @@
+"""Matrix products and convolutions on tensor cores."""
+
+from __future__ import annotations
+
+from tilewright.ir import Builder
+from tilewright.kernels.fused import Fused, Piece
+from tilewright.kernels.gpu import nest
+from tilewright.kernels.nvidia import overlap, specialised, staged
+from tilewright.kernels.nvidia.instructions import LINE
+from tilewright.kernels.nvidia.products import Product
+from tilewright.kernels.nvidia.tile import Tile, Tiling
+from tilewright.target import GpuTarget
+
+
+def build(fused: Fused, target: GpuTarget, problem: Product, tile: Tile) -> None:
+    tiling, b = Tiling(fused, target, problem, tile), Builder()
+    (specialised if tile.teams else staged).write(b, tiling)
+    fused.launch(
+        b,
+        problem.name,
+        shared_alignment=8 * LINE,
+        min_blocks=tile.resident,
+        cluster=tile.splits if tiling.clustered else 1,
+        starts_early=overlap.is_available(target),
+    )
+    if (partial := tiling.partial) is not None:
+        total = Piece(
+            partial.shape[1:],
+            (0, 1, 2),
+            lambda at: sum((partial[(split, *at)] for split in range(1, tile.splits)), partial[(0, *at)]),
+            lambda b, at, value: problem.store(b, *at, value),
+        )
+        nest.launch(fused, target, total)

@@ -1,0 +1,185 @@
+"""From a warp's sums to memory, through whatever was fused after the product.
+
+A thread finishes cells of 8 neighbouring columns, straight from its registers. What the epilogue reads, such as a bias
+or a residual, is fetched well before it is needed, since nothing else would hide the wait.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilewright.dtype import FLOAT32
+from tilewright.ir import Buffer, Builder, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
+from tilewright.ir.expr import Call, Select, pack
+from tilewright.ir.intrinsics import absolute, copysign
+from tilewright.ir.shapes import ceil_div
+from tilewright.ir.stmt import Store
+from tilewright.ir.traverse import expressions, map_expressions, rewriter, statements, substitute_block
+from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia.instructions import WARP
+from tilewright.kernels.nvidia.operands import is_multiple
+from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, PANEL, Place, Tile, Tiling
+
+CELL = 8
+# log2(1 - erf(x)) / x on [0, 4], from the highest power down. It gives erf within 1e-6.
+_ERFC_EXPONENT = (-0.0029441597, 0.029590049, -0.14866564, -0.91850936, -1.627889)
+
+
+def _quick_erf(node: Expr) -> Expr:
+    if not (isinstance(node, Call) and node.intrinsic.name == "erf" and node.dtype is FLOAT32):
+        return node
+    size = minimum(absolute(node.operands[0]), 4.0)
+    exponent = functools.reduce(lambda total, term: (total + term) * size, _ERFC_EXPONENT[1:], size * _ERFC_EXPONENT[0])
+    return copysign(1.0 - ptx.quick_exp2(exponent), node.operands[0])
+
+
+def _certain_loads(node: Expr) -> Iterator[Load]:
+    """The loads that always happen, and whose places no other load decides."""
+    stack, seen = [node], set()
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Load) and not node.index.is_data:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack += node.operands[:1] if isinstance(node, Select) and node.lazy else node.operands
+
+
+class _Cells:
+    """A thread's cells, as `count` batches of `height` each. `locate(batch, n)` gives a cell's row and first column."""
+
+    def __init__(
+        self, b: Builder, tiling: Tiling, place: Place, count: int, height: int, locate: Callable[[Any, Any], Any]
+    ) -> None:
+        self._problem, self._count, self._height, self._locate = tiling.problem, count, height, locate
+        self._whole = is_multiple(tiling.problem.columns, CELL)
+        self._row, self._column, self._total = Var("row"), Var("column"), Var("total", FLOAT32, is_data=True)
+        draft = Builder()
+        tiling.store(draft, place, self._row, self._column, self._total)
+        self._body = draft.block()
+        if all(stmt.value.dtype.bits <= 16 for stmt in statements(self._body) if isinstance(stmt, Store)):
+            self._body = map_expressions(self._body, rewriter(_quick_erf))
+        loads = dict.fromkeys(x for stmt in self._body for root in expressions(stmt) for x in _certain_loads(root))
+        self._fetched = {
+            x: b.allocate("fetched", x.dtype, (count, height if self._row in x.free_vars else 1, CELL)) for x in loads
+        }
+        registers = sum(held.shape[1] * CELL * held.dtype.bytes // 4 for held in self._fetched.values())
+        self._ahead = max(1, min(count, tiling.tile.spare_registers // max(registers, 1)))
+
+    def _lanes(self, b: Builder) -> Any:
+        return b.loop(CELL, "lane", Loop.VECTORIZED if self._whole else Loop.UNROLLED)
+
+    def _fetch(self, b: Builder, batch: Expr) -> None:
+        rows, columns = self._problem.rows, self._problem.columns
+        for load, held in self._fetched.items():
+            with b.unroll(held.shape[1]) as n, self._lanes(b) as lane:
+                row, first = self._locate(batch, n)
+                column = minimum(first, columns - CELL) + lane if self._whole else minimum(first + lane, columns - 1)
+                b.store(
+                    held[batch, n, lane], substitute(load, {self._row: minimum(row, rows - 1), self._column: column})
+                )
+
+    def fetch_first(self, b: Builder) -> None:
+        with b.unroll(self._ahead) as batch:
+            self._fetch(b, batch)
+
+    def finish(self, b: Builder, totals: Callable[[Expr, Expr], Callable[[Expr], Expr]]) -> None:
+        """`totals(batch, n)` gives a cell's sums by lane."""
+        with b.unroll(self._count) as batch:
+            with b.unroll(self._height) as n:
+                row, first = self._locate(batch, n)
+                with b.if_((row < self._problem.rows) & (first < self._problem.columns)):
+                    total = totals(batch, n)
+                    with self._lanes(b) as lane, b.if_(self._whole or first + lane < self._problem.columns):
+                        held = {x: y[batch, n if y.shape[1] > 1 else 0, lane] for x, y in self._fetched.items()}
+                        body = map_expressions(self._body, rewriter(lambda node: held.get(node, node)))
+                        values = {self._row: row, self._column: first + lane, self._total: total(lane)}
+                        b.emit(*substitute_block(body, values))
+            with b.if_(batch + self._ahead < self._count):
+                self._fetch(b, batch + self._ahead)
+
+
+def allocate_sums(b: Builder, tile: Tile) -> Buffer:
+    """As (fragment, matrix of 8 columns, 4): a pair of columns in one row, then in the eighth row below it."""
+    sums = b.allocate("sums", FLOAT32, (tile.fragments, tile.panels * PANEL // 8, 4))
+    with b.loops(sums.shape, kind=Loop.UNROLLED) as at:
+        b.store(sums[at], 0.0)
+    return sums
+
+
+def _sum(sums: Buffer, panel: Any, n: Any, lane: Any) -> Expr:
+    return sums[n // 2, panel * 4 + lane // 2, n % 2 * 2 + lane % 2]
+
+
+def _cell(tile: Tile, place: Place, warp: Expr, lane: Expr, panel: Any, n: Any) -> tuple[Expr, Expr]:
+    row = (n // 2 * tile.row_warps + warp % tile.row_warps) * FRAGMENT_ROWS + n % 2 * 8 + lane // 4
+    column = (warp // tile.row_warps * tile.panels + panel) * PANEL + lane % 4 * CELL
+    return place.row + row, place.column_tile * tile.columns + column
+
+
+class Finisher:
+    """For a tile whose sums are complete in one block. Making it starts the first fetches."""
+
+    def __init__(self, b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> None:
+        tile = tiling.tile
+        locate = functools.partial(_cell, tile, place, warp, lane)
+        self._cells = _Cells(b, tiling, place, tile.panels, 2 * tile.fragments, locate)
+        self._cells.fetch_first(b)
+
+    def finish(self, b: Builder, sums: Buffer) -> None:
+        self._cells.finish(b, lambda panel, n: functools.partial(_sum, sums, panel, n))
+
+
+class ClusterFinisher(Finisher):
+    """For a tile whose depth a cluster divides. The warps' cells are dealt out to its blocks, which add them up.
+
+    All threads of the block must have arrived at the cluster once, and those that hold no sums must call `stand_by`.
+    """
+
+    def __init__(self, b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> None:
+        tile = self._tile = tiling.tile
+        self._warp, self._lane, self._rank = warp, lane, place.split
+        height = 2 * tile.fragments
+        rounds = ceil_div(tile.panels * height, tile.splits)
+        self._inbox = b.allocate("inbox", FLOAT32, (rounds * tile.warps, tile.splits, 2, WARP, 4), Scope.SHARED)
+
+        def locate(turn: Expr, _: Any) -> tuple[Expr, Expr]:
+            piece = (turn * tile.warps + warp) * tile.splits + place.split
+            cell = piece // tile.warps
+            row, column = _cell(tile, place, piece % tile.warps, lane, cell // height, cell % height)
+            return select(cell < tile.panels * height, row, as_index(tiling.problem.rows)), column
+
+        self._cells = _Cells(b, tiling, place, rounds, 1, locate)
+        self._cells.fetch_first(b)
+
+    @staticmethod
+    def stand_by(b: Builder) -> None:
+        ptx.wait_for_cluster(b)
+        ptx.arrive_at_cluster(b, publishing=False)
+        ptx.wait_for_cluster(b)
+
+    def finish(self, b: Builder, sums: Buffer) -> None:
+        tile, inbox = self._tile, self._inbox
+        ptx.wait_for_cluster(b)  # until all of its blocks have started
+        with b.unroll(tile.panels) as panel, b.unroll(2 * tile.fragments) as n, b.unroll(2) as half:
+            piece = (panel * 2 * tile.fragments + n) * tile.warps + self._warp
+            values = pack([_sum(sums, panel, n, half * 4 + lane) for lane in range(4)])
+            destination = inbox.address(piece // tile.splits, self._rank, half, self._lane, 0)
+            ptx.store_to_block(b, piece % tile.splits, destination, values)
+        ptx.arrive_at_cluster(b, publishing=True)
+        ptx.wait_for_cluster(b)
+
+        def totals(turn: Expr, _: Expr) -> Callable[[Expr], Expr]:
+            total = b.allocate("total", FLOAT32, (CELL,))
+            with b.unroll(2) as half, b.vectorize(4) as lane:
+                parts = [inbox[turn * tile.warps + self._warp, n, half, self._lane, lane] for n in range(tile.splits)]
+                b.store(total[half * 4 + lane], sum(parts[1:], parts[0]))
+            return total.__getitem__
+
+        self._cells.finish(b, totals)
+
+
+def make_finisher(b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> Finisher:
+    return (ClusterFinisher if tiling.clustered else Finisher)(b, tiling, place, warp, lane)

@@ -1,0 +1,206 @@
+"""The PTX instructions that the kernels use. The emulator knows each by its name, in `emulator_ptx.h`.
+
+A fragment is one thread's share of a small matrix: 32-bit registers, laid out as the instruction that takes it says.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.dtype import FLOAT32, INT32, VOID, DType, as_dtype
+from tilewright.ir import Buffer, Builder, Expr, ExprLike, cast, ramp
+from tilewright.ir.expr import call, load
+from tilewright.ir.gpu import Instruction
+
+WARP = 32
+WARP_GROUP = 128
+CHUNK = 16
+"""The bytes that one thread copies at once, which are also one row of the 8-row matrices that tensor cores read."""
+LINE = 128
+"""The bytes of depth that one step of a product covers."""
+WORD = as_dtype("uint32")
+
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+
+
+def _do(b: Builder, name: str, ptx: str, *operands: Any) -> None:
+    b.evaluate(call(Instruction(name, ptx=ptx), VOID, *operands))
+
+
+def _int(value: ExprLike) -> Expr:
+    return cast(value, INT32)
+
+
+def run_of(registers: Buffer, *first: Any, count: int) -> Expr:
+    """`count` neighbouring elements as one vector, to read or to store to."""
+    return load(registers, ramp(registers.offset(first), 1, count))
+
+
+# Dependent launch: a kernel may start while the one before it still runs
+
+
+def let_next_kernel_start(b: Builder) -> None:
+    _do(b, "nothing", "griddepcontrol.launch_dependents;")
+
+
+def wait_for_earlier_kernels(b: Builder) -> None:
+    """Until then, a thread may touch no global memory but constants."""
+    _do(b, "nothing", "griddepcontrol.wait;")
+
+
+# Copies that a thread starts, and waits for later
+
+
+def copy_chunk(b: Builder, destination: Expr, source: Expr, nbytes: ExprLike = CHUNK, *, reused: bool = False) -> None:
+    """From global to shared memory: `nbytes` of a chunk, then zeros. What is `reused` also stays in the L1 cache."""
+    ptx = f"cp.async.{'ca' if reused else 'cg'}.shared.global [$0], [$1], {CHUNK}, $2;"
+    _do(b, "copy_chunk", ptx, destination, source, _int(nbytes))
+
+
+def commit_copies(b: Builder) -> None:
+    """Makes a batch of the thread's copies since the last one."""
+    _do(b, "commit_copies", "cp.async.commit_group;")
+
+
+def wait_for_copies(b: Builder, pending: int) -> None:
+    """Waits for all of the thread's batches but the latest `pending`."""
+    _do(b, "wait_for_copies", "cp.async.wait_group $0;", pending)
+
+
+def copy_bulk(b: Builder, destination: Expr, source: Expr, nbytes: int, signal: Expr) -> None:
+    """One thread has the copy engine fill shared memory. It counts as one arrival at `signal`, once it is done."""
+    ptx = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2; "
+    ptx += "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    _do(b, "copy_bulk", ptx, destination, source, nbytes, signal)
+
+
+def prefetch_bulk(b: Builder, source: Expr, nbytes: int) -> None:
+    _do(b, "prefetch_bulk", "cp.async.bulk.prefetch.L2.global [$0], $1;", source, nbytes)
+
+
+# Signals are barriers in shared memory that pass to their next phase after a set number of arrivals
+
+
+def start_signal(b: Builder, signal: Expr, arrivals: ExprLike) -> None:
+    _do(b, "start_signal", "mbarrier.init.shared::cta.b64 [$0], $1;", signal, _int(arrivals))
+
+
+def arrive(b: Builder, signal: Expr) -> None:
+    _do(b, "arrive", "mbarrier.arrive.shared::cta.b64 _, [$0];", signal)
+
+
+def arrive_after_copies(b: Builder, signal: Expr) -> None:
+    """Arrives once the chunks that this thread has started to copy are in."""
+    _do(b, "arrive_after_copies", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", signal)
+
+
+def wait_for_phase(b: Builder, signal: Expr, phase: ExprLike) -> None:
+    """Waits until that phase is over. Only its parity counts, and at the start phase 1 is taken to be over."""
+    ptx = "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1; @!over bra again; }"
+    _do(b, "wait_for_phase", ptx, signal, _int(phase) & 1)
+
+
+def publish_to_engines(b: Builder) -> None:
+    """Has the copy engine and the warp groups' tensor cores see what was written to shared memory."""
+    _do(b, "nothing", "fence.proxy.async.shared::cta;")
+
+
+# Clusters of blocks, which reach each other's shared memory
+
+
+def arrive_at_cluster(b: Builder, *, publishing: bool) -> None:
+    _do(b, "arrive_at_cluster", f"barrier.cluster.arrive.{'release' if publishing else 'relaxed'};")
+
+
+def wait_for_cluster(b: Builder) -> None:
+    _do(b, "wait_for_cluster", "barrier.cluster.wait.acquire;")
+
+
+def store_to_block(b: Builder, rank: ExprLike, destination: Expr, values: Expr) -> None:
+    """Writes four floats where `destination` lies in another block of the cluster."""
+    ptx = "{ .reg .b32 there; mapa.shared::cluster.u32 there, $1, $0; st.shared::cluster.v4.f32 [there], {$2}; }"
+    _do(b, "store_to_block", ptx, _int(rank), destination, values)
+
+
+# Tensor cores, a warp at a time
+
+
+def load_matrices(row: Expr, *, transposed: bool = False) -> Expr:
+    """Four matrices of 8 chunks each from shared memory. Each lane names one chunk, and gets a word of each matrix."""
+    ptx = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$r}}, [$0];"
+    return call(Instruction(f"load_matrices{'_transposed' * transposed}", ptx=ptx, threads=WARP), "uint32x4", row)
+
+
+def multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
+    """Adds to 16 x 8 sums the product of fragments that are two chunks deep."""
+    kind, depth = _PTX_TYPES[dtype], 2 * CHUNK // dtype.bytes
+    ptx = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {{$r}}, {{$1}}, {{$2}}, {{$0}};"
+    b.store(
+        sums, call(Instruction(f"multiply_{kind}", ptx=ptx, threads=WARP, updates=0), sums.dtype, sums, left, right)
+    )
+
+
+def round_to_tf32(word: Expr) -> Expr:
+    """Tensor cores would cut a float32's last 13 bits off, which shrinks every product."""
+    ptx = "cvt.rna.tf32.f32 $r, $0;"
+    return call(Instruction("round_to_tf32", ptx=ptx, has_effects=False), WORD, word)
+
+
+def pack_pair(dtype: DType, low: Expr, high: Expr) -> Expr:
+    kind = _PTX_TYPES[dtype]
+    return call(Instruction(f"pack_{kind}", ptx=f"cvt.rn.{kind}x2.f32 $r, $1, $0;", has_effects=False), WORD, low, high)
+
+
+def quick_exp2(x: Expr) -> Expr:
+    """Within two units in the last place; denormal results are zero."""
+    return call(
+        Instruction("quick_exp2", ptx="ex2.approx.ftz.f32 $r, $0;", has_effects=False, lanewise=True), FLOAT32, x
+    )
+
+
+# Tensor cores, a group of four warps at a time. They read shared memory themselves, while the warps go on.
+
+
+def _descriptor(name: str, address: str, layout: str) -> str:
+    return f"bfe.u32 start, {address}, 4, 14; cvt.u64.u32 {name}, start; or.b64 {name}, {name}, {layout};"
+
+
+def _layout(chunk_step: int, swizzled: bool) -> int:
+    """A descriptor but for its address: the steps to the next chunk and to the next 8 rows, and the swizzle."""
+    return chunk_step // CHUNK << 16 | 8 * LINE // CHUNK << 32 | swizzled << 62
+
+
+def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
+    """Starts to add to 64 rows of sums a product that is two chunks deep.
+
+    `left` has rows of one line, with chunk c of row r at c ^ r % 8. `right` has each 8 columns' chunks side by side.
+    """
+    kind = _PTX_TYPES[dtype]
+    ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
+    ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
+    ptx += f"wgmma.mma_async.sync.aligned.m64n{2 * sums.dtype.lanes}k16.f32.{kind}.{kind} "
+    ptx += "{$r}, left, right, add, 1, 1, 0, 0; }"
+    instruction = Instruction(f"group_multiply_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
+    b.store(sums, call(instruction, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
+
+
+def open_group_multiplies(b: Builder) -> None:
+    _do(b, "nothing", "wgmma.fence.sync.aligned;")
+
+
+def commit_group_multiplies(b: Builder) -> None:
+    _do(b, "nothing", "wgmma.commit_group.sync.aligned;")
+
+
+def wait_for_group_multiplies(b: Builder, pending: int) -> None:
+    _do(b, "meet_warp", "wgmma.wait_group.sync.aligned $0;", pending)
+
+
+def pin(b: Builder, registers: Expr) -> None:
+    """Keeps the compiler from moving uses of the registers across the instructions around this one."""
+    b.store(registers, call(Instruction("pin", ptx="// pinned", updates=0), registers.dtype, registers))
+
+
+def resize_registers(b: Builder, count: int, *, more: bool) -> None:
+    """A warp group gives registers up, or waits for those that others gave."""
+    _do(b, "nothing", f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 $0;", count)

@@ -1,0 +1,77 @@
+"""Finds operands in memory in a form that can be copied chunk by chunk, or puts them there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import ops
+from tilewright.ir import Buffer, Dim, Expr, Load, as_dim, as_index, simplify
+from tilewright.ir.shapes import is_one, round_up, same_size
+from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.gpu import nest
+from tilewright.kernels.nvidia.instructions import CHUNK
+from tilewright.target import GpuTarget
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor within a buffer. Along one axis its elements are neighbours, and each such run starts a chunk."""
+
+    buffer: Buffer
+    first: Dim
+    strides: Sequence[Dim]
+
+    def offset(self, indices: Sequence[Any]) -> Expr:
+        """Axes past the given indices count as zero."""
+        return as_index(self.first + sum(index * step for index, step in zip(indices, self.strides, strict=False)))
+
+
+def is_multiple(size: Dim, factor: int) -> bool:
+    return same_size(as_dim(size % factor), 0)
+
+
+def in_place(fused: Fused, operand: Operand, axis: int) -> Strided | None:
+    """The operand where it is, if it has runs along `axis`."""
+    strides, first = operand.strides(), simplify(operand[[0] * len(operand.shape)])
+    if strides is None or not isinstance(first, Load) or fused.alignment(first.buffer) % CHUNK:
+        return None
+    others = [as_dim(first.index), *(stride for n, stride in enumerate(strides) if n != axis % len(strides))]
+    aligned = all(is_multiple(offset, CHUNK // operand.dtype.bytes) for offset in others)
+    runs = is_one(strides[axis]) or is_one(operand.shape[axis])
+    return Strided(first.buffer, others[0], strides) if aligned and runs and not first.index.is_data else None
+
+
+def rearranged(fused: Fused, target: GpuTarget, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+    """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
+    if operand.is_constant:
+        return fused.prepared(operand, arrange)
+    result = operand.through(arrange)
+    piece, stored = fused.copy(result, tuple(range(len(result.shape))))
+    nest.launch(fused, target, piece)
+    first = stored[[0] * len(result.shape)]
+    assert isinstance(first, Load)
+    return first.buffer
+
+
+def with_runs(fused: Fused, target: GpuTarget, operand: Operand, *, transposed: bool = False) -> Strided:
+    """An operand with runs along its last axis, after the last two are swapped if it is `transposed`."""
+    found = in_place(fused, operand, -2 if transposed else -1)
+    if found and transposed:
+        return Strided(found.buffer, found.first, (*found.strides[:-2], found.strides[-1], found.strides[-2]))
+    if found:
+        return found
+
+    def arrange(x: Any) -> Any:
+        x = ops.swap_last_axes(x) if transposed else x
+        return padded(x, [*x.shape[:-1], round_up(x.shape[-1], CHUNK // x.dtype.bytes)])
+
+    buffer = rearranged(fused, target, operand, arrange)
+    return Strided(buffer, 0, buffer.strides)
+
+
+def padded(x: Any, shape: Sequence[Dim]) -> Any:
+    """`x` with zeros at the ends of its axes."""
+    widths = tuple((0, as_dim(new - old)) for old, new in zip(x.shape, shape, strict=True))
+    return x if all(same_size(after, 0) for _, after in widths) else ops.pad(x, widths=widths)

@@ -1,0 +1,139 @@
+"""A product on sm_90a: one group of warps only copies, and the others only multiply. They meet at a ring of stages.
+
+A block stays on its multiprocessor and takes tile after tile, so one tile is copied during the last one's epilogue.
+With two teams, one also multiplies while the other is in its epilogue.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.dtype import INT32
+from tilewright.ir import Builder, Expr, Scope, as_index, cast, gpu, select
+from tilewright.ir.intrinsics import barrier
+from tilewright.ir.shapes import ceil_div, smaller
+from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia import overlap
+from tilewright.kernels.nvidia.epilogue import ClusterFinisher, allocate_sums, make_finisher
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WARP_GROUP, run_of
+from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, LeftCopier, Place, Tiling
+
+_COPYING_REGISTERS, _MULTIPLYING_REGISTERS = 72, 216
+
+
+def write(b: Builder, tiling: Tiling) -> None:
+    tile = tiling.tile
+    blocks = tiling.count if tiling.clustered else smaller(tiling.count, tiling.target.multiprocessors * tile.resident)
+    with b.threads(blocks, "blockIdx.x") as block, b.threads(tile.threads, "threadIdx.x") as thread:
+        ring = _Ring(b, tiling, block, blocks, thread)
+        multipliers = tile.threads - WARP_GROUP
+        # After a shuffle the compiler knows that a value is the same across a warp, as descriptors must be.
+        group = b.let(as_index(gpu.shuffle(cast(thread // WARP_GROUP, INT32), 0) & 3), "group")
+        trades = tile.threads > 2 * WARP_GROUP and tile.resident == 1
+        with b.if_(group.equal(multipliers // WARP_GROUP)):
+            if trades:
+                ptx.resize_registers(b, _COPYING_REGISTERS, more=False)
+            ring.feed(thread % WARP_GROUP)
+        with b.else_():
+            if trades:
+                ptx.resize_registers(b, _MULTIPLYING_REGISTERS, more=True)
+            ring.multiply(thread % multipliers, group)
+
+
+class _Ring:
+    def __init__(self, b: Builder, tiling: Tiling, block: Expr, blocks: Any, thread: Expr) -> None:
+        tile = tiling.tile
+        self.b, self.tiling, self.block, self.blocks = b, tiling, block, blocks
+        self.rounds = 1 if tiling.clustered else ceil_div(tiling.count - block, blocks)
+        self.left, self.right = tiling.allocate_stages(b)
+        # For each stage, that it is full and that it is free; then for each team, that it may multiply.
+        self.signals = b.allocate("signals", "uint64", (2 * tile.stages + tile.teams,), Scope.SHARED)
+        with b.if_(thread < self.signals.shape[0]):
+            ptx.start_signal(b, self.signals.address(thread), select(thread < tile.stages, WARP_GROUP + 1, tile.warps))
+            ptx.publish_to_engines(b)
+        b.evaluate(barrier())
+        if tiling.clustered:
+            ptx.arrive_at_cluster(b, publishing=False)
+
+    def full(self, position: Any) -> Expr:
+        return self.signals.address(position % self.tiling.tile.stages)
+
+    def free(self, position: Any) -> Expr:
+        return self.signals.address(self.tiling.tile.stages + position % self.tiling.tile.stages)
+
+    def turn(self, team: Any) -> Expr:
+        return self.signals.address(2 * self.tiling.tile.stages + team)
+
+    def place(self, number: Any) -> Place:
+        return self.tiling.place(self.block + number * self.blocks)
+
+    def copy_right(self, place: Place, step: Expr, position: Expr) -> None:
+        tiling, stage = self.tiling, self.right.address(position % self.tiling.tile.stages, 0, 0)
+        ptx.copy_bulk(self.b, stage, tiling.right_address(place, step), tiling.tile.columns * LINE, self.full(position))
+
+    def feed(self, thread: Expr) -> None:
+        b, tiling, stages = self.b, self.tiling, self.tiling.tile.stages
+        early = smaller(stages, tiling.steps) if tiling.right_is_fixed else 0
+        with b.if_(thread.equal(0)), b.loop(early, "step") as step:
+            self.copy_right(self.place(0), step, step)
+        tiling.prefetch_right(b, self.place(0), thread, stages)
+        with b.loop(self.rounds, "round") as number:
+            place = self.place(number)
+            copier = LeftCopier(b, tiling, place, thread, WARP_GROUP)
+            overlap.wait(b, tiling.target)
+            with b.loop(tiling.steps, "step") as step:
+                position = number * tiling.steps + step
+                with b.if_(position >= stages):
+                    ptx.wait_for_phase(b, self.free(position), position // stages + 1)
+                copier.copy(b, self.left, position % stages, step)
+                ptx.arrive_after_copies(b, self.full(position))
+                with b.if_(thread.equal(0) & (position >= early)):
+                    self.copy_right(place, step, position)
+        ptx.commit_copies(b)
+        ptx.wait_for_copies(b, 0)
+        if tiling.clustered:
+            ClusterFinisher.stand_by(b)
+
+    def multiply(self, thread: Expr, group: Expr) -> None:
+        b, tiling, tile = self.b, self.tiling, self.tiling.tile
+        groups, row_groups = tile.warps // 4, tile.row_warps // 4
+        team, warp, lane = thread // (tile.warps * WARP), thread // WARP % tile.warps, thread % WARP
+        uniform_team, member = (group // groups, group % groups) if tile.teams > 1 else (0, group % groups)
+        count = tile.sums // tile.fragments
+
+        def release(signal: Expr) -> None:
+            with b.if_(lane.equal(0)):
+                ptx.arrive(b, signal)
+
+        def pin_sums() -> None:
+            with b.unroll(tile.sums // 4) as n:
+                ptx.pin(b, run_of(sums, 0, n, 0, count=4))
+
+        overlap.wait(b, tiling.target)
+        with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round") as number:
+            place, first = self.place(number * tile.teams + team), (number * tile.teams + uniform_team) * tiling.steps
+            finisher, sums = make_finisher(b, tiling, place, warp, lane), allocate_sums(b, tile)
+            pin_sums()
+            if tile.teams > 1:
+                ptx.wait_for_phase(b, self.turn(team), number + team + 1)
+            with b.loop(tiling.steps, "step") as step:
+                position = first + step
+                ptx.wait_for_phase(b, self.full(position), position // tile.stages)
+                ptx.publish_to_engines(b)
+                ptx.open_group_multiplies(b)
+                with b.unroll(LINE // CHUNK // 2) as part, b.unroll(tile.fragments) as m:
+                    row = (m * row_groups + member % row_groups) * 4 * FRAGMENT_ROWS
+                    matrix = member // row_groups * (count // 4)
+                    rows = self.left.address(position % tile.stages, row, part * 2 * tiling.lanes)
+                    columns = self.right.address(position % tile.stages, matrix, part * 16 * tiling.lanes)
+                    ptx.start_group_multiply(b, tiling.problem.dtype, run_of(sums, m, 0, 0, count=count), rows, columns)
+                ptx.commit_group_multiplies(b)
+                ptx.wait_for_group_multiplies(b, 1)
+                with b.if_(step > 0):
+                    release(self.free(position - 1))
+            if tile.teams > 1:
+                release(self.turn(1 - team))
+            ptx.wait_for_group_multiplies(b, 0)
+            pin_sums()
+            release(self.free(first + tiling.steps - 1))
+            finisher.finish(b, sums)

@@ -1,0 +1,83 @@
+"""A product by warps that both copy and multiply, with several steps of the depth on their way. From sm_80 on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.dtype import FLOAT32
+from tilewright.ir import Buffer, Builder, Expr, Loop
+from tilewright.ir.expr import pack
+from tilewright.ir.intrinsics import barrier, extract
+from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia import overlap
+from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD, run_of
+from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, PANEL, LeftCopier, Tiling
+
+
+def write(b: Builder, tiling: Tiling) -> None:
+    tile, steps, lead = tiling.tile, tiling.steps, tiling.tile.stages - 1
+    with b.threads(tiling.count, "blockIdx.x") as block, b.threads(tile.threads, "threadIdx.x") as thread:
+        place, warp, lane = tiling.place(block), thread // WARP, thread % WARP
+        left, right = tiling.allocate_stages(b)
+        if tiling.clustered:
+            ptx.arrive_at_cluster(b, publishing=False)
+
+        def copy_right(stage: Any, step: Any) -> None:
+            with b.unroll(tile.columns * LINE // CHUNK // tile.threads) as turn:
+                offset = (turn * tile.threads + thread) * tiling.lanes
+                ptx.copy_chunk(b, right.address(stage, 0, offset), tiling.right_address(place, step, offset))
+
+        if not tiling.right_is_fixed:
+            overlap.wait(b, tiling.target)
+        with b.loop(lead, "step") as step, b.if_(step < steps):
+            copy_right(step, step)
+        tiling.prefetch_right(b, place, thread, lead)
+        copier = LeftCopier(b, tiling, place, thread, tile.threads)
+        overlap.wait(b, tiling.target)
+        with b.loop(lead, "step") as step:
+            with b.if_(step < steps):
+                copier.copy(b, left, step, step)
+            ptx.commit_copies(b)
+
+        finisher, sums = make_finisher(b, tiling, place, warp, lane), allocate_sums(b, tile)
+        with b.loop(steps, "step") as step:
+            ptx.wait_for_copies(b, lead - 1)
+            b.evaluate(barrier())
+            with b.if_(step + lead < steps):
+                copier.copy(b, left, (step + lead) % tile.stages, step + lead)
+                copy_right((step + lead) % tile.stages, step + lead)
+            ptx.commit_copies(b)
+            _multiply(b, tiling, sums, left, right, step % tile.stages, warp, lane)
+        finisher.finish(b, sums)
+
+
+def _multiply(
+    b: Builder, tiling: Tiling, sums: Buffer, left: Buffer, right: Buffer, stage: Expr, warp: Expr, lane: Expr
+) -> None:
+    tile, dtype = tiling.tile, tiling.problem.dtype
+    parts, matrices = LINE // CHUNK // 2, tile.panels * PANEL // 8
+    rows = b.allocate("rows", WORD, (parts, tile.fragments, 4))
+    columns = b.allocate("columns", WORD, (parts, matrices, 2))
+
+    def fragment(chunk: Expr) -> Expr:
+        words = b.let(ptx.load_matrices(chunk))
+        return pack([ptx.round_to_tf32(extract(words, n)) for n in range(4)]) if dtype is FLOAT32 else words
+
+    def load(part: Any) -> None:
+        with b.unroll(tile.fragments) as m:
+            row = (m * tile.row_warps + warp % tile.row_warps) * FRAGMENT_ROWS + lane % 16
+            chunk = (part * 2 + lane // 16) ^ (lane % 8)
+            b.store(run_of(rows, part, m, 0, count=4), fragment(left.address(stage, row, chunk * tiling.lanes)))
+        with b.unroll(matrices // 2) as pair:
+            matrix = warp // tile.row_warps * matrices + pair * 2 + lane // 16
+            chunk = right.address(stage, matrix, (part * 16 + lane % 16) * tiling.lanes)
+            b.store(run_of(columns, part, pair * 2, 0, count=4), fragment(chunk))
+
+    load(0)
+    with b.unroll(parts) as part:
+        with b.if_(part + 1 < parts):
+            load(part + 1)
+        with b.loops((tile.fragments, matrices), kind=Loop.UNROLLED) as (m, n):
+            operands = run_of(rows, part, m, 0, count=4), run_of(columns, part, n, 0, count=2)
+            ptx.multiply(b, dtype, run_of(sums, m, n, 0, count=4), *operands)

@@ -1,0 +1,172 @@
+"""How a product is cut into tiles, and what one block needs to work on one: its place, and its two operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import ops
+from tilewright.dtype import FLOAT32
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, all_of, as_dim, select
+from tilewright.ir.expr import address
+from tilewright.ir.shapes import ceil_div, product, unravel
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia import overlap
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
+from tilewright.kernels.nvidia.operands import padded, rearranged
+from tilewright.kernels.nvidia.products import Product
+from tilewright.target import GpuTarget
+
+FRAGMENT_ROWS = 16
+PANEL = 32
+"""So many columns are packed in the order that gives each thread the sums of 8 neighbours."""
+_BAND_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The warps of a team share a tile. They take turns down its rows, 16 at a time, and divide its columns."""
+
+    rows: int
+    columns: int
+    row_warps: int
+    column_warps: int
+    stages: int
+    """Steps of the depth that shared memory holds."""
+    splits: int = 1
+    """Blocks that divide one tile's depth."""
+    teams: int = 0
+    """Teams of warp groups, which further warps feed. With none, the warps multiply and copy alike."""
+    resident: int = 1
+    """Blocks that must fit on a multiprocessor."""
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.column_warps
+
+    @property
+    def fragments(self) -> int:
+        """Down the rows, for each warp."""
+        return self.rows // self.row_warps // FRAGMENT_ROWS
+
+    @property
+    def panels(self) -> int:
+        """Along the columns, for each warp."""
+        return self.columns // self.column_warps // PANEL
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP * max(self.teams, 1) + ptx.WARP_GROUP * bool(self.teams)
+
+    @property
+    def sums(self) -> int:
+        """For each thread."""
+        return self.rows * self.columns // (self.warps * WARP)
+
+    @property
+    def spare_registers(self) -> int:
+        """For what the epilogue fetches ahead."""
+        most = 216 if self.resident == 1 else min(216, (1 << 16) // (self.threads * self.resident))
+        return min(64, most - self.sums - (36 if self.teams else 72))
+
+
+def has_clusters(target: GpuTarget) -> bool:
+    return target.capability == 90
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tile is in the product. `split` says which part of the depth it covers."""
+
+    batch: Expr
+    row: Expr
+    column_tile: Expr
+    split: Expr
+
+
+class Tiling:
+    def __init__(self, fused: Fused, target: GpuTarget, problem: Product, tile: Tile) -> None:
+        self.problem, self.tile, self.target = problem, tile, target
+        self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
+        self.steps: Dim = ceil_div(problem.steps, tile.splits)
+        self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)
+        self.right = rearranged(fused, target, problem.right, self._pack)
+        self.right_is_fixed = problem.right.is_fixed
+        self.reuses_rows = problem.left.reads > 1
+        # Without a cluster, the splits' sums meet in global memory, and another launch adds them up.
+        self.clustered = tile.splits > 1 and has_clusters(target)
+        self.partial: Buffer | None = None
+        if tile.splits > 1 and not self.clustered:
+            shape = (tile.splits, problem.batch, problem.rows, problem.columns)
+            self.partial = fused.temporary("partial", FLOAT32, shape)
+        # Tiles that run at the same time keep to a band of columns that the L2 cache can hold.
+        band = self.column_tiles
+        if isinstance(band, int):
+            fitting = max(1, _BAND_BYTES // (tile.columns * typical(problem.steps) * LINE))
+            band = max(n for n in range(1, min(band, fitting) + 1) if band % n == 0)
+        bands = 1 if band is self.column_tiles else as_dim(self.column_tiles // band)
+        self._grid = (problem.batch, bands, ceil_div(problem.rows, tile.rows), band, tile.splits)
+        self.count = product(self._grid)
+
+    def _pack(self, right: Any) -> Any:
+        """As (batch, tile, step, ...), with each step as tensor cores read it: matrices of 8 columns by one chunk."""
+        matrices, steps = self.problem.arrange(right), as_dim(self.steps * self.tile.splits)
+        batch, columns = matrices.shape[0], self.tile.columns
+        whole = padded(matrices, [batch, as_dim(self.column_tiles * columns), as_dim(steps * self.line)])
+        # A thread's sums are a pair of columns in each of a panel's four matrices.
+        shape = (batch, self.column_tiles, columns // PANEL, 4, 4, 2, steps, LINE // CHUNK, self.lanes)
+        return ops.transpose(ops.reshape(whole, shape=shape), axes=(0, 1, 6, 2, 4, 7, 3, 5, 8))
+
+    def place(self, number: Expr) -> Place:
+        batch, band, row_tile, column_tile, split = unravel(number, self._grid)
+        return Place(batch, row_tile * self.tile.rows, band * self._grid[3] + column_tile, split)
+
+    def right_address(self, place: Place, step: Any, offset: Any = 0) -> Expr:
+        first = (self.problem.right_batch(place.batch), place.column_tile, place.split * self.steps + step)
+        return self.right.address(*first, 0, 0, 0, 0, 0, offset)
+
+    def prefetch_right(self, b: Builder, place: Place, thread: Expr, first: int) -> None:
+        """While the kernel before runs, a warp of the first row of tiles brings their later steps into the L2 cache."""
+        if self.right_is_fixed and overlap.is_available(self.target):
+            with b.if_(place.row.equal(0) & (thread < WARP)), b.loop(ceil_div(self.steps - first, WARP)) as turn:
+                step = first + turn * WARP + thread
+                with b.if_(step < self.steps):
+                    ptx.prefetch_bulk(b, self.right_address(place, step), self.tile.columns * LINE)
+
+    def store(self, b: Builder, place: Place, row: Expr, column: Expr, total: Expr) -> None:
+        if self.partial is None:
+            self.problem.store(b, place.batch, row, column, total)
+        else:
+            b.store(self.partial[place.split, place.batch, row, column], total)
+
+    def allocate_stages(self, b: Builder) -> tuple[Buffer, Buffer]:
+        tile, dtype = self.tile, self.problem.dtype
+        left = b.allocate("left", dtype, (tile.stages, tile.rows, self.line), Scope.SHARED)
+        return left, b.allocate("right", dtype, (tile.stages, tile.columns // 8, 8 * self.line), Scope.SHARED)
+
+
+class LeftCopier:
+    """Some threads copy the left operand's rows, a chunk each. What depends on the row alone is computed once."""
+
+    def __init__(self, b: Builder, tiling: Tiling, place: Place, thread: Expr, threads: int) -> None:
+        self._tiling, self._place, problem = tiling, place, tiling.problem
+        self._chunk, self._row, self._rows_at_once = thread % 8, thread // 8, threads // 8
+        self._rows = []
+        for first in range(0, tiling.tile.rows, self._rows_at_once):
+            row = place.row + first + self._row
+            self._rows.append((row < problem.rows, [b.let(x, "origin") for x in problem.left.row(place.batch, row)]))
+
+    def copy(self, b: Builder, stages: Buffer, stage: Any, step: Any) -> None:
+        tiling, gather = self._tiling, self._tiling.problem.left
+        k = (self._place.split * tiling.steps + step) * tiling.line + self._chunk * tiling.lanes
+        moves = [b.let(x, "move") for x in gather.depth(k)]
+        nbytes = b.let(gather.count(k) * gather.buffer.dtype.bytes, "nbytes")
+        for number, (exists, origins) in enumerate(self._rows):
+            offset, *at = (origin + move for origin, move in zip(origins, moves, strict=True))
+            inside = all_of(exists, *((x >= 0) & (x < limit) for x, limit in zip(at, gather.limits, strict=True)))
+            row = number * self._rows_at_once + self._row
+            destination = stages.address(stage, row, (self._chunk ^ (row % 8)) * tiling.lanes)
+            source = address(gather.buffer, offset)
+            ptx.copy_chunk(b, destination, source, select(inside, nbytes, 0), reused=tiling.reuses_rows)

@@ -1,0 +1,197 @@
+// What the PTX instructions of our kernels mean. It follows emulator.h.
+//
+// An instruction takes pointers to its result's registers, and then its operands, a vector as an array of registers.
+namespace tw_ptx {
+
+constexpr int LANES = 32, CHUNK = 16, MOST_COPIES = 128;
+
+struct Copy { void* destination; const void* source; int nbytes, batch; };
+
+struct Thread {
+  long long cluster;
+  int turn, batches, copies;
+  unsigned cluster_phase;
+  unsigned offered[2][6];
+  Copy copy[MOST_COPIES];
+};
+static Thread threads[TW_MOST_THREADS];
+
+static Thread& self() {
+  Thread& thread = threads[tw->number];
+  if (thread.cluster != tw->clusters) thread.cluster = tw->clusters, thread.turn = thread.batches = thread.copies = 0;
+  return thread;
+}
+
+template <class T> char* checked(Pointer<T> p, long long nbytes, int alignment = CHUNK) {
+  p[(nbytes - 1) / (long long)sizeof(T)];
+  if ((unsigned long long)&p[0] % alignment) tw->fail("is misaligned", p.origin, p.offset, p.size);
+  return (char*)&p[0];
+}
+
+template <class... T> void nothing(const T&...) {}
+template <int N> void pin(float* const (&)[N]) {}
+static void meet_warp(int) { tw->shuffle(0, 0); }
+
+// Gives where lane 0's words are. Turns alternate, as a lane may offer its next before another has read these.
+struct Offers {
+  Thread* first;
+  int turn;
+  const unsigned* operator[](int lane) const { return first[lane].offered[turn]; }
+};
+static Offers exchange(const void* words, int nbytes) {
+  Thread& thread = self();
+  __builtin_memcpy(thread.offered[thread.turn ^= 1], words, nbytes);
+  meet_warp(0);
+  return {&thread - tw->lane, thread.turn};
+}
+
+// Copies. The destination is spoilt at once and filled as late as it may be, so that a missing wait shows.
+
+template <class T, class U> void copy_chunk(Pointer<T> destination, Pointer<U> source, int nbytes) {
+  Thread& thread = self();
+  if (thread.copies == MOST_COPIES) tw->fail("starts too many copies", source.origin, source.offset, source.size);
+  char* to = checked(destination, CHUNK);
+  thread.copy[thread.copies++] = {to, nbytes ? checked(source, nbytes) : to, nbytes, thread.batches};
+  __builtin_memset(to, 0xff, CHUNK);
+}
+static void commit_copies() { ++self().batches; }
+static void wait_for_copies(int pending) {
+  Thread& thread = self();
+  int kept = 0;
+  for (int n = 0; n < thread.copies; ++n) {
+    Copy copy = thread.copy[n];
+    if (copy.batch >= thread.batches - pending) {
+      thread.copy[kept++] = copy;
+      continue;
+    }
+    __builtin_memset(copy.destination, 0, CHUNK);
+    __builtin_memmove(copy.destination, copy.source, copy.nbytes);
+  }
+  thread.copies = kept;
+}
+
+// Signals
+
+struct Signal { unsigned phase; unsigned short missing, arrivals; };
+
+template <class T> Signal& signal(Pointer<T> p) { return *(Signal*)checked(p, 8, 8); }
+template <class T> void start_signal(Pointer<T> p, int arrivals) {
+  signal(p) = {0, (unsigned short)arrivals, (unsigned short)arrivals};
+}
+static void count(Signal& signal) {
+  if (!--signal.missing) signal.missing = signal.arrivals, ++signal.phase;
+}
+template <class T> void arrive(Pointer<T> p) { count(signal(p)); }
+template <class T> void arrive_after_copies(Pointer<T> p) {
+  wait_for_copies(-1);
+  arrive(p);
+}
+template <class T> void wait_for_phase(Pointer<T> p, int parity) {
+  while ((signal(p).phase & 1) == parity) tw->await_change(&signal(p).phase);
+}
+template <class T, class U, class V> void copy_bulk(Pointer<T> destination, Pointer<U> source, int nbytes, Pointer<V> p) {
+  __builtin_memcpy(checked(destination, nbytes), checked(source, nbytes), nbytes);
+  arrive(p);
+}
+template <class T> void prefetch_bulk(Pointer<T> source, int nbytes) { checked(source, nbytes); }
+
+// Clusters
+
+static Signal cluster_signal;
+static long long cluster_of_signal = -1;
+
+static void arrive_at_cluster() {
+  if (cluster_of_signal != tw->clusters) {
+    cluster_of_signal = tw->clusters;
+    cluster_signal = {0, (unsigned short)tw->cluster_threads, (unsigned short)tw->cluster_threads};
+  }
+  self().cluster_phase = cluster_signal.phase;
+  count(cluster_signal);
+}
+static void wait_for_cluster() {
+  while (self().cluster_phase == cluster_signal.phase) tw->await_change(&cluster_signal.phase);
+}
+template <class T> void store_to_block(int rank, Pointer<T> destination, const float (&values)[4]) {
+  __builtin_memcpy(checked(destination, CHUNK) + (rank - tw->rank) * TW_MOST_SHARED_BYTES, values, CHUNK);
+}
+
+// Tensor cores
+
+static float f16(unsigned word, int part) { return tw_float16_to_float32(word >> 16 * part); }
+static float bf16(unsigned word, int part) { return tw_bfloat16_to_float32(word >> 16 * part); }
+static float tf32(unsigned word, int part) { return part ? 0 : tw_pun<float>(word & ~0x1fffu); }
+
+static void pack_f16(unsigned* const (&word)[1], float low, float high) {
+  *word[0] = tw_float32_to_float16(low) | (unsigned)tw_float32_to_float16(high) << 16;
+}
+static void pack_bf16(unsigned* const (&word)[1], float low, float high) {
+  *word[0] = tw_float32_to_bfloat16(low) | (unsigned)tw_float32_to_bfloat16(high) << 16;
+}
+static void round_to_tf32(unsigned* const (&word)[1], unsigned x) {
+  *word[0] = (x >> 23 & 255) == 255 ? x : (x + 0x1000) & ~0x1fffu;
+}
+static void quick_exp2(float* const (&y)[1], float x) { *y[0] = x < -126 ? 0 : exp2f(x); }
+
+static void load_matrices(unsigned* const (&words)[4], const char* row, bool transposed) {
+  Offers rows = exchange(&row, sizeof row);
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    *words[matrix] = 0;
+    for (int part = 0; part < 2; ++part) {
+      int down = tw->lane / 4, along = tw->lane % 4 * 2 + part;
+      const unsigned short* elements;
+      __builtin_memcpy(&elements, rows[matrix * 8 + (transposed ? along : down)], sizeof elements);
+      *words[matrix] |= (unsigned)elements[transposed ? down : along] << 16 * part;
+    }
+  }
+}
+template <class T> void load_matrices(unsigned* const (&words)[4], Pointer<T> row) {
+  load_matrices(words, checked(row, CHUNK), false);
+}
+template <class T> void load_matrices_transposed(unsigned* const (&words)[4], Pointer<T> row) {
+  load_matrices(words, checked(row, CHUNK), true);
+}
+
+using Element = float(unsigned word, int part);
+
+template <Element element> float dot(unsigned a, unsigned b) {
+  return element(a, 0) * element(b, 0) + element(a, 1) * element(b, 1);
+}
+
+// Four lanes side by side hold a chunk of a row, or of a column.
+template <Element element> __attribute__((noinline))
+void multiply(float* const (&sums)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
+  const unsigned words[] = {left[0], left[1], left[2], left[3], right[0], right[1]};
+  Offers lanes = exchange(words, sizeof words);
+  for (int n = 0; n < 4; ++n)
+    for (int chunk = 0; chunk < 2; ++chunk)
+      for (int word = 0; word < 4; ++word)
+        *sums[n] += dot<element>(lanes[tw->lane / 4 * 4 + word][chunk * 2 + n / 2],
+                                 lanes[(tw->lane % 4 * 2 + n % 2) * 4 + word][4 + chunk]);
+}
+#define multiply_f16 multiply<tw_ptx::f16>
+#define multiply_bf16 multiply<tw_ptx::bf16>
+#define multiply_tf32 multiply<tw_ptx::tf32>
+
+// A chunk of the matrix that a descriptor describes: in lines with a swizzle, or as matrices of 8 rows with none.
+template <class T> const unsigned* described(Pointer<T> start, long long layout, int row, int chunk) {
+  bool swizzled = layout >> 62;
+  long long first = checked(start, CHUNK) - (char*)tw->shared, at = first + row / 8 * (layout >> 32 & 0x3fff) * CHUNK;
+  at += (swizzled ? row % 8 * 8 + chunk : row % 8 + chunk * (layout >> 16 & 0x3fff)) * CHUNK;
+  if (swizzled) at ^= (at >> 7 & 7) << 4;
+  return (const unsigned*)checked(start + (at - first) / (long long)sizeof(T), CHUNK);
+}
+
+template <Element element, int N, class T> __attribute__((noinline))
+void group_multiply(float* const (&sums)[N], Pointer<T> left, long long rows, Pointer<T> right, long long columns) {
+  for (int n = 0; n < N; ++n)
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      int warp = tw->thread.x / LANES % 4;
+      const unsigned* a = described(left, rows, warp * 16 + n / 2 % 2 * 8 + tw->lane / 4, chunk);
+      const unsigned* b = described(right, columns, n / 4 * 8 + tw->lane % 4 * 2 + n % 2, chunk);
+      for (int word = 0; word < 4; ++word) *sums[n] += dot<element>(a[word], b[word]);
+    }
+}
+#define group_multiply_f16 group_multiply<tw_ptx::f16>
+#define group_multiply_bf16 group_multiply<tw_ptx::bf16>
+
+}  // namespace tw_ptx
