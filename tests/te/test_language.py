@@ -221,6 +221,15 @@ def test_scan_on_a_gpu(gpu):
     check(s, inputs, outputs, gpu)
 
 
+def test_a_scan_reads_nothing_before_its_first_step(gpu):
+    X, state = te.placeholder((3, 2)), te.placeholder((3, 2))
+    order = te.placeholder((3,), "int32")
+    previous = te.compute(X.shape, lambda t, i: state[t - 1, i])
+    update = te.compute(X.shape, lambda t, i: previous[order[t], i] + X[t, i])
+    sums = te.scan(te.compute((1, 2), lambda _, i: X[0, i]), update, state)
+    check(plain(sums), {X: numbers(3, 2), order: np.arange(3, dtype="int32")}, {sums: numbers(3, 2).cumsum(0)}, gpu)
+
+
 def test_a_scan_checks_its_parts():
     state, X = te.placeholder((4, 3)), te.placeholder((4, 3))
     with pytest.raises(Error, match="must fit the state"):

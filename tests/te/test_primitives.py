@@ -97,6 +97,14 @@ def test_inlining_and_compute_root():
     assert "B: float32[22] = allocate(global)" in str(lower(s, [A, C]))
 
 
+def test_only_what_is_read_is_computed():
+    A = te.placeholder((10,), name="A")
+    B = te.compute((1000,), lambda i: A[i - 3] * 2, "B")
+    C = te.compute((10,), lambda i: B[i + 3] + 1, "C")
+    assert "B: float32[10] = allocate(global)" in str(lower(te.create_schedule(C), [A, C]))
+    check(te.create_schedule(C), {A: numbers(10)}, {C: numbers(10) * 2 + 1})
+
+
 def test_a_group_moves_together():
     s, A, B, C, *values = blur()
     s.cache_read(A, "local", [B])

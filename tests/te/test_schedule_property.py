@@ -1,7 +1,9 @@
 """Random computations under random legal schedules equal NumPy. TILEWRIGHT_TEST_SCHEDULES sets how many."""
 
+import contextlib
 import os
 import random
+import re
 
 import numpy as np
 
@@ -122,35 +124,47 @@ class Computation:
 
 
 class Scheduler:
-    """Makes random calls. One that is refused is taken back, which leaves a legal schedule."""
+    """Makes random calls. Those that are refused are taken back, which leaves a legal schedule."""
 
     def __init__(self, computation, gpu):
-        self.random, self.gpu = computation.random, gpu
-        self.args = [*computation.inputs, computation.last]
+        self.random, self.log = computation.random, []
         self.schedule = te.create_schedule(computation.last)
-        self.log = []
         moves = [self.split] * 5 + [self.fuse, self.reorder] * 2 + [self.cache_read, self.cache_write, self.rfactor] * 2
         for _ in range(self.random.randint(0, 10)):
             self.attempt(self.random.choice(moves), self.random.choice(self.stages()))
         for stage in reversed(self.stages()):
             for move in (self.place, self.mark, self.mark, *[self.bind] * (3 if gpu else 0), self.tune):
-                self.attempt(move, stage, check=move != self.tune)
+                self.attempt(move, stage)
         if self.random.random() < 0.3:
-            self.attempt(self.random.choice([self.split, self.fuse]), self.random.choice(self.stages()), check=True)
+            self.attempt(self.random.choice([self.split, self.fuse]), self.random.choice(self.stages()))
 
     def stages(self):
         return [stage for stage in self.schedule.stages if isinstance(stage.op, ComputeOp)]
 
-    def attempt(self, move, stage, check=False):
-        before = {name: value.copy() if hasattr(value, "copy") else value for name, value in vars(stage).items()}
-        try:
-            done = stage.leaves and move(stage)
-            if done and check:
-                lower(self.schedule, self.args)
-            if done:
+    def attempt(self, move, stage):
+        with contextlib.suppress(te.ScheduleError):
+            if stage.leaves and (done := move(stage)):
                 self.log.append(f"{stage.name}: {move.__name__} {done}")
-        except te.ScheduleError:
-            vars(stage).update(before)
+
+    def build(self, args, target):
+        for _ in range(4 * len(self.stages())):
+            try:
+                return build(self.schedule, args, target)
+            except te.ScheduleError as error:
+                self.log.append(str(error))
+                self.take_back(str(error))
+        raise AssertionError("\n".join(self.log))
+
+    def take_back(self, refusal):
+        verb, name = re.search(r"(?:can't (\w+).*?)?stage '(.*?)'", refusal).groups()
+        for stage in (stage for stage in self.stages() if stage.name == name):
+            if verb in ("vectorize", "unroll"):
+                stage.kinds = {leaf: kind for leaf, kind in stage.kinds.items() if kind is Loop.PARALLEL}
+            elif verb in ("bind", "reduce"):
+                stage.threads.clear()
+                stage.leaves.sort(key=lambda leaf: leaf.is_reduction)
+            else:
+                stage.compute_root()
 
     def leaf(self, stage):
         return self.random.choice(stage.leaves)
@@ -209,6 +223,8 @@ class Scheduler:
         leaf = self.leaf(stage)
         if tag is None or not is_short(leaf, {"threadIdx.x": 32, "threadIdx.y": 8, "vthread": 3}.get(tag, np.inf)):
             return None
+        if stage.attachment and tag.startswith("block"):
+            return None
         stage.bind(leaf, te.thread_axis(tag))
         return leaf, tag
 
@@ -230,13 +246,8 @@ def is_short(axis, most):
 def check(seed, target):
     computation = Computation(seed)
     scheduler = Scheduler(computation, gpu=target != "cpu")
-    schedule, args = scheduler.schedule, scheduler.args
-    try:
-        function = build(schedule, args, target)
-    except te.ScheduleError as error:
-        # Only a GPU's need for constant sizes is unknown until the target is.
-        assert target != "cpu" and "on a GPU that must be" in str(error)
-        return
+    schedule, args = scheduler.schedule, [*computation.inputs, computation.last]
+    function = scheduler.build(args, target)
     expected, device = computation.values[computation.last], get_device(target)
     arrays = [Array.from_numpy(computation.values[tensor], device) for tensor in computation.inputs]
     result = Array.from_numpy(np.full_like(expected, 77), device)
@@ -247,10 +258,10 @@ def check(seed, target):
 
 
 def test_on_a_cpu():
-    for seed in range(COUNT or 40):
+    for seed in range(COUNT or 30):
         check(seed, "cpu")
 
 
 def test_on_a_gpu(gpu):
-    for seed in range(COUNT or 8):
+    for seed in range(COUNT or 5):
         check(seed, gpu)

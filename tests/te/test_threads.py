@@ -102,6 +102,18 @@ def test_storage_and_barriers_are_no_more_than_needed(double, barriers, tile):
     assert "A.shared.local: float32[2, 2, 1] = allocate(local)" in text
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_empty_tensors(gpu, symbolic):
+    for shape in [(4, 0), (0, 3)]:
+        s, A, B, _ = row_reduction(te.sum, [te.var() for _ in shape] if symbolic else shape)
+        cache = s.cache_read(A, "shared", [B])
+        s[cache].compute_at(s[B], B.op.axis[0])
+        fused = s[cache].fuse(*cache.op.axis)
+        check(s, {A: numbers(*shape)}, {B: np.zeros(shape[0])})
+        s[cache].bind(fused, tx)
+        check(s, {A: numbers(*shape)}, {B: np.zeros(shape[0])}, gpu)
+
+
 def test_a_launch_beyond_the_device_is_refused(gpu):
     s, A, B, _ = row_reduction(te.sum, (te.var("n"), 1))
     s[B].bind(B.op.axis[0], tx)

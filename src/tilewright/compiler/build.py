@@ -75,7 +75,7 @@ def build(
 ) -> Module:
     """A function that takes an array for each tensor in `args`, and a number for each variable. It needs no device."""
     if isinstance(schedule, Lowered):
-        schedule, args, name, binds = schedule.schedule, schedule.args, name or schedule.name, schedule.binds
+        return build(schedule.schedule, schedule.args, target, name or schedule.name, schedule.binds)
     hardware = parse_target(target)
     return _Assembler(_lower(schedule, args, name or "main", binds, hardware), hardware).module()
 

@@ -11,13 +11,16 @@ import numpy as np
 
 from tilewright.dtype import FLOAT32, FLOAT64
 from tilewright.errors import Error
-from tilewright.ir import Analyzer, Expr, Var, as_index, const
+from tilewright.ir import Analyzer, Expr, Var, as_index, const, semantics
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluate import Evaluator, evaluate
 from tilewright.ir.expr import Binary
 from tilewright.ir.shapes import same_size
 from tilewright.te.reduction import Reduce
 from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
+
+_FEW_RESULTS = 1024
+_TERMS_AT_ONCE = 1 << 20
 
 
 def evaluate_tensors(
@@ -106,6 +109,13 @@ class _Grid:
     def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
         reducer = node.reducer
         ranges = [(outer(begin), outer(begin) + outer(extent)) for begin, extent in node.ranges]
+        if (
+            reducer.op
+            and ranges
+            and math.prod(self.shape) <= _FEW_RESULTS
+            and not any(np.ndim(x) for r in ranges for x in r)
+        ):
+            return [self._reduce_in_bulk(node, outer, reducer.op, ranges)]
         running = [outer(identity) for identity in reducer.identity]
         for point in itertools.product(*(range(int(np.min(low)), int(np.max(high))) for low, high in ranges)):
             values = {**outer.values, **dict(zip(node.axes, point, strict=True))}
@@ -121,3 +131,21 @@ class _Grid:
                 combined if everywhere else [np.where(active, *pair) for pair in zip(combined, running, strict=True)]
             )
         return running
+
+    def _reduce_in_bulk(self, node: Reduce, outer: Evaluator, op: str, ranges: Sequence[tuple[Any, Any]]) -> Any:
+        """Many terms at once, along a new first axis. One at a time, the norm of a weight would take minutes."""
+        total = identity = outer(node.reducer.identity[0])
+        counts = [max(int(high - low), 0) for low, high in ranges]
+        around = np.broadcast_shapes(*map(np.shape, outer.values.values()))
+        step = max(_TERMS_AT_ONCE // math.prod(around), 1)
+        for start in range(0, math.prod(counts), step):
+            positions = np.arange(start, min(start + step, math.prod(counts))).reshape(-1, *[1] * len(around))
+            points = (low + k for (low, _), k in zip(ranges, np.unravel_index(positions, counts), strict=True))
+            values = {**outer.values, **dict(zip(node.axes, points, strict=True))}
+            active = outer.active & np.ones(positions.shape, bool)
+            active = active & Evaluator(values, self._read, active)(node.condition)
+            terms = np.where(active, Evaluator(values, self._read, active)(node.sources[0]), identity)
+            while (half := len(terms) // 2) > 0:
+                terms = np.concatenate([semantics.apply(op, terms[:half], terms[half : 2 * half]), terms[2 * half :]])
+            total = semantics.apply(op, total, terms[0])
+        return total

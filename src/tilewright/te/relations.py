@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.ir import Dim, Expr, as_dim, as_index
-from tilewright.ir.shapes import ceil_div, larger, product
+from tilewright.ir.shapes import ceil_div, is_one, larger, product
 from tilewright.te.tensor import Axis
 
 
@@ -78,7 +78,7 @@ def positions_of(
     for relation in reversed(relations):
         if isinstance(relation, Split):
             position = positions[relation.outer] * extents[relation.inner] + positions[relation.inner]
-            positions[relation.parent] = position
+            positions[relation.parent] = as_index(0) if is_one(extents[relation.parent]) else position
             guards.append(position < extents[relation.parent])
             continue
         rest = positions[relation.fused]

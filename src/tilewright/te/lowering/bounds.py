@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from tilewright.ir import Analyzer, Buffer, Dim, Expr, Loop, Scope, Var, all_of, as_dim, as_index, if_then_else
+from tilewright.ir import Analyzer, Buffer, Dim, Expr, Loop, Scope, Var, all_of, as_dim, as_index, clamp, if_then_else
 from tilewright.ir.shapes import ravel, round_up
 from tilewright.ir.traverse import substituter
 from tilewright.te.external import ExternOp
@@ -38,6 +38,7 @@ class Bounds:
         self.places = {tensor: Place(buffer, [0] * tensor.ndim) for tensor, buffer in arguments.items()}
         self.levels: dict[Var, Level] = {}
         self._placement = Placement(schedule)
+        self.states = self._placement.states
         self._threads: dict[tuple[Nest, str, Dim], Var] = {}
         self._inline = self._inliner(lambda stage: stage.inlined)
         for stage in reversed(schedule.stages):
@@ -54,6 +55,7 @@ class Bounds:
             # Its readers get their parts in their own way, so the argument is computed apart from them.
             whole = Nest(Stage(stage.op), [], None, places=list(map(self._whole, tensors)))
             self._loops(whole, self._full_box(stage), self._inliner(lambda each: each.inlined or bool(each.attachment)))
+            self._placement.note_reads(whole, tensors_read(*whole.expressions()))
             self.nests.insert(0, whole)
         if stage.inlined:
             return
@@ -77,6 +79,9 @@ class Bounds:
             stage = self.schedule[tensor]
             if is_inlined(stage):
                 return inline(element(stage.op.outputs[tensor.value_index], indices))
+            if tensor in self.states:
+                # A box that is too wide may hold the first step, before which there is nothing to read.
+                return tensor[[clamp(indices[0], 0, tensor.shape[0] - 1), *indices[1:]]]
             return tensor[tuple(indices)]
 
         inline = inliner(read)
@@ -98,7 +103,7 @@ class Bounds:
         if stage in self._placement.updates:
             steps = nest.path[-1]
             box[0] = (steps.var + as_index(steps.axis.begin), 1)
-        elif nest.path:
+        elif nest.path or not (stage.is_output or any(tensor in self.places for tensor in tensors)):
             nest.scope = self._scope(nest)
             box = self._needed_box(nest)
             used = frozenset().union(*(first.free_vars for first, _ in box))
@@ -130,7 +135,7 @@ class Bounds:
 
         moving: dict[Var, tuple[Dim, Dim]] = {var: (0, each.extent) for var, each in self.levels.items() if moves(each)}
         tensors, readers = nest.stage.origin_op.outputs, self._placement.readers[nest.stage]
-        if any(isinstance(reader.stage.op, ExternOp) for reader in readers):
+        if not readers or any(isinstance(reader.stage.op, ExternOp) for reader in readers):
             return self._full_box(nest.stage)
         for reader in readers:
             moving.update(reader.inner_ranges())

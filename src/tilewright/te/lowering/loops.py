@@ -79,7 +79,8 @@ def lift_guards(block: Block, *, shorten: bool) -> Block:
             case If(outer, (If(inner, body, ()),), ()) if not (outer.is_data or inner.is_data):
                 return (If(outer & inner, body),)
             case For(var, extent, (If(condition, body, ()),), kind) if not condition.is_data:
-                lifted, kept = [], []
+                lifted: list[Expr] = []
+                kept: list[Expr] = []
                 for term in _conjuncts(condition):
                     long = kind is Loop.SERIAL and not (isinstance(extent, Const) and extent.value <= _SHORT_LOOP)
                     end = _end(analyzer, term, var) if shorten and long else None

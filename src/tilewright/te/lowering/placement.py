@@ -19,6 +19,7 @@ class Placement:
         self.schedule = schedule
         self.readers: defaultdict[Stage, list[Nest]] = defaultdict(list)
         self.updates: set[Stage] = set()
+        self.states: set[Tensor] = set()
         self._nests: dict[Stage, Nest] = {}
         self._stored_for: dict[Stage, Stage] = {}
         self._scans_around: defaultdict[Stage, set[Stage]] = defaultdict(set)
@@ -26,6 +27,7 @@ class Placement:
             if isinstance(stage.op, ScanOp | ExternOp):
                 self._stored_for.update((schedule[tensor], stage) for tensor in stage.op.input_tensors)
             if isinstance(stage.op, ScanOp):
+                self.states.update(stage.op.state)
                 self.updates.update(schedule[tensor] for tensor in stage.op.update)
                 for tensor in stage.op.update + stage.op.state:
                     if tensor in schedule:

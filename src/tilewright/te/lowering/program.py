@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
-from tilewright.ir import Buffer, Dim, Expr, Function, Var, as_index, prove, select
+from tilewright.ir import Analyzer, Buffer, Dim, Expr, Function, Var, as_index, prove, select
 from tilewright.ir.buffer import row_major_strides
 from tilewright.ir.expr import Access
-from tilewright.ir.passes.simplify import simplify_function
+from tilewright.ir.passes.simplify import rewrite_in_context
 from tilewright.ir.stmt import Alias, Allocate, Block, Store
 from tilewright.ir.traverse import block_nodes, statements, substitute, substitute_block
 from tilewright.target import GpuTarget, Target
@@ -89,8 +89,7 @@ class _Lowering:
     def program(self, name: str) -> Program:
         parts = self._parts(self.bounds.nests)
         inputs = [stage.op.outputs[0] for stage in self.schedule.stages if isinstance(stage.op, PlaceholderOp)]
-        states = {t for stage in self.schedule.stages if isinstance(stage.op, ScanOp) for t in stage.op.state}
-        unfilled = {self.bounds.places[tensor].buffer for tensor in inputs if tensor not in states}
+        unfilled = {self.bounds.places[tensor].buffer for tensor in inputs if tensor not in self.bounds.states}
         others = [buffer for buffer in outside_buffers(as_statements(parts)) if buffer not in self.params]
         temporaries, missing = ([b for b in others if (b in unfilled) == wanted] for wanted in (False, True))
         imports = [value for each in self.schedule.stages for _, kind, value in each.pragmas if kind == "import_llvm"]
@@ -152,10 +151,10 @@ class _Lowering:
             elif self.gpu:
                 gpu = self.target if isinstance(self.target, GpuTarget) else None
                 launch = Launch(nest, gpu.warp_size, gpu.max_threads) if gpu else Launch(nest)
-                body = _simplified(launch.wrap(Emitter(self.bounds, launch).kernel(nest)))
+                body = _simplified(nest, launch.wrap(Emitter(self.bounds, launch).kernel(nest)))
                 parts.append(KernelBody(name, lift_guards(body, shorten=False)))
             else:
-                body = _simplified(Emitter(self.bounds, Launch(nest)).kernel(nest))
+                body = _simplified(nest, Emitter(self.bounds, Launch(nest)).kernel(nest))
                 parts += map(_tidy, outline(name, body, one_stage=True))
         return parts
 
@@ -172,8 +171,11 @@ class _Lowering:
         return [_on_gpu(part) for part in outline(op.name, serial(body), one_stage=False)]
 
 
-def _simplified(block: Block) -> Block:
-    return shorten_vectors(simplify_function(Function("", (), block)).body)
+def _simplified(nest: Nest, block: Block) -> Block:
+    analyzer = Analyzer()
+    for level in nest.path:
+        analyzer.bind(level.var, level.extent)
+    return shorten_vectors(rewrite_in_context(block, analyzer, analyzer.simplify))
 
 
 def _tidy(part: Part) -> Part:

@@ -27,7 +27,12 @@ class Launch:
         self.root, self.warp_size, self.max_threads = root, warp_size, max_threads
         self.bound = [level for nest in root.members() for level in nest.levels if level.thread in _TAGS]
         extents = {tag: [level.extent for level in self.bound if level.thread == tag] for tag in _TAGS}
-        self.extents = {tag: functools.reduce(larger, sizes) for tag, sizes in extents.items() if sizes}
+        # A block runs even if some of its stages have nothing to do.
+        self.extents = {
+            tag: functools.reduce(larger, sizes + [1] * tag.startswith("thread"))
+            for tag, sizes in extents.items()
+            if sizes
+        }
         self.indices = {tag: Var(tag.replace("Idx.", "_"), is_size=True) for tag in self.extents}
         self.block = [tag for tag in self.extents if tag.startswith("thread")]
 
@@ -64,7 +69,8 @@ class Launch:
         assert nest.reducer is not None
         rows = [tag for tag in self.block if tag not in tags]
         count, threads = (product(self.extents[tag] for tag in each) for each in (tags, self.block))
-        if self._fits_warps(tags, count, threads) and all(t.dtype.bytes == 4 and t.dtype.lanes == 1 for t in totals):
+        words = all(total.dtype.bytes == 4 and total.dtype.lanes == 1 for total in totals)
+        if isinstance(count, int) and words and self._fits_warps(tags, count, threads):
             for step in _halvings(count):
                 combine_into(b, nest.reducer, totals, [b.let(shuffle_xor(t, step)) for t in totals], const(True))
             return
@@ -89,8 +95,8 @@ class Launch:
         if everyone:
             b.evaluate(intrinsics.barrier())
 
-    def _fits_warps(self, tags: Sequence[str], count: Dim, threads: Dim) -> bool:
-        if not (list(tags) == self.block[-1:] and isinstance(count, int) and isinstance(threads, int)):
+    def _fits_warps(self, tags: Sequence[str], count: int, threads: Dim) -> bool:
+        if list(tags) != self.block[-1:] or not isinstance(threads, int):
             return False
         return count > 0 and self.warp_size % count == 0 and threads % self.warp_size == 0
 
@@ -109,11 +115,7 @@ class Launch:
             body = (If(block * size + thread < total, substitute_block(body, {x.var: i for x, i in point})),)
             extents = {"blockIdx.x": ceil_div(total, size), "threadIdx.x": size}
             indices = {"blockIdx.x": block, "threadIdx.x": thread}
-        # A block runs even if its threads have nothing to reduce.
-        reducing = {level.thread for level in self.bound if level.axis.is_reduction}
-        return in_thread_loops(
-            body, [(tag, indices[tag], larger(n, 1) if tag in reducing else n) for tag, n in extents.items()]
-        )
+        return in_thread_loops(body, [(tag, indices[tag], extent) for tag, extent in extents.items()])
 
     def _check_barriers(self, body: Block) -> None:
         threads = [self.indices[tag] for tag in self.block]
