@@ -44,7 +44,7 @@ class Location:
 
     @property
     def image(self) -> Image | None:
-        return None if self.scope == "global" else image_of(self.scope, self.dtype, list(map(typical, self.shape)))
+        return image_of(self.scope, self.dtype, list(map(typical, self.shape)))
 
 
 @dataclass(eq=False)

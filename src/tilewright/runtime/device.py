@@ -115,8 +115,8 @@ class Device(abc.ABC):
     def allocate(self, nbytes: int) -> Memory:
         """Uninitialised memory."""
 
-    def allocate_image(self, image: Image) -> Memory:
-        """Memory that kernels take as an image. The host writes and reads it whole, row by row."""
+    def allocate_image(self, image: Image, within: Memory | None = None) -> Memory:
+        """Memory that kernels take as an image: a new one, or the corner of another. It is copied whole, row by row."""
         self.require()
         raise Error(f"{self} has no textures")
 

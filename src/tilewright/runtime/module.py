@@ -135,6 +135,8 @@ class Module:
             if port.symbol:
                 values.append(_as_word(port, value))
                 continue
+            if port.scope != "global":
+                raise Error(f"argument {describe(port)} is a texture, so only a graph executor can call '{self.name}'")
             array = value if isinstance(value, Array) else self._wrap(port, value)
             if array.dtype != port.dtype:
                 raise Error(f"argument {describe(port)} was given {array.dtype} values")

@@ -11,6 +11,8 @@ from typing import Any, TypeGuard
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
+from tilewright.runtime.plan import Image
+from tilewright.runtime.textures import image_of
 from tvm.error import InvalidValue
 
 COPY, NOP = "__copy", "__nop"
@@ -29,6 +31,10 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * as_dtype(self.dtype).bytes
+
+    @property
+    def image(self) -> Image | None:
+        return image_of(self.scope, self.dtype, self.shape)
 
 
 @dataclass(frozen=True)

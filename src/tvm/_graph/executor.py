@@ -14,7 +14,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.binding import Binding, LoadedPlan
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.cpu.program import Scratch
-from tilewright.runtime.executor import Arena, place_constants
+from tilewright.runtime.executor import Arena, allocate_images, place_constants
 from tilewright.runtime.sizes import evaluate_size
 from tvm._graph.description import read_description
 from tvm._graph.inputs import Changes, Input
@@ -58,7 +58,7 @@ class GraphExecutor(Module):
         self._scratch = Scratch(thread_count(None))
         self._linked = link(graph, library, devices, self._scratch.threads)
         self._loaded = LoadedPlan(self._linked.plan, [device.native for device in reversed(devices)])
-        self._memories = place_constants(self._loaded)
+        self._memories = place_constants(self._loaded) | allocate_images(self._loaded, "temporary")
         for kind, device in self._loaded.devices.items():
             owned = [(n, x) for n, x in enumerate(self._linked.plan.storages) if n not in self._memories]
             self._memories |= Arena(device).cut({n: evaluate_size(x.nbytes, {}) for n, x in owned if x.device == kind})
@@ -133,6 +133,8 @@ class GraphExecutor(Module):
 
     def set_input_zero_copy(self, key: str | int, value: NDArray) -> None:
         index = self._index(key)
+        if self.graph.entries[self._entries[index]].image:
+            raise InvalidValue(f"input {key!r} is a texture, so it can only be copied: use set_input")
         self._replace(index, Input(self._inputs[index].name, _native(value), is_callers=True))
 
     def set_output_zero_copy(self, index: int, value: NDArray) -> None:
@@ -228,6 +230,7 @@ class GraphExecutor(Module):
     def _array(self, entry: int) -> Array:
         described = self.graph.entries[entry]
         memory = self._memories[self._linked.storages[entry]].view(0, described.nbytes)
+        memory = memory.device.allocate_image(described.image, memory) if described.image else memory
         return Array(memory, described.shape, as_dtype(described.dtype))
 
     def _delivered(self, entry: int, out: NDArray | None, what: str) -> NDArray:

@@ -12,7 +12,7 @@ from tilewright.runtime.inputs import bind_symbols, describe
 from tilewright.runtime.module import Module as Built
 from tilewright.runtime.plan import THREADS, Copy, Host, Kernel, Plan, Pointer, Step, Storage
 from tilewright.runtime.sizes import evaluate_size
-from tvm._graph.description import COPY, NOP, Description, GraphNode, require
+from tvm._graph.description import COPY, NOP, Description, Entry, GraphNode, require
 from tvm._graph.relocate import relocated, storages_of
 from tvm.runtime.devices import Device
 from tvm.runtime.kernels import KernelFunction
@@ -65,9 +65,10 @@ class _Linker:
         for entry in graph.entries:
             kind = next((each for each in devices if each.device_type == entry.device_type), devices[0]).kind
             if entry.storage not in numbers:
-                numbers[entry.storage] = self._add(Storage("temporary", 0, kind))
+                numbers[entry.storage] = self._add(Storage("temporary", 0, kind, image=entry.image))
             require(self.storages[numbers[entry.storage]].device == kind, f"storage {entry.storage} is on two devices")
             self._grow(numbers[entry.storage], entry.nbytes)
+            self._cover(numbers[entry.storage], entry)
         self.entry_storages = tuple(numbers[entry.storage] for entry in graph.entries)
 
     def step(self, node: GraphNode) -> Step:
@@ -107,7 +108,7 @@ class _Linker:
             nbytes = max(0, evaluate_size(storage.nbytes, symbols))
             if storage.kind == "constant":
                 starts[number] = Pointer(self._add(replace(storage, offset=len(self.constants) + storage.offset)))
-            elif number in kept - entries.keys():
+            elif number not in entries and (number in kept or storage.image):
                 starts[number] = Pointer(self._add(replace(storage, nbytes=nbytes)))
             elif number not in entries:
                 starts[number] = Pointer(self._workspace(storage.device, used + nbytes), used)
@@ -130,6 +131,8 @@ class _Linker:
             entry, device = self._graph.entries[number], self.storages[self.entry_storages[number]].device
             if entry.dtype != port.dtype:
                 raise Error(f"{describe(port)} is given {entry.dtype} values")
+            if entry.image != function.plan.storages[port.storage].image:
+                raise Error(f"{describe(port)} must be in the scope {port.scope}, not {entry.scope or 'global'}")
             if device != function.device:
                 raise Error(
                     f"it was built for {function.device}, but its tensors are on {device}; give that device too"
@@ -158,6 +161,13 @@ class _Linker:
     def _add(self, storage: Storage) -> int:
         self.storages.append(storage)
         return len(self.storages) - 1
+
+    def _cover(self, number: int, entry: Entry) -> None:
+        storage, image = self.storages[number], entry.image
+        alike = (storage.image and storage.image.dtype) == (image and image.dtype)
+        require(alike, f"the entries of storage {entry.storage} must all be buffers, or all textures of one type")
+        if storage.image and image:
+            self.storages[number] = replace(storage, image=storage.image.union(image))
 
     def _grow(self, number: int, nbytes: int) -> None:
         storage = self.storages[number]

@@ -14,8 +14,9 @@ from tilewright.runtime import memory
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import host_memory
 from tilewright.runtime.module import Module as Built
-from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, Port, Step
+from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.sizes import evaluate_size
+from tilewright.runtime.textures import image_of
 from tvm._graph.description import COPY, Description, Entry, GraphNode
 from tvm._graph.relocate import relocated, storages_of
 from tvm.runtime.devices import Device
@@ -68,7 +69,7 @@ class Split:
             self._latest[port] = len(self._entries)
             storage = self._storage_ids.setdefault(port.storage, len(self._storage_ids))
             device_type = Device.STR2MASK[self._plan.storages[port.storage].device]
-            self._entries.append(Entry(port.dtype, _shape(port), storage, device_type))
+            self._entries.append(Entry(port.dtype, _shape(port), storage, device_type, port.scope))
         self._names.add(name)
         self._nodes.append(GraphNode(name, range(first, len(self._entries)), **fields))
 
@@ -76,9 +77,9 @@ class Split:
         """The name of a function that runs the step alone. Steps that do the same share one."""
         plan, device = self._plan, self._plan.storages[step.writes[0].storage].device
         tensors = (*reads, *step.writes)
-        ports = tuple(Port(f"argument {n}", x.dtype, x.shape, n) for n, x in enumerate(tensors))
-        storages = [replace(plan.storages[x.storage], kind="input", nbytes=_nbytes(x), offset=0) for x in tensors]
-        storages += [replace(plan.storages[x.storage], nbytes=_nbytes(x)) for x in step.temporaries]
+        ports = tuple(Port(f"argument {n}", x.dtype, x.shape, n, scope=x.scope) for n, x in enumerate(tensors))
+        storages = [replace(self._own_storage(x), kind="input", offset=0) for x in tensors]
+        storages += map(self._own_storage, step.temporaries)
         numbers = {port.storage: n for n, port in enumerate((*tensors, *step.temporaries))}
         tables = bytearray()
         for number in dict.fromkeys(storages_of(step.launches)):
@@ -99,6 +100,10 @@ class Split:
             alone = replace(plan, inputs=ports, outputs=(), checks=(), steps=(own,), **parts)
             self.functions[name] = Built(name, alone, device, range(len(reads), len(tensors)))
         return self._known[key]
+
+    def _own_storage(self, port: Port) -> Storage:
+        image = image_of(port.scope, port.dtype, _shape(port))
+        return replace(self._plan.storages[port.storage], nbytes=_nbytes(port), image=image)
 
 
 def _shape(port: Port) -> tuple[int, ...]:

@@ -7,15 +7,16 @@ import functools
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index, out_of_memory
 from tilewright.runtime.plan import Host, Image, Kernel
+from tilewright.runtime.textures import image_bytes
 
 _WORD = struct.Struct("=Q")
 
@@ -74,7 +75,11 @@ class OpenClDevice(Device):
             buffer = self.cl.Buffer(self.queue.context, self.cl.mem_flags.READ_WRITE, max(nbytes, 1))
         return Memory(self, buffer, 0, nbytes)
 
-    def allocate_image(self, image: Image) -> Memory:
+    def allocate_image(self, image: Image, within: Memory | None = None) -> Memory:
+        pixels = within.handle.pixels if within else self._create_image(image)
+        return Memory(self, _Texture(pixels, image), 0, image_bytes(image))
+
+    def _create_image(self, image: Image) -> Any:
         cl, size = self.cl, (image.width, image.height)
         channels = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
         if image.dtype not in channels or max(size) > self.limits.max_image:
@@ -84,30 +89,24 @@ class OpenClDevice(Device):
             )
         with self.translating_errors():
             layout = cl.ImageFormat(cl.channel_order.RGBA, channels[image.dtype])
-            handle = cl.create_image(self.queue.context, cl.mem_flags.READ_WRITE, layout, size)
-        return Memory(self, handle, 0, image.width * image.height * 4 * as_dtype(image.dtype).bytes)
-
-    def _place(self, memory: Memory, nbytes: int, offset: str) -> dict[str, Any]:
-        """How to tell `enqueue_copy` where the memory is."""
-        handle = memory.handle
-        if not isinstance(handle, self.cl.Image):
-            return {offset: memory.address}
-        if memory.address or nbytes != handle.element_size * handle.width * handle.height:
-            raise Error("a texture can only be copied whole")
-        return {"origin": (0, 0), "region": (handle.width, handle.height)}
+            return cl.create_image(self.queue.context, cl.mem_flags.READ_WRITE, layout, size)
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
         with self.translating_errors():
-            place = self._place(destination, source.nbytes, "dst_offset")
-            self.cl.enqueue_copy(self.queue, destination.handle, _octets(source), **place)
+            place = _place(destination, source.nbytes, "dst_offset")
+            self.cl.enqueue_copy(self.queue, _object(destination), _octets(source), **place)
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
         with self.translating_errors():
-            place = self._place(source, destination.nbytes, "src_offset")
-            self.cl.enqueue_copy(self.queue, _octets(destination), source.handle, **place)
+            place = _place(source, destination.nbytes, "src_offset")
+            self.cl.enqueue_copy(self.queue, _octets(destination), _object(source), **place)
 
     def copy(self, destination: Memory, source: Memory) -> None:
         if destination.handle is source.handle and destination.address == source.address:
+            return
+        if isinstance(destination.handle, _Texture) or isinstance(source.handle, _Texture):
+            self.read(staging := np.empty(source.nbytes, np.uint8), source)
+            self.write(destination, staging)
             return
         with self.translating_errors():
             offsets = {"src_offset": source.address, "dst_offset": destination.address}
@@ -129,6 +128,28 @@ class OpenClDevice(Device):
             options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
             # Drivers have their own caches, and pyopencl's would unpickle files.
             return self.cl.Program(self.queue.context, source.decode()).build(options, cache_dir=False)
+
+
+@dataclass(frozen=True)
+class _Texture:
+    """The `corner` of an OpenCL image."""
+
+    pixels: Any
+    corner: Image
+
+
+def _object(memory: Memory) -> Any:
+    return memory.handle.pixels if isinstance(memory.handle, _Texture) else memory.handle
+
+
+def _place(memory: Memory, nbytes: int, offset: str) -> dict[str, Any]:
+    """How to tell `enqueue_copy` where the memory is."""
+    if not isinstance(memory.handle, _Texture):
+        return {offset: memory.address}
+    corner = memory.handle.corner
+    if memory.address or nbytes != image_bytes(corner):
+        raise Error("a texture can only be copied whole")
+    return {"origin": (0, 0), "region": (corner.width, corner.height)}
 
 
 def _octets(array: np.ndarray) -> np.ndarray:
@@ -165,7 +186,7 @@ class _Launcher(Launcher):
     def set(self, position: int, argument: Argument) -> None:
         slot = self._slots[position]
         if isinstance(argument, Memory):
-            self._kernel.set_arg(slot, argument.handle)
+            self._kernel.set_arg(slot, _object(argument))
             slot, argument = slot + 1, argument.address
         self._kernel.set_arg(slot, _WORD.pack(argument % 2**64))
 
