@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,16 +12,27 @@ from typing import BinaryIO
 
 from tilewright.errors import Error
 
+PARTIAL_SUFFIX = ".partial"
+
+
+def as_path(path: object) -> str:
+    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
+    if name is None or "\0" in name:
+        raise Error(f"expected the path of a file, not {path!r}")
+    return name
+
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` once it is whole. `durable` also waits for the disk."""
     destination = Path(os.path.realpath(path))
-    partial = destination.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = destination.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         if destination.exists() and not destination.is_file():
             raise Error(f"can't write '{path}': it exists and is not a regular file")
         with open(partial, "xb") as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(destination, partial)  # a private file stays private
             yield file
             if durable:
                 file.flush()

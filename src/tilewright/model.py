@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.files import as_path
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe
+from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.saved import load_plan, save_plan
 from tilewright.runtime.sizes import format_size
@@ -80,24 +82,26 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `load` reads. An existing file is replaced only once the new one is whole."""
-        save_plan(self._plan, _as_path(path))
+        save_plan(self._plan, as_path(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Loaded code can't be copied or sent to another process, so the copy loads its own."""
+        return _restore, (self._plan, self._threads)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._plan.inputs, self._plan.outputs))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 
+def _restore(plan: Plan, threads: int) -> Model:
+    return Model(replace(plan, constants=aligned_copy(plan.constants)), threads)
+
+
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Opens a saved model. The file holds native code, so load only what you would also run."""
-    model = Model(load_plan(_as_path(path)), thread_count(threads))
+    model = Model(load_plan(as_path(path)), thread_count(threads))
     try:
         _ = model._executor
     except Error as error:
         raise Error(f"can't load '{path}': {error}") from None
     return model
-
-
-def _as_path(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise Error(f"expected the path of a file, not {path!r}")
-    return os.fspath(path)

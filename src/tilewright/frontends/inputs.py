@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -14,6 +15,8 @@ from tilewright.ir.shapes import format_shape
 
 Declared: TypeAlias = Sequence[int | str | None]
 """A shape in which a name is a symbolic size, and None or -1 one with no name."""
+
+_MOST_ELEMENTS = 2**56
 
 
 def make_inputs(
@@ -53,6 +56,8 @@ def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[s
     if isinstance(shape, str) or not hasattr(shape, "__iter__") or not all(map(valid, shape)):
         raise Error(f"the shape of {name!r} must be a sequence of sizes, such as (1, 3, 224, 224), not {shape!r}")
     given = [size if size is None or isinstance(size, str) else None if size == -1 else int(size) for size in shape]
+    if math.prod(max(size, 1) for size in given if isinstance(size, int)) > _MOST_ELEMENTS:
+        raise Error(f"the shape {format_shape(given)} of {name!r} is too large for any memory")
     if declared is None:
         return given
     clash = any(isinstance(a, int) and a >= 0 and b not in (a, None) for a, b in zip(declared, given, strict=False))

@@ -26,6 +26,8 @@ from tilewright.te.tensor import ComputeOp
 
 _LONGEST_CHAIN = 24
 """Bounds the size of a kernel, and the depth of its expressions."""
+_MOST_VIEWS = 4
+"""A node's code is repeated for each position at which a kernel reads it, and those can double with each layer."""
 
 
 @dataclass(eq=False)
@@ -170,6 +172,7 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
     """New groups for the cheap nodes that must be stored, or that would otherwise be computed again and again."""
     homes = {node: {group} for group in groups for node in (group.anchor, *group.epilogue)}
     depth: defaultdict[Node, int] = defaultdict(int)
+    views: defaultdict[Node, set[tuple[Node, ...]]] = defaultdict(lambda: {()})  # the movements it is read through
     repeated: set[Node] = set()
     stored = []
     for node in reversed(graph.nodes):
@@ -178,12 +181,14 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
         users = [user for y in node.outputs for user in graph.users[y] if user.op is not ops.concatenate]
         homes[node] = set().union(*(homes[user] for user in users))
         depth[node] = _weight(node) + max((depth[user] for user in users), default=0)
+        views[node] = {(*view, *[user] * (user.op.kind is Kind.MOVEMENT)) for user in users for view in views[user]}
         if len(homes[node]) > 1 or any(user in repeated or _stretches(user, node.output) for user in users):
             repeated.add(node)
         computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and not _widens(node)
-        if not placed.isdisjoint(node.outputs) or depth[node] > _LONGEST_CHAIN or (computes and node in repeated):
+        too_large = depth[node] > _LONGEST_CHAIN or (computes and len(views[node]) > _MOST_VIEWS)
+        if not placed.isdisjoint(node.outputs) or too_large or (computes and node in repeated):
             stored.append(Group(node))
-            homes[node], depth[node] = {stored[-1]}, 0
+            homes[node], depth[node], views[node] = {stored[-1]}, 0, {()}
             repeated.discard(node)
     return stored
 

@@ -15,6 +15,7 @@ from tilewright.ir import Dim, Expr, Var, as_dim
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.shapes import Shape, format_shape, is_static, size_vars
 from tilewright.ops.definition import Operator, Traced
+from tilewright.ops.rules import Requirements
 from tilewright.te import Tensor, placeholder
 from tilewright.te.tensor import Requirement, operations
 
@@ -163,8 +164,12 @@ def _define(op: Operator, types: tuple[Any, ...], attrs: _Keyed) -> Definition:
     inputs = tuple(kind and placeholder(kind[1], kind[0], f"x{n}") for n, kind in enumerate(types))
     result = op.definition(*inputs, **attrs.attrs)
     outputs = (result,) if isinstance(result, Tensor) else tuple(result)
-    requires = tuple(requirement for op in operations(outputs) for requirement in op.requires)
-    return Definition(inputs, outputs, requires, gives_tuple=not isinstance(result, Tensor))
+    requires = Requirements(requirement for op in operations(outputs) for requirement in op.requires)
+    given = {size for x in inputs if x for size in x.shape}
+    for shape, size in ((y.shape, size) for y in outputs for size in y.shape):
+        if isinstance(size, Expr) and size not in given:
+            requires.that(size >= 0, f"the shape {format_shape(shape)} has a negative size")
+    return Definition(inputs, outputs, tuple(requires), gives_tuple=not isinstance(result, Tensor))
 
 
 def producers(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Node]:

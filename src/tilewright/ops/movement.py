@@ -58,7 +58,11 @@ def transpose(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 @operator(Kind.MOVEMENT)
 def strided_view(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Tensor:
     """`size` elements along an axis, all of which must exist."""
-    return compute(replaced(x.shape, axis, size), lambda *i: x[replaced(i, axis, start + i[axis] * step)], "slice")
+    requires, ends = Requirements(), map(ir.as_index, (start, start + (size - 1) * step))
+    exist = ir.all_of(*((end >= 0) & (end < x.shape[axis]) for end in ends))
+    requires.that(ir.any_of(size <= 0, exist), f"a part lies outside axis {axis} of {format_shape(x.shape)}")
+    shape = replaced(x.shape, axis, size)
+    return compute(shape, lambda *i: x[replaced(i, axis, start + i[axis] * step)], "slice", requires)
 
 
 @operator(Kind.MOVEMENT)
@@ -185,6 +189,8 @@ def split(x: Any, axis: int, lengths: Sequence[Dim]) -> list[Any]:
     starts: list[Dim] = [0]
     for length in lengths:
         starts.append(as_dim(starts[-1] + length))
+    if isinstance(starts[-1], int) and isinstance(x.shape[axis], int) and starts[-1] != x.shape[axis]:
+        raise Error(f"the lengths {format_shape(lengths)} don't add up to the size {x.shape[axis]} of axis {axis}")
     # The reshape changes nothing, but requires the lengths to add up.
     whole = reshape(x, shape=replaced(x.shape, axis, starts[-1]))
     return [

@@ -117,7 +117,14 @@ def power(base: Expr, exponent: Expr) -> Expr:
     """The result has the type of the base."""
     if base.dtype.is_float:
         return ir.cast(intrinsics.power(widen(base), widen(exponent)), base.dtype)
-    return ir.cast(intrinsics.power(ir.cast(base, FLOAT64), exponent), base.dtype)
+    if exponent.dtype.is_float:
+        return ir.cast(intrinsics.power(ir.cast(base, FLOAT64), exponent), base.dtype)
+    # By squaring, which is exact. With an exponent of 64 or more, only 0, 1 and -1 have a power that fits.
+    bits = ir.select((exponent < 0) | (exponent > 63), exponent & 1 | 62, exponent)
+    result, square = ir.const(1, base.dtype), base
+    for bit in range(6):
+        result, square = ir.select((bits >> bit & 1).equal(1), result * square, result), square * square
+    return ir.select((exponent < 0) & (intrinsics.absolute(base) > 1), ir.const(0, base.dtype), result)
 
 
 @elementwise
@@ -158,3 +165,7 @@ def gelu(x: Expr, *, approximate: bool = False) -> Expr:
     if approximate:
         return 0.5 * x * (1 + intrinsics.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + intrinsics.erf(x * math.sqrt(0.5)))
+
+
+def selu(x: Any) -> Any:
+    return multiply(elu(x, alpha=1.6732632423543772), 1.0507009873554805)

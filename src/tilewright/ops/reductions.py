@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from tilewright import ir, te
@@ -12,15 +12,22 @@ from tilewright.ir.shapes import product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, Operator, operator
 from tilewright.ops.movement import reshape
-from tilewright.ops.rules import accumulator, normal_axes, normal_axis, replaced, widen
+from tilewright.ops.rules import Requirements, accumulator, normal_axes, normal_axis, replaced, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import make_reducer, reduce, reduce_by
-from tilewright.te.tensor import Axis
+from tilewright.te.tensor import Axis, Requirement
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def _along(x: Tensor, axes: Axes, keepdims: bool, name: str, combine: Callable[[Expr, list[Axis]], Expr]) -> Tensor:
+def _along(
+    x: Tensor,
+    axes: Axes,
+    keepdims: bool,
+    name: str,
+    combine: Callable[[Expr, list[Axis]], Expr],
+    requires: Iterable[Requirement] = (),
+) -> Tensor:
     """The tensor of `combine(element of x, reduction axes)`."""
     reduced = {axis: te.reduce_axis(x.shape[axis], f"k{axis}") for axis in normal_axes(axes, x.ndim)}
     kept = [axis for axis in range(x.ndim) if keepdims or axis not in reduced]
@@ -29,7 +36,7 @@ def _along(x: Tensor, axes: Axes, keepdims: bool, name: str, combine: Callable[[
         source = x[[reduced[axis] if axis in reduced else i[kept.index(axis)] for axis in range(x.ndim)]]
         return combine(source, list(reduced.values()))
 
-    return compute([1 if axis in reduced else x.shape[axis] for axis in kept], element, name)
+    return compute([1 if axis in reduced else x.shape[axis] for axis in kept], element, name, requires)
 
 
 def _reduction(op: str, name: str) -> Operator:
@@ -47,7 +54,8 @@ reduce_min = _reduction("min", "reduce_min")
 
 @operator(Kind.HEAVY)
 def reduce_mean(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    count = ir.cast(product(x.shape[axis] for axis in normal_axes(axes, x.ndim)), accumulator(x.dtype))
+    wide = accumulator(x.dtype) if x.dtype.is_float or x.dtype.bits == 64 else INT64
+    count = ir.cast(product(x.shape[axis] for axis in normal_axes(axes, x.ndim)), wide)
     total = reduce_sum(pw.cast(x, dtype=count.dtype) if count.dtype != x.dtype else x, axes=axes, keepdims=keepdims)
     return compute(total.shape, lambda *i: ir.cast(ir.binary("div", total[i], count), x.dtype), "reduce_mean")
 
@@ -65,7 +73,9 @@ def arg_extreme(x: Tensor, *, axis: int, largest: bool, keepdims: bool = False, 
 
     name = "argmax" if largest else "argmin"
     reducer = make_reducer(name, combine, [ir.const(-1, INT64), ir.const(0, x.dtype)])
-    return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0])
+    requires, others = Requirements(), replaced(x.shape, normal_axis(axis, x.ndim), 1)
+    requires.that(ir.any_of(x.shape[axis] > 0, ir.equal(product(others), 0)), f"an empty axis has no {name}")
+    return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0], requires)
 
 
 def _cumulative(op: str, name: str) -> Operator:

@@ -10,19 +10,21 @@ import contextlib
 import functools
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tilewright
 from tilewright.errors import Error
-from tilewright.files import atomic_write
+from tilewright.files import PARTIAL_SUFFIX, atomic_write
 from tilewright.runtime import records
 
 _Record = TypeVar("_Record")
 _SUFFIX = ".kernel"
 _DEFAULT_MEGABYTES = 512
 _DIGEST_BYTES = 32
+_ABANDONED_SECONDS = 3600
 _bytes_since_trim: dict[Path, int] = {}
 
 
@@ -91,7 +93,11 @@ def _note_write(folder: Path, size: int, limit: int) -> None:
 
 
 def _trim(folder: Path, limit: int) -> None:
-    """Removes the entries used longest ago."""
+    """Removes the entries used longest ago, and what killed processes left half written."""
+    for path in folder.glob(".*" + PARTIAL_SUFFIX):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
     entries = []
     for path in folder.glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):

@@ -34,7 +34,9 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
 
 def as_input(port: Port, value: Any) -> np.ndarray | Array:
     """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
-    if type(value) is not np.ndarray and ((lent := borrow(value)) or isinstance(value, Array) or _is_on_gpu(value)):
+    if type(value) is not np.ndarray and (
+        (lent := borrow(value)) or isinstance(value, Array) or _eludes_numpy(port, value)
+    ):
         try:
             array = lent or Array.from_dlpack(value.detach() if hasattr(value, "detach") else value)
         except Error as error:
@@ -47,9 +49,12 @@ def as_input(port: Port, value: Any) -> np.ndarray | Array:
     return as_host_array(port, value)
 
 
-def _is_on_gpu(value: Any) -> bool:
+def _eludes_numpy(port: Port, value: Any) -> bool:
+    """Through DLPack, NumPy takes neither a GPU's tensors nor bfloat16."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return False
     try:
-        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != 1
+        return port.dtype == "bfloat16" or value.__dlpack_device__()[0] != 1
     except (BufferError, RuntimeError, TypeError, ValueError):
         return False  # and reading it on the host will say what is wrong
 

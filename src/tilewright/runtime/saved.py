@@ -17,17 +17,20 @@ from tilewright.runtime.plan import Plan
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
 VERSION = 1
-# The magic bytes, the version, the CRC-32 of all after the header, and the lengths of the records and the constants.
+# The magic bytes, the version, the CRC-32 of all that follows it, and the lengths of the records and the constants.
 _HEADER = struct.Struct("<8sIIQQ")
+_CHECKED_FROM = 16
 _CONSTANTS_ALIGNMENT = 4096
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
     description = records.encode({name: value for name, value in vars(plan).items() if name != "constants"})
     padded = description.ljust(_constants_start(len(description)) - _HEADER.size, b"\0")
-    checksum = zlib.crc32(plan.constants.data, zlib.crc32(padded))
+    lengths = len(description), plan.constants.nbytes
+    checked = _HEADER.pack(MAGIC, VERSION, 0, *lengths)[_CHECKED_FROM:] + padded
+    checksum = zlib.crc32(plan.constants.data, zlib.crc32(checked))
     with atomic_write(path) as file:
-        file.write(_HEADER.pack(MAGIC, VERSION, checksum, len(description), plan.constants.nbytes))
+        file.write(_HEADER.pack(MAGIC, VERSION, checksum, *lengths))
         file.write(padded)
         file.write(plan.constants.data)
 
@@ -54,12 +57,13 @@ def _read(file: BinaryIO) -> Plan:
         raise Error("the file is cut short")
     _, version, checksum, description_bytes, constant_bytes = _HEADER.unpack(header)
     if version != VERSION:
-        raise Error(f"it has format version {version}, and this release reads version {VERSION}; upgrade Tilewright")
+        remedy = "upgrade Tilewright" if version > VERSION else "compile the model again"
+        raise Error(f"it has format version {version}, and this release reads version {VERSION}; {remedy}")
     start, size = _constants_start(description_bytes), os.fstat(file.fileno()).st_size
     if size != start + constant_bytes:
         raise Error(f"the file is cut short or damaged: it has {size:,} bytes, not {start + constant_bytes:,}")
     content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if zlib.crc32(content[_HEADER.size :]) != checksum:
+    if zlib.crc32(content[_CHECKED_FROM:]) != checksum:
         raise Error("the file is damaged: its checksum doesn't match")
     try:
         fields = records.decode(bytes(content[_HEADER.size : _HEADER.size + description_bytes]))

@@ -109,12 +109,8 @@ class _Grid:
     def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
         reducer = node.reducer
         ranges = [(outer(begin), outer(begin) + outer(extent)) for begin, extent in node.ranges]
-        if (
-            reducer.op
-            and ranges
-            and math.prod(self.shape) <= _FEW_RESULTS
-            and not any(np.ndim(x) for r in ranges for x in r)
-        ):
+        uniform = bool(ranges) and not any(np.ndim(bound) for bounds in ranges for bound in bounds)
+        if reducer.op and uniform and math.prod(self.shape) <= _FEW_RESULTS:
             return [self._reduce_in_bulk(node, outer, reducer.op, ranges)]
         running = [outer(identity) for identity in reducer.identity]
         for point in itertools.product(*(range(int(np.min(low)), int(np.max(high))) for low, high in ranges)):
@@ -140,7 +136,7 @@ class _Grid:
         step = max(_TERMS_AT_ONCE // math.prod(around), 1)
         for start in range(0, math.prod(counts), step):
             positions = np.arange(start, min(start + step, math.prod(counts))).reshape(-1, *[1] * len(around))
-            points = (low + k for (low, _), k in zip(ranges, np.unravel_index(positions, counts), strict=True))
+            points = (low + positions // math.prod(counts[n + 1 :]) % counts[n] for n, (low, _) in enumerate(ranges))
             values = {**outer.values, **dict(zip(node.axes, points, strict=True))}
             active = outer.active & np.ones(positions.shape, bool)
             active = active & Evaluator(values, self._read, active)(node.condition)

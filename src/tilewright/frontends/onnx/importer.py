@@ -26,10 +26,10 @@ def import_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Declared] | None = None
 ) -> Graph:
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
-    graph, opset = file.model.graph, _opset(file.model)
+    graph = file.model.graph
     nodes = _needed_nodes(graph)
     _require_supported(nodes)
-    values = file.initializers()
+    opset, values = _opset(file.model), file.initializers()
     # Old exporters list the weights among the inputs.
     inputs = make_inputs({x.name: _declared(x) for x in graph.input if x.name not in values}, shapes)
     values.update((x.name, x) for x in inputs)
@@ -66,7 +66,13 @@ def _operator(node: onnx.NodeProto) -> str:
 def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, producers first, in whatever order the file has them."""
     nodes = list(graph.node)
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    given = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+    makers: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in makers or name in given:
+                raise Error(f"the model defines the value {name!r} twice")
+            makers[name] = number
     order: dict[int, None] = {}
     entered: set[int] = set()
     stack = [(makers[y.name], False) for y in reversed(graph.output) if y.name in makers]
@@ -112,7 +118,8 @@ def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value])
     try:
         result = CONVERTERS[_operator(proto)](node, *(values.get(name) if name else None for name in proto.input))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Error(f"its inputs or attributes are not what the operator takes ({error})") from error
+        reason = _breach_of_schema(proto, node.opset) or error
+        raise Error(f"its inputs or attributes are not what the operator takes ({reason})") from error
     if node.unread:
         raise Error(f"the attribute {min(node.unread)!r} is not supported")
     results = [result] if isinstance(result, Value) else list(result)
@@ -121,3 +128,14 @@ def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value])
         raise Error(f"its output {extra[0]!r} is not supported")
     name_nodes(results, [_name(proto)], proto.op_type)
     return {name: value for name, value in zip(proto.output, results, strict=False) if name}
+
+
+def _breach_of_schema(proto: onnx.NodeProto, opset: int) -> str | None:
+    """What the standard's own checker finds wrong with a node."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    try:
+        onnx.checker.check_node(proto, context)
+    except onnx.checker.ValidationError as error:
+        return str(error).splitlines()[0].strip().rstrip(".")
+    return None

@@ -24,9 +24,16 @@ CONVERTERS.update(
 
 @converts("Gemm")
 def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
-    a, b = (ops.swap_last_axes(x) if node.attr(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
-    result, beta = ops.multiply(ops.matmul(a, b), node.attr("alpha", 1.0)), node.attr("beta", 1.0)
-    return result if c is None or beta == 0 else ops.add(result, c if beta == 1 else ops.multiply(c, beta))
+    flagged = ((a, node.attr("transA", 0)), (b, node.attr("transB", 0)))
+    y = ops.dot(*(ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged))
+    alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
+    exact = a.dtype if a.dtype.is_float or alpha % 1 == beta % 1 == 0 else "float64"
+
+    def scaled(x: Value, factor: float) -> Value:
+        return x if factor == 1 else ops.multiply(ops.cast(x, dtype=exact), factor)
+
+    y = scaled(y, alpha) if c is None or beta == 0 else ops.add(scaled(y, alpha), scaled(c, beta))
+    return ops.cast(y, dtype=a.dtype)
 
 
 def _slides(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
@@ -35,7 +42,10 @@ def _slides(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
     strides, dilations = node.attr("strides", [1] * rank), node.attr("dilations", [1] * rank)
     pads = node.attr("pads", None) or [0] * 2 * rank
     if not all(isinstance(size, int) for size in sizes):
-        raise Error("the size of its window must not be symbolic")
+        raise Error("the sizes of its window must be whole numbers, not symbolic")
+    for name, numbers, count in (("strides", strides, rank), ("dilations", dilations, rank), ("pads", pads, 2 * rank)):
+        if len(numbers) != count or min(numbers, default=0) < 0:
+            raise Error(f"its {name} must be {count} numbers, none negative, but are {list(numbers)}")
     return [ops.Slide(*each, ceil) for each in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
 
 

@@ -12,7 +12,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
 from tilewright.frontends.onnx.reader import element_type
 from tilewright.graph import Value
-from tilewright.ops.rules import same_dtype
+from tilewright.ops.rules import accumulator, same_dtype
 
 _PLAIN = {
     "Abs": ops.absolute,
@@ -84,7 +84,6 @@ def _folded(node: OnnxNode, *inputs: Any) -> Value:
 
 CONVERTERS.update(
     Identity=lambda node, x: x,
-    Mean=lambda node, *inputs: ops.divide(functools.reduce(ops.add, inputs), len(inputs)),
     Mod=lambda node, a, b: (ops.fmod if node.attr("fmod", 0) else ops.floor_mod)(a, b),
     BitShift=lambda node, a, b: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[node.attr("direction")](a, b),
     LeakyRelu=lambda node, x: ops.prelu(x, node.attr("alpha", 0.01)),
@@ -98,6 +97,13 @@ CONVERTERS.update(
     ThresholdedRelu=lambda node, x: ops.where(ops.greater(x, node.attr("alpha", 1.0)), x, 0),
     Gelu=lambda node, x: ops.gelu(x, approximate={"none": False, "tanh": True}[node.attr("approximate", "none")]),
 )
+
+
+@converts("Mean")
+def _mean(node: OnnxNode, *inputs: Any) -> Value:
+    dtype = same_dtype(*inputs)
+    total = functools.reduce(ops.add, (ops.cast(x, dtype=accumulator(dtype)) for x in inputs))
+    return ops.cast(ops.divide(total, len(inputs)), dtype=dtype)
 
 
 @converts("IsInf")
@@ -122,11 +128,10 @@ def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
 
 
 def _log_sum_exp(x: Value, **attrs: Any) -> Value:
-    wide = x if x.dtype.is_float else ops.cast(x, dtype="float64")
-    peak = ops.reduce_max(wide, axes=attrs["axes"], keepdims=True)
+    peak = ops.reduce_max(x, axes=attrs["axes"], keepdims=True)
     peak = ops.where(ops.isinf(peak), 0, peak)
-    total = ops.reduce_sum(ops.exp(ops.subtract(wide, peak)), **attrs)
-    return ops.cast(ops.add(ops.log(total), ops.reshape(peak, shape=total.shape)), dtype=x.dtype)
+    total = ops.reduce_sum(ops.exp(ops.subtract(x, peak)), **attrs)
+    return ops.add(ops.log(total), ops.reshape(peak, shape=total.shape))
 
 
 def _sum_of_squares(x: Value, **attrs: Any) -> Value:
@@ -141,17 +146,22 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceMin": ops.reduce_min,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda x, **attrs: ops.reduce_sum(ops.absolute(x), **attrs),
-    "ReduceL2": lambda x, **attrs: ops.cast(ops.sqrt(_sum_of_squares(x, **attrs)), dtype=x.dtype),
-    "ReduceLogSum": lambda x, **attrs: ops.cast(ops.log(ops.reduce_sum(x, **attrs)), dtype=x.dtype),
+    "ReduceL2": lambda x, **attrs: ops.sqrt(_sum_of_squares(x, **attrs)),
+    "ReduceLogSum": lambda x, **attrs: ops.log(ops.reduce_sum(x, **attrs)),
     "ReduceLogSumExp": _log_sum_exp,
 }
+# Their sums may be beyond a narrow type though their results are not.
+_WIDENED = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
 @converts(*_REDUCTIONS)
 def _reduce(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     default = () if node.attr("noop_with_empty_axes", 0) else None
     chosen = node.integers("axes", axes) or default
-    return _REDUCTIONS[node.op_type](x, axes=chosen, keepdims=bool(node.attr("keepdims", 1)))
+    reduce = functools.partial(_REDUCTIONS[node.op_type], axes=chosen, keepdims=bool(node.attr("keepdims", 1)))
+    if node.op_type not in _WIDENED:
+        return reduce(x)
+    return ops.cast(reduce(ops.cast(x, dtype=accumulator(x.dtype) if x.dtype.is_float else "float64")), dtype=x.dtype)
 
 
 @converts("ArgMax", "ArgMin")

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
+from tilewright.files import as_path
 from tilewright.graph import Value, lazy_constant
 
 _LARGE_BYTES = 4096
@@ -103,7 +104,7 @@ def _read(span: _Span, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def read_model(path: str | os.PathLike[str]) -> ModelFile:
-    location = Path(path).absolute()
+    location = Path(as_path(path)).absolute()
     try:
         with open(location, "rb") as file:
             start = file.read(256)

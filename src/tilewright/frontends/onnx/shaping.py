@@ -86,8 +86,8 @@ def _slice(node: OnnxNode, x: Value, *inputs: Value | None) -> Value:
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[normal_axis(axis, x.ndim)]
         # Unlike Python, a backward slice that starts before the beginning takes the first element.
-        if step < 0 and isinstance(first, int) and isinstance(size, int):
-            first = max(first, -size)
+        if step < 0 and isinstance(first, int) and first < -1:
+            first = larger(first, smaller(as_dim(-size), -1))
         x = ops.slice_axis(x, axis, first, last, step)
     return x
 
@@ -111,6 +111,8 @@ def _pad(node: OnnxNode, x: Value, pads: Value | None = None, fill: Any = None, 
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[normal_axis(axis, x.ndim)] = (before, after)
     fill, mode = fill or node.attr("value", None), node.attr("mode", "constant")
+    if mode == "constant":
+        return ops.pad(x, fill, widths=widths)
     # What is cropped is not there to be reflected or wrapped.
     cropped = ops.pad(x, widths=[(smaller(before, 0), smaller(after, 0)) for before, after in widths])
     return ops.pad(cropped, fill, widths=[(larger(before, 0), larger(after, 0)) for before, after in widths], mode=mode)

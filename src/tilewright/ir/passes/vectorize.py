@@ -109,9 +109,9 @@ class _Vectorizer:
                 raise _NotVectorizable
 
     def _uses_vectors(self, stmt: Stmt) -> bool:
-        return any(
-            isinstance(node, Var) and node is not self.lane and self._varies(node) for node in block_nodes((stmt,))
-        )
+        # Not by `_varies`, which would remember its answer for variables that the statement has yet to define.
+        variables = (node for node in block_nodes((stmt,)) if isinstance(node, Var) and node is not self.lane)
+        return any(self.vectors.get(var, var) is not var for var in variables)
 
     def _holds_in_every_lane(self, condition: Expr) -> Expr:
         if isinstance(condition, Binary) and condition.op == "and":

@@ -1,0 +1,60 @@
+"""Each CPU family on awkward sizes: as native code, and on the interpreter, where a stray access shows."""
+
+import platform
+
+import pytest
+
+from interpreted import Interpreted
+from kernel_cases import CASES
+from nets import assert_close, check, in_onnxruntime
+from random_nets import RandomNet
+
+BASELINE = "llvm -mcpu=x86-64" if platform.machine() in ("x86_64", "AMD64") else "cpu"
+# The interpreter takes seconds over the larger ones.
+SMALL = [
+    "matmul of one column",
+    "matmul transposed",
+    "matmul with batched weights",
+    "matmul all symbolic",
+    "conv of one channel",
+    "conv padded beyond its window",
+    "conv 1-D",
+    "depthwise strided",
+    "depthwise 1-D",
+    "max pool dilated int8",
+    "attention of one query",
+    "softmax symbolic",
+    "layer norm",
+    "sum symbolic",
+    "map gather",
+    "map symbolic",
+]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_this_machine(name):
+    case = CASES[name]
+    check(*case.make(), reference=case.reference, sizes=case.sizes, threads=2)
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(CASES)))
+def test_oldest_instructions_on_one_thread_or_five(number, name):
+    case = CASES[name]
+    check(*case.make(), reference=case.reference, sizes=case.sizes, target=BASELINE, threads=(1, 5)[number % 2])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_no_stray_access(name):
+    case = CASES[name]
+    net, y = case.make()
+    model = Interpreted(net.model(y))
+    for feeds in (net.feeds(**sizes) for sizes in case.sizes):
+        assert_close(model.run(feeds), case.reference(net.model(y), feeds))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graph(seed):
+    symbolic = seed % 4 == 0
+    net = RandomNet(seed, symbolic=symbolic)
+    sizes = [{"n": 1, "s": 1}, {"n": 3, "s": 19}] if symbolic else [{}]
+    check(net, *net.outputs, reference=in_onnxruntime, sizes=sizes, threads=(1, 2, 5)[seed % 3])
