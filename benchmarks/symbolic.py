@@ -75,9 +75,8 @@ def main() -> None:
         for size, verdict in verdicts.items()
     ]
     console.print_table("Relative L2 error against ONNX Runtime", ["batch x length", "error", "verdict"], rows)
-    print(
-        f"\nAt 1 x 128 it takes {ratio.median:.2f} ({ratio.lower_quartile:.2f}-{ratio.upper_quartile:.2f}) of a static build's time."
-    )
+    quartiles = f"{ratio.lower_quartile:.2f}-{ratio.upper_quartile:.2f}"
+    print(f"\nAt 1 x 128 it takes {ratio.median:.2f} ({quartiles}) of a static build's time.")
     console.write_json(options.json, {size: asdict(verdict) for size, verdict in verdicts.items()})
     if failed := [size for size, verdict in verdicts.items() if not verdict.passed]:
         sys.exit(f"FAILED: {', '.join(failed)}")
