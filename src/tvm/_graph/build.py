@@ -16,6 +16,7 @@ from tvm._graph.split import Split
 from tvm.error import InvalidValue
 from tvm.runtime.devices import device
 from tvm.runtime.kernels import KernelModule
+from tvm.runtime.threads import requested_threads
 from tvm.target import Target
 
 
@@ -75,7 +76,7 @@ def build_graph(
                 'fix them, or use create_executor("vm") or tilewright.compile'
             )
     where = placement_for(target, target_host, placement, fallback_device, shares_copies)
-    plan = compile_graph(graph, where, thread_count(None), level=opt_level, late_weights=True)
+    plan = compile_graph(graph, where, thread_count(requested_threads()), level=opt_level, late_weights=True)
     split = Split(plan, f"tvmgen_{mod_name}_fused")
     library = KernelModule(split.functions, where.host.triple)
     return GraphExecutorFactoryModule(split.description.json(), library, split.params, mod_name)

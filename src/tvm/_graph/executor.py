@@ -24,6 +24,7 @@ from tvm.runtime.devices import Device
 from tvm.runtime.module import Module
 from tvm.runtime.ndarray import NDArray
 from tvm.runtime.params import read_params
+from tvm.runtime.threads import requested_threads
 
 _NAMES_SHOWN = 8
 _ZERO_COPY_ALIGNMENT = 16
@@ -55,7 +56,7 @@ class GraphExecutor(Module):
             raise InvalidValue(f"expected a device such as tvm.cpu(0), or a list of them, not {devices!r}")
         super().__init__()
         self.graph = graph = read_description(graph_json)
-        self._scratch = Scratch(thread_count(None))
+        self._scratch = Scratch(thread_count(requested_threads()))
         self._linked = link(graph, library, devices, self._scratch.threads)
         self._loaded = LoadedPlan(self._linked.plan, [device.native for device in reversed(devices)])
         self._memories = place_constants(self._loaded) | allocate_images(self._loaded, "temporary")

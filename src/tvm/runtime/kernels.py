@@ -13,11 +13,13 @@ from tvm.error import TVMError
 from tvm.runtime.module import Module, SourceModule
 from tvm.runtime.ndarray import NDArray
 from tvm.runtime.registry import PackedFunc
+from tvm.runtime.threads import requested_threads
 
 
 class KernelFunction(PackedFunc):
     def __init__(self, built: Built) -> None:
         self.built = built
+        built.threads = requested_threads()
 
     def _arguments(self, args: Sequence[Any]) -> list[Any]:
         return [arg.native if type(arg) is NDArray else self._scalar(arg) for arg in args]
