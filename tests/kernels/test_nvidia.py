@@ -15,6 +15,7 @@ from tilewright.frontends.onnx import import_onnx
 from tilewright.kernels.nvidia import attention, costs
 from tilewright.kernels.nvidia.tile import Tile
 from tilewright.model import Model
+from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
 from tilewright.target import parse_target
 
@@ -139,3 +140,12 @@ def test_a_transformer_layer_in_float16_takes_few_launches(target_for):
     assert 1e-5 < relative_error(compiled, net, model) < 1e-3
     assert [len(step.launches) for step in compiled._plan.steps] == [1] * 4
     assert all(kernel.starts_early for kernel in compiled._plan.kernels)
+
+
+def test_later_runs_replay_a_graph_with_new_inputs_and_outputs(target_for):
+    net = Net(dtype="float16")
+    model = net.model(net.MatMul(net.Relu(net.MatMul(net.input(3, 16), net.random(16, 8))), net.random(8, 8)))
+    compiled, feeds = tw.compile(model, target_for("sm_90a")), [net.feeds() for _ in range(4)]
+    inputs = [Array.from_numpy(each["x0"], get_device("cuda")) for each in feeds]
+    for each, result in zip(feeds, list(map(compiled, inputs)), strict=True):
+        assert_close([np.asarray(result)], in_float64(model, each))

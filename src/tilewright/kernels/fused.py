@@ -111,7 +111,9 @@ def group_key(group: Group, layout: Layout) -> Hashable:
     return (
         tuple((node.definition, *(numbers[x] for x in node.operands)) for node in group.nodes),
         tuple(numbers[node.output] for part in (group, group.lead) if part for node in (part.anchor, *part.epilogue)),
-        tuple((numbers[x], x.is_constant, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs),
+        tuple(
+            (numbers[x], x.is_constant, x.is_late, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs
+        ),
         tuple((numbers[y], layout.place(y).strides) for y in group.outputs),
         tuple(map(layout.order, group.anchor.outputs)),
         tuple(layout.place(value).alignment for value in group.inputs + group.outputs),
@@ -229,6 +231,10 @@ class Fused:
     def alignment(self, buffer: Buffer) -> int:
         """The bytes of which a buffer's address is a multiple."""
         return self._alignments.get(buffer, ALIGNMENT)
+
+    def is_fixed(self, buffer: Buffer) -> bool:
+        source, values = self._sources.get(buffer), list(self._slots)
+        return source is not None and self._operand(values[source.slot]).is_fixed
 
     def rewrite_launches(self, change: Callable[[Function], Function]) -> None:
         self._functions[:] = map(change, self._functions)

@@ -170,8 +170,9 @@ class Cuda(Dialect):
     def signature(self, function: Function, name: str) -> str:
         params = []
         # The compiler takes restricted memory never to change, and would read it before the wait for its writer.
-        restrict = "" if function.attributes.get("starts_early") else "__restrict__ "
-        for param in function.params:
+        early, fixed = function.attributes.get("starts_early"), function.attributes.get("fixed", ())
+        for position, param in enumerate(function.params):
+            restrict = "" if early and position not in fixed else "__restrict__ "
             if not isinstance(param, Buffer):
                 params.append(f"{self.type(param.dtype)} {self.name(param)}")
             elif param.scope is not Scope.SHARED:

@@ -2,7 +2,7 @@
 
 Attributes that a function may have: `alignments` (the bytes to which each parameter is aligned, if not 16),
 `shared_alignment`, `min_blocks` (how many blocks must fit on one multiprocessor), and `cluster` and `starts_early`,
-which are those of the `Kernel`.
+which are those of the `Kernel`, with `fixed` (the positions of the parameters that no kernel writes).
 """
 
 from __future__ import annotations
@@ -38,7 +38,13 @@ from tilewright.runtime.plan import Kernel
 from tilewright.runtime.sizes import Size
 from tilewright.target import GpuTarget
 
-_DIALECTS: dict[str, type[Dialect]] = {"cuda": Cuda, "rocm": Hip, "opencl": OpenClWithImages, "vulkan": Wgsl, "metal": Wgsl}
+_DIALECTS: dict[str, type[Dialect]] = {
+    "cuda": Cuda,
+    "rocm": Hip,
+    "opencl": OpenClWithImages,
+    "vulkan": Wgsl,
+    "metal": Wgsl,
+}
 
 
 def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Kernel]:

@@ -17,7 +17,7 @@ _THREADS = 384
 def build(fused: Fused, target: GpuTarget) -> None:
     if not (_suits_tensor_cores(fused, target) and _build_on_tensor_cores(fused, target)):
         gpu.build(fused, target)
-    fused.rewrite_launches(lambda function: overlap.overlapping(function, target))
+    fused.rewrite_launches(lambda function: overlap.overlapping(function, target, fused.is_fixed))
 
 
 def _suits_tensor_cores(fused: Fused, target: GpuTarget) -> bool:

@@ -67,6 +67,8 @@ class _Cells:
         }
         registers = sum(held.shape[1] * CELL * held.dtype.bytes // 4 for held in self._fetched.values())
         self._ahead = max(1, min(count, tiling.tile.spare_registers // max(registers, 1)))
+        with b.unroll(self._ahead) as batch:
+            self._fetch(b, batch)
 
     def _lanes(self, b: Builder) -> Any:
         return b.loop(CELL, "lane", Loop.VECTORIZED if self._whole else Loop.UNROLLED)
@@ -80,10 +82,6 @@ class _Cells:
                 b.store(
                     held[batch, n, lane], substitute(load, {self._row: minimum(row, rows - 1), self._column: column})
                 )
-
-    def fetch_first(self, b: Builder) -> None:
-        with b.unroll(self._ahead) as batch:
-            self._fetch(b, batch)
 
     def finish(self, b: Builder, totals: Callable[[Expr, Expr], Callable[[Expr], Expr]]) -> None:
         """`totals(batch, n)` gives a cell's sums by lane."""
@@ -120,56 +118,63 @@ def _cell(tile: Tile, place: Place, warp: Expr, lane: Expr, panel: Any, n: Any) 
 
 
 class Finisher:
-    """For a tile whose sums are complete in one block. Making it starts the first fetches."""
+    """For tiles whose sums are complete in one block. All threads of the block make it, as the kernel begins."""
 
-    def __init__(self, b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> None:
-        tile = tiling.tile
-        locate = functools.partial(_cell, tile, place, warp, lane)
-        self._cells = _Cells(b, tiling, place, tile.panels, 2 * tile.fragments, locate)
-        self._cells.fetch_first(b)
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling, self._tile = tiling, tiling.tile
+
+    def begin(self, b: Builder, place: Place, warp: Expr, lane: Expr) -> None:
+        """Starts the first fetches for a tile."""
+        locate = functools.partial(_cell, self._tile, place, warp, lane)
+        self._cells = _Cells(b, self._tiling, place, self._tile.panels, 2 * self._tile.fragments, locate)
 
     def finish(self, b: Builder, sums: Buffer) -> None:
         self._cells.finish(b, lambda panel, n: functools.partial(_sum, sums, panel, n))
 
+    def stand_by(self, b: Builder) -> None:
+        """What threads that hold no sums do instead."""
 
-class ClusterFinisher(Finisher):
-    """For a tile whose depth a cluster divides. The warps' cells are dealt out to its blocks, which add them up.
 
-    All threads of the block must have arrived at the cluster once, and those that hold no sums must call `stand_by`.
-    """
+class _ClusterFinisher(Finisher):
+    """For a tile whose depth a cluster divides. The warps' cells are dealt out to its blocks, which add them up."""
 
-    def __init__(self, b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> None:
-        tile = self._tile = tiling.tile
-        self._warp, self._lane, self._rank = warp, lane, place.split
-        height = 2 * tile.fragments
-        rounds = ceil_div(tile.panels * height, tile.splits)
-        self._inbox = b.allocate("inbox", FLOAT32, (rounds * tile.warps, tile.splits, 2, WARP, 4), Scope.SHARED)
+    def __init__(self, b: Builder, tiling: Tiling, rank: Expr, thread: Expr) -> None:
+        super().__init__(tiling)
+        tile, self._rank = tiling.tile, rank
+        self._pieces = tile.sums // CELL * tile.warps
+        self._turns = ceil_div(tile.sums // CELL, tile.splits)
+        self._inbox = b.allocate("inbox", FLOAT32, (self._turns * tile.warps, tile.splits, 2, WARP, 4), Scope.SHARED)
+        self._delivered = b.allocate("delivered", "uint64", (1,), Scope.SHARED).address()
+        with b.if_(thread.equal(0)):
+            ptx.start_signal(b, self._delivered, 1)
+            own = ceil_div(self._pieces - rank, tile.splits)
+            ptx.expect_bytes(b, self._delivered, own * tile.splits * WARP * CELL * FLOAT32.bytes)
+        ptx.arrive_at_cluster(b)
+
+    def begin(self, b: Builder, place: Place, warp: Expr, lane: Expr) -> None:
+        tile, height = self._tile, 2 * self._tile.fragments
 
         def locate(turn: Expr, _: Any) -> tuple[Expr, Expr]:
-            piece = (turn * tile.warps + warp) * tile.splits + place.split
+            piece = (turn * tile.warps + warp) * tile.splits + self._rank
             cell = piece // tile.warps
             row, column = _cell(tile, place, piece % tile.warps, lane, cell // height, cell % height)
-            return select(cell < tile.panels * height, row, as_index(tiling.problem.rows)), column
+            return select(piece < self._pieces, row, as_index(self._tiling.problem.rows)), column
 
-        self._cells = _Cells(b, tiling, place, rounds, 1, locate)
-        self._cells.fetch_first(b)
-
-    @staticmethod
-    def stand_by(b: Builder) -> None:
+        self._warp, self._lane = warp, lane
         ptx.wait_for_cluster(b)
-        ptx.arrive_at_cluster(b, publishing=False)
+        self._cells = _Cells(b, self._tiling, place, self._turns, 1, locate)
+
+    def stand_by(self, b: Builder) -> None:
         ptx.wait_for_cluster(b)
 
     def finish(self, b: Builder, sums: Buffer) -> None:
         tile, inbox = self._tile, self._inbox
-        ptx.wait_for_cluster(b)  # until all of its blocks have started
         with b.unroll(tile.panels) as panel, b.unroll(2 * tile.fragments) as n, b.unroll(2) as half:
             piece = (panel * 2 * tile.fragments + n) * tile.warps + self._warp
             values = pack([_sum(sums, panel, n, half * 4 + lane) for lane in range(4)])
             destination = inbox.address(piece // tile.splits, self._rank, half, self._lane, 0)
-            ptx.store_to_block(b, piece % tile.splits, destination, values)
-        ptx.arrive_at_cluster(b, publishing=True)
-        ptx.wait_for_cluster(b)
+            ptx.send_to_block(b, piece % tile.splits, destination, values, self._delivered)
+        ptx.wait_for_phase(b, self._delivered, 0)
 
         def totals(turn: Expr, _: Expr) -> Callable[[Expr], Expr]:
             total = b.allocate("total", FLOAT32, (CELL,))
@@ -181,5 +186,5 @@ class ClusterFinisher(Finisher):
         self._cells.finish(b, totals)
 
 
-def make_finisher(b: Builder, tiling: Tiling, place: Place, warp: Expr, lane: Expr) -> Finisher:
-    return (ClusterFinisher if tiling.clustered else Finisher)(b, tiling, place, warp, lane)
+def make_finisher(b: Builder, tiling: Tiling, block: Expr, thread: Expr) -> Finisher:
+    return _ClusterFinisher(b, tiling, tiling.place(block).split, thread) if tiling.clustered else Finisher(tiling)

@@ -74,6 +74,10 @@ def copy_bulk(b: Builder, destination: Expr, source: Expr, nbytes: int, signal: 
     _do(b, "copy_bulk", ptx, destination, source, nbytes, signal)
 
 
+def prefetch_line(b: Builder, source: Expr) -> None:
+    _do(b, "nothing", "prefetch.global.L2 [$0];", source)
+
+
 def prefetch_bulk(b: Builder, source: Expr, nbytes: int) -> None:
     _do(b, "prefetch_bulk", "cp.async.bulk.prefetch.L2.global [$0], $1;", source, nbytes)
 
@@ -101,25 +105,32 @@ def wait_for_phase(b: Builder, signal: Expr, phase: ExprLike) -> None:
 
 
 def publish_to_engines(b: Builder) -> None:
-    """Has the copy engine and the warp groups' tensor cores see what was written to shared memory."""
+    """Has the copy engine see what this thread wrote to shared memory."""
     _do(b, "nothing", "fence.proxy.async.shared::cta;")
 
 
 # Clusters of blocks, which reach each other's shared memory
 
 
-def arrive_at_cluster(b: Builder, *, publishing: bool) -> None:
-    _do(b, "arrive_at_cluster", f"barrier.cluster.arrive.{'release' if publishing else 'relaxed'};")
+def expect_bytes(b: Builder, signal: Expr, nbytes: ExprLike) -> None:
+    """Arrives once that many bytes have been sent, and has the cluster see the signal after its barrier."""
+    ptx = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; fence.mbarrier_init.release.cluster;"
+    _do(b, "expect_bytes", ptx, signal, _int(nbytes))
+
+
+def arrive_at_cluster(b: Builder) -> None:
+    _do(b, "arrive_at_cluster", "barrier.cluster.arrive.relaxed;")
 
 
 def wait_for_cluster(b: Builder) -> None:
-    _do(b, "wait_for_cluster", "barrier.cluster.wait.acquire;")
+    _do(b, "wait_for_cluster", "barrier.cluster.wait;")
 
 
-def store_to_block(b: Builder, rank: ExprLike, destination: Expr, values: Expr) -> None:
-    """Writes four floats where `destination` lies in another block of the cluster."""
-    ptx = "{ .reg .b32 there; mapa.shared::cluster.u32 there, $1, $0; st.shared::cluster.v4.f32 [there], {$2}; }"
-    _do(b, "store_to_block", ptx, _int(rank), destination, values)
+def send_to_block(b: Builder, rank: ExprLike, destination: Expr, values: Expr, signal: Expr) -> None:
+    """Writes four floats where `destination` lies in a block of the cluster, and tells that block's `signal`."""
+    ptx = "{ .reg .b32 there, signal; mapa.shared::cluster.u32 there, $1, $0; mapa.shared::cluster.u32 signal, $3, $0; "
+    ptx += "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {$2}, [signal]; }"
+    _do(b, "send_to_block", ptx, _int(rank), destination, values, signal)
 
 
 # Tensor cores, a warp at a time

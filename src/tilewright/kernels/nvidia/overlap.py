@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.ir import Builder, Function, gpu
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Function, Var, gpu
+from tilewright.ir.expr import address
+from tilewright.ir.shapes import ceil_div
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.target import GpuTarget
 
@@ -20,14 +24,26 @@ def wait(b: Builder, target: GpuTarget) -> None:
         ptx.let_next_kernel_start(b)
 
 
-def overlapping(function: Function, target: GpuTarget) -> Function:
-    """The kernel, fit to be launched early. Unless it has its own waits, it begins with one."""
-    if not is_available(target) or function.attributes.get("starts_early"):
+def overlapping(function: Function, target: GpuTarget, is_fixed: Callable[[Buffer], bool]) -> Function:
+    """The kernel, fit to be launched early: it asks for its small constants, and waits unless it does so itself."""
+    if not is_available(target):
         return function
-    loops, body = gpu.split_launch(function)
-    b = Builder()
-    wait(b, target)
+    (loops, body), b = gpu.split_launch(function), Builder()
+    fixed = {n: param for n, param in enumerate(function.params) if isinstance(param, Buffer) and is_fixed(param)}
+    if (threads := loops.get("threadIdx.x")) is not None:
+        for constant in fixed.values():
+            _prefetch(b, constant, threads.var, typical(threads.extent))
+    if not function.attributes.get("starts_early"):
+        wait(b, target)
     body = b.block() + body
     for loop in reversed(loops.values()):
         body = (replace(loop, body=body),)
-    return replace(function, body=body, attributes={**function.attributes, "starts_early": True})
+    return replace(function, body=body, attributes={**function.attributes, "starts_early": True, "fixed": tuple(fixed)})
+
+
+def _prefetch(b: Builder, constant: Buffer, thread: Var, threads: int) -> None:
+    elements = ptx.LINE // constant.dtype.bytes
+    lines = ceil_div(typical(constant.span), elements)
+    if lines <= 2 * threads:
+        with b.unroll(ceil_div(lines, threads)) as turn, b.if_(turn * threads + thread < lines):
+            ptx.prefetch_line(b, address(constant, (turn * threads + thread) * elements))

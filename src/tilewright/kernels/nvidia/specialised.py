@@ -14,7 +14,7 @@ from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
-from tilewright.kernels.nvidia.epilogue import ClusterFinisher, allocate_sums, make_finisher
+from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WARP_GROUP, run_of
 from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, LeftCopier, Place, Tiling
 
@@ -52,8 +52,7 @@ class _Ring:
             ptx.start_signal(b, self.signals.address(thread), select(thread < tile.stages, WARP_GROUP + 1, tile.warps))
             ptx.publish_to_engines(b)
         b.evaluate(barrier())
-        if tiling.clustered:
-            ptx.arrive_at_cluster(b, publishing=False)
+        self.finisher = make_finisher(b, tiling, block, thread)
 
     def full(self, position: Any) -> Expr:
         return self.signals.address(position % self.tiling.tile.stages)
@@ -91,8 +90,7 @@ class _Ring:
                     self.copy_right(place, step, position)
         ptx.commit_copies(b)
         ptx.wait_for_copies(b, 0)
-        if tiling.clustered:
-            ClusterFinisher.stand_by(b)
+        self.finisher.stand_by(b)
 
     def multiply(self, thread: Expr, group: Expr) -> None:
         b, tiling, tile = self.b, self.tiling, self.tiling.tile
@@ -112,14 +110,14 @@ class _Ring:
         overlap.wait(b, tiling.target)
         with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round") as number:
             place, first = self.place(number * tile.teams + team), (number * tile.teams + uniform_team) * tiling.steps
-            finisher, sums = make_finisher(b, tiling, place, warp, lane), allocate_sums(b, tile)
+            self.finisher.begin(b, place, warp, lane)
+            sums = allocate_sums(b, tile)
             pin_sums()
             if tile.teams > 1:
                 ptx.wait_for_phase(b, self.turn(team), number + team + 1)
             with b.loop(tiling.steps, "step") as step:
                 position = first + step
                 ptx.wait_for_phase(b, self.full(position), position // tile.stages)
-                ptx.publish_to_engines(b)
                 ptx.open_group_multiplies(b)
                 with b.unroll(LINE // CHUNK // 2) as part, b.unroll(tile.fragments) as m:
                     row = (m * row_groups + member % row_groups) * 4 * FRAGMENT_ROWS
@@ -136,4 +134,4 @@ class _Ring:
             ptx.wait_for_group_multiplies(b, 0)
             pin_sums()
             release(self.free(first + tiling.steps - 1))
-            finisher.finish(b, sums)
+            self.finisher.finish(b, sums)

@@ -20,8 +20,7 @@ def write(b: Builder, tiling: Tiling) -> None:
     with b.threads(tiling.count, "blockIdx.x") as block, b.threads(tile.threads, "threadIdx.x") as thread:
         place, warp, lane = tiling.place(block), thread // WARP, thread % WARP
         left, right = tiling.allocate_stages(b)
-        if tiling.clustered:
-            ptx.arrive_at_cluster(b, publishing=False)
+        finisher = make_finisher(b, tiling, block, thread)
 
         def copy_right(stage: Any, step: Any) -> None:
             with b.unroll(tile.columns * LINE // CHUNK // tile.threads) as turn:
@@ -40,7 +39,8 @@ def write(b: Builder, tiling: Tiling) -> None:
                 copier.copy(b, left, step, step)
             ptx.commit_copies(b)
 
-        finisher, sums = make_finisher(b, tiling, place, warp, lane), allocate_sums(b, tile)
+        finisher.begin(b, place, warp, lane)
+        sums = allocate_sums(b, tile)
         with b.loop(steps, "step") as step:
             ptx.wait_for_copies(b, lead - 1)
             b.evaluate(barrier())

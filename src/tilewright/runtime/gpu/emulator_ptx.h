@@ -111,8 +111,14 @@ static void arrive_at_cluster() {
 static void wait_for_cluster() {
   while (self().cluster_phase == cluster_signal.phase) tw->await_change(&cluster_signal.phase);
 }
-template <class T> void store_to_block(int rank, Pointer<T> destination, const float (&values)[4]) {
-  __builtin_memcpy(checked(destination, CHUNK) + (rank - tw->rank) * TW_MOST_SHARED_BYTES, values, CHUNK);
+template <class T> void expect_bytes(Pointer<T> p, int nbytes) {
+  signal(p).missing += nbytes / CHUNK;
+  arrive(p);
+}
+template <class T, class U> void send_to_block(int rank, Pointer<T> destination, const float (&values)[4], Pointer<U> p) {
+  int distance = (rank - tw->rank) * TW_MOST_SHARED_BYTES;
+  __builtin_memcpy(checked(destination, CHUNK) + distance, values, CHUNK);
+  count(*(Signal*)((char*)&signal(p) + distance));
 }
 
 // Tensor cores
