@@ -128,7 +128,7 @@ class _Parts:
         for value in sorted(self._constants, key=lambda value: -typical(product(value.shape))):
             report("packing weights", done, self._constant_bytes)
             offset, nbytes = self._constants[value], typical(product(value.shape)) * value.dtype.bytes
-            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(value.shape)
+            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(tuple(map(typical, value.shape)))
             np.copyto(place, constant_array(value))
             memory.return_freed(nbytes)
             done += nbytes

@@ -57,8 +57,8 @@ def build(fused: Fused, machine: Machine) -> None:
             return minimum(number * block + position, query_count - 1)
 
         transposed = b.allocate("queries", FLOAT32, [depth, block])
-        with b.loop(block) as position, b.loop(depth) as k:
-            b.store(transposed[k, position], read(queries, query(position), k) * fused.attrs["scale"])
+        with b.loops([block, depth]) as (column, k):
+            b.store(transposed[k, column], read(queries, query(column), k) * fused.attrs["scale"])
 
         weights = b.allocate("weights", FLOAT32, [key_count, block])
         largest = _filled(b, "largest", block, -math.inf)

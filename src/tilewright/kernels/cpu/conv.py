@@ -141,15 +141,15 @@ class Convolution(Contraction):
             length, start = as_dim(extents[-1]), as_dim(-origin[-1])
             data = larger(smaller(as_dim(start + limits[-1]), length), 0)
             first_datum = smaller(larger(start, 0), data)
-            with b.loop(self.channels, "channel") as channel, b.loops(extents[:-1]) as at:
+            with b.loops([self.channels, *extents[:-1]]) as (plane, *at):
                 with b.if_(holds_data(at)):
                     with self._vectors(b, first_datum, data) as position:
-                        copy(channel, [*at, position])
+                        copy(plane, [*at, position])
                     for begin, end in ((0, first_datum), (data, length)):
                         with self._vectors(b, begin, end) as position:
-                            b.store(strip[(0, channel, *at, position)], 0)
+                            b.store(strip[(0, plane, *at, position)], 0)
                 with b.else_(), self._vectors(b, 0, length) as position:
-                    b.store(strip[(0, channel, *at, position)], 0)
+                    b.store(strip[(0, plane, *at, position)], 0)
         else:
             with b.loops(extents) as at:
                 with b.if_(holds_data(at)), self._vectors(b, 0, self.channels) as channel:

@@ -122,8 +122,8 @@ def _reduce(b: Builder, machine: Machine, piece: Piece, axes: Sequence[Var], val
         spans = Spans.of(shape[within[-1]] if within else 1, lanes)
         with b.loops([*(shape[axis] for axis in within[:-1]), spans.count]) as (*rest, span):
             with spans.vector(b, span) as (position, _):
-                known = dict(zip(within, [*rest, position], strict=False))
-                piece.store(b, indices(row | known), resolve(b, located(shared, known), reduce_serially))
+                inner = dict(zip(within, [*rest, position], strict=False))
+                piece.store(b, indices(row | inner), resolve(b, located(shared, inner), reduce_serially))
 
 
 def _cycles(value: Expr) -> int:

@@ -1,0 +1,104 @@
+"""Whether Winograd's method applies to a convolution, and what each way of running it would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.dtype import FLOAT32
+from tilewright.graph.nodes import typical
+from tilewright.ir import Dim
+from tilewright.ir.shapes import ceil_div, product
+from tilewright.kernels.cpu import blocking
+from tilewright.kernels.cpu import tile as micro
+from tilewright.kernels.cpu.machine import Machine
+from tilewright.kernels.cpu.tile import Tile
+from tilewright.kernels.cpu.winograd import toom_cook
+from tilewright.kernels.cpu.winograd.toom_cook import Filtering
+from tilewright.kernels.fused import Fused
+from tilewright.ops.rules import accumulator
+
+# Cycles for one vector of channels at one point of a patch.
+_SPREAD_CYCLES = 3.5
+_INTERPOLATE_CYCLES = 3.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The patches are the rows of a matrix product at each point."""
+
+    filtering: Filtering
+    tile: Tile
+    block_tiles: int
+    column_splits: int
+    group_panels: int
+    """How many panels of output channels go through all points together."""
+    shares_patches: bool
+    """Whether a launch of its own spreads the patches, rather than each task that needs them."""
+    cycles: float = 0
+
+
+def candidates(fused: Fused, machine: Machine) -> list[Choice]:
+    """Best first; none if the method doesn't apply."""
+    w, window = fused.operands[1], fused.attrs["window"]
+    plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
+    dense = len(window) == 2 and fused.attrs.get("groups", 1) == 1 and w.is_constant
+    if not (plain and dense and accumulator(fused.dtype) is FLOAT32 and min(w.shape[:2]) >= machine.lanes(FLOAT32)):
+        return []
+    filterings = [Filtering(n, window[0].size) for n in (2, 4) if toom_cook.supported(n, window[0].size)]
+    return sorted((c for f in filterings for c in _choices(fused, machine, f)), key=lambda choice: choice.cycles)
+
+
+def patch_grid(fused: Fused, filtering: Filtering) -> list[Dim]:
+    return [fused.shape[0], *(ceil_div(extent, filtering.outputs) for extent in fused.shape[2:])]
+
+
+def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[Choice]:
+    columns, channels = fused.operands[1].shape[:2]
+    lanes, threads = machine.lanes(FLOAT32), machine.threads
+    patches, vectors = max(1, typical(product(patch_grid(fused, filtering)))), math.ceil(columns / lanes)
+
+    def counts(tile: Tile) -> tuple[int, int]:
+        return math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
+
+    tiles = micro.tiles(machine.target, patches, vectors, lanes)
+    tiles.sort(key=lambda tile: math.prod(counts(tile)) * blocking.tile_cycles(tile, channels, machine))
+    for tile in tiles[:3]:
+        row_tiles, panels = counts(tile)
+        options = itertools.product(blocking.splits(row_tiles, threads), blocking.splits(panels, threads), (1, 2, 4, 8))
+        for row_splits, column_splits, group in options:
+            if panels % group == 0 and column_splits <= panels // group:
+                choice = Choice(
+                    filtering, tile, math.ceil(row_tiles / row_splits), column_splits, group, column_splits > 2
+                )
+                yield replace(choice, cycles=_cycles(choice, machine, channels, row_tiles, panels))
+
+
+def _cycles(choice: Choice, machine: Machine, channels: int, row_tiles: int, panels: int) -> float:
+    tile, points, group = choice.tile, choice.filtering.size**2, choice.group_panels
+    row_splits, groups, room = math.ceil(row_tiles / choice.block_tiles), panels // group, machine.target.l2_bytes * 0.6
+    spread = points * tile.rows * math.ceil(channels / tile.lanes) * _SPREAD_CYCLES
+    each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
+    group_bytes = points * channels * group * tile.columns * 4
+
+    def task(tiles: float, task_groups: float) -> float:
+        spread_bytes, products_bytes = (points * tiles * tile.rows * n * 4 for n in (channels, group * tile.columns))
+        passes = choice.shares_patches + (spread_bytes + products_bytes > room) * (1 + task_groups)
+        spilled = 2 * products_bytes * task_groups * (products_bytes > (room if group == 1 else room / 2))
+        compute = tiles * (task_groups * group * each + spread * (not choice.shares_patches))
+        return blocking.task_cycles(compute, passes * spread_bytes + task_groups * group_bytes + spilled)
+
+    mean = task(row_tiles / row_splits, groups / choice.column_splits)
+    longest = task(choice.block_tiles, math.ceil(groups / choice.column_splits))
+    cycles = blocking.parallel_cycles(row_splits * choice.column_splits, mean, longest, machine.threads)
+    column_ways, image_bytes = (
+        min(machine.threads, choice.column_splits),
+        row_tiles * tile.rows * choice.filtering.outputs**2 * 4,
+    )
+    cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, column_ways, machine.threads)
+    cycles += blocking.exchange_cycles(
+        image_bytes * channels, image_bytes * panels * tile.columns, column_ways, machine.threads
+    )
+    return cycles + choice.shares_patches * (row_tiles * spread / machine.threads + blocking.CYCLES_PER_LAUNCH)
