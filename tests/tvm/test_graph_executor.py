@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import tvm
-from nets import Net, assert_close, in_float64
+from nets import Net, assert_close, in_float64, in_onnxruntime
+from random_nets import RandomNet
 from tilewright.frontends.onnx import import_onnx
 from tvm._graph.build import build_graph
 from tvm.contrib import graph_executor
@@ -289,3 +291,30 @@ def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(gpu, tmp_
     assert (module.get_output(0).device, module.get_output(1).device) == (tvm.device(gpu), CPU)
     assert module.benchmark(CPU, repeat=1, number=1).mean > 0
     check_in_a_new_process(built, tmp_path / "net.tar", "cpu", gpu)
+
+
+def check_random_graph(seed, gpu=None):
+    """Most of its weights are inputs, and with a GPU about half of its nodes run there."""
+    net = RandomNet(seed)
+    for weight in [
+        w for w in net.weights if w.data_type == onnx.TensorProto.FLOAT and w.dims and net.rng.random() < 0.7
+    ]:
+        net.feed(onnx.numpy_helper.to_array(weight), name=weight.name)
+        net.weights.remove(weight)
+    model, feeds, kinds = net.model(*net.outputs), net.feeds(), ["cpu", gpu] if gpu else ["cpu"]
+    placement = {node.name: net.pick(kinds) for node in net.nodes}
+    factory = build_graph(import_onnx(model, None), gpu or "llvm", placement=placement, opt_level=seed % 3)
+    module = graph_executor.GraphModule(factory["default"](*map(tvm.device, kinds)))
+    module.run(**feeds)
+    module.run()
+    assert_close([module.get_output(n).numpy() for n in range(len(net.outputs))], in_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graph(seed):
+    check_random_graph(seed)
+
+
+@pytest.mark.parametrize("seed", range(6, 9))
+def test_random_graph_on_two_devices(seed, require_gpu):
+    check_random_graph(seed, require_gpu("opencl"))
