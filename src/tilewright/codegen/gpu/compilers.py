@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import Error
@@ -29,15 +30,16 @@ class Nvrtc:
             raise Error(f"{name} failed with {status.name}")
         return results
 
-    def compile(self, source: bytes, arch: str) -> bytes:
-        """A cubin."""
+    def compile(self, source: bytes, arch: str, form: str = "CUBIN", more_options: Sequence[str] = ()) -> bytes:
+        """A cubin, or for the form "PTX", that text."""
         (program,) = self._call("nvrtcCreateProgram", source, b"kernels.cu", 0, [], [])
         try:
             options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--disable-warnings"]
+            options += map(str.encode, more_options)
             if self._api.nvrtcCompileProgram(program, len(options), options)[0]:
                 log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
                 raise Error(f"NVRTC can't compile for {arch}: {log.strip()}")
-            return self._fetch(program, "CUBIN")
+            return self._fetch(program, form)
         finally:
             self._api.nvrtcDestroyProgram(program)
 
