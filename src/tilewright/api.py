@@ -11,6 +11,7 @@ from tilewright.compiler.model import compile_graph
 from tilewright.compiler.placement import parse_placement
 from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
+from tilewright.frontends.mxnet import import_checkpoint, is_checkpoint
 from tilewright.frontends.onnx import import_onnx
 from tilewright.model import Model
 from tilewright.runtime.cpu.host import thread_count
@@ -27,7 +28,7 @@ def compile(
     placement: Mapping[str, str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
-    """Compiles an ONNX model.
+    """Compiles an ONNX model, or an MXNet checkpoint given by its `<prefix>-symbol.json`.
 
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
@@ -39,6 +40,6 @@ def compile(
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(f"expected the path of an ONNX file or an onnx.ModelProto, not a {type(model).__name__}")
     parsed, narrow = parse_precision(precision, parsed)
-    graph = import_onnx(model, shapes)
+    graph = import_checkpoint(model, shapes) if is_checkpoint(model) else import_onnx(model, shapes)
     placed = parse_placement(graph, parsed, placement or {})
     return Model(compile_graph(graph, placed, count, progress, narrow=narrow), count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,13 +20,25 @@ class IRModule:
         self.functions: dict[str, Any] = {}
         self.update(functions or {})
 
+    @staticmethod
+    def from_expr(expr: Any, functions: Mapping[Any, Any] | None = None) -> IRModule:
+        """A module whose "main" is a Relay function, or an expression as a function of its free variables."""
+        return IRModule({**(functions or {}), "main": expr})
+
+    def get_global_var(self, name: str) -> Any:
+        self[name]
+        return _relay().GlobalVar(name)
+
+    def get_global_vars(self) -> list[Any]:
+        return [self.get_global_var(name) for name in self.functions]
+
     def __getitem__(self, var: Any) -> Any:
         if var not in self:
             raise InvalidValue(f"the module has no function {_name(var)!r}; it has {list(self.functions)}")
         return self.functions[_name(var)]
 
     def __setitem__(self, var: Any, val: Any) -> None:
-        self.functions[_name(var)] = val
+        self.functions[_name(var)] = _relay().expr.as_function(val) if _is_relay(val) else val
 
     def __contains__(self, var: Any) -> bool:
         return _name(var) in self.functions
@@ -35,7 +48,8 @@ class IRModule:
             self[var] = function
 
     def astext(self, show_meta_data: bool = True) -> str:
-        return "\n\n".join(map(str, self.functions.values()))
+        texts = (_relay().format_definition(name, f) if _is_relay(f) else str(f) for name, f in self.functions.items())
+        return "\n\n".join(texts)
 
     def script(self) -> str:
         return self.astext()
@@ -51,4 +65,35 @@ def _name(var: Any) -> str:
     return getattr(var, "name_hint", var)
 
 
-__getattr__ = missing_attribute(__name__)
+def _relay() -> Any:
+    """Imported late, since programs that only write kernels don't need it."""
+    return importlib.import_module("tvm.relay")
+
+
+def _is_relay(value: Any) -> bool:
+    return any(kind.__module__.startswith("tvm.relay.") for kind in type(value).__mro__)
+
+
+def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
+    """Whether two modules, Relay programs or types differ at most in their variables' names."""
+    if isinstance(lhs, IRModule) and isinstance(rhs, IRModule):
+        same_names = lhs.functions.keys() == rhs.functions.keys()
+        return same_names and all(structural_equal(lhs[name], rhs[name], map_free_vars) for name in lhs.functions)
+    if _is_relay(lhs) and isinstance(lhs, _relay().Expr) and isinstance(rhs, _relay().Expr):
+        return bool(_relay().analysis.structural_equal(lhs, rhs, map_free_vars))
+    return bool(lhs == rhs)
+
+
+def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> None:
+    if not structural_equal(lhs, rhs, map_free_vars):
+        raise InvalidValue(f"these differ:\n{lhs}\n{rhs}")
+
+
+_FROM_RELAY = {"Node": "Expr", "RelayExpr": "Expr", "BaseFunc": "Function"}
+_FROM_RELAY |= {
+    name: name for name in ("FuncType", "GlobalVar", "IncompleteType", "Op", "TensorType", "TupleType", "Type")
+}
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(_relay(), _FROM_RELAY[name]) if name in _FROM_RELAY else missing_attribute(__name__)(name)

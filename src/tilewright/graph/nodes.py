@@ -34,6 +34,8 @@ def typical(size: Dim) -> int:
     """A size, with the typical value put in for each symbol."""
     if isinstance(size, int):
         return size
+    if size.is_data:  # the length of a loop that a kernel reads from its operands
+        return 16
     return int(evaluate(size, {var: getattr(var, "typical", 1) for var in size.free_vars}))
 
 

@@ -15,6 +15,8 @@ from tilewright.ops.pooling import *  # noqa: F403
 from tilewright.ops.rearrange import *  # noqa: F403
 from tilewright.ops.quantization import *  # noqa: F403
 from tilewright.ops.reductions import *  # noqa: F403
+from tilewright.ops.regions import *  # noqa: F403
 from tilewright.ops.resampling import *  # noqa: F403
 from tilewright.ops.scatter import *  # noqa: F403
+from tilewright.ops.selection import *  # noqa: F403
 from tilewright.ops.windows import *  # noqa: F403

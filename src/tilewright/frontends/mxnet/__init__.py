@@ -1,0 +1,5 @@
+"""The MXNet importer. It needs no MXNet."""
+
+from tilewright.frontends.mxnet.importer import import_checkpoint, import_symbol, is_checkpoint
+
+__all__ = ["import_checkpoint", "import_symbol", "is_checkpoint"]

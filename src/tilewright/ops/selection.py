@@ -1,0 +1,145 @@
+"""Operators that keep some of their elements. Results keep their shapes: what is kept comes first, with a count."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import ir, te
+from tilewright.dtype import INT64
+from tilewright.errors import Error
+from tilewright.ir import Expr
+from tilewright.ir.shapes import ceil_div, format_shape, same_shape
+from tilewright.ops import pointwise as pw
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.indexing import take, take_along_axis
+from tilewright.ops.movement import broadcast_to, expand_dims, squeeze
+from tilewright.ops.ordering import argsort
+from tilewright.ops.rearrange import sequence_mask
+from tilewright.ops.reductions import cumsum, reduce_sum
+from tilewright.ops.rules import widen
+from tilewright.ops.scatter import scatter_along_axis
+from tilewright.te import Tensor, compute
+from tilewright.te.reduction import make_reducer, reduce, reduce_by
+
+__all__ = ["count_true", "kept_first", "pick_rows", "survivors", "unique"]
+
+_BITS = 64
+
+
+def count_true(mask: Any) -> Any:
+    return reduce_sum(pw.cast(mask, dtype="int64"), axes=-1)
+
+
+def pick_rows(x: Any, order: Any) -> Any:
+    """`x[b, order[b, n]]`, which may have more axes."""
+    spread = broadcast_to(expand_dims(order, range(2, x.ndim)), shape=(*order.shape, *x.shape[2:]))
+    return take_along_axis(x, spread, axis=1)
+
+
+def kept_first(keep: Any, *tensors: Any, fill: float) -> list[Any]:
+    """Each tensor with the rows `keep[b, n]` first along axis 1, in their order, and then `fill`."""
+    order, count = argsort(pw.cast(keep, dtype="int32"), descending=True), count_true(keep)
+    return [sequence_mask(pick_rows(x, order), count, axis=1, batch_axis=0, fill=fill) for x in tensors]
+
+
+@operator(Kind.MOVEMENT)
+def run_starts(x: Tensor) -> Tensor:
+    return compute(x.shape, lambda i: i.equal(0) | ~x[i].equal(x[ir.maximum(i - 1, 0)]), "run_starts")
+
+
+def unique(x: Any, *, ordered: bool = True) -> list[Any]:
+    """A vector's distinct elements, where each first stands, each element's place among them, how many there are, and
+    how often each occurs. They are sorted, or else in the order of their first occurrences. Zeros fill the rest."""
+    if x.ndim != 1:
+        raise Error(f"unique needs a vector, not the shape {format_shape(x.shape)}")
+    order = argsort(x)
+    starts = run_starts(take(x, order))
+    is_first = expand_dims(starts if ordered else take(starts, argsort(order)), [0])
+    rank = pw.subtract(cumsum(pw.cast(starts, dtype="int64"), axis=0), 1)
+    inverse = take(rank, argsort(order))
+    values, firsts = (take(x, order), order) if ordered else (x, argsort(pw.multiply(order, 0)))
+    values, firsts = (
+        squeeze(y, [0]) for y in kept_first(is_first, *(expand_dims(y, [0]) for y in (values, firsts)), fill=0)
+    )
+    if not ordered:
+        (leaders,) = kept_first(expand_dims(starts, [0]), expand_dims(order, [0]), fill=0)
+        places = pw.subtract(cumsum(pw.cast(squeeze(is_first, [0]), dtype="int64"), axis=0), 1)
+        inverse = take(places, take(squeeze(leaders, [0]), inverse))
+    zeros = pw.multiply(order, 0)
+    counts = scatter_along_axis(zeros, inverse, pw.add(zeros, 1), combine="add")
+    return [values, firsts, inverse, count_true(is_first), counts]
+
+
+def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """The intersection of two boxes over their union. Each is two opposite corners."""
+    shared = own_a = own_b = ir.const(1, a[0].dtype)
+    for axis in range(2):
+        (low_a, high_a), (low_b, high_b) = ((ir.minimum(*box[axis::2]), ir.maximum(*box[axis::2])) for box in (a, b))
+        shared = shared * ir.maximum(ir.minimum(high_a, high_b) - ir.maximum(low_a, low_b), 0)
+        own_a, own_b = own_a * (high_a - low_a), own_b * (high_b - low_b)
+    union = own_a + own_b - shared
+    return ir.select(union > 0, shared / union, 0)
+
+
+def _bit(word: Expr, position: Expr) -> Expr:
+    return ~(ir.binary("shr", word, position % _BITS) & 1).equal(0)
+
+
+@operator(Kind.HEAVY)
+def rivals(boxes: Tensor, classes: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
+    """For each box, a bit for each later one that it suppresses if it survives."""
+    size = boxes.shape[1] if boxes.ndim == 3 else None
+    if not isinstance(size, int) or not same_shape(boxes.shape, (*classes.shape, 4)):
+        raise Error(
+            f"suppression needs a known number of boxes of 4 numbers, not the shape {format_shape(boxes.shape)}"
+        )
+
+    def element(b: Expr, box: Expr, word: Expr) -> Expr:
+        first, count = ir.maximum(word * _BITS, box + 1), ir.clamp(ir.cast(counts[b], INT64), 0, size)
+        other = te.reduce_axis(ir.maximum(ir.minimum((word + 1) * _BITS, count) - first, 0), begin=first)
+        corners = ([widen(boxes[b, n, side]) for side in range(4)] for n in (box, other))
+        hit = (_overlap(*corners) >= widen(threshold[(0,) * threshold.ndim])) & classes[b, box].equal(classes[b, other])
+        return reduce_by("or", ir.binary("shl", ir.cast(hit, INT64), other % _BITS), other)
+
+    return compute((*classes.shape, ceil_div(size, _BITS)), element, "rivals")
+
+
+@operator(Kind.HEAVY)
+def suppressed(rivals: Tensor, counts: Tensor) -> Tensor:
+    """A bit for each box that a surviving earlier one suppresses.
+
+    That is a loop with state, written as a reduction whose running values are the box's number and all of the bits.
+    """
+    batch, size, words = rivals.shape
+    assert isinstance(words, int)
+
+    def step(held: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
+        box, own = held[0], ir.const(0, INT64)
+        for number, word in enumerate(held[1:]):
+            own = ir.select((box // _BITS).equal(number), word, own)
+        return [box + 1, *(ir.select(_bit(own, box), a, a | b) for a, b in zip(held[1:], new[1:], strict=True))]
+
+    reducer = make_reducer("suppress", step, [ir.const(0, INT64)] * (1 + words))
+
+    def element(b: Expr, word: Expr) -> Expr:
+        box = te.reduce_axis(ir.clamp(ir.minimum(ir.cast(counts[b], INT64), (word + 1) * _BITS), 0, size))
+        result = ir.const(0, INT64)
+        for number, bits in enumerate(reduce(reducer, [box, *(rivals[b, box, n] for n in range(words))], box)[1:]):
+            result = ir.select(word.equal(number), bits, result)
+        return result
+
+    return compute((batch, words), element, "suppressed")
+
+
+@operator(Kind.MOVEMENT)
+def unmarked(bits: Tensor, counts: Tensor, *, size: int) -> Tensor:
+    return compute((bits.shape[0], size), lambda b, n: (n < counts[b]) & ~_bit(bits[b, n // _BITS], n), "unmarked")
+
+
+def survivors(boxes: Any, classes: Any, counts: Any, threshold: Any) -> Any:
+    """Greedy non-maximum suppression among the first `counts[b]` of `boxes[b]`, which come best first.
+
+    A box survives unless a surviving earlier one of its class overlaps it by `threshold` or more.
+    """
+    return unmarked(suppressed(rivals(boxes, classes, counts, threshold), counts), counts, size=boxes.shape[1])

@@ -1,0 +1,41 @@
+"""Relay, the classic language of models, as a way to build Tilewright's graph. See docs/relay.md."""
+
+from tvm import _modules
+from tvm.ir import IRModule as Module
+from tvm.relay import analysis, backend, build_module, expr, frontend, op, qnn, transform, ty
+from tvm.relay._operator import Op
+from tvm.relay._operator import refused as _refused
+from tvm.relay._text import format_definition
+from tvm.relay.build_module import build, build_config, create_executor, optimize
+from tvm.relay.expr import (
+    Call,
+    Constant,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    Let,
+    Tuple,
+    TupleGetItem,
+    TupleWrapper,
+    Var,
+    bind,
+    const,
+    var,
+)
+from tvm.relay.expr_functor import ExprFunctor, ExprMutator, ExprVisitor
+from tvm.relay.op import *
+from tvm.relay.op import annotation, image, nn, vision
+from tvm.relay.scope_builder import ScopeBuilder
+from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass
+from tvm.relay.ty import Any, FuncType, IncompleteType, TensorType, TupleType, Type, scalar_type
+from tvm.runtime.params import load_param_dict, save_param_dict
+
+RefCreate = RefRead = RefWrite = RefType = _refused("references are")
+Match = Clause = Constructor = TypeData = TypeCall = GlobalTypeVar = _refused("algebraic data types are")
+Prelude = Match
+
+for _module in (annotation, image, nn, vision):
+    _modules.alias(_module, _module.__name__.replace(".op.", "."))
+_modules.alias(expr, f"{__name__}.function")
+__getattr__ = _modules.missing_attribute(__name__)

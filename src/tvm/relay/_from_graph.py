@@ -1,0 +1,106 @@
+"""Shows an imported graph as Relay, so that each importer is written once.
+
+A node that has a plain classic spelling gets it. Any other is a call of `tilewright.<operator>`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Graph, Node, Value, apply
+from tilewright.graph.constants import constant_array
+from tilewright.graph.nodes import producers
+from tilewright.ir.shapes import is_static
+from tvm.ir import IRModule
+from tvm.relay import op
+from tvm.relay._operator import Op, get
+from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, Var
+from tvm.relay.ty import TensorType
+from tvm.runtime.ndarray import NDArray, array
+
+
+def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
+    """Weights become parameters of "main", after the inputs, unless they are to be frozen as constants."""
+    exprs: dict[Value, Expr] = {x: Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs}
+    variables, weights = list(exprs.values()), {}
+
+    def expr_of(value: Value) -> Expr:
+        if value not in exprs and (freeze or not value.name or value.name in weights):
+            exprs[value] = Constant(value)
+        elif value not in exprs:
+            exprs[value] = Var(value.name, TensorType(value.shape, value.dtype))
+            variables.append(exprs[value])
+            weights[value.name] = array(constant_array(value))
+        return exprs[value]
+
+    for node in producers(graph.outputs):
+        call = _call(node, [expr_of(x) for x in node.operands])
+        call.span = next(iter(node.origin), None)
+        exprs.update((y, TupleGetItem(call, y.index) if node.definition.gives_tuple else call) for y in node.outputs)
+    results = [expr_of(y) for y in graph.outputs]
+    return IRModule.from_expr(Function(variables, results[0] if len(results) == 1 else Tuple(results))), weights  # type: ignore[arg-type]
+
+
+def _call(node: Node, args: list[Expr]) -> Call:
+    one_type = all(x.dtype == node.output.dtype for x in node.operands)
+    classic = _CLASSIC[node.op](node, *args) if one_type and node.op in _CLASSIC else None
+    return classic or _native(node.op, tuple(x is not None for x in node.inputs), tuple(node.attrs)).call(
+        *args, **node.attrs
+    )
+
+
+@functools.cache
+def _native(operator: ops.Operator, present: tuple[bool, ...], attributes: tuple[str, ...]) -> Op:
+    operands = [f"x{n}" for n, given in enumerate(present) if given]
+
+    def definition(**given: Any) -> Any:
+        inputs = [given.pop(f"x{n}", None) for n in range(len(present))]
+        return apply(operator, *inputs, **given)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [
+        inspect.Parameter(n, kind, annotation="Value" if n in operands else "") for n in (*operands, *attributes)
+    ]
+    definition.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Op(f"tilewright.{operator.name}", definition)
+
+
+def _sliding(name: str, node: Node, *args: Expr, size: str, **more: Any) -> Any:
+    slides = node.attrs["window"]
+    padding = (*(s.before for s in slides), *(s.after for s in slides))
+    if not (1 <= len(slides) <= 3 and is_static(padding) and len({s.ceil for s in slides}) == 1):
+        return None
+    window: dict[str, Any] = {size: [s.size for s in slides], "strides": [s.stride for s in slides], "padding": padding}
+    window |= {"dilation": [s.dilation for s in slides]} | ({"ceil_mode": True} if slides[0].ceil else {})
+    return get(f"nn.{name}{len(slides)}d").call(*args, **window, **more)
+
+
+def _conv(node: Node, x: Expr, w: Expr) -> Any:
+    options = {"groups": node.attrs.get("groups", 1), "channels": node.output.shape[1]}
+    return _sliding("conv", node, x, w, size="kernel_size", **options)
+
+
+def _average_pool(node: Node, x: Expr) -> Any:
+    return _sliding("avg_pool", node, x, size="pool_size", count_include_pad=node.attrs.get("count_padding", False))
+
+
+def _by_name(name: str) -> Callable[..., Any]:
+    return lambda node, *args: get(name).call(*args, **node.attrs)
+
+
+_CLASSIC: dict[ops.Operator, Callable[..., Any]] = {
+    **{getattr(ops, name): _by_name(name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
+    **{getattr(ops, name): _by_name(name) for name in ("erf", "exp", "log", "rsqrt", "sigmoid", "sqrt", "tanh")},
+    **{getattr(ops, name): _by_name(f"nn.{name}") for name in ("relu", "softmax", "log_softmax")},
+    ops.transpose: _by_name("transpose"),
+    ops.conv: _conv,
+    ops.max_pool: lambda node, x: _sliding("max_pool", node, x, size="pool_size"),
+    ops.average_pool: _average_pool,
+    ops.matmul: lambda node, a, b: op.nn.matmul(a, b),
+    ops.reshape: lambda node, x: op.reshape(x, node.attrs["shape"], allowzero=True),
+    ops.concatenate: lambda node, *parts: op.concatenate(parts, node.attrs["axis"]),
+}

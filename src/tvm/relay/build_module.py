@@ -1,0 +1,91 @@
+"""Compiles Relay: it is lowered to Tilewright's graph, and goes the way of every other model from there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.graph import constant
+from tvm._graph.build import build_graph
+from tvm.error import TVMError
+from tvm.ir import IRModule
+from tvm.relay import transform
+from tvm.relay._lower import Lowering, as_graph
+from tvm.relay.backend.interpreter import Executor
+from tvm.relay.expr import Constant, Expr, Function, bind
+from tvm.relay.transform import build_config as build_config
+from tvm.runtime.devices import either_device
+from tvm.transform import PassContext
+
+
+def _module(mod: Any) -> IRModule:
+    if not isinstance(mod, IRModule | Expr):
+        raise TVMError(f"expected an IRModule or a Relay function, not a {type(mod).__name__}")
+    return mod if isinstance(mod, IRModule) else IRModule.from_expr(mod)
+
+
+def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
+    """The function with constants for its parameters of these names. Other names are ignored."""
+    bound = [param for param in func.params if param.name_hint in params]
+    if len({param.name_hint for param in bound}) < len(bound):
+        raise TVMError("can't bind parameters by name, since several have the same one")
+    values = {param: constant(np.asarray(params[param.name_hint]), name=param.name_hint) for param in bound}
+    for param, value in values.items():
+        Lowering({}).require(value, param.type_annotation, f"the parameter {param.name_hint!r}")
+    return bind(func, {param: Constant(value) for param, value in values.items()})
+
+
+def build(
+    ir_mod: Any = None,
+    target: Any = None,
+    target_host: Any = None,
+    params: Mapping[str, Any] | None = None,
+    mod_name: str = "default",
+    *,
+    mod: Any = None,
+    executor: Any = None,
+    runtime: Any = None,
+) -> Any:
+    """A factory of graph executors, which also unpacks as (graph, library, params)."""
+    if getattr(executor, "name", "graph") != "graph" or getattr(runtime, "name", "cpp") != "cpp":
+        raise TVMError('relay.build makes modules for the "graph" executor and the "cpp" runtime only')
+    module, context = _module(mod if ir_mod is None else ir_mod), PassContext.current()
+    main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.functions)
+    args = [lowering.parameter(param) for param in main.params]
+    return build_graph(
+        as_graph(args, lowering.apply(main, args)),
+        target,
+        target_host,
+        placement=lowering.placement,
+        fallback_device=context.fallback_device or context.config.get("relay.fallback_device_type"),
+        opt_level=context.opt_level,
+        mod_name=mod_name,
+    )
+
+
+def optimize(mod: Any, target: Any = None, params: Mapping[str, Any] | None = None) -> tuple[IRModule, dict[str, Any]]:
+    """The module with its parameters bound and folded, and the parameters that remain: none."""
+    module = IRModule(_module(mod).functions)
+    module["main"] = bind_params_by_name(module["main"], params or {})
+    return transform.FoldConstant()(transform.SimplifyInference()(module)), {}
+
+
+def create_executor(
+    kind: str = "debug",
+    mod: Any = None,
+    device: Any = None,
+    target: Any = "llvm",
+    params: Mapping[str, Any] | None = None,
+    *,
+    ctx: Any = None,
+) -> Executor:
+    """The kinds are one here: each compiles for the shapes that it is called with."""
+    if kind not in ("debug", "graph", "vm"):
+        raise TVMError(f'unknown kind of executor {kind!r}; use "debug", "graph" or "vm"')
+    module = IRModule(_module(mod).functions if mod is not None else {})
+    if params:
+        module["main"] = bind_params_by_name(module["main"], params)
+    given = None if device is None and ctx is None else either_device(device, ctx)
+    return Executor(module, given, target)

@@ -1,0 +1,77 @@
+"""Tilewright's importers, under their classic names. Each gives a module and its weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontends.mxnet import import_symbol
+from tilewright.frontends.oneflow import import_oneflow
+from tilewright.graph import constant
+from tvm._modules import missing_attribute
+from tvm._views import sizes
+from tvm.error import TVMError
+from tvm.ir import IRModule
+from tvm.relay import ty
+from tvm.relay._from_graph import module_of
+from tvm.runtime.ndarray import NDArray
+
+
+def _shapes(shape: Any) -> Any:
+    if not isinstance(shape, Mapping):
+        return shape
+    return {name: [None if isinstance(n, ty.Any) else n for n in sizes(given)] for name, given in shape.items()}
+
+
+def from_onnx(
+    model: Any,
+    shape: Any = None,
+    dtype: Any = "float32",
+    opset: int | None = None,
+    freeze_params: bool = True,
+    convert_config: Any = None,
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """The types and the opset are always the model's own."""
+    from tilewright.frontends.onnx import import_onnx
+
+    return module_of(import_onnx(model, _shapes(shape)), freeze=freeze_params)
+
+
+def from_mxnet(
+    symbol: Any, shape: Any = None, dtype: Any = "float32", arg_params: Any = None, aux_params: Any = None
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """Takes a Symbol, or a Gluon block whose inputs are the keys of `shape`."""
+    arrays = {**(arg_params or {}), **(aux_params or {})}
+    if hasattr(symbol, "collect_params"):
+        symbol, arrays = _traced(symbol, list(shape or ["data"]))
+    if not hasattr(symbol, "tojson"):
+        raise TVMError(f"expected an MXNet Symbol or a Gluon HybridBlock, not a {type(symbol).__name__}")
+    params = {
+        name: constant(x.asnumpy() if hasattr(x, "asnumpy") else np.asarray(x), name=name) for name, x in arrays.items()
+    }
+    return module_of(import_symbol(symbol.tojson(), params, _shapes(shape), dtype))
+
+
+def _traced(block: Any, inputs: list[str]) -> tuple[Any, dict[str, Any]]:
+    import mxnet  # the block's own package, so it is there
+
+    try:
+        arrays = {name: parameter.data() for name, parameter in block.collect_params().items()}
+    except RuntimeError as error:
+        raise TVMError(f"the block's weights have no values yet; initialise it, and call it once ({error})") from None
+    outputs = block(*map(mxnet.sym.var, inputs))
+    return mxnet.sym.Group(list(outputs)) if isinstance(outputs, list | tuple) else outputs, arrays
+
+
+def from_oneflow(graph: Any, model_dir_path: str | os.PathLike[str]) -> tuple[IRModule, dict[str, NDArray]]:
+    """Takes an `nn.Graph` that has been compiled or called, and the folder with its module's saved `state_dict()`."""
+    job = getattr(graph, "_graph_proto", None)
+    if job is None:
+        raise TVMError("expected a OneFlow nn.Graph that has been compiled or called")
+    return module_of(import_oneflow(str(job), model_dir_path))
+
+
+__getattr__ = missing_attribute(__name__)

@@ -1,0 +1,113 @@
+"""Resizing, sampling and morphology."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Value
+from tvm import topi
+from tvm._modules import missing_attribute
+from tvm.relay._operator import define, operator
+from tvm.topi._adapt import as_type, in_layout
+from tvm.topi.nn.utils import window
+
+
+def _resize(rank: int, default_layout: str) -> Callable[..., Any]:
+    def definition(
+        data: Value,
+        size: Any,
+        roi: Any = None,
+        layout: str = default_layout,
+        method: str = "linear",
+        coordinate_transformation_mode: str = "half_pixel",
+        rounding_method: str = "",
+        cubic_alpha: float = -0.5,
+        cubic_exclude: Any = 0,
+        extrapolation_value: float = 0.0,
+        out_dtype: str | None = None,
+    ) -> Any:
+        modes = layout, method, coordinate_transformation_mode, rounding_method
+        return topi.image.resize_nd(data, roi, size, *modes, cubic_alpha, cubic_exclude, extrapolation_value, out_dtype)
+
+    call = define(f"image.resize{rank}d", definition)
+
+    def resize(*args: Any, **named: Any) -> Any:
+        """Also takes its arguments by position as in 0.8, which had no `roi`."""
+        return (
+            call(*args[:2], None, *args[2:], **named)
+            if len(args) > 2 and isinstance(args[2], str)
+            else call(*args, **named)
+        )
+
+    return resize
+
+
+resize1d, resize2d, resize3d = _resize(1, "NCW"), _resize(2, "NCHW"), _resize(3, "NCDHW")
+
+
+@operator("image")
+def resize(
+    data: Value,
+    size: Any,
+    layout: str = "NCHW",
+    method: str = "bilinear",
+    align_corners: bool | str = True,
+    out_dtype: str | None = None,
+    coordinate_transformation_mode: str | None = None,
+) -> Any:
+    return topi.image.resize(data, size, layout, method, align_corners, out_dtype, coordinate_transformation_mode)
+
+
+@operator("image")
+def crop_and_resize(
+    data: Value,
+    boxes: Value,
+    box_indices: Value,
+    crop_size: Any,
+    layout: str,
+    method: str = "bilinear",
+    extrapolation_value: float = 0,
+    out_dtype: str | None = None,
+) -> Any:
+    return topi.image.crop_and_resize(
+        data, boxes, box_indices, crop_size, layout, method, extrapolation_value, out_dtype
+    )
+
+
+@operator("image")
+def affine_grid(data: Value, target_shape: Any = None) -> Any:
+    return topi.image.affine_grid(data, target_shape)
+
+
+@operator("image")
+def grid_sample(
+    data: Value,
+    grid: Value,
+    method: str = "bilinear",
+    layout: str = "NCHW",
+    padding_mode: str = "zeros",
+    align_corners: bool = True,
+) -> Any:
+    return topi.image.grid_sample(data, grid, method, layout, padding_mode, align_corners)
+
+
+@operator("image")
+def dilation2d(
+    data: Value,
+    weight: Value,
+    strides: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilations: Any = (1, 1),
+    data_layout: str = "NCHW",
+    kernel_layout: str = "IHW",
+    out_dtype: str = "",
+) -> Any:
+    """The padding is zeros."""
+    w = ops.change_layout(as_type(weight, out_dtype), kernel_layout, "IHW")
+    slides = window(w.shape[1:], strides, dilations, padding)
+    return in_layout(as_type(data, out_dtype), data_layout, lambda x: ops.dilate_max(x, w, window=slides))
+
+
+__getattr__ = missing_attribute(__name__)

@@ -1,0 +1,212 @@
+"""Convolutions and pooling. Every layout is a transpose around the one definition, which costs nothing when built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Value
+from tilewright.ir.shapes import format_shape, same_shape, same_size
+from tvm import topi
+from tvm.error import TVMError
+from tvm.relay._operator import define, operator
+from tvm.topi._adapt import as_type, channels_first, per_axis
+from tvm.topi.nn.utils import window
+
+_AXES = {1: "W", 2: "HW", 3: "DHW"}
+
+
+def standard_shape(x: Value, layout: str, standard: str) -> tuple[Any, ...]:
+    return ops.change_layout(x, layout, standard).shape
+
+
+def _weight_rule(transposed: bool) -> Callable[[Any], Any]:
+    def rule(call: Any) -> list[Any]:
+        if call.channels is None or call.kernel_size is None:
+            return [[None]]
+        standard = channels_first(call.data_layout)
+        inputs, kernel = standard_shape(call.data, call.data_layout, standard)[1], standard[2:]
+        shape = (inputs, call.channels // call.groups) if transposed else (call.channels, inputs // call.groups)
+        weight = Value(call.data.dtype, (*shape, *per_axis(call.kernel_size, len(kernel), "kernel_size")))
+        if transposed:
+            return [standard_shape(weight, "IO" + kernel, _transposed_layout(call.kernel_layout))]
+        return [standard_shape(weight, "OI" + kernel, call.kernel_layout)]
+
+    return rule
+
+
+def standard_weight(data: Value, weight: Value, groups: int, data_layout: str, kernel_layout: str) -> Any:
+    """As (outputs, inputs of a group, *window). A depthwise weight may come as (inputs, multiplier, *window)."""
+    standard = channels_first(data_layout)
+    result = ops.change_layout(weight, kernel_layout, "OI" + standard[2:])
+    depthwise = same_size(standard_shape(data, data_layout, standard)[1], groups) and same_size(result.shape[0], groups)
+    return ops.reshape(result, shape=(-1, 1, *result.shape[2:])) if depthwise and groups > 1 else result
+
+
+def require_declared(weight: Value, outputs: Any, channels: Any, kernel_size: Any) -> None:
+    kernel = weight.shape[2:] if kernel_size is None else per_axis(kernel_size, weight.ndim - 2, "kernel_size")
+    if not same_shape((outputs, *weight.shape[2:]), (outputs if channels is None else channels, *kernel)):
+        raise TVMError(f"the weights don't have channels={channels} and kernel_size={format_shape(kernel)}")
+
+
+def _convolution(rank: int) -> Callable[..., Any]:
+    def definition(
+        data: Value,
+        weight: Value,
+        strides: Any = (1,) * rank,
+        padding: Any = (0,) * rank,
+        dilation: Any = (1,) * rank,
+        groups: int = 1,
+        channels: Any = None,
+        kernel_size: Any = None,
+        data_layout: str = "NC" + _AXES[rank],
+        kernel_layout: str = "OI" + _AXES[rank],
+        out_layout: str = "",
+        out_dtype: str = "",
+    ) -> Any:
+        w = standard_weight(data, weight, groups, data_layout, kernel_layout)
+        require_declared(w, w.shape[0], channels, kernel_size)
+        layouts = data_layout, "OI" + _AXES[rank]
+        return topi.nn.conv(data, w, strides, padding, dilation, groups, *layouts, out_dtype, out_layout=out_layout)
+
+    return define(f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False))
+
+
+def _transposed_layout(kernel_layout: str) -> str:
+    """Until 0.8, "OIHW" was the name of what is now "IOHW"; programs that spell it out still mean that."""
+    return "IO" + kernel_layout[2:] if kernel_layout.startswith("OI") else kernel_layout
+
+
+def _transposed_convolution(rank: int) -> Callable[..., Any]:
+    def definition(
+        data: Value,
+        weight: Value,
+        strides: Any = (1,) * rank,
+        padding: Any = (0,) * rank,
+        dilation: Any = (1,) * rank,
+        groups: int = 1,
+        channels: Any = None,
+        kernel_size: Any = None,
+        data_layout: str = "NC" + _AXES[rank],
+        kernel_layout: str = "IO" + _AXES[rank],
+        out_layout: str = "",
+        output_padding: Any = (0,) * rank,
+        out_dtype: str = "",
+    ) -> Any:
+        w = ops.change_layout(weight, _transposed_layout(kernel_layout), "IO" + _AXES[rank])
+        require_declared(w, w.shape[1] * groups, channels, kernel_size)
+        y = topi.nn.conv_transpose(data, w, strides, padding, out_dtype, output_padding, groups, dilation, data_layout)
+        return ops.change_layout(y, data_layout, out_layout or data_layout)
+
+    return define(f"nn.conv{rank}d_transpose", definition, weights=_weight_rule(transposed=True))
+
+
+conv1d, conv2d, conv3d = map(_convolution, _AXES)
+conv1d_transpose, conv2d_transpose, conv3d_transpose = map(_transposed_convolution, _AXES)
+
+
+@operator("nn", weights=lambda call: [(), *_weight_rule(transposed=False)(call)])
+def deformable_conv2d(
+    data: Value,
+    offset: Value,
+    weight: Value,
+    strides: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    deformable_groups: int = 1,
+    groups: int = 1,
+    channels: Any = None,
+    kernel_size: Any = None,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "OIHW",
+    out_layout: str = "",
+    out_dtype: str = "",
+) -> Any:
+    x, shifts = (ops.change_layout(tensor, data_layout, "NCHW") for tensor in (data, offset))
+    w = ops.change_layout(weight, kernel_layout, "OIHW")
+    require_declared(w, w.shape[0], channels, kernel_size)
+    slides = window(w.shape[2:], strides, dilation, padding)
+    result = ops.deformable_conv(x, w, shifts, window=slides, groups=groups, offset_groups=deformable_groups)
+    return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
+
+
+def _pool(kind: str, rank: int) -> Callable[..., Any]:
+    def definition(
+        data: Value,
+        pool_size: Any = (1,) * rank,
+        strides: Any = (1,) * rank,
+        dilation: Any = (1,) * rank,
+        padding: Any = (0,) * rank,
+        layout: str = "NC" + _AXES[rank],
+        out_layout: str = "",
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+    ) -> Any:
+        y = topi.nn.pool2d(data, pool_size, strides, dilation, padding, kind, ceil_mode, layout, count_include_pad)
+        return ops.change_layout(y, layout, out_layout or layout)
+
+    call = define(f"nn.{kind}_pool{rank}d", definition)
+
+    def pool(*args: Any, **named: Any) -> Any:
+        """Also takes its arguments by position as in 0.6, which had neither `dilation` nor `out_layout`."""
+        if len(args) > 4 and isinstance(args[4], str):
+            older = ("padding", "layout", "ceil_mode", "count_include_pad")
+            return call(*args[:3], **dict(zip(older, args[3:], strict=False)), **named)
+        return call(*args, **named)
+
+    return pool
+
+
+max_pool1d, max_pool2d, max_pool3d = (_pool("max", rank) for rank in _AXES)
+avg_pool1d, avg_pool2d, avg_pool3d = (_pool("avg", rank) for rank in _AXES)
+
+
+def _adaptive_pool(kind: str, rank: int) -> Callable[..., Any]:
+    def definition(data: Value, output_size: Any = None, layout: str = "NC" + _AXES[rank], out_layout: str = "") -> Any:
+        y = data if output_size in (None, ()) else topi.nn.adaptive_pool(data, output_size, kind, layout)
+        return ops.change_layout(y, layout, out_layout or layout)
+
+    return define(f"nn.adaptive_{kind}_pool{rank}d", definition)
+
+
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (_adaptive_pool("max", rank) for rank in _AXES)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (_adaptive_pool("avg", rank) for rank in _AXES)
+
+
+def _global_pool(kind: str, rank: int) -> Callable[..., Any]:
+    def definition(data: Value, layout: str = "NC" + _AXES[rank], out_layout: str = "") -> Any:
+        return ops.change_layout(topi.nn.global_pool(data, kind, layout), layout, out_layout or layout)
+
+    return define(f"nn.global_{kind}_pool{rank}d", definition)
+
+
+global_max_pool1d, global_max_pool2d, global_max_pool3d = (_global_pool("max", rank) for rank in _AXES)
+global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = (_global_pool("avg", rank) for rank in _AXES)
+
+
+@operator("nn")
+def upsampling(
+    data: Value,
+    scale_h: Any = 1,
+    scale_w: Any = 1,
+    layout: str = "NCHW",
+    method: str = "nearest_neighbor",
+    align_corners: bool = False,
+    scale: Any = None,
+) -> Any:
+    """`scale` is the one factor of early releases."""
+    return topi.nn.upsampling(data, scale or scale_h, scale or scale_w, layout, method, align_corners)
+
+
+@operator("nn")
+def upsampling3d(
+    data: Value,
+    scale_d: Any = 1,
+    scale_h: Any = 1,
+    scale_w: Any = 1,
+    layout: str = "NCDHW",
+    method: str = "nearest_neighbor",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Any:
+    return topi.nn.upsampling3d(data, scale_d, scale_h, scale_w, layout, method, coordinate_transformation_mode)

@@ -1,0 +1,169 @@
+"""Reductions, running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Value, apply, constant
+from tilewright.ir.shapes import product
+from tilewright.ops.rules import normal_axes
+from tvm import topi
+from tvm._views import sizes
+from tvm.relay._operator import Values, define, operator
+from tvm.relay.expr import Tuple, TupleWrapper
+from tvm.relay.op import tensor
+from tvm.topi._adapt import as_type
+
+
+def _axes(data: Value, axis: Any, exclude: bool) -> tuple[int, ...]:
+    """`exclude` has no effect on None, which means every axis."""
+    named = normal_axes(axis, data.ndim)
+    return tuple(n for n in range(data.ndim) if n not in named) if exclude and axis is not None else named
+
+
+def _reduction(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def definition(data: Value, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> Any:
+        axes = _axes(data, axis, exclude)
+        return function(data, axes, bool(keepdims)) if axes else data
+
+    return define(name, definition)
+
+
+def _mean(data: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return ops.reduce_mean(data, axes=axes, keepdims=keepdims)
+
+
+def _log_sum_exp(data: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    largest = topi.max(data, axes, True)
+    result = ops.add(ops.log(topi.sum(ops.exp(ops.subtract(data, largest)), axes, True)), largest)
+    return result if keepdims else ops.squeeze(result, axes)
+
+
+sum, prod, max, min, all, any = (_reduction(n, getattr(topi, n)) for n in ("sum", "prod", "max", "min", "all", "any"))
+mean = _reduction("mean", _mean)
+logsumexp = _reduction("logsumexp", _log_sum_exp)
+
+
+def _position(name: str) -> Callable[..., Any]:
+    def definition(
+        data: Value, axis: Any = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
+    ) -> Any:
+        return getattr(topi, name)(data, _axes(data, axis, exclude), keepdims, select_last_index)
+
+    return define(name, definition)
+
+
+argmax, argmin = map(_position, ("argmax", "argmin"))
+
+
+@operator()
+def variance(
+    data: Value,
+    axis: Any = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    unbiased: bool = False,
+    with_mean: Value | None = None,
+) -> Any:
+    axes = _axes(data, axis, exclude)
+    centered = ops.subtract(data, with_mean or _mean(data, axes, True))
+    result = _mean(ops.multiply(centered, centered), axes, bool(keepdims))
+    if not unbiased:
+        return result
+    count = as_type(ops.squeeze(apply(ops.sizes, values=(product(data.shape[n] for n in axes),))), data.dtype)
+    return ops.multiply(result, ops.divide(count, ops.subtract(count, 1)))
+
+
+def std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False) -> Any:
+    return tensor.sqrt(variance(data, axis, keepdims, exclude, unbiased))
+
+
+def mean_variance(
+    data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False
+) -> TupleWrapper:
+    return TupleWrapper(
+        Tuple([mean(data, axis, keepdims, exclude), variance(data, axis, keepdims, exclude, unbiased)]), 2
+    )
+
+
+def mean_std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> TupleWrapper:
+    return TupleWrapper(Tuple([mean(data, axis, keepdims, exclude), std(data, axis, keepdims, exclude)]), 2)
+
+
+def _collapsed(data: Value, shape: Any) -> Any:
+    """The reverse of broadcasting from `shape`."""
+    topi.broadcast_to(Value(data.dtype, shape), data.shape)
+    padded = (1,) * (data.ndim - len(shape)) + tuple(shape)
+    axes = tuple(n for n, size in enumerate(padded) if isinstance(size, int) and size == 1)
+    return ops.reshape(ops.reduce_sum(data, axes=axes, keepdims=True) if axes else data, shape=shape)
+
+
+@operator()
+def collapse_sum_like(data: Value, collapse_type: Value) -> Any:
+    return _collapsed(data, collapse_type.shape)
+
+
+@operator()
+def collapse_sum_to(data: Value, shape: Any) -> Any:
+    return _collapsed(data, sizes(shape))
+
+
+@operator()
+def cumsum(data: Value, axis: int | None = None, dtype: str | None = None, exclusive: Any = None) -> Any:
+    return topi.cumsum(data, axis, dtype, exclusive)
+
+
+@operator()
+def cumprod(data: Value, axis: int | None = None, dtype: str | None = None, exclusive: Any = None) -> Any:
+    return topi.cumprod(data, axis, dtype, exclusive)
+
+
+@operator()
+def einsum(data: Values, equation: str) -> Any:
+    return ops.einsum(equation, *data)
+
+
+@operator()
+def sort(data: Value, axis: int = -1, is_ascend: Any = True) -> Any:
+    return topi.sort(data, axis, is_ascend)
+
+
+@operator()
+def argsort(data: Value, axis: int = -1, is_ascend: Any = True, dtype: str = "int32") -> Any:
+    return topi.argsort(data, None, axis, is_ascend, dtype)
+
+
+@operator(outputs=lambda call: 2 if call.ret_type == "both" else None)
+def topk(
+    data: Value, k: Any = 1, axis: int = -1, ret_type: str = "both", is_ascend: Any = False, dtype: str = "int32"
+) -> Any:
+    return topi.topk(data, sizes(k)[0], axis, ret_type, is_ascend, dtype)
+
+
+@operator()
+def searchsorted(sorted_sequence: Value, values: Value, right: bool = False, dtype: str = "int32") -> Any:
+    return topi.searchsorted(sorted_sequence, values, right, dtype)
+
+
+@operator(outputs=lambda call: 5 if call.return_counts else 4)
+def unique(data: Value, is_sorted: bool = True, return_counts: bool = False) -> Any:
+    """The distinct elements, where each first stands, each element's place among them, how many there are, and how
+    often each occurs. Vectors are as long as `data`, and end in zeros."""
+    values, *integers = ops.unique(data, ordered=bool(is_sorted))
+    return [values, *(as_type(x, "int32") for x in integers)][: 5 if return_counts else 4]
+
+
+def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
+    """Without `num_segments`, the result's shape depends on the data."""
+    count = tensor.add(tensor.cast(max(segment_ids), "int32"), 1) if num_segments is None else num_segments
+    return _segment_sum(data, segment_ids, count)
+
+
+def _sum_of_segments(data: Value, segment_ids: Value, num_segments: Any) -> Any:
+    totals = topi.full((sizes(num_segments)[0], *data.shape[1:]), data.dtype, constant(0, data.dtype))
+    return ops.scatter_nd(totals, ops.expand_dims(segment_ids, [-1]), data, combine="add")
+
+
+_segment_sum = define("segment_sum", _sum_of_segments)

@@ -1,0 +1,139 @@
+"""Element-wise operators, and those that make a tensor from nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Value, apply, constant
+from tilewright.ir.shapes import ceil_div, larger, product
+from tilewright.ops.rules import same_dtype
+from tvm import topi
+from tvm._views import sizes
+from tvm.error import TVMError
+from tvm.relay._operator import define, operator
+from tvm.topi._adapt import as_type
+
+
+def _unary(name: str, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def definition(data: Value) -> Any:
+        return (function or getattr(topi, name))(data)
+
+    return define(name, definition)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    def definition(lhs: Value, rhs: Value) -> Any:
+        same_dtype(lhs, rhs)  # type: ignore[arg-type]
+        return getattr(topi, name)(lhs, rhs)
+
+    return define(name, definition)
+
+
+abs, negative, sign = map(_unary, ("abs", "negative", "sign"))
+ceil, floor, round, trunc = map(_unary, ("ceil", "floor", "round", "trunc"))
+exp, log, log2, log10, sqrt, rsqrt = map(_unary, ("exp", "log", "log2", "log10", "sqrt", "rsqrt"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+erf, sigmoid, isnan, isinf, isfinite = map(_unary, ("erf", "sigmoid", "isnan", "isinf", "isfinite"))
+logical_not, bitwise_not = map(_unary, ("logical_not", "bitwise_not"))
+copy = _unary("copy", ops.copy)
+zeros_like = _unary("zeros_like", lambda x: _filled(0, x.shape, x.dtype))
+ones_like = _unary("ones_like", lambda x: _filled(1, x.shape, x.dtype))
+
+add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
+floor_divide, mod, floor_mod = map(_binary, ("floor_divide", "mod", "floor_mod"))
+maximum, minimum, left_shift, right_shift = map(_binary, ("maximum", "minimum", "left_shift", "right_shift"))
+equal, not_equal, less, greater = map(_binary, ("equal", "not_equal", "less", "greater"))
+less_equal, greater_equal = map(_binary, ("less_equal", "greater_equal"))
+logical_and, logical_or, logical_xor = map(_binary, ("logical_and", "logical_or", "logical_xor"))
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+
+
+def _filled(fill: Any, shape: Any, dtype: str) -> Any:
+    return topi.full(shape, dtype, fill if isinstance(fill, Value) else constant(fill, dtype))
+
+
+@operator()
+def zeros(shape: Any, dtype: str) -> Any:
+    return _filled(0, shape, dtype)
+
+
+@operator()
+def ones(shape: Any, dtype: str) -> Any:
+    return _filled(1, shape, dtype)
+
+
+@operator()
+def full(fill_value: Value, shape: Any = (), dtype: str = "") -> Any:
+    return _filled(fill_value, shape, dtype or fill_value.dtype)
+
+
+@operator()
+def full_like(data: Value, fill_value: Value) -> Any:
+    return _filled(fill_value, data.shape, data.dtype)
+
+
+@operator()
+def arange(start: Any, stop: Any = None, step: Any = None, dtype: str = "float32") -> Any:
+    start, stop, step = (sizes(given)[0] for given in (start, stop, step))
+    start, stop, step = (0, start, step) if stop is None else (start, stop, step)
+    step = 1 if step is None else step
+    if step == 0:
+        raise TVMError("the step of a range can't be zero")
+    symbolic = not all(isinstance(number, int | float) for number in (start, stop, step))
+    count = ceil_div(stop - start, step) if symbolic else math.ceil((stop - start) / step)
+    first, stride = (_number(given, dtype) for given in (start, step))
+    return ops.add(ops.multiply(as_type(apply(ops.arange, size=larger(count, 0)), dtype), stride), first)
+
+
+def _number(given: Any, dtype: str) -> Any:
+    if isinstance(given, int | float):
+        return constant(given, dtype)
+    return as_type(ops.squeeze(apply(ops.sizes, values=(given,))), dtype)
+
+
+@operator()
+def shape_of(data: Value, dtype: str = "int32") -> Any:
+    return as_type(apply(ops.sizes, values=data.shape), dtype)
+
+
+@operator()
+def ndarray_size(data: Value, dtype: str = "int32") -> Any:
+    return _number(product(data.shape), dtype)
+
+
+@operator()
+def cast(data: Value, dtype: str) -> Any:
+    return ops.cast(data, dtype=dtype)
+
+
+@operator()
+def cast_like(data: Value, dtype_like: Value) -> Any:
+    return ops.cast(data, dtype=dtype_like.dtype)
+
+
+@operator()
+def reinterpret(data: Value, dtype: str) -> Any:
+    return ops.reinterpret(data, dtype=dtype)
+
+
+@operator()
+def clip(a: Value, a_min: float, a_max: float) -> Any:
+    return topi.clip(a, a_min, a_max)
+
+
+@operator()
+def where(condition: Value, x: Value, y: Value) -> Any:
+    same_dtype(x, y)  # type: ignore[arg-type]
+    return ops.where(as_type(condition, "bool"), x, y)
+
+
+@operator()
+def fixed_point_multiply(data: Value, multiplier: int, shift: int) -> Any:
+    """`data * multiplier * 2 ** (shift - 31)`, with halves rounded up."""
+    scaled = ops.multiply(as_type(data, "int64"), multiplier << max(shift, 0))
+    dropped = 31 + max(-shift, 0)
+    return as_type(ops.right_shift(ops.add(scaled, 1 << (dropped - 1)), dropped), data.dtype)

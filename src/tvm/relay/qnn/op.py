@@ -1,0 +1,170 @@
+"""Operators on integers that stand for real numbers. A scale or a zero point is a scalar, or a vector along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import ops
+from tilewright.graph import Value, constant
+from tilewright.ops.rules import one_of
+from tvm._modules import missing_attribute
+from tvm.relay._operator import Values, define, operator
+from tvm.relay.op.nn.windows import require_declared, standard_weight
+from tvm.topi._adapt import as_type
+from tvm.topi.nn.utils import window
+
+
+def _along(axis: int, data: Value, *vectors: Value) -> list[Any]:
+    return [ops.along_axis(x, axis, data.ndim) if x.ndim and data.ndim else ops.squeeze(x) for x in vectors]
+
+
+@operator("qnn")
+def quantize(
+    data: Value, output_scale: Value, output_zero_point: Value, axis: Any = -1, out_dtype: str = "int8"
+) -> Any:
+    if isinstance(axis, str):  # where the type stood before there was an axis
+        axis, out_dtype = -1, axis
+    scale, zero = _along(axis, data, output_scale, output_zero_point)
+    # Halves round away from zero here, so they are settled before `ops.quantize` could round them to even.
+    return ops.quantize(ops.round_away(ops.divide(data, scale)), constant(1, data.dtype), zero, dtype=out_dtype)
+
+
+@operator("qnn")
+def dequantize(
+    data: Value, input_scale: Value, input_zero_point: Value, axis: int = -1, out_dtype: str = "float32"
+) -> Any:
+    return as_type(ops.dequantize(data, *_along(axis, data, input_scale, input_zero_point)), out_dtype)
+
+
+@operator("qnn")
+def requantize(
+    data: Value,
+    input_scale: Value,
+    input_zero_point: Value,
+    output_scale: Value,
+    output_zero_point: Value,
+    axis: int = -1,
+    rounding: str = "None",
+    compute_dtype: str = "None",
+    out_dtype: str = "int8",
+) -> Any:
+    one_of(rounding, ("None", "UPWARD", "TONEAREST"), "rounding")
+    steps = _along(axis, data, input_scale, input_zero_point, output_scale, output_zero_point)
+    return ops.requantize(data, *steps, dtype=out_dtype, upward=rounding != "TONEAREST")
+
+
+def _saturated(x: Any, dtype: Any) -> Any:
+    return as_type(ops.clip(x, dtype.lowest, dtype.highest), dtype)
+
+
+def _sum(op: ops.Operator) -> Callable[..., Any]:
+    def combine(lhs: list[Any], rhs: list[Any], scale: Value, zero: Value) -> Any:
+        """Each term is rounded to the result's steps first."""
+        terms = (ops.requantize(*term, scale, ops.multiply(zero, 0), dtype="int32", upward=True) for term in (lhs, rhs))
+        return _saturated(ops.add(op(*terms), as_type(zero, "int32")), lhs[0].dtype)
+
+    return combine
+
+
+def _product(lhs: list[Any], rhs: list[Any], scale: Value, zero: Value) -> Any:
+    factors = (ops.subtract(as_type(x, "int32"), as_type(own_zero, "int32")) for x, _, own_zero in (lhs, rhs))
+    steps = ops.multiply(lhs[1], rhs[1]), ops.multiply(zero, 0), scale, zero
+    return ops.requantize(ops.multiply(*factors), *steps, dtype=lhs[0].dtype, upward=True)
+
+
+def _binary(name: str, combine: Callable[..., Any]) -> Callable[..., Any]:
+    def definition(
+        lhs: Value,
+        rhs: Value,
+        lhs_scale: Value,
+        lhs_zero_point: Value,
+        rhs_scale: Value,
+        rhs_zero_point: Value,
+        output_scale: Value,
+        output_zero_point: Value,
+        lhs_axis: int = -1,
+        rhs_axis: int = -1,
+    ) -> Any:
+        left = [lhs, *_along(lhs_axis, lhs, lhs_scale, lhs_zero_point)]
+        right = [rhs, *_along(rhs_axis, rhs, rhs_scale, rhs_zero_point)]
+        return combine(left, right, output_scale, output_zero_point)
+
+    return define(f"qnn.{name}", definition)
+
+
+add, subtract, mul = _binary("add", _sum(ops.add)), _binary("subtract", _sum(ops.subtract)), _binary("mul", _product)
+
+
+@operator("qnn")
+def concatenate(
+    data: Values,
+    input_scales: Values,
+    input_zero_points: Values,
+    output_scale: Value,
+    output_zero_point: Value,
+    axis: int,
+) -> Any:
+    parts = zip(data, input_scales, input_zero_points, strict=True)
+    options = {"dtype": data[0].dtype, "upward": True}
+    return ops.concatenate(*(ops.requantize(*x, output_scale, output_zero_point, **options) for x in parts), axis=axis)
+
+
+@operator("qnn")
+def conv2d(
+    data: Value,
+    kernel: Value,
+    input_zero_point: Value,
+    kernel_zero_point: Value,
+    input_scale: Value,
+    kernel_scale: Value,
+    kernel_size: Any = None,
+    channels: Any = None,
+    strides: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    groups: int = 1,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "OIHW",
+    out_layout: str = "",
+    out_dtype: str = "int32",
+) -> Any:
+    """The result's scale is the product of the two, and its zero point is 0."""
+    x, w = (
+        ops.change_layout(data, data_layout, "NCHW"),
+        standard_weight(data, kernel, groups, data_layout, kernel_layout),
+    )
+    require_declared(w, w.shape[0], channels, kernel_size)
+    zeros = *_along(1, x, input_zero_point), *_along(0, w, kernel_zero_point)
+    result = ops.integer_conv(x, w, *zeros, window=window(w.shape[2:], strides, dilation, padding), groups=groups)
+    return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
+
+
+@operator("qnn")
+def dense(
+    data: Value,
+    weight: Value,
+    input_zero_point: Value,
+    kernel_zero_point: Value,
+    input_scale: Value,
+    kernel_scale: Value,
+    units: Any = None,
+    out_dtype: str = "int32",
+) -> Any:
+    return as_type(ops.integer_matmul(data, ops.swap_last_axes(weight), input_zero_point, kernel_zero_point), out_dtype)
+
+
+@operator("qnn")
+def batch_matmul(
+    x: Value,
+    y: Value,
+    x_zero_point: Value,
+    y_zero_point: Value,
+    x_scale: Value,
+    y_scale: Value,
+    out_dtype: str = "int32",
+) -> Any:
+    return as_type(ops.integer_matmul(x, ops.swap_last_axes(y), x_zero_point, y_zero_point), out_dtype)
+
+
+__getattr__ = missing_attribute(__name__)
