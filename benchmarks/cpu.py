@@ -9,8 +9,9 @@ from dataclasses import asdict
 from benchmarks import console
 from benchmarks.engines import BASELINE, ENGINES, OURS
 from benchmarks.models import NAMES, SUITES, Model, export_missing
-from benchmarks.peak import fma_peak
 from benchmarks.race import Entry, Race, Spread, geometric_means, run_race
+from tilewright.compiler.roofline import peak_flops
+from tilewright.target import host_cpu
 
 MEANINGFUL_ROUNDS = 9
 
@@ -77,7 +78,7 @@ def main() -> None:
     peak, races = 0.0, []
     for index, model in enumerate(models, 1):
         console.progress(f"[{index}/{len(models)}] {model.name}")
-        peak = max(peak, fma_peak(options.threads))
+        peak = max(peak, peak_flops(host_cpu(), options.threads))
         races.append(run_race(model, engines, options.threads, options.rounds))
 
     console.print_conditions(models, options.threads)

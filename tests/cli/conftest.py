@@ -23,11 +23,10 @@ class Result:
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    """Each test runs in a folder of its own, with an empty kernel cache."""
+    """Each test runs in a folder of its own."""
     work = tmp_path / "work"
     work.mkdir()
     monkeypatch.chdir(work)
-    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
     return work
 
 

@@ -30,6 +30,9 @@ Target = Annotated[
     str | None,
     typer.Option("--target", metavar="NAME", help="What to compile for; by default 'cpu', which is this machine."),
 ]
+Runs = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 
 
@@ -95,9 +98,7 @@ def run(
 def bench(
     model: ModelFile,
     inputs: InputFiles = None,
-    runs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
-    ] = None,
+    runs: Runs = None,
     shapes: Shapes = None,
     target: Target = None,
     threads: Threads = None,
@@ -107,6 +108,30 @@ def bench(
     from tilewright.cli import commands
 
     commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes), as_json)
+
+
+@app.command()
+def profile(
+    model: ModelFile,
+    inputs: InputFiles = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a page with a timeline and a roofline plot.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write a trace for Perfetto or chrome://tracing.")
+    ] = None,
+    in_order: Annotated[bool, typer.Option("--in-order", help="List steps as they run, not slowest first.")] = False,
+    runs: Runs = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Time each kernel of a model against the measured roofline."""
+    from tilewright.cli import commands
+
+    settings = commands.Settings(target, threads, shapes)
+    commands.profile(model, inputs or [], runs, settings, trace=trace, html=html, in_order=in_order, as_json=as_json)
 
 
 @app.command()

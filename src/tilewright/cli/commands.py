@@ -15,6 +15,7 @@ from tilewright.cli import arrays
 from tilewright.cli.shapes import format_shape, parse_shapes
 from tilewright.cli.terminal import progress_bar, report
 from tilewright.cli.timing import time_runs
+from tilewright.files import atomic_write
 
 if TYPE_CHECKING:
     import onnx
@@ -138,17 +139,22 @@ def run(path: Path, input_files: list[str], output: Path | None, settings: Setti
     report(lines, {"outputs": outputs, "file": str(output) if output else None}, as_json)
 
 
+def complete_inputs(given: arrays.GivenArrays, model: tw.Model, settings: Settings) -> arrays.Arrays:
+    inputs = arrays.name_inputs(given, model.inputs)
+    for spec in model.inputs:
+        if spec.name not in inputs:
+            inputs[spec.name] = arrays.make_up_input(spec, settings.shapes.get(spec.name, spec.shape))
+    check_shapes(settings, inputs)
+    return inputs
+
+
 def bench(path: Path, input_files: list[str], runs: int | None, settings: Settings, as_json: bool) -> None:
     given = arrays.read_inputs(input_files)
     start = time.perf_counter()
     model = open_model(path, settings)
     seconds = time.perf_counter() - start
 
-    inputs = arrays.name_inputs(given, model.inputs)
-    for spec in model.inputs:
-        if spec.name not in inputs:
-            inputs[spec.name] = arrays.make_up_input(spec, settings.shapes.get(spec.name, spec.shape))
-    check_shapes(settings, inputs)
+    inputs = complete_inputs(given, model, settings)
     timing = time_runs(lambda: model.run(inputs), runs)
 
     described = [describe(name, array) for name, array in inputs.items()]
@@ -160,6 +166,40 @@ def bench(path: Path, input_files: list[str], runs: int | None, settings: Settin
     ]
     facts = {"inputs": described, "target": model.target, "threads": model.threads, "load_seconds": seconds}
     report(lines, facts | asdict(timing), as_json)
+
+
+def profile(
+    path: Path,
+    input_files: list[str],
+    runs: int | None,
+    settings: Settings,
+    *,
+    trace: Path | None,
+    html: Path | None,
+    in_order: bool,
+    as_json: bool,
+) -> None:
+    from tilewright.cli.profile.measure import measure
+    from tilewright.cli.profile.page import html_page
+    from tilewright.cli.profile.table import print_profile
+    from tilewright.cli.profile.trace import chrome_trace
+
+    forms = (trace, ".json", chrome_trace), (html, ".html", html_page)
+    for file, suffix, _ in forms:
+        if file and (file.suffix != suffix or not file.parent.is_dir()):
+            raise tw.Error(f"can't write {file}: expected a name that ends in {suffix}, in a folder that exists.")
+    given = arrays.read_inputs(input_files)
+    model = open_model(path, settings)
+    with progress_bar("profiling") as progress:
+        measured = measure(path.name, model, complete_inputs(given, model, settings), runs, progress)
+    for file, _, render in forms:
+        if file:
+            with atomic_write(file) as output:
+                output.write(render(measured).encode())
+    if as_json:
+        report([], measured.as_json(), as_json)
+    else:
+        print_profile(measured, in_order)
 
 
 def devices(as_json: bool) -> None:

@@ -1,0 +1,1 @@
+"""Where a model's time goes: the measurement, and the forms in which it is shown."""
