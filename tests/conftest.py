@@ -1,11 +1,12 @@
 import os
+import shutil
 
 import pytest
 
 from tilewright.runtime.device import EMULATED_KINDS, get_device
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-GPUS = ("cuda", "rocm", "opencl")
+GPUS = ("cuda", "rocm", "opencl", "vulkan")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +20,18 @@ def kernel_cache(tmp_path_factory):
 def missing(what):
     """CI installs every back end, so there a missing one is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture(scope="session")
+def require_programs():
+    """A function that makes sure of some commands."""
+
+    def require(*commands):
+        for command in commands:
+            if shutil.which(command) is None:
+                missing(f"{command} is not installed")
+
+    return require
 
 
 @pytest.fixture

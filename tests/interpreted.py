@@ -25,8 +25,8 @@ class Interpreted:
     def __init__(self, model, target="cpu", threads=2):
         self.functions = {}
 
-        def compile_and_keep(functions, target):
-            kernels = compile_kernels(functions, target)
+        def compile_and_keep(functions, *arguments):
+            kernels = compile_kernels(functions, *arguments)
             self.functions |= {kernel.name: function for kernel, function in zip(kernels, functions, strict=True)}
             return kernels
 

@@ -181,3 +181,63 @@ CASES = {
         sizes=at("ns", (1, 1), (3, 21), (0, 3), (3, 0)),
     ),
 }
+
+
+def layer(net, x, channels_in, channels_out, size, stride=1, group=1):
+    weights = net.random(channels_out, channels_in // group, size, size) / (size * (channels_in // group) ** 0.5)
+    attributes = {"strides": [stride] * 2, "pads": [size // 2] * 4, "group": group}
+    return net.Conv(x, weights, net.random(channels_out), **attributes)
+
+
+def residual_network(net):
+    x = net.Relu(layer(net, net.input(1, 3, 61, 54), 3, 36, 7, stride=2))
+    x = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=SAME)
+    x = net.Relu(net.Add(layer(net, net.Relu(layer(net, x, 36, 36, 3)), 36, 36, 3), x))
+    return net.Gemm(net.Flatten(net.GlobalAveragePool(x)), net.random(10, 36), net.random(10), transB=1)
+
+
+def inverted_bottleneck(net):
+    x = net.Clip(layer(net, net.input(2, 5, 83, 45), 5, 60, 1), 0.0, 6.0)
+    x = net.HardSwish(layer(net, x, 60, 60, 3, stride=2, group=60))
+    return layer(net, net.Mul(x, net.Sigmoid(layer(net, net.GlobalAveragePool(x), 60, 60, 1))), 60, 12, 1)
+
+
+def encoder(net):
+    """A transformer layer as exporters write it, with its shapes computed by nodes."""
+    tokens = net.input("batch", "length", dtype="int64")
+    length = net.Gather(net.Shape(tokens), 1)
+    x = net.Add(net.Gather(net.random(9, 12), tokens), net.Gather(net.random(40, 12), net.Range(0, length, 1)))
+    in_heads = net.Concat(net.Shape(x, end=2), [2, 6], axis=0)
+    q, k, v = (
+        net.Transpose(net.Reshape(net.MatMul(x, net.random(12, 12) / 4), in_heads, allowzero=1), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    mixed = net.MatMul(net.Softmax(net.Add(net.MatMul(q, k), net.Unsqueeze(net.input("batch", "length"), [1, 2]))), v)
+    joined = net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), net.Shape(x), allowzero=1)
+    return net.LayerNormalization(net.Add(x, joined), *net.random(2, 12))
+
+
+def extremes(net, dtype, *shape):
+    """Bytes whose products overflow 16 bits when two are added."""
+    limits = np.iinfo(dtype)
+    return net.rng.choice([limits.min, limits.max, limits.max, 3], shape).astype(dtype)
+
+
+def integer_matmul(net):
+    a, b = net.feed(extremes(net, "uint8", 7, 70)), extremes(net, "int8", 70, 30)
+    return net.MatMulInteger(a, b, np.uint8(3), np.int8(-2))
+
+
+def integer_conv(net):
+    x, w = net.feed(extremes(net, "uint8", 1, 12, 6, 7)), extremes(net, "int8", 30, 12, 3, 3)
+    return net.ConvInteger(x, w, np.uint8(100), pads=SAME)
+
+
+# Large enough for the algorithms that the cost model keeps for real layers.
+MODELS = {
+    "residual network": Case(residual_network, reference=in_onnxruntime),
+    "inverted bottleneck": Case(inverted_bottleneck, reference=in_onnxruntime),
+    "encoder": Case(encoder, sizes=at(("batch", "length"), (1, 1), (3, 37), (2, 8))),
+    "integer matmul": Case(integer_matmul),
+    "integer conv": Case(integer_conv),
+}

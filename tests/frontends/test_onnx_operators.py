@@ -1,11 +1,15 @@
 """Each converter, in the forms that it has had from opset 7 on."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
 
 from nets import Net, assert_close, check, in_float64, in_onnxruntime, run
+from tilewright.frontends.onnx.node import CONVERTERS
 
 NEWEST = onnx.defs.onnx_opset_version()
 ANY = "Abs Asinh Atan Ceil Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Mish Neg Relu Round"
@@ -184,3 +188,9 @@ def test_float16_reductions_overflow_only_if_their_results_do():
 def test_float16_mean_overflows_only_if_its_result_does():
     net = Net(dtype="float16")
     check(net, net.Mean(net.feed([60_000]), net.feed([50_000])))
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    section = manual.split("## ONNX operators")[1].split("### Limits")[0]
+    assert {name.split(".")[-1] for name in CONVERTERS} - set(re.findall(r"\w+", section)) == set()

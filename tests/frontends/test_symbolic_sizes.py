@@ -4,22 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from kernel_cases import encoder
 from nets import Net, assert_close, check, in_onnxruntime
-
-
-def encoder(net):
-    """A transformer layer as exporters write it, with its shapes computed by nodes."""
-    tokens = net.input("batch", "length", dtype="int64")
-    length = net.Gather(net.Shape(tokens), 1)
-    x = net.Add(net.Gather(net.random(9, 12), tokens), net.Gather(net.random(40, 12), net.Range(0, length, 1)))
-    in_heads = net.Concat(net.Shape(x, end=2), [2, 6], axis=0)
-    q, k, v = (
-        net.Transpose(net.Reshape(net.MatMul(x, net.random(12, 12) / 4), in_heads, allowzero=1), perm=order)
-        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
-    )
-    mixed = net.MatMul(net.Softmax(net.Add(net.MatMul(q, k), net.Unsqueeze(net.input("batch", "length"), [1, 2]))), v)
-    joined = net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), net.Shape(x), allowzero=1)
-    return net.LayerNormalization(net.Add(x, joined), *net.random(2, 12))
 
 
 def test_encoder_at_any_batch_and_length():

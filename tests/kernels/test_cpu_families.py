@@ -5,7 +5,7 @@ import platform
 import pytest
 
 from interpreted import Interpreted
-from kernel_cases import CASES
+from kernel_cases import CASES, MODELS
 from nets import assert_close, check, in_onnxruntime
 from random_nets import RandomNet
 
@@ -41,6 +41,20 @@ def test_this_machine(name):
 def test_oldest_instructions_on_one_thread_or_five(number, name):
     case = CASES[name]
     check(*case.make(), reference=case.reference, sizes=case.sizes, target=BASELINE, threads=(1, 5)[number % 2])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_small_model(name):
+    case = MODELS[name]
+    check(*case.make(), reference=case.reference, sizes=case.sizes, threads=5)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("residual network", "winograd"), ("inverted bottleneck", "conv_depthwise")]
+)
+def test_algorithm_that_saves_work(name, family):
+    model = check(*MODELS[name].make(), reference=MODELS[name].reference, target=BASELINE)
+    assert family in [step.name for step in model._plan.steps]
 
 
 @pytest.mark.parametrize("name", SMALL)
