@@ -55,6 +55,13 @@ def test_the_interpreter_shows_a_missing_barrier():
     assert not (interpreted(reversal(8, 8, barrier=False), x, x * 0)[1] == x[:, ::-1] + 1).all()
 
 
+def test_more_blocks_than_webgpu_has_along_an_axis(gpu):
+    y = Buffer("y", "int32", [70001])
+    with launch(70001, 1) as (b, block, _):
+        b.store(y[block], y[block] + cast(block, "int32"))
+    assert (run(b.function("f", [y]), gpu, np.ones(70001, "int32"))[0] == np.arange(1, 70002)).all()
+
+
 def test_three_dimensions_and_symbolic_extents(gpu):
     n, b = Var("n", "int32", is_size=True), Builder()
     y = Buffer("y", "int32", [n, 3, 2, 2, n, 5])
@@ -206,3 +213,24 @@ def test_thread_loops_must_be_outermost():
         b.store(y[i], 1)
     with pytest.raises(tw.Error, match="must enclose"):
         kernel_source(b.function("f", [y]), parse_target("opencl"))
+
+
+def test_metal_gets_the_same_source_as_vulkan():
+    source = kernel_source(reversal(40, 80), parse_target("metal"))
+    assert "@workgroup_size(40, 1, 1)" in source and source == kernel_source(reversal(40, 80), parse_target("vulkan"))
+
+
+def test_a_long_loop_is_right_or_refused(gpu):
+    x = Buffer("x", "int32", [2])
+    with launch(1, 1) as (b, _, _):
+        total = b.variable("total", const(0))
+        with b.loop(x[0]) as i:
+            b.store(total, total + 1 + x[1] * cast(i, "int32"))
+        b.store(x[1], total)
+    function = b.function("count", [x])
+    if getattr(get_device(gpu), "cuts_loops", False):
+        with pytest.raises(tw.Error, match="65,535 loop iterations"):
+            run(function, gpu, np.int32([100_000, 0]))
+    else:
+        assert run(function, gpu, np.int32([100_000, 0]))[0][1] == 100_000
+    assert run(function, gpu, np.int32([60_000, 0]))[0][1] == 60_000

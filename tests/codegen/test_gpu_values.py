@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+import tilewright as tw
 from gpu_kernels import assert_same, check, launch, run
 from tilewright.dtype import as_dtype
 from tilewright.ir import Buffer, Builder, Var, binary, cast, const, intrinsics, select
@@ -94,11 +95,27 @@ MATHS = "exp exp2 expm1 log log2 log10 log1p sqrt erf sin cos tan asin acos atan
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-6), ("float64", 1e-14)])
 def test_maths(gpu, dtype, tolerance):
+    if (gpu, dtype) == ("vulkan", "float64"):
+        with pytest.raises(tw.Error, match="'sin' of float64 is not supported on vulkan"):
+            next(apply_all(gpu, [intrinsics.sin], np.ones(1)))
+        values = np.r_[-np.inf, -30:30:0.7, 0, 1e-305, 700, 800, np.inf, np.nan]
+        for name, actual, expected in apply_all(gpu, [intrinsics.exp, intrinsics.log], values):
+            np.testing.assert_allclose(actual, expected, rtol=tolerance, err_msg=name)
+        return
     formulas = [getattr(intrinsics, name) for name in MATHS.split()]
     formulas += [lambda x: intrinsics.acosh(x + 2), lambda x: intrinsics.power(x, x + 1), lambda x: (x - 3) % 0.25]
     formulas += [lambda x: intrinsics.atan2(x, x - 1), lambda x: intrinsics.copysign(x, x - 0.5)]
     for name, actual, expected in apply_all(gpu, formulas, np.linspace(0.05, 0.95, 20, dtype=dtype)):
         np.testing.assert_allclose(actual, expected, rtol=tolerance, err_msg=name)
+
+
+def test_maths_at_the_edges(gpu):
+    formulas = [intrinsics.power, intrinsics.atan2]
+    for name in ("tanh", "erf", "exp", "expm1", "log", "log1p", "sqrt", "asin", "asinh", "atan"):
+        formulas.append(lambda a, b, name=name: getattr(intrinsics, name)(a))
+    values = np.float32([0, 1, -1, 2, -3, 0.5, 1e-6, 200, -200, np.nan])
+    for name, actual, expected in apply_all(gpu, formulas, *(grid.ravel() for grid in np.meshgrid(values, values))):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-37, err_msg=name)
 
 
 def test_scalar_arguments_of_every_type(gpu):

@@ -31,7 +31,12 @@ class Dialect(abc.ABC):
     """Of the literals of each type that has them."""
     WIDEST_ACCESS = ALIGNMENT
     UNROLL = "#pragma unroll"
+    """Without such a hint, the printer repeats the body."""
     LAZY_SELECT = True
+    KERNELS_IN_A_UNIT = 8
+    """Starting a compiler costs as much as several small kernels, but units are what runs in parallel."""
+    APPROXIMATED: ClassVar[Sequence[str]] = ()
+    """The functions that must be written as polynomials."""
 
     def __init__(self, target: GpuTarget) -> None:
         self.target, self.out = target, Source()
@@ -69,16 +74,21 @@ class Dialect(abc.ABC):
     def literal(self, value: float, dtype: DType) -> Code:
         if dtype.is_bool:
             return Code("true" if value else "false", NAME)
-        unsigned = as_dtype(f"uint{dtype.bits}")
-        if dtype.is_float and (dtype.bits == 16 or not math.isfinite(value)):
-            bits = self.literal(np.array(value, dtype.numpy).view(unsigned.numpy).item(), unsigned)
-            return bits if dtype.bits == 16 else self.reinterpret(bits, unsigned, dtype)
+        if dtype.is_float and dtype.bits == 16:
+            return self.bits(value, dtype)
+        if dtype.is_float and not math.isfinite(value):
+            return self.reinterpret(self.bits(value, dtype), as_dtype(f"uint{dtype.bits}"), dtype)
         if dtype not in self.SUFFIXES:
             return self.cast(Code(str(value), PREFIX), as_dtype("int32"), dtype)
         if dtype.kind == "int" and value == dtype.lowest:
-            return Code(f"{self.literal(value + 1, dtype)} - 1", SUM)
+            return Code(f"{self.literal(value + 1, dtype)} - {self.literal(1, dtype)}", SUM)
         text = f"{dtype.numpy.type(value)!s}{self.SUFFIXES[dtype]}"
         return Code(text, PREFIX if text.startswith("-") else NAME)
+
+    def bits(self, value: float, dtype: DType) -> Code:
+        """A float's bits, as an unsigned literal."""
+        unsigned = as_dtype(f"uint{dtype.bits}")
+        return self.literal(np.array(value, dtype.numpy).view(unsigned.numpy).item(), unsigned)
 
     def binary(self, op: str, a: Code, b: Code, dtype: DType) -> Code:
         """`dtype` is that of the operands."""

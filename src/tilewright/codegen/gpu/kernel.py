@@ -22,11 +22,11 @@ from tilewright.codegen.gpu.printer import print_kernel
 from tilewright.codegen.gpu.shared import place_shared
 from tilewright.codegen.gpu.source import identifier
 from tilewright.codegen.gpu.wgsl import Wgsl
-from tilewright.ir.passes.approximate import approximate_maths
 from tilewright.codegen.sizes import kernel_size
 from tilewright.dtype import BFLOAT16, FLOAT16
 from tilewright.ir import Function, gpu
 from tilewright.ir.fingerprint import fingerprint
+from tilewright.ir.passes.approximate import approximate_maths
 from tilewright.ir.passes.division import lower_divisions
 from tilewright.ir.passes.narrow_floats import widen_narrow_floats
 from tilewright.ir.passes.simplify import simplify_function
@@ -52,6 +52,8 @@ def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Ke
     setting = (target.kind, target.arch, compiler and compiler.version)
     names = ["tw_" + hashlib.sha256(repr((fingerprint(f), setting)).encode()).hexdigest()[:20] for f in functions]
     distinct = list(dict(zip(names, functions, strict=True)).items())
+    if compiler:
+        unit_size = max(1, min(unit_size, len(distinct) // available_cores()))
 
     def build(unit: Sequence[tuple[str, Function]]) -> tuple[Kernel, ...]:
         kernels, source = _translate(unit, target)

@@ -94,12 +94,18 @@ class _Printer:
         self.dialect.allocate(buffer, max(1, size), alignment)
 
     def _for(self, loop: For) -> None:
+        if loop.kind is Loop.UNROLLED and not self.dialect.UNROLL and isinstance(loop.extent, Const):
+            for iteration in range(loop.extent.value):
+                self._variables[loop.var] = [name := self.out.fresh(loop.var.name)]
+                self.dialect.constant(name, loop.var.dtype, self.dialect.literal(iteration, loop.var.dtype))
+                self.block(loop.body)
+            return
         extent, name = self.value(loop.extent), self.out.fresh(loop.var.name)
         if loop.extent.is_data:  # the body may change the memory that it came from
             extent = self._named(extent, loop.var.dtype, "extent")
         self._variables[loop.var] = [name]
-        if loop.kind is Loop.UNROLLED and self.dialect.UNROLL:
-            self.out.line(self.dialect.UNROLL)
+        if loop.kind in (Loop.UNROLLED, Loop.ROLLED) and self.dialect.UNROLL:
+            self.out.line(self.dialect.UNROLL + " 1" * (loop.kind is Loop.ROLLED))
         self.out.nest(self.dialect.loop_header(name, loop.var.dtype, extent), self._nested(loop.body))
 
     # Expressions

@@ -28,11 +28,11 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def approximate_maths(function: Function) -> Function:
+def approximate_maths(function: Function, names: Sequence[str] = ("exp", "erf", "tanh")) -> Function:
     def rule(node: Expr) -> Expr:
         if isinstance(node, Call) and node.dtype.scalar is FLOAT32 and not isinstance(node.intrinsic, Extern):
             approximation = _APPROXIMATIONS.get(node.intrinsic.name)
-            if approximation is not None:
+            if approximation is not None and node.intrinsic.name in names:
                 return approximation(node.operands[0])
         return node
 
