@@ -12,7 +12,7 @@ from tvm.runtime.devices import *
 from tvm.runtime.registry import PackedFunc as Function
 from tvm.runtime.registry import get_global_func, list_global_func_names, register_func
 from tvm.te import *
-from tvm.tir import decl_buffer
+from tvm.tir import decl_buffer, trace
 
 __version__ = "0.19.0"
 """The last release whose programs run here."""

@@ -53,8 +53,6 @@ def build(
     # Some releases have `runtime` before `name` and `binds`.
     name = next((each for each in later if isinstance(each, str)), name)
     binds = next((each for each in later if isinstance(each, Mapping)), binds)
-    if isinstance(inputs, Schedule):
-        inputs = lower(inputs, args, name, binds)
     by_target = inputs if isinstance(inputs, Mapping) else {target or Target.current() or "llvm": inputs}
     built, triple, is_system = {}, None, False
     for spelling, lowered in by_target.items():
@@ -63,10 +61,11 @@ def build(
         host = spec if spec.device == "cpu" else spec.options.get("host", spec)
         triple = triple or (host.options.get("mtriple") if host.device == "cpu" else None)
         is_system = is_system or host.options.get("system-lib", False)
-        for own_name, function in _functions(lowered):
+        is_schedule = isinstance(lowered, Schedule)
+        for own_name, function in [(name, lowered.native)] if is_schedule else _functions(lowered):
             if own_name in built:
                 raise InvalidValue(f"two functions are named {own_name!r}; give tvm.lower a name for each")
-            built[own_name] = compiler.build(function, target=spec, name=own_name)
+            built[own_name] = compiler.build(function, native(args), spec, own_name, native(binds))
     module = KernelModule(built, triple)
     if is_system:
         system_lib().functions.update(module.functions)

@@ -26,6 +26,7 @@ _INFIX = {
     "lt": ("<", 1),
     "le": ("<=", 1),
 }
+_LONG_TEXT = 1000
 
 
 class Printer:
@@ -34,6 +35,7 @@ class Printer:
     def __init__(self) -> None:
         self._names: dict[Var | Buffer, str] = {}
         self._uses: Counter[str] = Counter()
+        self._long: dict[Expr, str] = {}
 
     def name(self, named: Var | Buffer) -> str:
         if named not in self._names:
@@ -43,8 +45,18 @@ class Printer:
         return self._names[named]
 
     def expr(self, node: Expr | int, context: int = 0) -> str:
+        """A very long text is named where it first stands: shared operands could make the whole exponential."""
         if isinstance(node, int):
             return str(node)
+        if node in self._long:
+            return self._long[node]
+        text = self._spelled(node, context)
+        if len(text) < _LONG_TEXT:
+            return text
+        self._long[node] = self.name(Var("t"))
+        return f"({self._long[node]} := {text})"
+
+    def _spelled(self, node: Expr, context: int) -> str:
         if isinstance(node, Var):
             return self.name(node)
         if (

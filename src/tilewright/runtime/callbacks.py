@@ -6,3 +6,5 @@ from collections.abc import Callable
 from typing import Any
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+SYMBOLS: dict[str, Any] = {}
+"""Functions made by ctypes, which a CPU kernel can call as it calls those of the C library."""

@@ -15,7 +15,7 @@ from tilewright.runtime.callbacks import FUNCTIONS
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime.ndarray import NDArray
 
-_LIBRARIES = ("random",)
+_LIBRARIES = ("cblas", "cublas", "cudnn", "miopen", "random", "rocblas")
 
 
 class PackedFunc:

@@ -6,5 +6,6 @@ from tvm.tir.buffer import Buffer as Buffer
 from tvm.tir.buffer import decl_buffer as decl_buffer
 from tvm.tir.expr import *
 from tvm.tir.op import *
+from tvm.tir.tracing import trace
 
 __getattr__ = missing_attribute(__name__)

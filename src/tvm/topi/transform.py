@@ -212,7 +212,8 @@ def sparse_to_dense(sparse_indices: Any, output_shape: Any, sparse_values: Any, 
 
 @injective
 def one_hot(indices: Any, on_value: Any, off_value: Any, depth: int, axis: int, dtype: str) -> Any:
-    return ops.one_hot(indices, _tensor(on_value, dtype), _tensor(off_value, dtype), depth=depth, axis=axis)
+    on, off = _tensor(on_value, dtype), _tensor(off_value, dtype)
+    return ops.one_hot(indices, on, off, depth=depth, axis=axis, wrap=False)
 
 
 @injective

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.errors import Error
+from tilewright.runtime.callbacks import SYMBOLS
 
 _serials = itertools.count()
 _lock = threading.Lock()
@@ -28,6 +30,8 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()
+        for name, function in list(SYMBOLS.items()):
+            builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
         for code in objects:
             builder.add_object_img(code)
         for symbol in symbols:

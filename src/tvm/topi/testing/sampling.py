@@ -200,7 +200,7 @@ def roi_align_nhwc_python(a_np: Array, *args: Any, **options: Any) -> Array:
 
 def roi_pool_nchw_python(a_np: Array, rois_np: Array, pooled_size: Any, spatial_scale: float) -> Array:
     bins = np.broadcast_to(pooled_size, 2)
-    result = np.zeros((len(rois_np), a_np.shape[1], *bins), a_np.dtype)
+    result: Array = np.zeros((len(rois_np), a_np.shape[1], *bins), a_np.dtype)
     for n, (index, *corners) in enumerate(rois_np):
         start, end = np.floor(np.reshape(corners, (2, 2))[:, ::-1] * spatial_scale + 0.5).astype(int)
         extent = np.maximum(end - start + 1, 1)

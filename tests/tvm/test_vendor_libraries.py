@@ -1,0 +1,110 @@
+"""The vendors' libraries: the bindings against a stand-in written in C, and our own kernels where there is none."""
+
+import ctypes
+import itertools
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvm
+from classic_kernels import assert_same, floats, ints, run
+from tvm import te
+from tvm.contrib import cblas, cc, cublas, cudnn, miopen, rocblas
+from tvm.topi import testing as ref
+
+KINDS = {cblas: "llvm", rocblas: "rocm", cublas: "cuda", miopen: "rocm", cudnn: "cuda"}
+IMAGE, KERNEL = floats(2, 4, 7, 8), floats(6, 2, 3, 2)
+pytestmark = pytest.mark.filterwarnings("ignore:.*own kernels")
+
+
+@pytest.fixture(scope="module")
+def stand_in_path(tmp_path_factory):
+    if cc.get_cc() is None:
+        pytest.skip("the stand-in needs a C compiler")
+    path = str(tmp_path_factory.mktemp("vendor") / "stand_in.so")
+    source = Path(__file__).with_name("vendor_stand_in.c")
+    cc.create_shared(path, [], ["-x", "c", str(source), "-lm"])
+    return path
+
+
+@pytest.fixture
+def stand_in(stand_in_path, monkeypatch):
+    """A function that gives one of its counters. It works on host memory, so the devices are emulated."""
+    monkeypatch.setenv("TILEWRIGHT_EMULATE", "cuda,rocm")
+    for library in KINDS:
+        monkeypatch.setenv(f"TILEWRIGHT_{library.__name__.rpartition('.')[2].upper()}", stand_in_path)
+    return lambda name: ctypes.c_int.in_dll(ctypes.CDLL(stand_in_path), name)
+
+
+@pytest.fixture(params=["stand-in", "this machine"])
+def check(request, require_gpu):
+    counter = request.getfixturevalue("stand_in") if request.param == "stand-in" else None
+
+    def check(library, define, expected, *arrays):
+        before = counter and counter("computed").value
+        assert_same(run(define, *arrays, target="llvm" if library is cblas else require_gpu(KINDS[library])), expected)
+        assert not counter or (counter("computed").value > before and counter("live_descriptors").value == 0)
+
+    return check
+
+
+@pytest.mark.parametrize("library", [cblas, rocblas, cublas], ids=["cblas", "rocblas", "cublas"])
+def test_products(check, library):
+    a, b, flags = floats(2, 3, 5), floats(2, 5, 4), list(itertools.product((0, 1), repeat=2))
+    arrays = [a, a.swapaxes(1, 2), b, b.swapaxes(1, 2)]
+    check(library, lambda *x: [library.batch_matmul(x[i], x[2 + j], i, j) for i, j in flags], [a @ b] * 4, *arrays)
+    check(library, lambda x, y: library.matmul(x, y, transb=True) + 1, a[0] @ b[0] + 1, a[0], b[0].T)
+    check(library, library.batch_matmul, a[:1] @ b, a[:1], b)
+
+
+@pytest.mark.parametrize("library", [miopen, cudnn], ids=["miopen", "cudnn"])
+def test_softmax(check, library):
+    expected = [ref.softmax_python(IMAGE, 2), ref.log_softmax_python(IMAGE, -1)]
+    check(library, lambda x: [library.softmax(x, 2), library.log_softmax(x)], expected, IMAGE)
+
+
+def test_miopen_convolutions(check):
+    grouped = ref.conv2d_nchw_python(IMAGE, ref.dilate_python(KERNEL, (1, 1, 1, 2)), (2, 1), (1, 0), groups=2)
+    check(miopen, lambda x, w: miopen.conv2d_forward(x, w, 2, 1, 1, 0, 1, 2, 2, group_count=2), grouped, IMAGE, KERNEL)
+    transposed = ref.conv2d_transpose_nchw_python(IMAGE, KERNEL[:4], (2, 1), (1, 0))
+    check(miopen, lambda x, w: miopen.conv2d_forward(x, w, 2, 1, 1, conv_mode=1), transposed, IMAGE, KERNEL[:4])
+
+
+def test_cudnn_convolutions(check):
+    expected = ref.conv2d_nchw_python(IMAGE, KERNEL, (2, 1), (1, 0), groups=2)
+    geometry = [1, 0], [2, 1], [1, 1]
+    assert cudnn.conv_output_shape(0, *geometry, IMAGE.shape, KERNEL.shape, "float32", "float32", 2) == [
+        *expected.shape
+    ]
+    check(cudnn, lambda x, w: cudnn.conv_forward(x, w, *geometry, 1, 0, -1, None, 2), expected, IMAGE, KERNEL)
+    last = [np.moveaxis(x, 1, 3) for x in (expected, IMAGE, KERNEL[:, :, ::-1, ::-1])]
+    check(cudnn, lambda x, w: cudnn.conv_forward(x, w, *geometry, 0, 1, -1, None, 2), *last)
+
+
+def test_a_failure_is_reported(stand_in, require_gpu, monkeypatch):
+    monkeypatch.setattr(stand_in("failing"), "value", 1)
+    with pytest.raises(tvm.TVMError, match="rocblas_sgemm_strided_batched of rocBLAS failed with the status 7"):
+        run(rocblas.matmul, floats(2, 2), floats(2, 2), target=require_gpu("rocm"))
+
+
+def test_our_own_kernel_warns_once(stand_in):
+    a = ints(3, 4, low=-128, high=127, dtype="int16")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same(run(lambda x: cblas.matmul(x, x, False, True, "int32"), a), a.astype(int) @ a.T)
+    assert ["own kernels" in str(warning.message) for warning in caught] == [True]
+
+
+def test_probes_succeed_and_mistakes_are_refused():
+    for name in ("rocblas.matmul", "rocblas.batch_matmul", "cblas.matmul", "miopen.conv2d.setup", "cublas.matmul"):
+        assert tvm.get_global_func(f"tvm.contrib.{name}", True)
+    with pytest.raises(tvm.TVMError, match="can't multiply"):
+        cblas.matmul(te.placeholder((2, 3)), te.placeholder((2, 3)))
+    square = tvm.nd.array(floats(2, 2))
+    with pytest.raises(tvm.TVMError, match="gives a float32"):
+        tvm.get_global_func("tvm.contrib.cblas.matmul")(square, square, tvm.nd.empty((1, 1)), False, False)
+    with pytest.raises(tvm.TVMError, match="one rocm device"):
+        run(rocblas.matmul, floats(2, 2), floats(2, 2))
