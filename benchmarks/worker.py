@@ -45,13 +45,19 @@ class Service:
 
     def time(self, seconds: float) -> float:
         """The median time of a run in a burst of about that length."""
+        return statistics.median(self._burst(seconds))
+
+    def mean_time(self, seconds: float) -> float:
+        return statistics.mean(self._burst(seconds))
+
+    def _burst(self, seconds: float) -> list[float]:
         times: list[float] = []
         while sum(times) < seconds:
             start = time.perf_counter()
             self.run(self.inputs)
             times.append(time.perf_counter() - start)
         # The first run wakes the threads and fills the caches; that is negligible if it took the whole burst.
-        return statistics.median(times[1:] or times)
+        return times[1:] or times
 
     def save(self, model: Model, threads: int, path: Path) -> None:
         compile_tilewright(model, model.inputs(), threads).save(path)

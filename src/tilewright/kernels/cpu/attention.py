@@ -1,6 +1,6 @@
 """Attention for a few queries at a time, so that the matrix of scores never exists.
 
-The lanes run over queries. The softmax is then elementwise, and keys and values are read where they lie, at any length.
+The lanes run over queries. The softmax is then elementwise, and the keys are read where they lie, at any length.
 """
 
 from __future__ import annotations
@@ -14,16 +14,18 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Expr, cast, const, minimum, select
 from tilewright.ir.intrinsics import isnan
 from tilewright.ir.passes.approximate import exp_of_nonpositive
-from tilewright.ir.shapes import ceil_div, is_one
+from tilewright.ir.shapes import ceil_div, product, smaller, unravel
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import Machine, Spans, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.rules import accumulator, broadcast_indices
 
-_QUERY_VECTORS = 2
+_FLOATS = Arithmetic.plain(FLOAT32)
+_SOFTMAX_CYCLES = 10
+"""For one vector of scores."""
 
 
 def applies(fused: Fused) -> bool:
@@ -31,103 +33,144 @@ def applies(fused: Fused) -> bool:
 
 
 def build(fused: Fused, machine: Machine) -> None:
-    queries, keys, values, mask = fused.operands
-    if keys.strides() is None:
-        keys = nest.stored(
-            fused, machine, keys, (*range(len(keys.shape) - 2), len(keys.shape) - 1, len(keys.shape) - 2)
-        )
-    if not is_one((values.strides() or [0])[-1]):
-        values = nest.stored(fused, machine, values, tuple(range(len(values.shape))))
-    *batch_shape, query_count, width = fused.shape
-    depth, key_count = keys.shape[-2:]
-    lanes = machine.lanes(FLOAT32)
-    query_vectors = _QUERY_VECTORS if typical(query_count) > lanes else 1
-    score_tile = _best_tile(machine, typical(key_count), query_vectors, lanes, lambda t: t.vectors == query_vectors)
-    block, columns = score_tile.columns, Spans.of(width, lanes)
-    value_tile = _best_tile(machine, block, typical(columns.count), columns.width, lambda t: block % t.rows == 0)
-
-    b = Builder()
-    cycles = key_count * (depth + width) * query_vectors // 2
-    with parallel_loops(b, [*batch_shape, ceil_div(query_count, block)], machine, cycles) as (*batch, number):
-
-        def read(operand: Operand, *indices: Any) -> Expr:
-            return cast(operand[broadcast_indices(operand.shape, [*batch, *indices])], FLOAT32)
-
-        def query(position: Expr) -> Expr:
-            return minimum(number * block + position, query_count - 1)
-
-        transposed = b.allocate("queries", FLOAT32, [depth, block])
-        with b.loops([block, depth]) as (column, k):
-            b.store(transposed[k, column], read(queries, query(column), k) * fused.attrs["scale"])
-
-        weights = b.allocate("weights", FLOAT32, [key_count, block])
-        largest = _filled(b, "largest", block, -math.inf)
-        with b.loop(ceil_div(key_count, score_tile.rows), "tile") as tile:
-
-            def key(row: Expr) -> Expr:
-                return minimum(tile * score_tile.rows + row, key_count - 1)
-
-            sums = micro.multiply(
-                b,
-                score_tile,
-                Arithmetic.plain(FLOAT32),
-                [depth],
-                lambda row, k: read(keys, k[0], key(row)),
-                lambda k, vector, lane: transposed[k[0], vector * lanes + lane],
-            )
-            with micro.each_sum(b, score_tile) as (row, vector, lane):
-                position = vector * lanes + lane
-                score = sums[row, vector, lane]
-                score = b.let(score + read(mask, query(position), key(row)) if mask else score)
-                b.store(weights[key(row), position], score)
-                # A NaN need not win here: it makes its own weight NaN, and so the total.
-                b.store(largest[position], select(score > largest[position], score, largest[position]))
-
-        total = _filled(b, "total", block, 0.0)
-        with b.loop(key_count, "key") as each, b.vectorize(block) as position:
-            weight = b.let(exp_of_nonpositive(weights[each, position] - largest[position]))
-            b.store(weights[each, position], weight)
-            b.store(total[position], total[position] + weight)
-        inverse = b.allocate("inverse", FLOAT32, [block])
-        with b.vectorize(block) as position:
-            b.store(inverse[position], select(key_count > 0, 1.0 / total[position], 0.0))
-
-        panels = ceil_div(columns.count, value_tile.vectors)
-        rows_left = minimum(query_count - number * block, block)
-        with b.loop(panels, "panel") as panel, b.loop(ceil_div(rows_left, value_tile.rows), "tile") as tile:
-
-            def finish(b: Builder, row: Expr, vector: Expr, weighted: Callable[[Any], Expr]) -> None:
-                position = tile * value_tile.rows + row
-                with columns.vector(b, panel * value_tile.vectors + vector) as (column, lane):
-                    result = weighted(lane) * inverse[position]
-                    if fused.attrs.get("zero_nans"):
-                        result = select(isnan(inverse[position]), 0.0, result)
-                    fused.store(b, [*batch, query(position), column], result)
-
-            def value(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
-                return read(values, k[0], columns.start(panel * value_tile.vectors + vector) + lane)
-
-            sums = micro.multiply(
-                b,
-                value_tile,
-                Arithmetic.plain(FLOAT32),
-                [key_count],
-                lambda row, k: weights[k[0], tile * value_tile.rows + row],
-                value,
-            )
-            micro.finish(b, value_tile, sums, finish)
+    b, kernel = Builder(), _Attention(fused, machine)
+    heads, blocks = fused.shape[:-2], ceil_div(fused.shape[-2], kernel.block)
+    parts = smaller(blocks, _parts(typical(product(heads)), typical(blocks), machine.threads))
+    with b.parallel(product([*heads, parts])) as task:
+        *head, part = unravel(task, [*heads, parts])
+        values = kernel.pack_values(b, head)
+        first, count = share(blocks, parts, part)
+        with b.loop(count, "block") as offset:
+            weights, inverse = kernel.softmax(b, *kernel.scores(b, head, first + offset))
+            kernel.weigh_values(b, head, first + offset, weights, inverse, values)
     fused.launch(b, "attention", tiled=True)
 
 
-def _best_tile(machine: Machine, rows: int, vectors: int, lanes: int, suits: Callable[[Tile], bool]) -> Tile:
-    def cycles(tile: Tile) -> float:
-        return math.ceil(rows / tile.rows) * math.ceil(vectors / tile.vectors) * tile.cycles(machine.target)
+def _parts(heads: int, blocks: int, threads: int) -> int:
+    """How many tasks share a head's blocks of queries. Each copies the values, which costs a fifth of a block."""
 
-    return min(filter(suits, micro.tiles(machine.target, max(rows, 1), vectors, lanes, most_rows=8)), key=cycles)
+    def longest(parts: int) -> float:
+        return math.ceil(heads * parts / threads) * (math.ceil(blocks / parts) + 0.2)
+
+    return min(range(1, max(1, min(blocks, 4 * threads)) + 1), key=longest)
 
 
-def _filled(b: Builder, name: str, size: int, value: float) -> Buffer:
-    buffer = b.allocate(name, FLOAT32, [size])
-    with b.vectorize(size) as lane:
-        b.store(buffer[lane], const(value, FLOAT32))
-    return buffer
+class _Attention:
+    def __init__(self, fused: Fused, machine: Machine) -> None:
+        self.fused, self.lanes = fused, machine.lanes(FLOAT32)
+        self.queries, self.keys, self.values, self.mask = fused.operands
+        if self.keys.strides() is None:
+            rank = len(self.keys.shape)
+            self.keys = nest.stored(fused, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
+        self.query_count, (self.depth, self.key_count) = fused.shape[-2], self.keys.shape[-2:]
+        self.columns = Spans.of(fused.shape[-1], self.lanes)
+        self.score_tile, self.value_tile = self._choose_tiles(machine)
+        self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
+
+    def _choose_tiles(self, machine: Machine) -> tuple[Tile, Tile]:
+        """Of keys by queries, and of queries by the columns of the values."""
+        target, queries, keys = machine.target, max(1, typical(self.query_count)), max(1, typical(self.key_count))
+        vectors = typical(self.columns.count)
+
+        def cycles(tiles: tuple[Tile, Tile]) -> float:
+            scores, values = tiles
+            each = math.ceil(keys / scores.rows) * typical(self.depth) * scores.cycles(target)
+            each += keys * scores.vectors * _SOFTMAX_CYCLES
+            weighing = math.ceil(queries / values.rows) * math.ceil(vectors / values.vectors) * keys
+            return math.ceil(queries / scores.columns) * each + weighing * values.cycles(target)
+
+        pairs = (
+            (scores, values)
+            for scores in micro.tiles(target, keys, min(4, math.ceil(queries / self.lanes)), self.lanes, most_rows=8)
+            for values in micro.tiles(target, scores.columns, vectors, self.columns.width)
+            if scores.columns % values.rows == 0
+        )
+        return min(pairs, key=cycles)
+
+    def _read(self, operand: Operand, head: Sequence[Expr], *indices: Any) -> Expr:
+        return cast(operand[broadcast_indices(operand.shape, [*head, *indices])], FLOAT32)
+
+    def _query(self, block: Expr, position: Expr) -> Expr:
+        """Positions past the last query repeat it."""
+        return minimum(block * self.block + position, self.query_count - 1)
+
+    def pack_values(self, b: Builder, head: Sequence[Expr]) -> Buffer:
+        """One head's rows lie far apart, where they would crowd a few sets of the cache."""
+        tile = self.value_tile
+        packed = b.allocate("values", FLOAT32, [self.panels, self.key_count, tile.vectors, tile.lanes])
+        with b.loops([self.key_count, self.panels]) as (key, panel), b.unroll(tile.vectors) as vector:
+            with self.columns.vector(b, panel * tile.vectors + vector) as (column, lane):
+                b.store(packed[panel, key, vector, lane], self._read(self.values, head, key, column))
+        return packed
+
+    def scores(self, b: Builder, head: Sequence[Expr], block: Expr) -> tuple[Buffer, Buffer]:
+        """By key and query, and the largest for each query."""
+        tile, queries = self.score_tile, b.allocate("queries", FLOAT32, [self.depth, self.block])
+        with b.loops([self.block, self.depth]) as (column, k):
+            element = self._read(self.queries, head, self._query(block, column), k)
+            b.store(queries[k, column], element * self.fused.attrs["scale"])
+        scores, largest = b.allocate("scores", FLOAT32, [self.key_count, self.block]), self._filled(b, -math.inf)
+        with b.loop(ceil_div(self.key_count, tile.rows), "tile") as number:
+
+            def key(row: Expr) -> Expr:
+                if isinstance(self.key_count, int):
+                    return Spans(self.key_count, tile.rows).start(number) + row
+                return minimum(number * tile.rows + row, self.key_count - 1)
+
+            sums = micro.multiply(
+                b,
+                tile,
+                _FLOATS,
+                [self.depth],
+                lambda row, k: self._read(self.keys, head, k[0], key(row)),
+                lambda k, vector, lane: queries[k[0], vector * self.lanes + lane],
+            )
+            with micro.each_sum(b, tile) as (row, vector, lane):
+                position, score = vector * self.lanes + lane, sums[row, vector, lane]
+                if self.mask:
+                    score = b.let(score + self._read(self.mask, head, self._query(block, position), key(row)))
+                b.store(scores[key(row), position], score)
+                # A NaN need not win here: it makes its own weight NaN, and so the total.
+                b.store(largest[position], select(score > largest[position], score, largest[position]))
+        return scores, largest
+
+    def softmax(self, b: Builder, scores: Buffer, largest: Buffer) -> tuple[Buffer, Buffer]:
+        """The weights, in place of the scores and not yet divided, and the inverse of their total for each query."""
+        total, inverse = self._filled(b, 0.0), b.allocate("inverse", FLOAT32, [self.block])
+        with b.loop(self.key_count, "key") as key, b.vectorize(self.block) as position:
+            weight = b.let(exp_of_nonpositive(scores[key, position] - largest[position]))
+            b.store(scores[key, position], weight)
+            b.store(total[position], total[position] + weight)
+        with b.vectorize(self.block) as position:
+            b.store(inverse[position], select(self.key_count > 0, 1.0 / total[position], 0.0))
+        return scores, inverse
+
+    def weigh_values(
+        self, b: Builder, head: Sequence[Expr], block: Expr, weights: Buffer, inverse: Buffer, values: Buffer
+    ) -> None:
+        tile, rows = self.value_tile, minimum(self.query_count - block * self.block, self.block)
+        with b.loop(self.panels, "panel") as panel, b.loop(ceil_div(rows, tile.rows), "tile") as number:
+
+            def finish(b: Builder, row: Expr, vector: Expr, weighted: Callable[[Any], Expr]) -> None:
+                position = number * tile.rows + row
+                with self.columns.vector(b, panel * tile.vectors + vector) as (column, lane):
+                    result = weighted(lane) * inverse[position]
+                    if self.fused.attrs.get("zero_nans"):
+                        result = select(isnan(inverse[position]), 0.0, result)
+                    self.fused.store(b, [*head, self._query(block, position), column], result)
+
+            sums = micro.multiply(
+                b,
+                tile,
+                _FLOATS,
+                [self.key_count],
+                lambda row, k: weights[k[0], number * tile.rows + row],
+                lambda k, vector, lane: values[panel, k[0], vector, lane],
+            )
+            micro.finish(b, tile, sums, finish)
+
+    def _filled(self, b: Builder, value: float) -> Buffer:
+        buffer = b.allocate("each_query", FLOAT32, [self.block])
+        with b.vectorize(self.block) as lane:
+            b.store(buffer[lane], const(value, FLOAT32))
+        return buffer

@@ -22,7 +22,6 @@ _FMA_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
-_STREAM_AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,10 @@ class Stream:
     stride: int
 
 
-def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: int) -> Stream:
+def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: int) -> Stream | None:
     """Of the `count` tiles that use the panel of weights at `start`, each fetches a part of the next panel."""
     if count == 1:
-        return Stream(weights, start + _STREAM_AHEAD_BYTES // weights.dtype.bytes, tile.columns)
+        return None  # the weights are then one steady stream, which the hardware fetches best by itself
     stride = math.ceil(tile.columns / count)
     return Stream(weights, start + depth * tile.columns + number * depth * stride, stride)
 
