@@ -79,7 +79,8 @@ class Net:
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", inputs, results, self.weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        opsets = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid(*x) for x in opsets.items()], ir_version=10)
 
     def feeds(self, **sizes):
         sizes = self.sizes | sizes

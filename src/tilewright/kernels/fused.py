@@ -255,7 +255,7 @@ class Fused:
                 self._elements[key] = self._buffers[value][tuple(indices)]
             else:
                 assert value.node is not None
-                operands = [x and self._operand(x) for x in value.node.inputs]
+                operands = [self._operand(x) if x else None for x in value.node.inputs]
                 self._elements[key] = _define(value.node, value.index, indices, operands)
         return self._elements[key]
 

@@ -137,5 +137,5 @@ def _breach_of_schema(proto: onnx.NodeProto, opset: int) -> str | None:
     try:
         onnx.checker.check_node(proto, context)
     except onnx.checker.ValidationError as error:
-        return str(error).splitlines()[0].strip().rstrip(".")
+        return str(error).splitlines()[0].strip().rstrip(".") if proto.domain in _STANDARD_DOMAINS else None
     return None

@@ -25,8 +25,8 @@ CONVERTERS.update(
 @converts("Gemm")
 def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     flagged = ((a, node.attr("transA", 0)), (b, node.attr("transB", 0)))
-    y = ops.dot(*(ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged))
-    alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
+    a, b = (ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged)
+    y, alpha, beta = ops.dot(a, b), node.attr("alpha", 1.0), node.attr("beta", 1.0)
     exact = a.dtype if a.dtype.is_float or alpha % 1 == beta % 1 == 0 else "float64"
 
     def scaled(x: Value, factor: float) -> Value:

@@ -6,6 +6,7 @@ A QLinear operator is its float one between conversions. The graph's passes then
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
@@ -36,6 +37,11 @@ def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int 
     if not x.dtype.is_integer:
         raise Error(f"it can't dequantise {x.dtype}")
     return ops.dequantize(x, _spread(scale, x, axis, block), _spread(zero, x, axis, block))
+
+
+def _real_along(parts: Sequence[Any], axis: int) -> Value:
+    x, scale, zero = parts
+    return _real(x, scale, zero, axis)
 
 
 def _integer(x: Value, scale: Value, zero: Value, axis: int = 1, block: int = 0) -> Value:
@@ -90,19 +96,19 @@ def _real_bias(bias: Value | None, x_scale: Value, w_scale: Value) -> Value | No
 @converts("QLinearConv")
 def _qlinear_conv(node: OnnxNode, *inputs: Any) -> Value:
     bias = _real_bias(inputs[8] if len(inputs) > 8 else None, inputs[1], inputs[4])
-    return _integer(CONVERTERS["Conv"](node, _real(*inputs[:3]), _real(*inputs[3:6], 0), bias), *inputs[6:8])
+    return _integer(CONVERTERS["Conv"](node, _real(*inputs[:3]), _real_along(inputs[3:6], 0), bias), *inputs[6:8])
 
 
 @converts("QLinearMatMul")
 def _qlinear_matmul(node: OnnxNode, *inputs: Any) -> Value:
     wide = [ops.cast(x, dtype="float32") if x.dtype.is_float else x for x in inputs]
-    return _integer(ops.dot(_real(*wide[:3], -2), _real(*wide[3:6], -1)), *wide[6:8])
+    return _integer(ops.dot(_real_along(wide[:3], -2), _real_along(wide[3:6], -1)), *wide[6:8])
 
 
 @converts(_MICROSOFT + "QGemm")
 def _qgemm(node: OnnxNode, *given: Any) -> Value:
-    inputs = [*given, *[None] * (9 - len(given))]
-    a, b = _real(*inputs[:3]), _real(*inputs[3:6], 0 if node.attr("transB", 0) else 1)
+    inputs: list[Any] = [*given, *[None] * (9 - len(given))]
+    a, b = _real(*inputs[:3]), _real_along(inputs[3:6], 0 if node.attr("transB", 0) else 1)
     bias = _real_bias(inputs[6], ops.multiply(inputs[1], node.attr("alpha", 1.0)), inputs[4])
     result = CONVERTERS["Gemm"](node, a, b, bias)
     return result if inputs[7] is None else _integer(result, inputs[7], inputs[8] or constant(0, inputs[0].dtype))
@@ -112,8 +118,8 @@ def _between_conversions(op_type: str, operands: int, node: OnnxNode, *given: An
     """Each operand comes with its scale and zero point, and then come the result's."""
     if node.attr("channels_last", 0):
         raise Error("channels_last is not supported")
-    node.opset = node.attr("opset", node.opset)
-    inputs = [*given, None]
+    node.op_type, node.opset = op_type, node.attr("opset", node.opset)
+    inputs: list[Any] = [*given, None]
     result = CONVERTERS[op_type](node, *(_real(*inputs[3 * n : 3 * n + 3]) for n in range(operands)))
     return _integer(result, inputs[3 * operands], inputs[3 * operands + 1] or constant(0, inputs[0].dtype))
 

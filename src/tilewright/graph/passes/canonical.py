@@ -43,12 +43,14 @@ def _unchanged_operand(node: Node) -> Value | None:
 
 def _reshape(node: Node, new: New) -> Value | None:
     inner = made_by(node.operands[0], ops.reshape)
-    return inner and ops.reshape(new(inner.operands[0]), shape=node.output.shape)
+    return ops.reshape(new(inner.operands[0]), shape=node.output.shape) if inner else None
 
 
 def _transpose(node: Node, new: New) -> Value | None:
     inner = made_by(node.operands[0], ops.transpose)
-    return inner and ops.transpose(new(inner.operands[0]), axes=[inner.attrs["axes"][n] for n in node.attrs["axes"]])
+    if inner is None:
+        return None
+    return ops.transpose(new(inner.operands[0]), axes=[inner.attrs["axes"][n] for n in node.attrs["axes"]])
 
 
 def _concatenate(node: Node, new: New) -> Value | None:

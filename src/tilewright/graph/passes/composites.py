@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from tilewright import ops
 from tilewright.graph.constants import uniform_value
@@ -30,7 +31,7 @@ def recover_composites(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-_Found = tuple[ops.Operator, list[Value | None], dict[str, object]]
+_Found = tuple[ops.Operator, list[Value | None], Mapping[str, object]]
 
 
 def _mean_of(value: Value) -> tuple[Value, tuple[int, ...]] | None:
