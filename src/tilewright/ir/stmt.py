@@ -54,6 +54,8 @@ class Loop(enum.Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"
     """Stays rolled in the IR; the code generator repeats the body."""
+    ROLLED = "rolled"
+    """Serial, and a GPU's compiler is told not to repeat the body."""
     VECTORIZED = "vectorized"
     PARALLEL = "parallel"
     """The outermost loop of a CPU kernel: each iteration is a task for the thread pool."""

@@ -61,7 +61,7 @@ def _dtype(code: int, bits: int) -> DType | None:
 
 def borrow(value: Any) -> Array | None:
     """A row-major CUDA tensor, with our work put after its stream's. None for anything else."""
-    table, tensor, stream = _table(type(value)), _Tensor(), ctypes.c_void_p()
+    table, tensor, stream = _table(value.__class__), _Tensor(), ctypes.c_void_p()
     try:
         if table is None or table.describe(value, tensor) or tensor.device_type != _CUDA or tensor.lanes != 1:
             return None

@@ -20,8 +20,8 @@ from tilewright.ir.shapes import product
 
 _PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose, ops.attention)
 _NORMS = (ops.standardize, ops.softmax)
-_GROWING = (ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan)
-_GROWING += (ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.cumprod)
+_GROWING = {ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan}
+_GROWING |= {ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.cumprod}
 _LARGEST_CONSTANT = 1024.0
 _TABLE = 1 << 16
 """A constant with so many elements is taken to hold weights."""

@@ -142,7 +142,7 @@ class _Block:
         copy_step(0)
         sums = self.filled("sums", (self.width // 8, 4), 0.0)
         peaks, totals = self.filled("peaks", (2,), -math.inf), self.filled("totals", (2,), 0.0)
-        with b.loop(steps, "step") as step:
+        with b.loop(steps, "step", Loop.ROLLED) as step:
             own_key = self.key_warp * blocking.keys
             first_key = step * stride + own_key
             biases = self.fetch_mask(first_key)

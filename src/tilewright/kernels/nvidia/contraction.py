@@ -28,6 +28,6 @@ def build(fused: Fused, target: GpuTarget, problem: Product, tile: Tile) -> None
             partial.shape[1:],
             (0, 1, 2),
             lambda at: sum((partial[(split, *at)] for split in range(1, tile.splits)), partial[(0, *at)]),
-            lambda b, at, value: problem.store(b, *at, value),
+            lambda b, at, value: problem.store(b, at[0], at[1], at[2], value),
         )
         nest.launch(fused, target, total)

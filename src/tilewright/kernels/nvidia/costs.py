@@ -76,4 +76,5 @@ def microseconds(problem: Product, target: GpuTarget, tile: Tile) -> float:
     multiply = tile.rows * tile.columns * 64 / (2048 if tile.teams else 1100)
     step = max(multiply, (tile.rows + tile.columns) * LINE / 45) + (20 if tile.teams else 120)
     finish = tile.rows * tile.columns / tile.splits / 8 / max(tile.teams, tile.resident)
-    return (turns * (steps * step + finish + 100) + 500 * (tile.splits > 1)) / 1750
+    latency = 1100 * (tile.splits > 1) + 100 * tile.splits + 1500 * (tile.resident == 1)
+    return (turns * (steps * step + finish + 100) + latency) / 1750

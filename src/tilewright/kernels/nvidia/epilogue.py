@@ -62,13 +62,14 @@ class _Cells:
         if all(stmt.value.dtype.bits <= 16 for stmt in statements(self._body) if isinstance(stmt, Store)):
             self._body = map_expressions(self._body, rewriter(_quick_erf))
         loads = dict.fromkeys(x for stmt in self._body for root in expressions(stmt) for x in _certain_loads(root))
-        self._fetched = {
-            x: b.allocate("fetched", x.dtype, (count, height if self._row in x.free_vars else 1, CELL)) for x in loads
-        }
-        registers = sum(held.shape[1] * CELL * held.dtype.bytes // 4 for held in self._fetched.values())
+        self._fetched = {x: b.allocate("fetched", x.dtype, (count, self._rows_of(x), CELL)) for x in loads}
+        registers = sum(self._rows_of(x) * CELL * x.dtype.bytes // 4 for x in loads)
         self._ahead = max(1, min(count, tiling.tile.spare_registers // max(registers, 1)))
         with b.unroll(self._ahead) as batch:
             self._fetch(b, batch)
+
+    def _rows_of(self, load: Load) -> int:
+        return self._height if self._row in load.free_vars else 1
 
     def _lanes(self, b: Builder) -> Any:
         return b.loop(CELL, "lane", Loop.VECTORIZED if self._whole else Loop.UNROLLED)
@@ -76,7 +77,7 @@ class _Cells:
     def _fetch(self, b: Builder, batch: Expr) -> None:
         rows, columns = self._problem.rows, self._problem.columns
         for load, held in self._fetched.items():
-            with b.unroll(held.shape[1]) as n, self._lanes(b) as lane:
+            with b.unroll(self._rows_of(load)) as n, self._lanes(b) as lane:
                 row, first = self._locate(batch, n)
                 column = minimum(first, columns - CELL) + lane if self._whole else minimum(first + lane, columns - 1)
                 b.store(
@@ -91,7 +92,7 @@ class _Cells:
                 with b.if_((row < self._problem.rows) & (first < self._problem.columns)):
                     total = totals(batch, n)
                     with self._lanes(b) as lane, b.if_(self._whole or first + lane < self._problem.columns):
-                        held = {x: y[batch, n if y.shape[1] > 1 else 0, lane] for x, y in self._fetched.items()}
+                        held: dict[Expr, Expr] = {x: y[batch, n % y.shape[1], lane] for x, y in self._fetched.items()}
                         body = map_expressions(self._body, rewriter(lambda node: held.get(node, node)))
                         values = {self._row: row, self._column: first + lane, self._total: total(lane)}
                         b.emit(*substitute_block(body, values))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.dtype import INT32
-from tilewright.ir import Builder, Expr, Scope, as_index, cast, gpu, select
+from tilewright.ir import Builder, Expr, Loop, Scope, as_index, cast, gpu, select
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.kernels.nvidia import instructions as ptx
@@ -73,14 +73,14 @@ class _Ring:
     def feed(self, thread: Expr) -> None:
         b, tiling, stages = self.b, self.tiling, self.tiling.tile.stages
         early = smaller(stages, tiling.steps) if tiling.right_is_fixed else 0
-        with b.if_(thread.equal(0)), b.loop(early, "step") as step:
+        with b.if_(thread.equal(0)), b.loop(early, "step", Loop.ROLLED) as step:
             self.copy_right(self.place(0), step, step)
         tiling.prefetch_right(b, self.place(0), thread, stages)
-        with b.loop(self.rounds, "round") as number:
+        with b.loop(self.rounds, "round", Loop.ROLLED) as number:
             place = self.place(number)
             copier = LeftCopier(b, tiling, place, thread, WARP_GROUP)
             overlap.wait(b, tiling.target)
-            with b.loop(tiling.steps, "step") as step:
+            with b.loop(tiling.steps, "step", Loop.ROLLED) as step:
                 position = number * tiling.steps + step
                 with b.if_(position >= stages):
                     ptx.wait_for_phase(b, self.free(position), position // stages + 1)
@@ -108,14 +108,14 @@ class _Ring:
                 ptx.pin(b, run_of(sums, 0, n, 0, count=4))
 
         overlap.wait(b, tiling.target)
-        with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round") as number:
+        with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round", Loop.ROLLED) as number:
             place, first = self.place(number * tile.teams + team), (number * tile.teams + uniform_team) * tiling.steps
             self.finisher.begin(b, place, warp, lane)
             sums = allocate_sums(b, tile)
             pin_sums()
             if tile.teams > 1:
                 ptx.wait_for_phase(b, self.turn(team), number + team + 1)
-            with b.loop(tiling.steps, "step") as step:
+            with b.loop(tiling.steps, "step", Loop.ROLLED) as step:
                 position = first + step
                 ptx.wait_for_phase(b, self.full(position), position // tile.stages)
                 ptx.open_group_multiplies(b)
