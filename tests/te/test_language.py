@@ -109,6 +109,19 @@ def test_what_a_function_needs_must_be_among_its_arguments():
         build(s, [A, A, B])
 
 
+def test_mistakes_in_a_definition_are_explained():
+    A, k, n = te.placeholder((4, 4)), te.reduce_axis(4, "k"), te.var("n")
+    with pytest.raises(Error, match="must be a sequence of sizes"):
+        te.compute(4, lambda i: A[i, 0])
+    with pytest.raises(Error, match="has 1 axes, but its function takes i, j"):
+        te.compute((4,), lambda i, j: A[i, j])
+    B = te.compute((4,), lambda i: A[i, k])
+    with pytest.raises(Error, match="the axis 'k' is used outside"):
+        build(plain(B), [A, B])
+    with pytest.raises(Error, match="'n' stands twice"):
+        build(plain(B), [n, n, A, B])
+
+
 def test_a_module_is_saved_timed_and_shows_its_source(add):
     a, b, c, data = numbers(4), numbers(5), np.zeros(4, "float32"), add.to_bytes()
     assert Module.from_bytes(data).timer(a, b, c)(3) > 0

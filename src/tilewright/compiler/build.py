@@ -41,6 +41,7 @@ from tilewright.te.external import DeclaredBuffer, Packed
 from tilewright.te.lowering.parts import HostLoop, KernelBody, Part, as_statements
 from tilewright.te.lowering.program import Program, lower_schedule, outside_buffers
 from tilewright.te.lowering.tasks import WORKERS, as_tasks
+from tilewright.te.tensor import Axis
 
 Arguments = Sequence[Tensor | Buffer | Var]
 Binds = Mapping[Tensor, DeclaredBuffer]
@@ -137,6 +138,8 @@ class _Assembler:
 
     def _size(self, size: Dim) -> Size:
         for var in size_vars([size]):
+            if isinstance(var, Axis):
+                raise Error(f"the axis '{var.name}' is used outside the compute() or the reduction that runs over it")
             if var not in self.symbols:
                 raise Error(
                     f"'{self.program.name}' can't know the value of '{var.name}': it is neither an argument, "

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tilewright
 from tilewright.errors import Error
 from tilewright.files import PARTIAL_SUFFIX, atomic_write
 from tilewright.runtime import records
@@ -76,7 +75,7 @@ def _limit() -> int:
 def _source_digest() -> str:
     """Of the code between the loop IR and a kernel; what comes before is in the key, as the IR itself."""
     digest = hashlib.sha256()
-    root = Path(tilewright.__file__).parent
+    root = Path(__file__).parents[1]
     for part in ("dtype.py", "codegen/**/*.py", "ir/**/*.py", "runtime/**/*.py", "target/**/*.py"):
         for path in sorted(root.glob(part)):
             digest.update(path.read_bytes())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -148,6 +148,10 @@ def compute(
     shape: Sequence[Dim], element: Callable[..., Any], name: str = "compute", requires: Iterable[Requirement] = ()
 ) -> Any:
     """The tensor whose element at (i, j, ...) is `element(i, j, ...)`; a tuple of them if that gives several values."""
+    if not isinstance(shape, Sized):
+        raise Error(f"the shape of '{name}' must be a sequence of sizes, not {shape!r}")
+    if len(axis_names(element)) - len(getattr(element, "__defaults__", None) or ()) > len(shape):
+        raise Error(f"'{name}' has {len(shape)} axes, but its function takes {', '.join(axis_names(element))}")
 
     def elements(*indices: Axis) -> Sequence[ExprLike]:
         values = element(*indices)

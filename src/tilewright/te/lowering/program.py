@@ -82,6 +82,9 @@ class _Lowering:
                     )
         self.arguments: dict[Tensor, Buffer] = {}
         self.params = tuple(self._parameter(position, arg, binds) for position, arg in enumerate(args))
+        for param in self.params:
+            if isinstance(param, Var) and sum(each is param for each in self.params) > 1:
+                raise Error(f"'{param.name}' stands twice among the arguments")
         threaded = any(not thread.is_virtual for stage in schedule.stages for thread in stage.threads.values())
         self.gpu = threaded if target is None else isinstance(target, GpuTarget)
         self.bounds = Bounds(schedule, self.arguments, gpu=self.gpu, map_threads=isinstance(target, GpuTarget))
