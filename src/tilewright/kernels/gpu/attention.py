@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,9 +18,8 @@ from tilewright.ir.intrinsics import barrier, exp
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, unravel
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
-from tilewright.kernels.gpu.contraction import each_lane
 from tilewright.kernels.gpu.products import matrix_of
-from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded
+from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded, storing_vector
 from tilewright.kernels.gpu.tiles import core_of
 from tilewright.ops.rules import accumulator, broadcast_indices
 from tilewright.target import GpuTarget
@@ -137,12 +137,12 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
         with b.unroll(summing.rows, "row") as row:
             b.store(shared["parts"][summing.row(row), summing.position[1]], total[row])
         b.evaluate(barrier())
-        with summing.each(b) as (row, vector), b.if_(first_query + summing.row(row) < query_count):
-            whole = b.let(functools.reduce(lambda x, y: x + y, _parts(summing, shared["parts"], row)))
+        with summing.each(b) as (row, vector):
+            whole = b.let(functools.reduce(operator.add, _parts(summing, shared["parts"], row)))
             defined = whole > 0 if fused.attrs.get("zero_nans") else key_count > 0
-            with each_lane(b, summing.column(vector), width) as lane:
-                at = [*batch, first_query + summing.row(row), summing.column(vector) + lane]
-                fused.store(b, at, select(defined, sums[row, vector, lane] / whole, 0.0))
+            place = (first_query + summing.row(row), summing.column(vector))
+            with storing_vector(b, place, (query_count, width)) as (inner, at, lane):
+                fused.store(inner, [*batch, *at], select(defined, sums[row, vector, lane] / whole, 0.0))
     fused.launch(b, "attention")
 
 

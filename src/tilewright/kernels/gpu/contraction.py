@@ -12,12 +12,12 @@ from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, as_dim, as_index
+from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, as_dim, as_index, minimum
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
 from tilewright.kernels.fused import Fused, Operand, store_into
 from tilewright.kernels.gpu import grid, tiles
-from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window
+from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, storing_vector
 from tilewright.kernels.gpu.tiles import Problem, Tile
 from tilewright.target import GpuTarget
 
@@ -51,6 +51,7 @@ class Contraction:
 
 
 def candidates(problem: Contraction, target: GpuTarget, count: int = 1) -> list[Tile]:
+    """The tiles that should be fastest, best first. There are none if the target's limits leave no room for one."""
     return tiles.candidates(describe(problem), target, count)
 
 
@@ -114,26 +115,18 @@ def _multiply(
                 rights.stash(windows(step)[1])
             b.evaluate(barrier())
 
-        with _results(b, target, tile, thread, patch, sums, shared) as (row, column, total):
-            row, column = first_row + row, first_column + column
-            with b.if_(row < problem.rows), each_lane(b, column, problem.columns) as lane:
-                store_for(split)(b, [*batch, row, column + lane], total(lane))
+        with _results(b, tile, thread, patch, sums, shared) as (row, column, total):
+            place, shape = (first_row + row, first_column + column), (problem.rows, problem.columns)
+            with storing_vector(b, place, shape, row < tile.rows) as (inner, at, lane):
+                store_for(split)(inner, [*batch, *at], total(lane))
     fused.launch(b, problem.name)
 
 
 @contextlib.contextmanager
-def each_lane(b: Builder, first: Expr, extent: Dim) -> Iterator[Expr]:
-    """The lanes of the vector at `first` that lie within `extent`, as many at once as can be."""
-    width = grid.dividing_width(extent, LANES)
-    with b.unroll(LANES // width, "part") as part, b.if_(first + part * width < extent), b.vectorize(width) as lane:
-        yield part * width + lane
-
-
-@contextlib.contextmanager
 def _results(
-    b: Builder, target: GpuTarget, tile: Tile, thread: Expr, patch: Patch, sums: Buffer, shared: Buffer
+    b: Builder, tile: Tile, thread: Expr, patch: Patch, sums: Buffer, shared: Buffer
 ) -> Iterator[tuple[Expr, Expr, Callable[[Expr], Expr]]]:
-    """Each vector of the tile that this thread stores: its row, its first column, and each lane's sum."""
+    """Each vector that this thread stores: its row, which may be past the tile, its column, and each lane's sum."""
     if tile.slices == 1:
         with patch.each(b) as (row, vector):
             yield patch.row(row), patch.column(vector), lambda lane: sums[row, vector, lane]
@@ -146,9 +139,11 @@ def _results(
         own = window(thread // (tile.down * tile.across))
         b.store(own[patch.row(row), patch.column(vector) + lane], sums[row, vector, lane])
     b.evaluate(barrier())
-    with grid.Team(target, thread, tile.threads).share(b, tile.rows * tile.columns // LANES) as item:
-        line, column = unravel(item * LANES, [tile.rows, tile.columns])
-        yield line, column, lambda lane: _sum(tile.slices, lambda number: window(number)[line, column + lane])
+    vectors = tile.rows * tile.columns // LANES
+    with b.if_(thread < vectors), b.unroll(ceil_div(vectors, tile.threads), "turn") as turn:
+        first = (turn * tile.threads + thread) * LANES
+        line, column = minimum(first // tile.columns, tile.rows - 1), first % tile.columns
+        yield first // tile.columns, column, lambda lane: _sum(tile.slices, lambda n: window(n)[line, column + lane])
 
 
 def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:

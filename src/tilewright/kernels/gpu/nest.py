@@ -15,6 +15,7 @@ from tilewright.ir.traverse import nodes
 from tilewright.kernels.fused import Fused, Operand, Piece
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.grid import Team
+from tilewright.kernels.gpu.tiles import core_of
 from tilewright.kernels.reductions import memory_steps
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import Reduce, can_regroup
@@ -24,7 +25,6 @@ _SHORTEST_SHARED = 32
 """A reduction of fewer elements is left to one thread."""
 _COALESCED = 32
 """How many threads side by side should read neighbouring elements."""
-_LARGEST_TEAM = 256
 _WARP_SHARE = 32
 """Up to this many elements a thread, a warp takes a row alone, and needs no barrier."""
 
@@ -102,7 +102,7 @@ def _reduce(b: Builder, target: GpuTarget, piece: Piece, axes: Sequence[Var], va
 
 
 def _most(target: GpuTarget) -> int:
-    return grid.power_of_two(min(target.max_threads, _LARGEST_TEAM))
+    return grid.power_of_two(core_of(target).most_threads)
 
 
 def _team_size(target: GpuTarget, rows: int, length: int, adjacent: bool) -> int:

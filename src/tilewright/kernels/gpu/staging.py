@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import DType
-from tilewright.ir import Buffer, Builder, Dim, Expr, Var, as_index, cast, const, if_then_else
+from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, Var, as_index, cast, const, if_then_else, minimum
 from tilewright.ir.shapes import ceil_div, is_one, unravel
+from tilewright.ir.stmt import Block, If, Stmt, Store
+from tilewright.ir.traverse import rewrite_statements
 from tilewright.kernels.fused import Operand
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.reductions import FAR, load_steps
@@ -138,3 +140,24 @@ class Patch:
                 b.store(rights[vector, lane], right[first + k, self.column(vector) + lane])
             with self.each(b) as (row, vector), b.vectorize(LANES) as lane:
                 b.store(sums[row, vector, lane], lefts[row, k] * rights[vector, lane] + sums[row, vector, lane])
+
+
+@contextlib.contextmanager
+def storing_vector(
+    b: Builder, place: tuple[Expr, Expr], shape: tuple[Dim, Dim], wanted: Expr | bool = True
+) -> Iterator[tuple[Builder, list[Expr], Expr]]:
+    """For the vector at `place`, which may overhang a matrix: gives a builder, a lane's indices, and that lane.
+
+    The indices are kept in range and only the stores are guarded, so what an epilogue loads for several vectors can all
+    be under way at once.
+    """
+    width, inner = grid.dividing_width(shape[1], LANES), Builder()
+    with b.unroll(LANES // width, "part") as part, b.vectorize(width) as lane:
+        row, column = place[0], place[1] + part * width
+        yield inner, [minimum(row, shape[0] - 1), minimum(column, shape[1] - width) + lane], part * width + lane
+
+        def guard(stmt: Stmt) -> Block:
+            visible = isinstance(stmt, Store) and stmt.buffer.scope is Scope.GLOBAL
+            return (If((row < shape[0]) & (column < shape[1]) & wanted, (stmt,)),) if visible else (stmt,)
+
+        b.emit(*rewrite_statements(inner.block(), guard))

@@ -11,6 +11,8 @@ import numpy as np
 from tilewright.kernels.gpu.staging import LANES
 from tilewright.target import GpuTarget
 
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -125,62 +127,79 @@ def _fitting(core: Core, element_bytes: int) -> Tile:
         & (tile.threads <= core.most_threads)
         & (tile.registers * max(1, element_bytes // 4) <= core.most_registers)
         & (tile.shared_elements * element_bytes <= core.most_shared_bytes)
-        & (tile.across >= min(4, core.most_threads))
+        & (tile.across >= 4)
     )
     return Tile(*fields[:, fits])
 
 
-COST = dict(
-    latency=700.0,
-    barrier=60.0,
-    load=14.0,
-    lds=2.0,
-    sts=8.0,
-    l2=40.0,
-    alone=1.6,
-    blend=0.3,
-    start=1500.0,
-    store=30.0,
-    launch=5000.0,
-    partial=16.0,
-    meet=1.0,
-    dram=12.0,
-    loop=20.0,
-)
+@dataclass(frozen=True)
+class Costs:
+    """In cycles of one multiprocessor, fitted to an H100's times. Other GPUs differ, but mostly rank tiles alike."""
+
+    product: float = 0.29
+    """To issue one multiply-add for a warp."""
+    load: float = 3.0
+    """To issue one load from global memory, with its indices."""
+    read: float = 2.0
+    """For shared memory to serve one vector to each thread of a warp."""
+    crowded_read: float = 1.0
+    """More for that, if fewer than 16 threads side by side share their operands."""
+    write: float = 8.0
+    byte: float = 0.025
+    """For the cache to deliver it."""
+    alone: float = 1.5
+    """For each instruction of a warp that has no other to cover its waits."""
+    latency: float = 700.0
+    barrier: float = 60.0
+    overlap: float = 3.0
+    """The order of the norm that combines the limits on a step: 1 would add them, and infinity take the worst."""
+    start: float = 1000.0
+    store: float = 10.0
+    meet: float = 8.0
+    launch: float = 4000.0
+    partial_byte: float = 0.05
 
 
-def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, c: Any = COST) -> Any:
+COSTS = Costs()
+
+
+def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs: Costs = COSTS) -> Any:
+    """A step takes as long as the slowest of issuing, shared memory, the cache and one warp's waits, or longer."""
     blocks = problem.batch * -(-problem.rows // tile.rows) * -(-problem.columns // tile.columns) * tile.splits
     steps = -(-problem.depth // (tile.depth * tile.splits))
     room = np.minimum(
         core.register_file // (tile.threads * tile.registers),
         core.shared_bytes // (tile.shared_elements * problem.element_bytes),
     )
-    queue = -(-blocks // multiprocessors)
-    waves = np.ceil(queue / np.maximum(room, 1))
-    warps = queue / waves * np.ceil(tile.threads / core.warp)
-    loads = (tile.rows / problem.left_width + tile.columns / problem.right_width) * tile.depth / tile.threads
+    queued = -(-blocks // multiprocessors)
+    waves = np.ceil(queued / np.maximum(room, 1))
+    together = queued / waves
+    warps = together * np.ceil(tile.threads / core.warp)
+
+    vectors = (tile.rows / problem.left_width + tile.columns / problem.right_width) * tile.depth
+    loads, products = np.ceil(vectors / tile.threads), tile.slice_depth * tile.sums
     reads = tile.slice_depth * (tile.thread_rows / LANES + tile.thread_vectors)
-    instructions = tile.slice_depth * tile.sums + reads + np.ceil(loads) * c["load"] + c["loop"]
-    issue = warps / 4 * instructions
-    shared = warps * (reads * c["lds"] + loads * c["sts"])
-    memory = queue / waves * tile.held * tile.threads * problem.element_bytes / c["l2"]
-    alone = np.maximum(instructions * c["alone"], c["latency"]) + c["barrier"] * (3 - tile.stages)
-    p = 1 / c["blend"]
-    step = (issue**p + shared**p + memory**p + alone**p) ** (1 / p)
-    finish = (
-        tile.sums / LANES * (c["store"] / tile.slices + (tile.slices > 1) * c["meet"] * 8) * np.maximum(warps / 4, 1)
+    crowded = (tile.down == 1) | (tile.down * tile.across < 16)
+    issue = (products + reads) * costs.product + loads * costs.load
+    limits = (
+        warps * issue,
+        warps * (reads * (costs.read + crowded * costs.crowded_read) + loads * costs.write),
+        together * tile.held * tile.threads * problem.element_bytes * costs.byte,
+        np.maximum(issue / costs.product * costs.alone, costs.latency),
     )
+    step = sum(limit**costs.overlap for limit in limits) ** (1 / costs.overlap) + costs.barrier * (3 - tile.stages)
+
+    finish = warps * tile.sums / LANES * (costs.store / tile.slices + (tile.slices > 1) * costs.meet)
     partials = tile.splits * problem.batch * problem.rows * problem.columns * problem.element_bytes
-    second = (tile.splits > 1) * (c["launch"] + partials / (multiprocessors * c["partial"]))
-    return waves * (c["start"] + steps * step + finish) + second
+    second_launch = (tile.splits > 1) * (costs.launch + partials / multiprocessors * costs.partial_byte)
+    return waves * (costs.start + steps * step + finish) + second_launch
 
 
 def candidates(problem: Problem, target: GpuTarget, count: int = 1) -> list[Tile]:
     """The `count` tiles that should be fastest, best first."""
     core = core_of(target)
     fitting = _fitting(core, problem.element_bytes)
-    splits = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32, 64])
+    splits = np.array(_SPLITS)
     times = cycles(problem, replace(fitting, splits=splits[:, None]), core, target.multiprocessors)
     best = np.unravel_index(np.argsort(times, axis=None, kind="stable")[:count], times.shape)
     fields = list(vars(fitting).values())[:-1]
