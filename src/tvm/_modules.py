@@ -43,7 +43,7 @@ class _LastFinder:
     """Asked only when every other finder has failed."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith(("tvm.", "topi.")):
+        if name.startswith(("tvm.", "topi.", "nnvm.")):
             raise ModuleLeftOut(_explanation(name))
 
 

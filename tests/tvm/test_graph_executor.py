@@ -282,8 +282,10 @@ def test_a_shared_library_holds_the_whole_model(bound, tmp_path):
     check_in_a_new_process(bound, tmp_path / "net.so", "cpu")
 
 
-def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(gpu, tmp_path):
-    built = Network(["llvm", gpu], weights_are_inputs=True, placement={"Conv": gpu, "Gemm": gpu})
+@pytest.mark.parametrize("kind", ["cuda", "opencl"])
+def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(kind, require_gpu, tmp_path):
+    gpu = require_gpu(kind)
+    built = Network(["llvm", gpu], weights_are_inputs=True, placement={"Gemm": gpu, "BatchNormalization": gpu})
     module = cuda_graph_executor.create(built.factory.graph_json, built.factory.lib, [tvm.device(gpu), CPU])
     module.set_input(**built.feeds)
     module.run_cuda_graph()

@@ -63,7 +63,8 @@ class DebugExecutor(GraphExecutor):
         binding, batches = self._binding(self._steps), []
         binding.run(())
         for _ in range(repeat):
-            runs, seconds = [], 0.0
+            runs: list[list[float]] = []
+            seconds = 0.0
             while len(runs) < number or 0 < seconds * 1e3 < min_repeat_ms:
                 runs.append(binding.time_steps(())[self._steps.start :])
                 seconds += sum(runs[-1])

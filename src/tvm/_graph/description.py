@@ -127,7 +127,7 @@ def read_description(text: Any) -> Description:
                 f"node {node['name']!r} is a {node['op']!r}, so this graph has not been built; "
                 "give the JSON that relay.build or nnvm.compiler.build returns"
             )
-    starts = document.get("node_row_ptr")
+    starts = document.get("node_row_ptr", [])
     whole = _are_counts(starts) and len(starts) == len(document["nodes"]) + 1 and starts == sorted(starts)
     require(whole and starts[0] == 0, "'node_row_ptr' must count the nodes' outputs, from 0")
     entries = _read_entries(document.get("attrs"), starts[-1])

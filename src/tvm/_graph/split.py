@@ -96,8 +96,8 @@ class Split:
             name = self._known[key] = _fresh(_numbered(stem), self.functions)
             own = Step(step.name, (), launches, step.flops, step.nbytes, preparing=step.preparing)
             kernels = tuple(plan.kernels[number] for number in used)
-            parts = {"storages": tuple(storages), "kernels": kernels, "constants": memory.aligned_copy(tables)}
-            alone = replace(plan, inputs=ports, outputs=(), checks=(), steps=(own,), **parts)
+            constants = memory.aligned_copy(tables)
+            alone = Plan(plan.target, plan.host, ports, (), (), tuple(storages), kernels, (own,), constants)
             self.functions[name] = Built(name, alone, device, range(len(reads), len(tensors)))
         return self._known[key]
 

@@ -49,7 +49,9 @@ class GraphModule:
 
     def set_input_zero_copy(self, key: str | int | None = None, value: Any = None, **params: Any) -> None:
         """From now on the graph reads these very arrays."""
-        for name, array in (params if key is None else {key: value, **params}).items():
+        if key is not None:
+            self["set_input_zero_copy"](key, value)
+        for name, array in params.items():
             self["set_input_zero_copy"](name, array)
 
     def set_output_zero_copy(self, key: int, value: NDArray) -> None:
