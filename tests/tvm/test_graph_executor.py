@@ -13,6 +13,7 @@ import tvm
 from nets import Net, assert_close, in_float64, in_onnxruntime
 from random_nets import RandomNet
 from tilewright.frontends.onnx import import_onnx
+from tvm import relay
 from tvm._graph.build import build_graph
 from tvm.contrib import graph_executor
 from tvm.contrib.cuda_graph import cuda_graph_executor
@@ -232,6 +233,23 @@ def test_inputs_and_constants_may_be_outputs_and_inputs_may_be_unused_or_empty()
     feeds = net.feeds()
     module.run(x0=feeds["x0"])
     assert_close([module.get_output(n).numpy() for n in range(4)], in_float64(model, feeds))
+
+
+def test_inputs_of_one_name_are_set_by_index():
+    x, w = relay.var("x", shape=(2, 3)), relay.var("x", shape=(4, 3))
+    module = graph_executor.GraphModule(
+        relay.build(relay.Function([w, x], relay.nn.dense(x, w)), "llvm")["default"](CPU)
+    )
+    data = np.arange(6).reshape(2, 3)
+    module.set_input(1, data)
+    for weights in (np.eye(4, 3), np.ones((4, 3))):
+        module.set_input(0, weights)
+        module.run()
+        np.testing.assert_array_equal(module.get_output(0).numpy(), data @ weights.T)
+
+
+def test_the_library_shows_its_source(bound):
+    assert "define void" in bound.factory.get_lib().get_source()
 
 
 def test_symbolic_sizes_are_refused():

@@ -127,7 +127,7 @@ class _Assembler:
         plan = Plan(str(target), host, ports, (), tuple(checks), storages, kernels, steps, np.empty(0, np.uint8))
         written = written_buffers(as_statements(program.parts))
         numbers = [number for number, buffer in enumerate(self.buffers) if buffer in written]
-        return Module(program.name, plan, self.device, numbers, functools.partial(_source, self.functions, target))
+        return Module(program.name, plan, self.device, numbers, functools.partial(cpu_source, self.functions, target))
 
     def _name(self, var: Var) -> str:
         """Two variables may share a name, but not a symbol."""
@@ -209,7 +209,7 @@ def _outside_variables(body: Block) -> list[Var]:
     return [var for var in size_vars([*sizes, *(n for n in block_nodes(body) if isinstance(n, Var))]) if var not in own]
 
 
-def _source(functions: Sequence[Function], target: Any, fmt: str) -> str:
+def cpu_source(functions: Sequence[Function], target: Any, fmt: str) -> str:
     if fmt not in ("", "ll", "asm", "s"):
         raise Error(f"there is no source in the format {fmt!r}; use 'll' for LLVM's text, or 'asm'")
     return "\n".join(f"; {f.name}\n{kernel_source(f, target, assembly=fmt in ('asm', 's'))}" for f in functions)

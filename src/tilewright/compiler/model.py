@@ -31,10 +31,12 @@ def compile_graph(
     level: int = 2,
     late_weights: bool = False,
     narrow: DType | None = None,
+    functions: dict[str, Function] | None = None,
 ) -> Plan:
     """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too.
 
-    `narrow` is the 16-bit type that stands in for float32 where it safely can.
+    `narrow` is the 16-bit type that stands in for float32 where it safely can. `functions` is filled with what each
+    kernel was compiled from, by the kernel's name.
     """
     report = progress or (lambda stage, done, total: None)
     placement = target if isinstance(target, Placement) else Placement.on(target)
@@ -57,7 +59,10 @@ def compile_graph(
     for each in placement.targets.values():
         if isinstance(each, GpuTarget) and each.texture_limit:
             use_textures(graph, stages, each)
-    return assemble(graph, stages, _compile_kernels(stages, placement, report), placement, device_of, report)
+    compiled = _compile_kernels(stages, placement, report)
+    if functions is not None:
+        functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
+    return assemble(graph, stages, compiled, placement, device_of, report)
 
 
 def _compile_kernels(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.compiler.build import cpu_source
 from tilewright.compiler.model import compile_graph
 from tilewright.compiler.placement import Placement, device_kind
 from tilewright.graph import Graph
+from tilewright.ir import Function
 from tilewright.ir.shapes import is_static
 from tilewright.runtime.cpu.host import thread_count
+from tilewright.runtime.plan import Kernel
 from tilewright.target import parse_target
 from tvm._graph.factory import GraphExecutorFactoryModule
 from tvm._graph.split import Split
@@ -76,7 +79,13 @@ def build_graph(
                 'fix them, or use create_executor("vm") or tilewright.compile'
             )
     where = placement_for(target, target_host, placement, fallback_device, shares_copies)
-    plan = compile_graph(graph, where, thread_count(requested_threads()), level=opt_level, late_weights=True)
-    split = Split(plan, f"tvmgen_{mod_name}_fused")
+    functions: dict[str, Function] = {}
+    threads = thread_count(requested_threads())
+    plan = compile_graph(graph, where, threads, level=opt_level, late_weights=True, functions=functions)
+
+    def source(kernels: Sequence[Kernel], fmt: str) -> str:
+        return cpu_source([functions[kernel.name] for kernel in kernels], where.host, fmt)
+
+    split = Split(plan, f"tvmgen_{mod_name}_fused", source)
     library = KernelModule(split.functions, where.host.triple)
     return GraphExecutorFactoryModule(split.description.json(), library, split.params, mod_name)

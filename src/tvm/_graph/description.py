@@ -150,8 +150,6 @@ def read_description(text: Any) -> Description:
         for key, count in (("num_inputs", len(inputs)), ("num_outputs", len(results))):
             require(str(attrs.get(key)) == str(count), f"node {name!r} must give its {key!r} as {count}")
         nodes.append(GraphNode(name, results, function, inputs, attrs))
-    names = [node.name for node in nodes if not node.function]
-    require(len(set(names)) == len(names), "two of its inputs have the same name")
     return Description(tuple(nodes), entries, tuple(document["arg_nodes"]), tuple(map(entry, document["heads"])))
 
 

@@ -72,8 +72,8 @@ class GraphExecutor(Module):
         self._indices = {node.name: index for index, node in enumerate(variables)}
         self._needed = {*graph.heads, *(entry for node in graph.nodes for entry in node.inputs)}
         self._changes, self._is_complete, self._has_results = Changes(), False, False
-        for each in self._inputs:
-            self._changes.watch(each)
+        for each, entry in zip(self._inputs, self._entries, strict=True):
+            self._changes.watch(each, entry)
         self._binding(self._steps)
 
     def _find(self, name: str, query_imports: bool) -> Callable[..., Any] | None:
@@ -155,7 +155,7 @@ class GraphExecutor(Module):
         self._move(self._entries[index], other.array, f"input {other.name!r}")
         self._changes.forget(self._inputs[index])
         self._inputs[index], self._is_complete = other, False
-        self._changes.watch(other)
+        self._changes.watch(other, self._entries[index])
 
     def _run_from_inputs(self, *pairs: Any) -> None:
         """Takes names and values in turn."""
@@ -216,7 +216,7 @@ class GraphExecutor(Module):
 
     def _prepare(self) -> None:
         """Packs again the weights that may have changed."""
-        changed = {self._entries[self._indices[each.name]] for each in self._changes.inputs}
+        changed = {self._changes.entries[each] for each in self._changes.inputs}
         for step, weights in enumerate(self._linked.weights):
             if not changed.isdisjoint(weights):
                 self._binding(range(step, step + 1)).run(())

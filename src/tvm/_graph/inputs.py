@@ -84,11 +84,15 @@ class Changes:
 
     def __init__(self) -> None:
         self.inputs: set[Input] = set()
+        self.entries: dict[Input, int] = {}
+        """Where in its graph each input that it watches is."""
 
-    def watch(self, watched: Input) -> None:
+    def watch(self, watched: Input, entry: int) -> None:
+        self.entries[watched] = entry
         watched.watchers.add(self)
         self.inputs.add(watched)
 
     def forget(self, watched: Input) -> None:
+        del self.entries[watched]
         watched.watchers.discard(self)
         self.inputs.discard(watched)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import host_memory
 from tilewright.runtime.module import Module as Built
-from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, Port, Step, Storage
+from tilewright.runtime.plan import Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.textures import image_of
 from tvm._graph.description import COPY, Description, Entry, GraphNode
@@ -26,8 +27,8 @@ from tvm.runtime.ndarray import NDArray
 class Split:
     """For a Plan with no symbols. Its constants become the parameters p0, p1, ... just as the kernels read them."""
 
-    def __init__(self, plan: Plan, prefix: str) -> None:
-        self._plan, self._prefix = plan, prefix
+    def __init__(self, plan: Plan, prefix: str, source: Callable[[Sequence[Kernel], str], str]) -> None:
+        self._plan, self._prefix, self._source = plan, prefix, source
         self._nodes: list[GraphNode] = []
         self._entries: list[Entry] = []
         self._names: set[str] = set()
@@ -98,7 +99,9 @@ class Split:
             kernels = tuple(plan.kernels[number] for number in used)
             constants = memory.aligned_copy(tables)
             alone = Plan(plan.target, plan.host, ports, (), (), tuple(storages), kernels, (own,), constants)
-            self.functions[name] = Built(name, alone, device, range(len(reads), len(tensors)))
+            self.functions[name] = Built(
+                name, alone, device, range(len(reads), len(tensors)), functools.partial(self._source, kernels)
+            )
         return self._known[key]
 
     def _own_storage(self, port: Port) -> Storage:
