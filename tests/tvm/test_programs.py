@@ -1,5 +1,7 @@
 """Kernels as classic programs write them, in the spellings of old and new releases, on every back end."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import topi.testing
@@ -125,3 +127,10 @@ def test_devices_pass_through_packed_functions():
         assert echo(tvm.opencl(10), 4, 10) == tvm.opencl(10)
         with pytest.raises(tvm.TVMError, match="not the device"):
             echo(tvm.opencl(10), 4, 9)
+
+
+def test_the_manuals_example():
+    page = Path(__file__).parents[2] / "docs" / "classic-tvm.md"
+    names = {}
+    exec(page.read_text().split("```python")[1].split("```")[0], names)
+    np.testing.assert_array_equal(names["b"].numpy(), 2 * np.arange(10))

@@ -348,9 +348,9 @@ CASES = {
         nn.adaptive_pool3d, VOLUME, reference=ref.adaptive_pool, size=(3, 2, 4), kind="max", layout="NCDHW"
     ),
     "pool_grad": (
-        lambda g, x: [nn.pool_grad(g, x, (3, 3), (2, 2), (1, 1, 1, 1), kind) for kind in ("max", "avg")],
-        lambda g, x: [ref.pool_grad_nchw(x, g, (3, 3), (2, 2), (1, 1, 1, 1), kind, False) for kind in ("max", "avg")],
-        floats(2, 4, 5, 9),
+        lambda g, x: [nn.pool_grad(g, x, (3, 3), (2, 2), (1, 1, 1, 2), kind, True) for kind in ("max", "avg")],
+        lambda g, x: [ref.pool_grad_nchw(x, g, (3, 3), (2, 2), (1, 1, 1, 2), kind, True) for kind in ("max", "avg")],
+        floats(2, 4, 5, 10),
         IMAGE,
     ),
     "upsampling": (lambda x: nn.upsampling(x, 2, 3), lambda x: x.repeat(2, 2).repeat(3, 3), IMAGE),

@@ -50,7 +50,7 @@ def products(vendor: Vendor, gemm: Gemm) -> list[Callable[..., Any]]:
         def definition(a: Any, b: Any, transa: int = 0, transb: int = 0, dtype: str = "") -> Any:
             if (a.ndim, b.ndim) != (rank, rank):
                 raise TVMError(f"{name} takes tensors with {rank} axes, not of the shapes {a.shape} and {b.shape}")
-            return topi.nn.matmul(a, b, None, dtype or None, transa, transb)
+            return topi.nn.matmul(a, b, None, dtype or None, bool(transa), bool(transb))
 
         tensor = vendor.operator(name, definition, call, ("float32", "float64"))
 

@@ -156,7 +156,7 @@ def _defined(definition: Callable[..., Any], inputs: Any, options: Any) -> list[
 def _check_result(name: str, definition: Callable[..., Any], inputs: Any, options: Any, result: Any) -> None:
     """A library trusts the sizes that it is told, so these must fit the arrays."""
     wanted = _defined(definition, inputs, options)[-1]
-    if (tuple(map(int, wanted.shape)), wanted.dtype) != result:
+    if (wanted.native.shape, wanted.dtype) != result:
         raise TVMError(f"{name} gives a {wanted.dtype}{wanted.shape}, not a {result[1]}{list(result[0])}")
 
 

@@ -14,13 +14,14 @@ from tilewright import ops
 from tilewright.graph import Graph, Node, Value, apply
 from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import producers
-from tilewright.ir.shapes import is_static
+from tilewright.ir.shapes import is_static, same_size
 from tvm.ir import IRModule
 from tvm.relay import op
 from tvm.relay._operator import Op, get
 from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, Var
 from tvm.relay.ty import TensorType
 from tvm.runtime.ndarray import NDArray, array
+from tvm.topi.nn.pooling import empty_windows
 
 
 def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
@@ -74,6 +75,8 @@ def _sliding(name: str, node: Node, *args: Expr, size: str, **more: Any) -> Any:
     padding = (*(s.before for s in slides), *(s.after for s in slides))
     if not (1 <= len(slides) <= 3 and is_static(padding) and len({s.ceil for s in slides}) == 1):
         return None
+    if not all(same_size(count, 0) for count in empty_windows(node.operands[0], slides)):
+        return None  # the classic operator would give a longer result
     window: dict[str, Any] = {size: [s.size for s in slides], "strides": [s.stride for s in slides], "padding": padding}
     window |= {"dilation": [s.dilation for s in slides]} | ({"ceil_mode": True} if slides[0].ceil else {})
     return get(f"nn.{name}{len(slides)}d").call(*args, **window, **more)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir, ops
+from tilewright.ir.shapes import ceil_div, same_size
 from tilewright.ops.rules import one_of
 from tvm._views import native, plain, sizes
+from tvm.tir import min_value
 from tvm.topi._adapt import channels_first, in_layout, operator, per_axis
 from tvm.topi.image import resize_nd
 from tvm.topi.nn.utils import window
@@ -26,6 +29,14 @@ def _layout(data: Any, layout: str | None) -> tuple[str, int]:
     return layout, len(channels_first(layout)) - 2
 
 
+def empty_windows(x: Any, slides: Sequence[ops.Slide]) -> list[ir.Dim]:
+    """With `ceil_mode`, classic TVM also keeps the windows that start in the padding after the data."""
+    return [
+        ir.as_dim(ceil_div(size + s.before + s.after - s.reach, s.stride) + 1 - s.positions(size)) if s.ceil else 0
+        for size, s in zip(x.shape[2:], slides, strict=True)
+    ]
+
+
 @operator("pool", "pool")
 def pool2d(
     data: Any,
@@ -40,11 +51,20 @@ def pool2d(
 ) -> Any:
     layout, rank = _layout(data, layout)
     slides = window(per_axis(kernel, rank, "the kernel"), stride, dilation, padding, ceil_mode)
-    if _averages(pool_type):
-        return in_layout(
-            data, layout, lambda x: ops.average_pool(x, window=slides, count_padding=bool(count_include_pad))
+
+    def pooled(x: Any) -> Any:
+        if _averages(pool_type):
+            y, nothing = ops.average_pool(x, window=slides, count_padding=bool(count_include_pad)), 0
+        else:
+            y, nothing = ops.max_pool(x, window=slides), plain(min_value(x.dtype))
+        extra = empty_windows(x, slides)
+        return (
+            y
+            if all(same_size(n, 0) for n in extra)
+            else ops.pad(y, nothing, widths=((0, 0), (0, 0), *((0, n) for n in extra)))
         )
-    return in_layout(data, layout, lambda x: ops.max_pool(x, window=slides))
+
+    return in_layout(data, layout, pooled)
 
 
 pool1d = pool3d = pool2d
@@ -89,20 +109,20 @@ def pool_grad(
     slides = window(per_axis(kernel, 2, "the kernel"), stride, 1, padding, ceil_mode)
     x = ops.change_layout(data, layout, "NCHW")
     options = {"window": slides, "average": _averages(pool_type), "count_padding": bool(count_include_pad)}
-    return in_layout(grads, layout, lambda gradient: ops.pool_gradient(gradient, x, **options))
+    unused = ((0, 0), (0, 0), *((0, -n) for n in empty_windows(x, slides)))
+    return in_layout(grads, layout, lambda gradient: ops.pool_gradient(ops.pad(gradient, widths=unused), x, **options))
+
+
+def _times(size: ir.Dim, scale: Any) -> ir.Dim:
+    if not isinstance(scale, float):
+        return size * scale
+    return int(size * scale + 0.5) if isinstance(size, int) else ir.cast(size * scale + 0.5, "int64")
 
 
 def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str) -> Any:
     letters = [axis for axis in layout if axis.isalpha()]
     old = [native(data).shape[letters.index(axis)] for axis in channels_first(layout)[2:]]
-    size = [
-        int(extent * scale + 0.5)
-        if isinstance(extent, int)
-        else ir.cast(extent * scale + 0.5, "int64")
-        if isinstance(scale, float)
-        else extent * scale
-        for extent, scale in zip(old, sizes(scales), strict=True)
-    ]
+    size = [_times(extent, scale) for extent, scale in zip(old, sizes(scales), strict=True)]
     return resize_nd(data, None, size, layout, method, coordinates)
 
 

@@ -202,7 +202,8 @@ def roi_pool_nchw_python(a_np: Array, rois_np: Array, pooled_size: Any, spatial_
     bins = np.broadcast_to(pooled_size, 2)
     result: Array = np.zeros((len(rois_np), a_np.shape[1], *bins), a_np.dtype)
     for n, (index, *corners) in enumerate(rois_np):
-        start, end = np.floor(np.reshape(corners, (2, 2))[:, ::-1] * spatial_scale + 0.5).astype(int)
+        scaled = np.reshape(corners, (2, 2))[:, ::-1] * spatial_scale
+        start, end = np.trunc(scaled + np.copysign(0.5, scaled)).astype(int)
         extent = np.maximum(end - start + 1, 1)
         for at in np.ndindex(*bins):
             first, last = start + at * extent // bins, start - (np.add(at, 1) * -extent) // bins

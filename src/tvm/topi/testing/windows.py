@@ -100,8 +100,7 @@ def _pool_windows(
     extra = [0] * rank
     for n, (k, step, gap) in enumerate(zip(*(_each(v, rank) for v in (kernel, strides, dilation)), strict=True)):
         room = padded.shape[2 + n] - (k - 1) * gap - 1
-        starts_inside = room + -room % step < pads[n] + x.shape[2 + n]
-        extra[n] = -room % step if ceil_mode and starts_inside else 0
+        extra[n] = -room % step if ceil_mode else 0
     return _windows(padded, _each(kernel, rank), strides, [0] * rank + extra, overhang, dilation)
 
 
@@ -122,10 +121,11 @@ def poolnd_python(
     geometry = (kernel, strides, dilation, [*padding_before, *padding_after], ceil_mode)
     taps = tuple(range(x.ndim, 2 * x.ndim - 2))
     if pool_type == "max":
-        result = _pool_windows(x, *geometry, -np.inf, -np.inf).max(taps)
+        lowest = (np.iinfo if np.dtype(dtype).kind in "iu" else np.finfo)(dtype).min
+        result = _pool_windows(x, *geometry, lowest, lowest).max(taps)
     else:
         counts = _pool_windows(np.ones_like(x), *geometry, count_include_pad, 0).sum(taps)
-        result = _pool_windows(x, *geometry, 0, 0).sum(taps) / counts
+        result = _pool_windows(x, *geometry, 0, 0).sum(taps) / np.maximum(counts, 1)
     return (reordered(result, standard_layout(layout), layout) if layout else result).astype(dtype)
 
 
@@ -148,7 +148,7 @@ def pool_grad_nchw(
         values = flat_windows(a_np, -np.inf, -np.inf)
         shares = values.argmax(-1)[..., None] == np.arange(values.shape[-1])
     else:
-        shares = 1 / flat_windows(np.ones(a_np.shape), count_include_pad, 0).sum(-1, keepdims=True)
+        shares = 1 / flat_windows(np.ones(a_np.shape), count_include_pad, 0).sum(-1, keepdims=True).clip(1)
     result = np.zeros(a_np.size + 1)  # the last element takes what falls into the padding
     np.add.at(result, flat_windows(np.arange(a_np.size).reshape(a_np.shape), -1, -1), out_grad_np[..., None] * shares)
     return result[:-1].reshape(a_np.shape).astype(a_np.dtype)
