@@ -8,7 +8,6 @@ import numpy as np
 from nets import Net
 
 SIZES = (1, 1, 2, 3, 4, 5, 8, 9, 12, 17)
-MOST_ELEMENTS = 3000
 
 
 class Unsuitable(Exception):
@@ -27,10 +26,10 @@ def replaced(shape, axis, size):
 class RandomNet(Net):
     """`outputs` are its results. A symbolic size is a string, and one made from others is a string of its own."""
 
-    def __init__(self, seed, steps=8, symbolic=False):
+    def __init__(self, seed, steps=8, symbolic=False, most_elements=3000):
         super().__init__(seed=seed, n=2, s=5)
         shape = [self.pick(SIZES) for _ in range(self.pick([1, 2, 3, 3, 4, 4, 4]))]
-        while math.prod(shape) > MOST_ELEMENTS // 3:
+        while math.prod(shape) > most_elements // 3:
             shape[np.argmax(shape)] //= 2
         if symbolic:
             shape[0] = "n"
@@ -41,7 +40,7 @@ class RandomNet(Net):
             x, count = self.pick(list(self.shapes)[-self.pick([1, 1, 2, 5]) :]), len(self.nodes)
             with contextlib.suppress(Unsuitable):
                 y, shape = self.pick(moves)(x, self.shapes[x])
-                require(math.prod(size if isinstance(size, int) else 5 for size in shape) <= MOST_ELEMENTS)
+                require(math.prod(size if isinstance(size, int) else 5 for size in shape) <= most_elements)
                 self.shapes[y], count = tuple(shape), len(self.nodes)
             del self.nodes[count:]
         read = {name for node in self.nodes for name in node.input}

@@ -110,6 +110,12 @@ def test_cut_short_anywhere(layer, tmp_path):
             tw.compile(tmp_path / "model.onnx")
 
 
+def test_a_name_that_is_not_text(layer, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(layer[0].SerializeToString().replace(b"gemm0", b"gemm\xff"))
+    with pytest.raises(tw.Error, match="damaged"):
+        tw.compile(tmp_path / "model.onnx")
+
+
 def test_unsupported_operators_are_listed_at_once():
     net = Net()
     y = net.Custom(net.Twiddle(net.Frobnicate(net.Frobnicate(net.input(3), name="a"), name="b"), name="c"), name="d")
@@ -147,6 +153,7 @@ def image(net):
         ("ArgMax", lambda n: [n.input(0, 3)], {}, "empty axis"),
         ("Concat", lambda n: [n.input(3)], {}, "'axis' is missing"),
         ("Concat", lambda n: [n.input(2, 3), n.input(2, 4)], dict(axis=0), "can't join"),
+        ("Constant", lambda n: [], dict(value=3), "must be a tensor"),
         ("Conv", lambda n: [image(n), n.random(3, 4, 3)], {}, "don't fit"),
         ("Conv", lambda n: [image(n), n.random(3, 2, 7)], {}, "window doesn't fit"),
         ("Conv", lambda n: [image(n), n.random(3, 2, 3)], dict(strides=[0]), "positive"),

@@ -31,7 +31,7 @@ FORMS = {
         n.input(5, 3, dtype="int8"), PER_CHANNEL, np.int8([1, 2, 3, 4, -5]), axis=0
     ),
     "dynamic": lambda n: n.DynamicQuantizeLinear(n.feed([-55, 200, 0.5, 1.5, 7]), outputs=3),
-    "dynamic zeros": lambda n: n.DynamicQuantizeLinear(n.feed([0, 0]), outputs=3)[0],
+    "dynamic zeros": lambda n: n.DynamicQuantizeLinear(n.feed([0, 0]), outputs=3),
     "matmul integer": lambda n: n.MatMulInteger(
         unsigned(n, 2, 3, 9)[0], n.input(9, 5, dtype="uint8"), n.feed(7, "uint8"), np.uint8([1, 2, 3, 4, 5])
     ),

@@ -4,10 +4,14 @@ import platform
 
 import pytest
 
+import tilewright as tw
 from interpreted import Interpreted
 from kernel_cases import CASES, MODELS
 from nets import assert_close, check, in_onnxruntime
 from random_nets import RandomNet
+from tilewright.compiler.model import compile_graph
+from tilewright.frontends.onnx import import_onnx
+from tilewright.target import CpuTarget, host_cpu
 
 BASELINE = "llvm -mcpu=x86-64" if platform.machine() in ("x86_64", "AMD64") else "cpu"
 # The interpreter takes seconds over the larger ones.
@@ -72,3 +76,24 @@ def test_random_graph(seed):
     net = RandomNet(seed, symbolic=symbolic)
     sizes = [{"n": 1, "s": 1}, {"n": 3, "s": 19}] if symbolic else [{}]
     check(net, *net.outputs, reference=in_onnxruntime, sizes=sizes, threads=(1, 2, 5)[seed % 3])
+
+
+@pytest.mark.parametrize("seed", range(20, 28))
+def test_no_stray_access_in_a_random_graph(seed):
+    net = RandomNet(seed, steps=6, symbolic=seed % 4 == 0, most_elements=150)
+    model, feeds = net.model(*net.outputs), net.feeds()
+    assert_close(Interpreted(model, threads=(1, 2, 5)[seed % 3]).run(feeds), in_onnxruntime(model, feeds))
+
+
+class Wide(CpuTarget):
+    """The tiles of AVX-512 on any machine: LLVM splits vectors that are too wide."""
+
+    vector_bits, registers = 512, 32
+
+
+@pytest.mark.parametrize("name", ["residual network", "inverted bottleneck", "encoder"])
+def test_tiles_for_wide_vectors_and_many_cores(name):
+    (net, y), case = MODELS[name].make(), MODELS[name]
+    plan = compile_graph(import_onnx(net.model(y)), Wide(**vars(host_cpu())), threads=16)
+    feeds = net.feeds(**case.sizes[-1])
+    assert_close(tw.Model(plan, 2).run(feeds), case.reference(net.model(y), feeds))

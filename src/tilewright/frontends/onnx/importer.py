@@ -28,6 +28,7 @@ def import_onnx(
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
     graph = file.model.graph
     nodes = _needed_nodes(graph)
+    _require_text(graph, nodes)
     _require_supported(nodes)
     opset, values = _opset(file.model), file.initializers()
     # Old exporters list the weights among the inputs.
@@ -87,6 +88,14 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             stack.append((number, True))
             stack.extend((makers[name], False) for name in reversed(nodes[number].input) if name in makers)
     return [nodes[number] for number in order]
+
+
+def _require_text(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Protobuf gives a name as bytes if it is not UTF-8."""
+    names = [x.name for x in (*graph.input, *graph.output)] + [_name(node) for node in nodes]
+    for name in names + [size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim]:
+        if not isinstance(name, str):
+            raise Error(f"the model is damaged: the name {name!r} is not text")
 
 
 def _require_supported(nodes: Sequence[onnx.NodeProto]) -> None:

@@ -68,7 +68,7 @@ def _dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = Non
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize(node: OnnxNode, x: Value) -> list[Value]:
     low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
-    scale = ops.divide(ops.where(ops.equal(low, high), 1, ops.subtract(high, low)), 255)
+    scale = ops.where(ops.equal(low, high), 1, ops.divide(ops.subtract(high, low), 255))
     zero = ops.quantize(ops.negative(low), scale, constant(0, "uint8"), dtype="uint8")
     return [ops.quantize(x, scale, zero, dtype="uint8"), scale, zero]
 

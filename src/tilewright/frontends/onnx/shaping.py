@@ -36,7 +36,9 @@ def _constant(node: OnnxNode) -> Value:
         for spelling in (name, name + "s"):
             if (numbers := node.attr(spelling, None)) is not None:
                 return constant(numbers, dtype)
-    return node.attr("value")
+    if not isinstance(value := node.attr("value"), Value):
+        raise Error("its value must be a tensor")
+    return value
 
 
 @converts("ConstantOfShape")
