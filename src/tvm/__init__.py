@@ -30,6 +30,8 @@ _api_internal = _ModuleType("tvm._api_internal")
 vars(_api_internal)["_context_test"] = lambda *args: _sys.modules[__name__].testing.device_test(*args)
 
 _modules.alias(_api_internal, "tvm._api_internal")
+_modules.alias(_ModuleType("tvm._ffi"), "tvm._ffi")
+_modules.alias(error, "tvm._ffi.base")
 _modules.alias(runtime.ndarray, "tvm.nd", "tvm.ndarray")
 _modules.alias(runtime.module, "tvm.module")
 _modules.alias(driver, "tvm.build_module")

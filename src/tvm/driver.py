@@ -15,8 +15,17 @@ from tvm.target import Target
 from tvm.te import Schedule
 
 
-def lower(inp: Any, args: Any = None, name: str = "main", binds: Any = None, simple_mode: bool = False) -> IRModule:
+def lower(
+    inp: Any = None,
+    args: Any = None,
+    name: str = "main",
+    binds: Any = None,
+    simple_mode: bool = False,
+    *,
+    sch: Any = None,
+) -> IRModule:
     """The loops of a schedule, to print or to build."""
+    inp = inp or sch
     if isinstance(inp, IRModule):
         return inp
     if not isinstance(inp, Schedule) or not isinstance(args, list | tuple):

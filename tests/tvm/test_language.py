@@ -95,7 +95,9 @@ def test_what_tensors_and_axes_tell():
     assert topi.utils.get_const_tuple(a.shape) == (n, 8) and topi.utils.get_const_int(a.shape[1] * 2) == 16
     assert topi.utils.nchw_pack_layout("NCHW4n8c") and not topi.utils.nchw_pack_layout("NCHW8c")
     assert topi.tag.is_injective(topi.nn.relu(a).op.tag) and not topi.tag.is_injective(topi.sum(a).op.tag)
-    assert topi.add(n, 1) is n + 1
+    assert topi.add(n, 1).same_as(n + 1) and te.reduce_axis(tvm.ir.Range(2, 5)).dom.extent.value == 3
+    gain = te.placeholder(())
+    assert te.compute((n,), lambda i: b[i] * gain).op.input_tensors == [b, gain]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,9 @@ class Arithmetic:
     def equal(self, other: ExprLike) -> Expr:
         return binary("eq", self, other)
 
+    def same_as(self, other: object) -> bool:
+        return isinstance(other, Arithmetic) and self.as_expr() is other.as_expr()
+
     def astype(self, dtype: Any) -> Expr:
         return cast(self, dtype)
 

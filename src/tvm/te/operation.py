@@ -88,7 +88,7 @@ def compute(
 def _bounds(dom: Any) -> tuple[Any, Any]:
     """The begin and extent of a range, or of (begin, end)."""
     if isinstance(dom, Range):
-        return dom
+        return dom.min, dom.extent
     if not (isinstance(dom, tuple | list) and len(dom) == 2):
         raise InvalidValue(f"the domain of an axis is a pair (begin, end), not {dom!r}")
     begin, end = (bound if isinstance(bound, ir.Expr) else sizes(bound)[0] for bound in _listed(dom))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright import ir
 from tilewright.ir import expr as nodes
@@ -73,9 +73,17 @@ GT = _binary("GT", "lt", swapped=True)
 GE = _binary("GE", "le", swapped=True)
 
 
-class Range(NamedTuple):
-    min: ir.Expr
-    extent: ir.Expr
+class Range:
+    def __init__(self, begin: Any, end: Any = None) -> None:
+        begin, end = (0, begin) if end is None else (begin, end)
+        self.min, self.extent = ir.as_expr(begin), ir.simplify(ir.as_expr(end - begin))
+
+    @classmethod
+    def from_min_extent(cls, min_value: Any, extent: Any) -> Range:
+        return cls(min_value, min_value + extent)
+
+    def __repr__(self) -> str:
+        return f"range(min={self.min}, ext={self.extent})"
 
 
 class IterVar(ExprOp, View, of=Axis):  # type: ignore[misc]
@@ -94,7 +102,7 @@ class IterVar(ExprOp, View, of=Axis):  # type: ignore[misc]
 
     @property
     def dom(self) -> Range:
-        return Range(size_expr(self.native.begin), size_expr(self.native.extent))
+        return Range.from_min_extent(size_expr(self.native.begin), size_expr(self.native.extent))
 
     @property
     def thread_tag(self) -> str:

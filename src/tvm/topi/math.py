@@ -21,7 +21,8 @@ def _apply(op: Callable[..., Any], *values: Any, **attrs: Any) -> Any:
     if any(isinstance(value, Tensor | Traced) for value in values):
         return op(*operands(*values), **attrs)
     tensors = [scalar(value, value.dtype) for value in ir.expr.unify(*values)]
-    return inliner(lambda *_: None)(op(*tensors, **attrs)[()])
+    kept = [read for tensor in tensors for read in tensor.op.input_tensors]
+    return inliner(lambda tensor, at: tensor[tuple(at)] if tensor in kept else None)(op(*tensors, **attrs)[()])
 
 
 def _unary(op: Callable[..., Any], name: str) -> Callable[..., Any]:

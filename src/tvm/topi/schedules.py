@@ -147,6 +147,8 @@ def device_module(name: str, schedule: Callable[..., Schedule], computes: dict[s
         common = re.sub(r"_(spatial_pack|small_batch|large_batch|pack|nopack|thrust)$", "", attribute)
         if attribute.startswith("schedule_") or attribute == "default_schedule":
             return schedule
+        if attribute in ("injective", "reduction", "nn"):
+            return module
         return computes[common] if common in computes else missing(attribute)
 
     vars(module)["__getattr__"] = find

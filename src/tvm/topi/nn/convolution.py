@@ -102,8 +102,6 @@ def _grouped_in(layout: str, name: str) -> Callable[..., Any]:
     return convolution
 
 
-conv1d_ncw = _in("NCW", "conv1d_ncw")
-conv1d_nwc = _in("NWC", "conv1d_nwc")
 conv2d_nchw = _in("NCHW", "conv2d_nchw")
 conv2d_nhwc = _in("NHWC", "conv2d_nhwc")
 conv2d_hwcn = _in("HWCN", "conv2d_hwcn")
@@ -137,6 +135,18 @@ def conv2d(
 def conv1d(data: Any, kernel: Any, strides: Any = 1, padding: Any = "VALID", *args: Any, **options: Any) -> Any:
     default = {} if len(args) > 1 else {"data_layout": "NCW"}
     return conv2d(data, kernel, strides, padding, *args, **default | options)
+
+
+def _one_dimensional(layout: str) -> Callable[..., Any]:
+    def convolution(
+        data: Any, kernel: Any, strides: Any = 1, padding: Any = "VALID", dilation: Any = 1, out_dtype: Any = None
+    ) -> Any:
+        return conv2d(data, kernel, strides, padding, dilation, layout, "", out_dtype)
+
+    return convolution
+
+
+conv1d_ncw, conv1d_nwc = _one_dimensional("NCW"), _one_dimensional("NWC")
 
 
 def depthwise_conv2d_NCHWc(
