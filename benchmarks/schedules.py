@@ -22,9 +22,9 @@ TOLERANCE = 1e-5
 PAUSE_SECONDS = 0.5  # Classic TVM's idle threads spin for longer than other engines'.
 
 
-def start(python: str, threads: int, cache: str) -> subprocess.Popen[str]:
+def start(python: str, threads: int, cache: str, module: str = "benchmarks.schedule_cases") -> subprocess.Popen[str]:
     settings = {"TVM_NUM_THREADS": str(threads), "TOPHUB_LOCATION": "NONE", "TILEWRIGHT_CACHE": cache}
-    program = ["-m", "benchmarks.schedule_cases", f"llvm -mcpu={host_cpu().name}", str(BURST_SECONDS)]
+    program = ["-m", module, f"llvm -mcpu={host_cpu().name}", str(BURST_SECONDS)]
     return subprocess.Popen(
         [LOOPBACK_ONLY, python, *program],
         stdin=subprocess.PIPE,

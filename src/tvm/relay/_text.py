@@ -70,7 +70,7 @@ def _attribute(value: Any) -> str:
         return f"[{', '.join(map(_attribute, value))}]"
     if isinstance(value, str):
         return json.dumps(value)
-    return f"{value:g}f" if isinstance(value, float) else str(value)
+    return f"{str(value).removesuffix('.0')}f" if isinstance(value, float) else str(value)
 
 
 class _Printer:

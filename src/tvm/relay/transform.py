@@ -70,8 +70,13 @@ def _inline_lets(function: Function) -> Function:
     values = {part.var: part.value for part in post_order(function) if isinstance(part, Let)}
     new: dict[Expr, Expr] = {}
 
+    def inlined(part: Any) -> Expr:
+        while part in values:
+            part = values[part]
+        return new.get(part, part)
+
     def rule(old: Expr, copy: Any) -> Expr:
-        parts = [new.get(values[child], child) if child in values else new[child] for child in old.children]
+        parts = [inlined(child) for child in old.children]
         new[old] = parts[-1] if isinstance(old, Let) else old.with_children(parts)
         return new[old]
 

@@ -59,10 +59,11 @@ def import_symbol(
     if weights and not infer_weights:
         raise Error(f"the parameters lack the weight {nodes[min(weights)].name!r}")
     declared = {node.name: _declared(n, needed, params, dtypes) for n, node in free.items() if n not in weights}
-    unused = {node.name for node in nodes if node.op == "null"} - declared.keys()
-    given = (
-        {name: shape for name, shape in shapes.items() if name not in unused} if isinstance(shapes, Mapping) else shapes
-    )
+    given = shapes
+    if isinstance(shapes, Mapping):  # they overrule what the symbol suggests, and may name labels and weights too
+        unused = {node.name for node in nodes if node.op == "null"} - declared.keys()
+        given = {name: shape for name, shape in shapes.items() if name not in unused}
+        declared = {name: (dtype, None if name in given else shape) for name, (dtype, shape) in declared.items()}
     inputs = {x.name: x for x in make_inputs(declared, given)}
     known = {**params, **inputs}
     results = {n: [known[node.name]] for n, node in needed.items() if node.op == "null" and n not in weights}

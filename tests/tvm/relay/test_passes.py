@@ -1,0 +1,80 @@
+import numpy as np
+
+import tvm
+from tvm import relay
+from tvm.relay import nn, transform
+from tvm.relay.testing import count_ops, run_infer_type, run_opt_pass
+
+X = relay.var("x", shape=(2, 3, 2))
+DATA = np.arange(12, dtype="float32").reshape(2, 3, 2)
+
+
+def assert_becomes(before, step, after):
+    tvm.ir.assert_structural_equal(run_opt_pass(before, step), run_infer_type(after))
+
+
+def test_structural_equality():
+    y = relay.var("y", shape=(2, 3, 2))
+    assert tvm.ir.structural_equal(relay.Function([X], nn.softmax(X, -1)), relay.Function([y], nn.softmax(y)))
+    assert tvm.ir.structural_equal(-X, -y, map_free_vars=True)
+    for a, b in [
+        (-X, -y),
+        (X - y, y - X),
+        (nn.softmax(X, 1), nn.softmax(X)),
+        (X + relay.const(1.0), X + relay.const(2.0)),
+    ]:
+        assert not tvm.ir.structural_equal(a, b)
+    assert not tvm.ir.structural_equal(nn.leaky_relu(X, 0.1), nn.leaky_relu(X, 0.1000001))
+
+
+def test_constants_fold_through_lets_tuples_and_ifs():
+    c = relay.var("c")
+    half = relay.split(relay.const([1.0, 2, 3, 4]), 2)[1]
+    before = relay.Let(c, half * half, relay.If(relay.const(1) < relay.const(2), X + c, X))
+    assert_becomes(before, transform.FoldConstant(), X + relay.const([9.0, 16]))
+
+
+def test_dead_and_repeated_code():
+    a, b = relay.var("a"), relay.var("b")
+    assert_becomes(relay.Let(a, relay.exp(X), relay.Let(b, -a, -X)), transform.DeadCodeElimination(), -X)
+    shared = X + relay.const(1.0)
+    assert_becomes(shared * (X + relay.const(1.0)), transform.EliminateCommonSubexpr(), shared * shared)
+    assert_becomes(relay.Let(a, shared, relay.Let(b, a, a * b)), transform.ToGraphNormalForm(), shared * shared)
+
+
+def test_simplified_inference_gives_the_same():
+    statistics = [relay.const(np.float32([1, 2, 3]) * n) for n in (1, -1, 2, 3)]
+    before = relay.Function([X], nn.dropout(nn.batch_norm(X, *statistics)[0]))
+    after = relay.optimize(before)[0]["main"]
+    assert count_ops(after) == {"multiply": 1, "add": 1}
+    np.testing.assert_allclose(*(relay.create_executor().evaluate(f)(DATA).numpy() for f in (before, after)), atol=1e-5)
+
+
+def test_a_context_chooses_the_passes():
+    mod = tvm.IRModule.from_expr(relay.exp(X) + relay.exp(X))
+    steps = tvm.transform.Sequential([transform.InferType(), transform.EliminateCommonSubexpr(), transform.FuseOps(2)])
+    disabled = relay.build_config(opt_level=3, disabled_pass=["EliminateCommonSubexpr"])
+    for context, count in [(relay.build_config(), 2), (tvm.transform.PassContext(opt_level=10), 1), (disabled, 2)]:
+        with context:
+            assert relay.analysis.list_op_freqs(steps(mod))["exp"] == count
+
+
+def test_a_pass_of_ones_own():
+    class Doubler(relay.ExprMutator):
+        def visit_constant(self, constant):
+            return relay.const(constant.data.numpy() * 2)
+
+    @transform.function_pass(opt_level=1)
+    class Double:
+        def transform_function(self, function, mod, context):
+            return Doubler().visit(function)
+
+    assert_becomes(nn.softmax(X + relay.const(2.0), axis=1), Double(), nn.softmax(X + relay.const(4.0), axis=1))
+
+
+def test_variables_and_unused_functions():
+    a, b, helper = relay.var("a"), relay.var("b"), relay.GlobalVar("helper")
+    expr = relay.Let(a, b + X, a * X)
+    assert (relay.analysis.free_vars(expr), relay.analysis.bound_vars(expr)) == ([b, X], [a])
+    mod = tvm.IRModule({helper: -X, "unused": X + X, "main": helper(X)})
+    assert [var.name_hint for var in transform.RemoveUnusedFunctions()(mod).get_global_vars()] == ["main", "helper"]
