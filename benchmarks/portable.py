@@ -127,7 +127,9 @@ def measure(engine: str, ready: Any, turn: Any) -> dict[str, float]:
         for timer in timers.values():
             timer()
     with turn:
-        return {name: statistics.median(timer() for _ in range(RUNS[name])) for name, timer in timers.items()}
+        times = {name: statistics.median(timer() for _ in range(RUNS[name])) for name, timer in timers.items()}
+    console.progress(f"{engine}: {times}")
+    return times
 
 
 def check_all(models: list[Model], targets: list[str], jobs: int) -> dict[str, dict[str, Verdict]]:

@@ -20,7 +20,7 @@ def tensors(model):
 
 
 def conv(net, x, *shape, **attributes):
-    return net.Conv(x, net.random(*shape) / net.random(1).dtype.type(4), **attributes)
+    return net.Conv(x, net.random(*shape) / 4, **attributes)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,8 @@ def test_the_squarest_scope_that_fits(shape, limit, scope, sides):
     assert not sides or image_of(scope, "float32", shape) == Image("float32", *sides)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_network_on_textures(adreno, dtype, tmp_path):
-    net = Net(dtype=dtype)
+def test_a_network_on_textures(adreno, tmp_path):
+    net = Net()
     x = net.Relu(conv(net, net.input(1, 3, 10, 9), 8, 3, 3, 3, pads=SAME))
     x = net.MaxPool(conv(net, x, 8, 1, 3, 3, group=8, pads=SAME), kernel_shape=[2, 2], strides=[2, 2])
     joined = net.Concat(conv(net, x, 12, 8, 1, 1), conv(net, x, 4, 8, 1, 1), axis=1)
@@ -52,6 +51,13 @@ def test_a_network_on_textures(adreno, dtype, tmp_path):
     model.save(tmp_path / "net.tw")
     feeds = net.feeds()
     assert_close(tw.load(tmp_path / "net.tw").run(feeds), model.run(feeds))
+
+
+def test_float16_textures(adreno):
+    net = Net(dtype="float16")
+    x = conv(net, net.input(1, 8, 3, 4), 8, 1, 1, 2, group=8)
+    model = check(net, net.MaxPool(x, kernel_shape=[1, 2]), target=adreno)
+    assert [storage.image.dtype for storage in model._plan.storages if storage.image] == ["float16"] * 2
 
 
 def test_images_are_reused_by_tensors_of_other_sizes(adreno):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from tilewright.codegen.gpu.images import image_parameters
 from tilewright.compiler.stages import Location, Stage
 from tilewright.dtype import FLOAT16, FLOAT32
-from tilewright.graph import Graph
+from tilewright.graph import Graph, Value
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Function
 from tilewright.ir.shapes import is_static
@@ -70,7 +70,7 @@ def _as_texture(location: Location, limit: int) -> Location:
     return location if scope == "global" else replace(location, shape=shape, scope=scope)
 
 
-def _with_images(function: Function, locations: Mapping[Hashable, Location]) -> Function:
+def _with_images(function: Function, locations: Mapping[Buffer | Value, Location]) -> Function:
     images = [locations[param].image if isinstance(param, Buffer) else None for param in function.params]
     widths = tuple(image.width if image else 0 for image in images)
     return replace(function, attributes={**function.attributes, "image_widths": widths}) if any(widths) else function

@@ -137,12 +137,12 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
         with b.unroll(summing.rows, "row") as row:
             b.store(shared["parts"][summing.row(row), summing.position[1]], total[row])
         b.evaluate(barrier())
-        with summing.each(b) as (row, vector):
-            whole = b.let(functools.reduce(operator.add, _parts(summing, shared["parts"], row)))
+        with summing.each(b) as (query, vector):
+            whole = b.let(functools.reduce(operator.add, _parts(summing, shared["parts"], query)))
             defined = whole > 0 if fused.attrs.get("zero_nans") else key_count > 0
-            place = (first_query + summing.row(row), summing.column(vector))
-            with storing_vector(b, place, (query_count, width)) as (inner, at, lane):
-                fused.store(inner, [*batch, *at], select(defined, sums[row, vector, lane] / whole, 0.0))
+            place = (first_query + summing.row(query), summing.column(vector))
+            with storing_vector(b, place, (query_count, width)) as (inner, at, offset):
+                fused.store(inner, [*batch, *at], select(defined, sums[query, vector, offset] / whole, 0.0))
     fused.launch(b, "attention")
 
 

@@ -56,10 +56,12 @@ def candidates(problem: Contraction, target: GpuTarget, count: int = 1) -> list[
 
 
 def describe(problem: Contraction) -> Problem:
-    sizes = (max(1, typical(size)) for size in (product(problem.batch), problem.rows, problem.columns, problem.depth))
-    batch = [as_index(0)] * len(problem.batch)
-    left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (problem.left(batch), problem.right(batch)))
-    return Problem(*sizes, problem.dtype.bytes, left, LANES if problem.packs_weights else right)  # type: ignore[arg-type]
+    result = (product(problem.batch), problem.rows, problem.columns)
+    batch, rows, columns, depth = (max(1, typical(size)) for size in (*result, problem.depth))
+    first = [as_index(0)] * len(problem.batch)
+    left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (problem.left(first), problem.right(first)))
+    right = LANES if problem.packs_weights else right
+    return Problem(batch, rows, columns, depth, problem.dtype.bytes, left, right, may_split=is_static(result))
 
 
 def build(fused: Fused, target: GpuTarget, problem: Contraction, tile: Tile) -> None:

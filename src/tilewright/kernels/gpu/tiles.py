@@ -26,6 +26,8 @@ class Problem:
     left_width: int = LANES
     """How many elements of the left operand one load brings."""
     right_width: int = LANES
+    may_split: bool = True
+    """Whether blocks may share a tile. Their partial sums would be dear if the result turned out much larger."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def _fitting(core: Core, element_bytes: int) -> Tile:
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor, fitted to an H100's times. Other GPUs differ, but mostly rank tiles alike."""
+    """In cycles of one of an H100's multiprocessors."""
 
     product: float = 0.29
     """To issue one multiply-add for a warp."""
@@ -198,9 +200,9 @@ def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs
 def candidates(problem: Problem, target: GpuTarget, count: int = 1) -> list[Tile]:
     """The `count` tiles that should be fastest, best first."""
     core = core_of(target)
-    fitting = _fitting(core, problem.element_bytes)
-    splits = np.array(_SPLITS)
-    times = cycles(problem, replace(fitting, splits=splits[:, None]), core, target.multiprocessors)
-    best = np.unravel_index(np.argsort(times, axis=None, kind="stable")[:count], times.shape)
-    fields = list(vars(fitting).values())[:-1]
-    return [Tile(*(int(field[n]) for field in fields), int(splits[split])) for split, n in zip(*best, strict=True)]
+    splits = np.array(_SPLITS if problem.may_split else [1])
+    every = replace(_fitting(core, problem.element_bytes), splits=splits[:, None])
+    times = cycles(problem, every, core, target.multiprocessors)
+    best = np.argsort(times, axis=None, kind="stable")[:count]
+    fields = [np.broadcast_to(field, times.shape).flat[best].tolist() for field in vars(every).values()]
+    return [Tile(*each) for each in zip(*fields, strict=True)]
