@@ -33,7 +33,8 @@ def check(actual, name, *arrays, **attrs):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("method", ["linear", "cubic"])
 def test_interpolation(method, mode):
-    scales = np.array([1, 1, 0.6, 1.75], "float32")
+    # Older releases of the reference align the corners to a length that is not rounded down.
+    scales = np.array([1, 1, 2, 0.5] if mode == "align_corners" else [1, 1, 0.6, 1.75], "float32")
     for flags in ({}, {"exclude_outside": 1}, {"antialias": 1}):
         ours = {"method": method, "coordinates": mode, **flags}
         theirs = {"mode": method, "coordinate_transformation_mode": mode, **flags}

@@ -280,6 +280,8 @@ CASES = {
         floats(4, 3, 3, 2),
     ),
     "dense": (nn.dense, lambda x, w, b: x @ w.T + b, floats(3, 200, low=-1, high=1), floats(5, 200) / 9, ROW),
+    "tiled dense": (nn.dense, lambda x, w: x @ w.T, floats(14, 77, low=-1, high=1), floats(36, 77) / 9),
+    "row maxima": same("max", floats(9, 4003, high=-1), axis=1),
     "nn.matmul": (lambda a, b: nn.matmul(a, b, transpose_a=True), lambda a, b: a.T @ b, UNIT, floats(3, 2)),
     "batch_matmul": (nn.batch_matmul, ref.batch_matmul, X, floats(3, 2, 5)),
     "activations": (

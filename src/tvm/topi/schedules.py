@@ -12,7 +12,7 @@ from tilewright import te
 from tilewright.ir import Dim
 from tilewright.ir.shapes import product
 from tilewright.ir.traverse import nodes
-from tilewright.te.reduction import Reduce
+from tilewright.te.reduction import Reduce, principal_reduction
 from tilewright.te.tensor import Axis, ComputeOp, Read
 from tvm._modules import alias, missing_attribute
 from tvm._views import native
@@ -75,6 +75,8 @@ def for_cpu(outs: Any, *_: Any) -> Schedule:
         outer = spatial[:-1] or spatial
         if reduced and _at_least(spatial[-1].extent, _LANES) and _strides_by_one(stage, spatial[-1]):
             outer = _tile_in_registers(schedule, stage)
+        elif len(reduced) == 1 and _is_dot_product(stage, reduced[0]):
+            outer = _dot_products_in_registers(schedule, stage)
         elif not reduced and len(spatial) == 1:
             outer = [stage.split(spatial[0], 4096)[0]]
         stage.parallel(stage.fuse(*outer))
@@ -98,13 +100,37 @@ def _tile_in_registers(schedule: te.Schedule, stage: te.Stage) -> list[Axis]:
         inner.append(part)
     stage.reorder(*outer, *inner)
     stage.vectorize(inner[-1])
-    tile.compute_at(stage, outer[-1])
+    _accumulate(tile, stage, outer[-1])
+    return outer[:-1] or outer
+
+
+def _accumulate(tile: te.Stage, stage: te.Stage, place: Axis) -> None:
+    """Computes a tile at that loop of its reader, with the reduction outermost and the last axis in vectors."""
+    tile.compute_at(stage, place)
     own, reduced = _loops(tile)
     tile.reorder(*reduced, *own)
     for axis in own[:-1]:
         tile.unroll(axis)
     tile.vectorize(own[-1])
-    return outer[:-1] or outer
+
+
+def _is_dot_product(stage: te.Stage, axis: Axis) -> bool:
+    reduction = principal_reduction(_body(stage))
+    whole = isinstance(axis.extent, int) and axis.extent >= 4 * _LANES
+    return whole and reduction is not None and reduction.reducer.op is not None and _strides_by_one(stage, axis)
+
+
+def _dot_products_in_registers(schedule: te.Schedule, stage: te.Stage) -> list[Axis]:
+    """Gives the loops around a few results, each of which is summed in the lanes of a vector."""
+    spatial, (depth,) = _loops(stage)
+    partial = schedule[schedule.rfactor(stage.op.outputs[0], stage.split(depth, _LANES)[1], -1)]
+    tiled = [
+        stage.split(axis, _divisor(axis.extent, most)) for axis, most in zip(spatial[::-1], (_ROWS, 2), strict=False)
+    ]
+    outer = [*spatial[: -len(tiled)], *(parts[0] for parts in tiled[::-1])]
+    stage.reorder(*outer, *(parts[1] for parts in tiled[::-1]))
+    _accumulate(partial, stage, outer[-1])
+    return outer
 
 
 def for_gpu(outs: Any, *_: Any) -> Schedule:

@@ -26,11 +26,17 @@ class Spans:
 
     def __init__(self, analyzer: Analyzer, moving: Mapping[Var, tuple[Dim, Dim]], loops: Set[Var]) -> None:
         self.analyzer, self.moving, self.loops = analyzer, moving, loops
+        self._known: dict[Expr, Span | None] = {}
 
     def is_invariant(self, value: Expr) -> bool:
         return not value.is_data and value.free_vars.isdisjoint(self.loops) and value.free_vars.isdisjoint(self.moving)
 
     def of(self, index: Expr) -> Span | None:
+        if index not in self._known:
+            self._known[index] = self._sum(index)
+        return self._known[index]
+
+    def _sum(self, index: Expr) -> Span | None:
         first = width = as_index(0)
         for atoms, coefficient in self.analyzer.polynomial(as_index(index)).terms.items():
             term = self._term(atoms, coefficient)
