@@ -157,6 +157,19 @@ FORMS_FOR_ONNXRUNTIME = [
     ("Pad", 13, lambda n: [n.input(3, 4), [-1, 2, 1, -3], 0.5], {}),
     ("Slice", 13, lambda n: [n.input("n"), [-9], [-99], [0], [-1]], {}),
     ("Softmax", 7, lambda n: [n.input(2, 3, 4)], {}),
+    ("AffineGrid", 20, lambda n: [n.input(1, 2, 3), [1, 2, 3, 4]], dict(align_corners=1)),
+    ("DepthToSpace", 13, lambda n: [n.input(1, 8, 2, 3)], dict(blocksize=2, mode="CRD")),
+    ("Einsum", 12, lambda n: [n.input("n", 2, 4), n.input("n", 5, 4)], dict(equation="bik,bjk->bji")),
+    ("GridSample", 16, lambda n: [n.input(1, 2, 4, 5), n.input(1, 3, 2, 2)], dict(padding_mode="border")),
+    ("OneHot", 11, lambda n: [ints(n, [2, -1, 7]), [4], np.float32([0.5, 3])], dict(axis=0)),
+    ("Resize", 10, lambda n: [n.input(1, 2, 3, 4), np.float32([1, 1, 2, 1.5])], dict(mode="linear")),
+    ("Resize", 13, lambda n: [n.input("n", 2, 3, 4), None, np.float32([1, 1, 2, 2])], {}),
+    ("Resize", 18, lambda n: [n.input(1, 2, 3, 4), None, None, [5, 3]], dict(mode="linear", axes=[2, 3])),
+    ("ScatterElements", 16, lambda n: [n.input(4), ints(n, [3, -1, 0]), n.input(3)], dict(reduction="add")),
+    ("ScatterND", 11, lambda n: [n.input(4, 2), ints(n, [[3], [1]]), n.input(2, 2)], {}),
+    ("SpaceToDepth", 13, lambda n: [n.input(1, 2, 4, 6)], dict(blocksize=2)),
+    ("TopK", 11, lambda n: [n.input(3, 7), [2]], dict(largest=0, outputs=2)),
+    ("Upsample", 7, lambda n: [n.input(1, 2, 3, 4)], dict(scales=[1.0, 1.0, 2.0, 3.0])),
 ]
 
 

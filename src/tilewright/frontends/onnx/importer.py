@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx
 
 from tilewright.dtype import DType
 from tilewright.errors import Error
+from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared, make_inputs
-from tilewright.frontends.onnx import layers, maths, quantised, shaping  # noqa: F401  (they fill the table of converters)
+from tilewright.frontends.onnx import layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode
 from tilewright.frontends.onnx.reader import ModelFile, element_type, read_model
 from tilewright.graph import Graph, Value
@@ -19,7 +19,6 @@ from tilewright.graph.nodes import name_nodes
 
 _OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_NAMES_SHOWN = 3
 
 
 def import_onnx(
@@ -29,7 +28,7 @@ def import_onnx(
     graph = file.model.graph
     nodes = _needed_nodes(graph)
     _require_text(graph, nodes)
-    _require_supported(nodes)
+    refuse_unsupported((_operator(node), _name(node)) for node in nodes if _operator(node) not in CONVERTERS)
     opset, values = _opset(file.model), file.initializers()
     # Old exporters list the weights among the inputs.
     inputs = make_inputs({x.name: _declared(x) for x in graph.input if x.name not in values}, shapes)
@@ -96,20 +95,6 @@ def _require_text(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> No
     for name in names + [size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim]:
         if not isinstance(name, str):
             raise Error(f"the model is damaged: the name {name!r} is not text")
-
-
-def _require_supported(nodes: Sequence[onnx.NodeProto]) -> None:
-    unsupported: defaultdict[str, list[str]] = defaultdict(list)
-    for node in nodes:
-        if _operator(node) not in CONVERTERS:
-            unsupported[_operator(node)].append(repr(_name(node)))
-    lines = [
-        f"  {op_type}: {', '.join(names[:_NAMES_SHOWN])}"
-        + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
-        for op_type, names in sorted(unsupported.items())
-    ]
-    if lines:
-        raise Error("\n".join(["the model uses operators that are not supported, in these nodes:", *lines]))
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[DType, Declared | None]:
