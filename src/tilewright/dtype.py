@@ -78,9 +78,15 @@ def as_dtype(spelling: Any) -> DType:
     if isinstance(spelling, str):
         return _parse(spelling)
     try:
-        return _parse(np.dtype(spelling).name)
+        return _from_numpy(np.dtype(spelling))
     except TypeError:
         raise Error(f"{spelling!r} is not an element type") from None
+
+
+@functools.cache
+def _from_numpy(dtype: np.dtype[Any]) -> DType:
+    """NumPy takes microseconds to spell a name, which would show in every copy of a small array."""
+    return _parse(dtype.name)
 
 
 @functools.cache

@@ -20,7 +20,8 @@ TYPES += ["float16", "float32", "float64", ml_dtypes.bfloat16]
 
 def test_the_bytes_are_those_of_classic_tvm():
     assert save_param_dict(FLAGS) == FLAGS_BYTES
-    np.testing.assert_array_equal(load_param_dict(FLAGS_BYTES)["é"].numpy(), FLAGS["é"], strict=True)
+    loaded = load_param_dict(FLAGS_BYTES)["é"]
+    assert (loaded.dtype, loaded.numpy().tolist()) == ("bool", [[True], [False]])
 
 
 def test_every_type_and_shape_comes_back(tmp_path):

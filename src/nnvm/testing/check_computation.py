@@ -54,7 +54,8 @@ def check_function(
     dtypes = {name: value.dtype.name for name, value in given.items()} | _by_name(dtype, names)
     ranges, inputs = _by_name(in_range, names), {}
     for x in Lowered(symbol, shapes, dtypes).inputs:
-        random = np.random.uniform(*ranges.get(x.name, (-1, 1)), size=sizes(x.shape))
+        low, high = ranges.get(x.name, (-1, 1))
+        random = np.random.uniform(low, high, sizes(x.shape))
         inputs[x.name] = np.asarray(given.get(x.name, random)).astype(x.dtype.numpy)
     expected = forward(**inputs, **(additional_params or {}))
     expected = list(expected) if isinstance(expected, list | tuple) else [expected]

@@ -51,8 +51,8 @@ def find_devices(graph: Graph, homes: Mapping[Value, str]) -> dict[Value, str]:
     pending = list(devices)
     while pending:
         value = pending.pop()
-        for node in (value.node, *graph.users[value]):
-            if node is None or node.op is device_copy:
+        for node in filter(None, (value.node, *graph.users[value])):
+            if node.op is device_copy:
                 continue
             reached = [x for x in (*node.operands, *node.outputs) if x not in devices and not x.is_constant]
             devices.update(dict.fromkeys(reached, devices[value]))
