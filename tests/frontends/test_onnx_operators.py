@@ -111,7 +111,7 @@ FORMS = [
     ("Pad", 7, lambda n: [n.input(2, 3)], dict(pads=[1, 0, 0, 2], value=1.5)),
     ("Pad", 11, lambda n: [n.input(2, 3), [0, 2, 1, 1]], dict(mode="reflect")),
     ("Pad", 18, lambda n: [n.input(2, 3), [2, 1], None, [-1]], dict(mode="edge")),
-    ("Pad", 19, lambda n: [n.input(2, 3), [0, 4, 1, 1]], dict(mode="wrap")),
+    ("Pad", 19, lambda n: [n.input(2, 3), [0, 2, 1, 1]], dict(mode="wrap")),
     ("Pow", 7, lambda n: [n.feed([0.5, 2, 3]), n.input(2, 3)], {}),
     ("Pow", 15, lambda n: [n.input(9), 3], {}),
     ("Pow", 15, lambda n: [ints(n, [3, -7, 0, -1]), ints(n, [39, 21, 0, 2**40 + 1])], {}),

@@ -23,7 +23,9 @@ from tilewright.target import CpuTarget, Target
 MOST_BYTES = 256 << 20
 """More than caches hold, so that reading yet more would be no slower."""
 _TRIAL_SECONDS = 0.01
-_TRIALS = 10
+_TRIALS = 4
+_RUNS_OF_A_JOB = 3
+"""A GPU spends the first ones on preparing the launches."""
 _MATRIX_SIZES = (64, 256, 1024, 4096)
 
 
@@ -54,7 +56,8 @@ def peak_bandwidth(target: Target, threads: int, nbytes: int = MOST_BYTES) -> fl
             b.store(sums[chain, lane], sums[chain, lane] + source[turn, chain, worker, lane])
     count = max(1, min(nbytes // turn_bytes, most_turns))
     run = probe.load(b, turns, source, count * turn_bytes)
-    return count * turn_bytes * _best_rate(lambda launches: run(count, launches))
+    # The sums themselves, read and written once, are as many bytes as two turns.
+    return (count + 2) * turn_bytes * _best_rate(lambda launches: run(count, launches))
 
 
 def matmul_flops(target: Target, threads: int, dtype: str) -> float:
@@ -74,7 +77,7 @@ def matmul_flops(target: Target, threads: int, dtype: str) -> float:
 def _best_rate(seconds_for: Callable[[int], float]) -> float:
     """How often a piece of work can be done in a second, given the time for doing it some number of times."""
     count = 1
-    while min(seconds_for(count), seconds_for(count)) < _TRIAL_SECONDS:
+    while seconds_for(count) < _TRIAL_SECONDS:
         count *= 2
     return count / min(seconds_for(count) for _ in range(_TRIALS))
 
@@ -89,7 +92,7 @@ class _Probe:
             self.workers, self.lanes = threads, target.vector_bits // FLOAT32.bits
         else:
             self.device, self.host = get_device(target.kind).require(), target.host
-            self.workers = grid.block_threads(target) if self.device.emulated else 4 * grid.saturating_threads(target)
+            self.workers = grid.block_threads(target) if self.device.emulated else 2 * grid.saturating_threads(target)
             self.lanes = grid.WIDEST_BYTES // FLOAT32.bytes
         self.state = Buffer("state", FLOAT32, [chains, self.workers, self.lanes])
 
@@ -123,6 +126,7 @@ class _Probe:
             self.device.write(memories[-1], np.ones(length // FLOAT32.bytes, np.float32))
 
         def seconds(value: int, launches: int) -> float:
-            return self.device.time(program.job([(kernel, [*memories, value])] * launches, self.threads).run)
+            job = program.job([(kernel, [*memories, value])] * launches, self.threads)
+            return min(self.device.time(job.run) for _ in range(_RUNS_OF_A_JOB))
 
         return seconds
