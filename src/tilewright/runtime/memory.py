@@ -37,7 +37,7 @@ def allocate(size: int) -> np.ndarray:
     return block[start : start + size]
 
 
-def aligned_copy(content: bytes | bytearray) -> np.ndarray:
+def aligned_copy(content: bytes | bytearray | np.ndarray) -> np.ndarray:
     block = allocate(len(content))
     block[:] = np.frombuffer(content, np.uint8)
     return block
