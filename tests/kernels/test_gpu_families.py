@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from code_objects import ARCHITECTURES, metadata
-from kernel_cases import CASES, attention, conv, matmul
+from kernel_cases import CASES, MODELS, attention, conv, matmul
 from nets import Net, assert_close, check, in_float64
 from tilewright.cli.resnet import resnet18
 from tilewright.kernels.gpu import contraction, grid, tiles
@@ -21,7 +21,8 @@ SAME = [1, 1, 1, 1]
         ("opencl", "matmul with batched weights"),
         ("rocm", "matmul float16"),
         ("cuda", "matmul all symbolic"),
-        ("vulkan", "matmul int32"),
+        ("vulkan", "integer matmul"),
+        ("cuda", "integer conv"),
         ("cuda", "conv pointwise"),
         ("vulkan", "conv grouped"),
         ("cuda", "conv 3-D"),
@@ -35,7 +36,7 @@ SAME = [1, 1, 1, 1]
     ],
 )
 def test_awkward_cases(require_gpu, kind, name):
-    case = CASES[name]
+    case = (CASES | MODELS)[name]
     check(*case.make(), target=require_gpu(kind), sizes=case.sizes, reference=case.reference)
 
 

@@ -9,14 +9,19 @@ from tilewright.kernels.gpu import attention, contraction, depthwise, nest, prod
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
+_CONTRACTIONS = {
+    **dict.fromkeys((ops.matmul, ops.integer_matmul), products.matmul),
+    **dict.fromkeys((ops.conv, ops.integer_conv, ops.conv_transpose), products.convolution),
+}
+
 
 def build(fused: Fused, target: GpuTarget) -> None:
     if any(is_empty(x.shape) for x in (fused, *fused.operands) if x) or accumulator(fused.dtype).bits < 32:
         nest.build(fused, target)
-    elif fused.op is ops.conv and depthwise.applies(fused):
+    elif fused.op in (ops.conv, ops.integer_conv) and depthwise.applies(fused):
         depthwise.build(fused, target)
-    elif fused.op in (ops.matmul, ops.conv, ops.conv_transpose):
-        problem = products.matmul(fused) if fused.op is ops.matmul else products.convolution(fused)
+    elif fused.op in _CONTRACTIONS:
+        problem = _CONTRACTIONS[fused.op](fused)
         tiles = contraction.candidates(problem, target)
         if tiles:
             contraction.build(fused, target, problem, tiles[0])

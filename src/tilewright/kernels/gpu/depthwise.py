@@ -10,6 +10,7 @@ from tilewright.ir import Builder, Loop, as_dim, cast, if_then_else
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, unravel
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.gpu.products import factors
 from tilewright.kernels.gpu.staging import LANES
 from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import inside
@@ -27,7 +28,7 @@ def applies(fused: Fused) -> bool:
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
-    x, w = fused.operands
+    x, w = factors(fused)
     *leading, slide = window = fused.attrs["window"]
     images, channels, *lines, width = fused.shape
     dtype, multiplier = accumulator(fused.dtype), as_dim(channels // fused.attrs["groups"])

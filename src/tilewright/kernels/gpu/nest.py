@@ -6,13 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from tilewright.dtype import DType
-from tilewright.graph.layout import Order
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, Load, Var, as_dim, as_index, minimum, substitute
 from tilewright.ir.expr import Select
 from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.ir.traverse import nodes
-from tilewright.kernels.fused import Fused, Operand, Piece
+from tilewright.kernels.fused import Fused, Piece
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.grid import Team
 from tilewright.kernels.gpu.tiles import core_of
@@ -32,13 +31,6 @@ _WARP_SHARE = 32
 def build(fused: Fused, target: GpuTarget) -> None:
     for piece in fused.pieces():
         launch(fused, target, piece)
-
-
-def stored(fused: Fused, target: GpuTarget, operand: Operand, order: Order) -> Operand:
-    """The operand, computed into memory by a launch of its own."""
-    piece, copy = fused.copy(operand, order)
-    launch(fused, target, piece)
-    return copy
 
 
 def launch(fused: Fused, target: GpuTarget, piece: Piece) -> None:

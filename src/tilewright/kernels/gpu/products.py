@@ -7,13 +7,26 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value
-from tilewright.ir import Builder, Expr, all_of, as_dim, const, if_then_else
+from tilewright.ir import Builder, Expr, all_of, as_dim, cast, const, if_then_else
 from tilewright.ir.shapes import is_one, product, ravel, unravel
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.kernels.gpu.contraction import Contraction
 from tilewright.kernels.gpu.staging import Matrix, nearest_axis
 from tilewright.ops.rules import accumulator, broadcast_indices
 from tilewright.ops.windows import Slide, inside
+
+
+def factors(fused: Fused) -> Sequence[Operand]:
+    """The two operands of a product, each less its zero point if it is quantised."""
+
+    def centered(x: Operand, zero: Operand) -> Operand:
+        def element(at: Sequence[Expr]) -> Expr:
+            return cast(x[at], fused.dtype) - cast(zero[broadcast_indices(zero.shape, at)], fused.dtype)
+
+        return Operand(fused.dtype, x.shape, element)
+
+    quantised = fused.op in (ops.integer_matmul, ops.integer_conv)
+    return list(map(centered, fused.operands[:2], fused.operands[2:])) if quantised else fused.operands
 
 
 def matrix_of(operand: Operand, batch: Sequence[Expr]) -> Matrix:
@@ -25,7 +38,7 @@ def matrix_of(operand: Operand, batch: Sequence[Expr]) -> Matrix:
 
 
 def matmul(fused: Fused) -> Contraction:
-    a, w = fused.operands
+    a, w = factors(fused)
     depth, columns = w.shape[-2:]
     # If all products share their right operand, they are the rows of one.
     shared = all(map(is_one, w.shape[:-2]))
@@ -60,7 +73,7 @@ def matmul(fused: Fused) -> Contraction:
 
 def convolution(fused: Fused) -> Contraction:
     """Rows are the output's positions, and the depth runs over the window and the channels as they lie in memory."""
-    x, w = fused.operands
+    x, w = factors(fused)
     window: Sequence[Slide] = fused.attrs["window"]
     groups, transposed = fused.attrs.get("groups", 1), fused.op is ops.conv_transpose
     channels, columns = as_dim(x.shape[1] // groups), as_dim(fused.shape[1] // groups)
