@@ -186,10 +186,11 @@ def test_names_cannot_reach_the_source(gpu):
     assert not re.search(r"#error|/\*|system\(|é", kernel_source(function, parse_target(gpu)))
 
 
-def test_a_batch_shares_one_unit_and_equal_functions_one_kernel(gpu):
+def test_a_batch_shares_one_unit_and_equal_functions_one_kernel(gpu, monkeypatch):
+    monkeypatch.setattr("tilewright.codegen.gpu.kernel.available_cores", lambda: 1)
     kernels = compile_kernels([copy_by_fours(shift) for shift in (0, 1, 0)], parse_target(gpu))
     assert kernels[0] == kernels[2] != kernels[1]
-    assert kernels[0].code == kernels[1].code
+    assert (kernels[0].source == kernels[1].source) == (gpu != "vulkan")
     device, values = get_device(gpu), numbers(65)
     x, y, z = (Array.from_numpy(values, device) for _ in range(3))
     device.load(kernels).job([(kernels[1], [x.memory, y.memory]), (kernels[0], [y.memory, z.memory])]).run()

@@ -1,6 +1,7 @@
 """Every operator and type on every GPU, against the interpreter."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tilewright.ir.evaluate import evaluate
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 COMMON = ["add", "sub", "mul", "min", "max", "eq", "ne", "lt", "le"]
+DIVISIONS = ["div", "mod", "floordiv", "floormod"]
 
 
 def awkward(dtype):
@@ -55,7 +57,7 @@ def operators(names):
 def test_integers_wrap_and_never_trap(gpu, dtype):
     formulas = operators([*COMMON, "and", "or", "xor"])
     if dtype != "bool":
-        formulas += operators(["div", "mod", "floordiv", "floormod", "shl", "shr"])
+        formulas += operators([*DIVISIONS, "shl", "shr"])
         formulas += [
             lambda a, b: binary("max", a + b, 0),
             lambda a, b: a + 1 > a,
@@ -136,3 +138,34 @@ def test_index_arithmetic_stays_wide_where_it_must(gpu):
         b.store(y[block, thread, 1], cast(cast(thread, "int32") * 1103515245 < 0, "int64"))
         b.store(y[block, thread, 2], (thread - 5) % 3 + ((block + 1) << (thread * 5)))
     check(b.function("f", [y]), gpu, np.zeros((4, 8, 3), "int64"))
+
+
+def random_integer(rng, leaves, depth):
+    """Sizes near 2**31 tempt the narrowing, and casts make values wrap. No 64-bit index overflows."""
+    if depth == 0:
+        return rng.choice([*leaves, const(rng.choice([0, 1, 3, -7, 255, 2**15, 2**31 - 1, -(2**31), 2**33]), "int64")])
+    a, b = (random_integer(rng, leaves, rng.randrange(depth)) for _ in range(2))
+    op = rng.choice([*COMMON[:5], *DIVISIONS, "and", "or", "xor", "shl", "shr", "cast", "select"])
+    if op == "cast":
+        narrow = rng.choice(["int8", "uint16", "uint32"])
+        return cast(cast(a, narrow) * cast(b, narrow), "int64")
+    if op == "select":
+        return select(a < b, b, a - 1)
+    return binary(op, a, b % 11 if op in ("shl", "mul") else b | 1 if op.endswith(("div", "mod")) else b)
+
+
+def check_random_indices(gpu, seed, count=60):
+    rng, n, y = random.Random(seed), Var("n", "int32"), Buffer("y", "int64", [count, 3, 5])
+    with launch(3, 5) as (b, block, thread):
+        exprs = [random_integer(rng, [block * 2**29, thread, thread - 2, cast(n, "int64")], 4) for _ in range(count)]
+        for row, expr in enumerate(exprs):
+            b.store(y[row, block, thread], expr)
+    size = rng.choice([-(2**31), -5, 2**31 - 1])
+    (result,) = run(b.function("f", [y, n]), gpu, np.zeros(y.shape, "int64"), size)
+    for actual, expr in zip(result, exprs, strict=True):
+        expected = evaluate(expr, {block: np.arange(3)[:, None], thread: np.arange(5), n: size})
+        assert_same(actual, np.broadcast_to(expected, (3, 5)), f"{expr} at n = {size}")
+
+
+def test_random_indices_keep_their_values(gpu):
+    check_random_indices(gpu, seed=0)

@@ -23,6 +23,7 @@ from tilewright.ir.expr import (
     binary,
     call,
     cast,
+    const,
     not_equal,
     ramp,
 )
@@ -38,8 +39,7 @@ def choose_integer_types(function: Function) -> Function:
 
 
 def _fits(bounds: tuple[int, int], dtype: DType) -> bool:
-    # The lowest value is left out, because it has no negation.
-    return dtype.lowest + (dtype.kind == "int") <= bounds[0] and bounds[1] <= dtype.highest
+    return dtype.lowest <= bounds[0] and bounds[1] <= dtype.highest
 
 
 class _Chooser:
@@ -120,8 +120,11 @@ class _Chooser:
 
     def _binary(self, node: Binary) -> Expr:
         dtype, op = node.a.dtype, node.op
+        (lowest, highest), (least, most) = self.bounds(node.a), self.bounds(node.b)
+        if node.dtype.is_bool and (highest < least or most < lowest):
+            return const(op == "ne" or (op != "eq" and highest < least))
         small = self._is_small(node.a, node.b) and (node.dtype.is_bool or self._is_small(node))
-        if small and (op not in ("shl", "shr") or self.bounds(node.b)[1] < 32):
+        if small and (op not in ("shl", "shr") or most < 32):
             a, b = self._small(node.a), self._small(node.b)
             return binary(op, a, b) if op != "shl" else cast(cast(a, "uint32") << cast(b, "uint32"), INT32)
         wide = as_dtype(f"{dtype.kind}{max(32, dtype.bits)}")
@@ -136,7 +139,7 @@ class _Chooser:
     def bounds(self, node: Expr) -> tuple[int, int]:
         if node not in self._bounds:
             bounds = self._unwrapped(node)
-            inside = node.dtype.lowest <= bounds[0] and bounds[1] <= node.dtype.highest
+            inside = _fits(bounds, node.dtype)
             self._bounds[node] = bounds if inside else (int(node.dtype.lowest), int(node.dtype.highest))
         return self._bounds[node]
 
@@ -176,8 +179,9 @@ def _combine(op: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]
         corners = [max(min(a[0], 0), 1 - b[1]), min(max(a[1], 0), b[1] - 1)]
     elif op == "and" and max(a[0], b[0]) >= 0:
         corners = [0, min(high for low, high in (a, b) if low >= 0)]
-    elif op in ("or", "xor") and min(a[0], b[0]) >= 0:
-        corners = [0, (1 << max(a[1], b[1]).bit_length()) - 1]
+    elif op in ("and", "or", "xor"):
+        reach = 1 << max(x if x >= 0 else ~x for x in (*a, *b)).bit_length()
+        corners = [0 if min(a[0], b[0]) >= 0 else -reach, reach - 1]
     else:
         return None
     return min(corners), max(corners)

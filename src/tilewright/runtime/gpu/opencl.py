@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,7 @@ def open_device(kind: str, index: int) -> Device:
 class OpenClDevice(Device):
     def __init__(self, cl: Any, device: Any, index: int) -> None:
         super().__init__("opencl", index)
-        self.cl, self.handle = cl, device
+        self.cl, self.handle, self._process = cl, device, os.getpid()
         self.limits = Limits(
             device.name.strip(),
             "",
@@ -61,6 +62,8 @@ class OpenClDevice(Device):
 
     @contextlib.contextmanager
     def translating_errors(self) -> Iterator[None]:
+        if os.getpid() != self._process:  # the driver's threads are gone, so a call would never return
+            raise Error(f"{self} can't be used after fork(); start processes with the 'spawn' method")
         try:
             yield
         except self.cl.MemoryError as error:
