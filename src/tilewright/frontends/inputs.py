@@ -27,10 +27,10 @@ def make_inputs(
         raise Error(f"shapes must be a dictionary from input names to shapes, not {shapes!r}")
     chosen = {name: shape for name, (_, shape) in declared.items()}
     fixed: dict[str, int] = {}
-    for name, shape in (shapes or {}).items():
+    for name, wanted in (shapes or {}).items():
         if name not in declared:
             raise Error(f"a shape is given for {name!r}, but the model's inputs are {', '.join(map(repr, declared))}")
-        chosen[name] = _refine(name, declared[name][1], shape, fixed)
+        chosen[name] = _refine(name, declared[name][1], wanted, fixed)
     symbols: dict[str, Symbol] = {}
 
     def size(name: str, axis: int, rank: int, given: int | str | None) -> Dim:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -149,7 +149,7 @@ class _Keyed:
         self.attrs = attrs
         self.key = tuple((name, self._key(attrs[name])) for name in sorted(attrs))
 
-    def _key(self, thing: Any) -> Hashable:
+    def _key(self, thing: Any) -> Any:
         if isinstance(thing, tuple | list):
             return tuple(map(self._key, thing))
         return thing if isinstance(thing, Expr) else (type(thing), thing.hex() if isinstance(thing, float) else thing)

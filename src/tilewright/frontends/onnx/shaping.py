@@ -81,7 +81,7 @@ def flattened(x: Value, axis: int) -> Value:
 
 @converts("Slice")
 def _slice(node: OnnxNode, x: Value, *inputs: Value | None) -> Value:
-    starts, ends, axes, steps = (*inputs, *[None] * (4 - len(inputs)))
+    starts, ends, axes, steps = [*inputs] + [None] * (4 - len(inputs))
     firsts = known_sizes(starts, "starts") if starts else node.attr("starts")
     lasts = known_sizes(ends, "ends") if ends else node.attr("ends")
     chosen, strides = node.integers("axes", axes, range(len(firsts))), node.integers("steps", steps, [1] * len(firsts))
