@@ -193,6 +193,7 @@ ATOMIC_STORE = _effect("atomic_store")
 ATOMIC_SWAP_IF = _effect("atomic_swap_if")
 SPIN_HINT = _effect("spin_hint", lambda: None)
 CALL_POINTER = _effect("call_pointer")
+RETURN = _effect("return")
 
 
 def prefetch(address: Expr, level: int = 1) -> Expr:
@@ -226,6 +227,11 @@ def atomic_swap_if(address: Expr, expected: Expr, value: Expr) -> Expr:
 def function_address(name: str) -> Expr:
     """The address of another function of the same module."""
     return call(Symbol(name, lanewise=False), HANDLE)
+
+
+def function_return(value: Expr) -> Expr:
+    """Leaves a function whose attribute `result` is the value's type."""
+    return call(RETURN, VOID, value)
 
 
 def call_extern(name: str, dtype: Any, *arguments: Any, pure: bool = False) -> Expr:

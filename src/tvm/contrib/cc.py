@@ -1,50 +1,66 @@
-"""Linking with the system's C compiler."""
+"""Linking with the system's C compiler, or with a bare linker."""
 
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-from tilewright.files import atomic_write
-from tvm.error import TVMError
+from tilewright.runtime.cpu import host
+
+SHARED = ("-shared", "-fPIC", "-lm")
+
+
+def _named_compiler() -> str | None:
+    return os.environ.get("CXX") or os.environ.get("CC")
+
+
+def _is_own(triple: str) -> bool:
+    return host.architecture(triple) == host.architecture(host.triple()) and "android" not in triple
 
 
 def get_cc() -> str | None:
-    named = os.environ.get("CXX") or os.environ.get("CC")
-    return named or next(filter(None, map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))), None)
+    return _named_compiler() or next(
+        filter(None, map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))), None
+    )
 
 
-def link(compiler: str, output: str, objects: str | Iterable[str], options: Iterable[str]) -> None:
-    """`output` changes only if linking succeeds."""
-    command = [compiler] if shutil.which(compiler) else shlex.split(compiler)
-    paths = [objects] if isinstance(objects, str | os.PathLike) else objects
-    with tempfile.TemporaryDirectory() as folder:
-        linked = Path(folder, Path(output).name)
-        try:
-            arguments = [*command, "-o", str(linked), *map(os.path.abspath, paths), *options]
-            result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
-        except OSError as error:
-            raise TVMError(f"can't run the compiler {compiler!r}: {error.strerror}") from None
-        if result.returncode or not linked.exists():
-            raise TVMError(f"{compiler} could not link '{output}':\n{result.stdout}{result.stderr}")
-        with atomic_write(output) as file, open(linked, "rb") as source:
-            shutil.copyfileobj(source, file)
+def link(program: str, output: str, objects: str | Iterable[str], options: Sequence[str], system: str) -> None:
+    """`program` is a compiler, or a bare linker, which is given what a library for `system` needs instead."""
+    from tilewright.deploy import linker
+
+    paths = [objects] if isinstance(objects, str | os.PathLike) else list(objects)
+    architecture = next(filter(None, map(linker.architecture_of, paths)), None)
+    if architecture and linker.is_linker(program):
+        own = [option for option in options if option not in SHARED]
+        linker.link_shared(output, paths, f"{architecture}-{system}", own, linker=program)
+    else:
+        linker.link(program, output, paths, options)
 
 
 def create_shared(
     output: str, objects: str | Iterable[str], options: Sequence[str] | None = None, cc: str | None = None
 ) -> None:
-    compiler = cc or get_cc()
-    if compiler is None:
-        raise TVMError(f"linking '{output}' needs a C compiler, and none was found; install one, or export a .tar")
-    link(compiler, output, objects, ["-shared", "-fPIC", *(options or ())])
+    from tilewright.deploy.linker import find_linker
+
+    link(cc or get_cc() or find_linker(host.triple()), output, objects, [*(options or ()), *SHARED], "linux-gnu")
+
+
+def linker_for(triple: str | None) -> Callable[..., None]:
+    """`create_shared`; but for another system, unless `cc` or the environment names its compiler, a bare linker."""
+
+    def fcompile(
+        output: str, objects: Sequence[str], options: Sequence[str] | None = None, cc: str | None = None
+    ) -> None:
+        from tilewright.deploy.linker import link_shared
+
+        if triple is None or _is_own(triple) or cc or _named_compiler():
+            return create_shared(output, objects, options, cc)
+        return link_shared(output, objects, triple, options or ())
+
+    return fcompile
 
 
 vars(create_shared)["output_format"] = "dylib" if sys.platform == "darwin" else "so"

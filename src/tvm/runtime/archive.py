@@ -23,20 +23,12 @@ _HEADER = struct.Struct("<16sIIQ")
 
 def object_file(description: Any, triple: str | None) -> bytearray:
     """An object file for the processor of `triple` that holds `description`: strings, numbers, bytes and lists."""
-    from tilewright.codegen.llvm import machine
-    from tilewright.target import cpu_target
+    from tilewright.deploy.unit import Unit
 
-    body = records.encode(description)
+    body, unit = records.encode(description), Unit(triple)
     header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(body), len(body))
-    symbol = f"tilewright_module_{hashlib.sha256(body).hexdigest()[:16]}"
-    # LLVM only reserves the room: spelling out a model's weights as text would take it seconds.
-    start, room = f"[{len(header)} x i8]", f"[{len(body)} x i8]"
-    escaped = "\\" + header.hex("\\")
-    text = f'@{symbol} = constant <{{{start}, {room}}}> <{{{start} c"{escaped}", {room} zeroinitializer}}>, align 64'
-    content = bytearray(machine.emit(text, cpu_target(triple), transform_loops=False))
-    position = content.index(header) + len(header)
-    content[position : position + len(body)] = body
-    return content
+    unit.data(f"tilewright_module_{hashlib.sha256(body).hexdigest()[:16]}", header + body, exported=True)
+    return unit.emit()
 
 
 def read_descriptions(path: str | os.PathLike[str]) -> list[Any]:

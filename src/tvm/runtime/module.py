@@ -154,12 +154,22 @@ class Module:
         workspace_dir: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """One .so or .tar. `fcompile(output, objects, **kwargs)` links it; a .tar needs no linker."""
-        link = fcompile or (tar.tar if os.fspath(file_name).endswith(".tar") else cc.create_shared)
+        """One .so or .tar, which a classic runtime can load too. `fcompile(output, objects, **kwargs)` links it."""
+        from tilewright.deploy.linker import write_objects
+        from tvm._export import object_files
+
+        link = fcompile or (tar.tar if os.fspath(file_name).endswith(".tar") else cc.linker_for(self.triple))
+        record = archive.object_file(self._description(), self.triple)
         with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(workspace_dir or folder, "lib0.o")
-            self.save(path)
-            return link(os.fspath(file_name), [path, *(addons or ())], **kwargs)
+            paths = write_objects(workspace_dir or folder, [record, *object_files(self._all_built(), self.triple)])
+            return link(os.fspath(file_name), [*paths, *(addons or ())], **kwargs)
+
+    def _all_built(self) -> dict[str, Any]:
+        """The compiled functions of this module and of its imports. Of two with one name, the first counts."""
+        found = dict(getattr(self, "built", {}))
+        for each in self.imported_modules:
+            found |= {name: function for name, function in each._all_built().items() if name not in found}
+        return found
 
     def __repr__(self) -> str:
         return f"Module({self.type_key}, functions={list(self.functions)})"

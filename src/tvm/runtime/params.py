@@ -22,9 +22,9 @@ _FILE = "<QQQ"  # the magic number, a reserved word, and the count of names
 _TENSOR = "<QQiiiBBH"  # the magic number, a reserved word, a device, the rank, and a type's code, bits and lanes
 _CPU = 1
 # Each type's code and bits.
-_TYPES = {f"{kind}{bits}": (code, bits) for code, kind in enumerate(("int", "uint")) for bits in (8, 16, 32, 64)}
-_TYPES |= {"float16": (2, 16), "float32": (2, 32), "float64": (2, 64), "bfloat16": (4, 16), "bool": (1, 1)}
-_TYPE_NAMES = {code: name for name, code in _TYPES.items()}
+TYPE_CODES = {f"{kind}{bits}": (code, bits) for code, kind in enumerate(("int", "uint")) for bits in (8, 16, 32, 64)}
+TYPE_CODES |= {"float16": (2, 16), "float32": (2, 32), "float64": (2, 64), "bfloat16": (4, 16), "bool": (1, 1)}
+_TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 
 
 def save_param_dict(params: Mapping[str, Any] | None) -> bytearray:
@@ -61,9 +61,9 @@ def _pieces(params: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
     yield struct.pack("<Q", len(params))
     for label, value in params.items():
         array = np.asarray(value)
-        if array.dtype.name not in _TYPES:
+        if array.dtype.name not in TYPE_CODES:
             raise InvalidValue(f"parameter {label!r} holds {array.dtype.name} values, which the format has no code for")
-        yield struct.pack(_TENSOR, _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, *_TYPES[array.dtype.name], 1)
+        yield struct.pack(_TENSOR, _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, *TYPE_CODES[array.dtype.name], 1)
         yield struct.pack(f"<{array.ndim + 1}q", *array.shape, array.nbytes)
         yield np.ascontiguousarray(array, as_dtype(array.dtype.name).numpy).reshape(-1).view(np.uint8).data
 

@@ -266,6 +266,10 @@ class Expressions:
             )
         if intrinsic is intrinsics.CALL_POINTER:
             return out.call(self.value(operands[0]), register_type(node.dtype), list(map(self.typed, operands[1:])))
+        if intrinsic is intrinsics.RETURN:
+            out.line(f"ret {self._operand(operands[0])}")
+            out.start(out.fresh("returned"))
+            return ""
         if intrinsic is intrinsics.SPIN_HINT:
             if self.target.architecture == "x86_64":
                 return out.call("llvm.x86.sse2.pause", "void", [])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.codegen.llvm.expressions import Expressions
 from tilewright.codegen.llvm.writer import Value, Writer, memory_type, register_type
+from tilewright.dtype import VOID
 from tilewright.errors import Error
 from tilewright.ir import Buffer, Var, as_dim
 from tilewright.ir.expr import constant_value
@@ -27,12 +28,15 @@ class Module:
         declarations = [text for name, text in self._declarations.items() if name not in self._definitions]
         return "\n\n".join([*self._definitions.values(), *declarations, f"attributes #0 = {{ {attributes} }}\n"])
 
-    def add_function(self, function: Function) -> None:
-        """Defines a C function that returns nothing. Its buffers may be shared with other threads."""
+    def add_global(self, name: str, definition: str) -> None:
+        self._definitions[name] = f"@{name} = {definition}"
+
+    def add_function(self, function: Function, linkage: str = "") -> None:
+        """A C function, which returns the type in its attribute `result`. Other threads may share its buffers."""
         body = _Body(Writer(self._declarations), self.target, fault=None)
         params = body.bind(function.params, "ptr")
         body.block(function.body)
-        self._define(function.name, params, body.out)
+        self._define(function.name, params, body.out, linkage, register_type(function.attributes.get("result", VOID)))
 
     def add_kernel(self, function: Function, name: str) -> None:
         """Defines a function with the signature that `Kernel` states. The last parameter is the scratch memory."""
@@ -56,9 +60,9 @@ class Module:
         out.call(f"{name}.body", "void", [*arguments, ("ptr", "%scratch"), ("ptr", "%arguments"), ("i64", "%task")])
         self._define(name, ["ptr %arguments", "i64 %task", "ptr %scratch"], out)
 
-    def _define(self, name: str, params: Sequence[str], out: Writer, linkage: str = "") -> None:
-        out.line("ret void")
-        self._definitions[name] = f"define {linkage}void @{name}({', '.join(params)}) #0 {{\n{out.text()}\n}}"
+    def _define(self, name: str, params: Sequence[str], out: Writer, linkage: str = "", result: str = "void") -> None:
+        out.line("ret void" if result == "void" else "unreachable")
+        self._definitions[name] = f"define {linkage}{result} @{name}({', '.join(params)}) #0 {{\n{out.text()}\n}}"
 
 
 class _Body:

@@ -36,7 +36,7 @@ from tilewright.runtime.plan import Host
 from tilewright.target import CpuTarget
 
 # The pool's words. EPOCH is odd while a job is open, INSIDE counts the workers in it, and DONE the finished tasks.
-THREADS, STARTED, JOB, FIRST_TASK = range(4)
+THREADS, STARTED, JOB, FIRST_TASK, STOPPING = range(5)
 EPOCH, INSIDE, DONE, SLEEPERS, MUTEX, CONDITION = (line * LINE for line in range(1, 7))
 
 _SPINS = 1000
@@ -48,7 +48,7 @@ _NULL = const(0, HANDLE)
 def compile_host(target: CpuTarget) -> Host:
     def build() -> bytes:
         module = Module(target)
-        for function in (_start(), _worker(), _work(), _run()):
+        for function in (_start(), _stop(), _worker(), _work(), _run()):
             module.add_function(function)
         return machine.emit(module.text(), target, transform_loops=False)
 
@@ -108,16 +108,35 @@ def _start() -> Function:
     b.pthread("mutex_init", MUTEX, _NULL)
     b.pthread("cond_init", CONDITION, _NULL)
     with b.loop(threads - 1) as worker:
-        handle = b.words.address(layout.POOL_HEADER + (worker + 1) * LINE + 1)
-        b.pthread("create", handle, _NULL, function_address("tw_pool_worker"), b.words.address())
+        handle, entry = b.words.address(_handle(worker)), function_address("tw_pool_worker")
+        with b.if_(call_extern("pthread_create", INT32, handle, _NULL, entry, b.words.address())):
+            b.store(b.words[_handle(worker)], 0)
     return b.function("tw_pool_start", [b.words, threads])
+
+
+def _stop() -> Function:
+    """Ends the workers of a pool that runs no job. After that its memory and its code may go."""
+    b = _Pool()
+    b.add(STOPPING, 1)
+    b.add(EPOCH, 2)
+    b.wake()
+    with b.loop(b.words[THREADS] - 1) as worker, b.if_(b.words[_handle(worker)]):
+        b.pthread("join", cast(b.words[_handle(worker)], HANDLE), _NULL)
+    b.pthread("cond_destroy", CONDITION)
+    b.pthread("mutex_destroy", MUTEX)
+    return b.function("tw_pool_stop", [b.words])
+
+
+def _handle(worker: Expr) -> Expr:
+    """The word that holds a worker's pthread_t, or zero."""
+    return layout.POOL_HEADER + (worker + 1) * LINE + 1
 
 
 def _worker() -> Function:
     b = _Pool()
     thread = b.add(STARTED, 1) + 1
     seen = b.variable("seen", as_index(0))
-    with b.while_(True):
+    with b.while_(b.read(STOPPING).equal(0)):
         b.wait_while(b.read(EPOCH).equal(seen))
         b.store(seen, b.read(EPOCH))
         with b.if_((seen & 1).equal(1)):

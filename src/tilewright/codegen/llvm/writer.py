@@ -97,8 +97,8 @@ class Writer:
     def call(
         self, callee: Value, result: str, arguments: Sequence[tuple[str, Value]], *, pure: bool = False, flags: str = ""
     ) -> str:
-        """Calls a pointer in a register, or else the function of that name."""
-        if not str(callee).startswith("%"):
+        """Calls a pointer, or else the function of that name."""
+        if not str(callee).startswith(("%", "@")):
             kinds = ", ".join(kind for kind, _ in arguments)
             self._declarations.setdefault(str(callee), f"declare {result} @{callee}({kinds})")
             callee = f"@{callee}"

@@ -30,7 +30,7 @@ def lower_divisions(function: Function) -> Function:
                     if node.op in ("shl", "shr"):
                         done[node] = _shift(new)
                     elif node.op.endswith(("div", "mod")):
-                        done[node] = _divide(new, nonnegative(node.a) and nonnegative(node.b))
+                        done[node] = lower_division(new, nonnegative(node.a) and nonnegative(node.b))
             return done[node]
 
         return visit(root)
@@ -47,7 +47,7 @@ def _shift(node: Binary) -> Expr:
     return select(in_range, binary(node.op, node.a, node.b & (bits - 1)), shifted_out)
 
 
-def _divide(node: Binary, nonnegative: bool) -> Expr:
+def lower_division(node: Binary, nonnegative: bool) -> Expr:
     a, b = node.a, node.b
     op = node.op.removeprefix("floor")
     if node.dtype.is_float:

@@ -1,0 +1,1 @@
+"""What leaves Python: a Plan as native entry points, in object files and shared libraries."""
