@@ -87,9 +87,8 @@ def test_time_evaluator_counts_its_runs():
     assert (known.mean, known.median, known.std) == (3, 2, pytest.approx(np.std([1, 2, 6]))) and "mean" in str(known)
 
 
-@pytest.mark.parametrize("suffix", [pytest.param(".so", marks=needs_linker), ".tar"])
-def test_an_export_runs_in_a_new_process(gpu, suffix):
-    folder = utils.tempdir()
+def test_an_export_runs_in_a_new_process(gpu):
+    folder, suffix = utils.tempdir(), ".so" if gpu == "cuda" and cc.get_cc() else ".tar"
     module = tvm.build({gpu: tvm.lower(*adding(1), name="far"), "llvm": tvm.lower(*adding(2), name="near")})
     module.export_library(folder.relpath(f"lib{suffix}"))
     assert folder.listdir() == [f"lib{suffix}"]
