@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
+from tilewright.ir import Builder, Load, Var
+from tilewright.ir.expr import Call
 from tilewright.ir.shapes import ceil_div
+from tilewright.ir.traverse import block_nodes
 from tilewright.kernels.nvidia.instructions import LINE
 from tilewright.kernels.nvidia.products import Product
 from tilewright.kernels.nvidia.tile import Tile, has_clusters
@@ -44,37 +49,122 @@ LEAST_BYTES = 64 << 10
 """Of shared memory, for there to be candidates."""
 
 
+@dataclass(frozen=True)
+class Rates:
+    """In cycles, or in bytes or products for each cycle of one multiprocessor."""
+
+    warp_products: float = 1250
+    group_products: float = 1950
+    shared_bytes: float = 170
+    cache_bytes: float = 50
+    memory_bytes: float = 13
+    cache_latency: float = 700
+    warp_step: float = 130
+    group_step: float = 90
+    chunk: float = 12
+    """For a thread to start one copy."""
+    tile: float = 300
+    cell: float = 50
+    """For a warp to finish one cell, and more for each tensor that it moves, and for a costly function."""
+    cell_stream: float = 50
+    cell_function: float = 140
+    launch: float = 3000
+    group_launch: float = 200
+    lone_launch: float = 1500
+    """A block that fills its multiprocessor can't start early."""
+    split: float = 700
+    each_split: float = 80
+    sent_cell: float = 50
+
+
+RATES = Rates()
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a product's time depends on, at its typical size."""
+
+    batch: int
+    rows: int
+    columns: int
+    steps: int
+    reads: float
+    streams: int
+    """The tensors of the result's size that the epilogue reads or writes."""
+    has_function: bool
+
+    @staticmethod
+    def of(problem: Product) -> Work:
+        draft, row = Builder(), Var("row")
+        problem.store(draft, Var("batch"), row, Var("column"), Var("total", FLOAT32, is_data=True))
+        parts = list(block_nodes(draft.block()))
+        streams = 1 + sum(isinstance(part, Load) and row in part.free_vars for part in parts)
+        batch, rows, columns, steps = map(typical, (problem.batch, problem.rows, problem.columns, problem.steps))
+        has_function = any(isinstance(part, Call) for part in parts)
+        return Work(batch, max(rows, 1), columns, max(steps, 1), problem.left.reads, streams, has_function)
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return max(1, self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns))
+
+
 def candidates(problem: Product, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
-    return sorted(_tiles(problem, target), key=lambda tile: microseconds(problem, target, tile))
+    work, shapes = Work.of(problem), _STAGED + _SPECIALISED * (target.arch == "sm_90a" and problem.dtype.bits == 16)
+    tiles = [tile for shape in shapes for tile in _variants(work, target, Tile(*shape[:4], 2, 1, *shape[4:]))]
+    return sorted(tiles, key=lambda tile: cycles(work, target, tile))
 
 
-def _tile_count(problem: Product, rows: int, columns: int) -> int:
-    return typical(problem.batch) * ceil_div(typical(problem.rows), rows) * ceil_div(typical(problem.columns), columns)
+def _variants(work: Work, target: GpuTarget, tile: Tile) -> Iterator[Tile]:
+    """For each way to split the depth, with as many stages as fit and are of use."""
+    count, stage_bytes = work.tiles(tile.rows, tile.columns), (tile.rows + tile.columns) * LINE
+    for splits in _SPLITS:
+        if splits > 1 and (tile.teams > 1 or splits > work.steps // 2 or count * splits > 2 * target.multiprocessors):
+            continue
+        inbox = 4 * tile.rows * tile.columns + splits * tile.warps * 1024 if splits > 1 and has_clusters(target) else 0
+        fitting = (target.max_shared_bytes // tile.resident - _SPARE_BYTES - inbox) // stage_bytes
+        steps, turns = ceil_div(work.steps, splits), ceil_div(count * splits, target.multiprocessors)
+        useful = steps * turns if tile.teams else steps + 1
+        if fitting >= 2:
+            yield replace(tile, stages=max(2, min(fitting, useful, _MOST_STAGES)), splits=splits)
 
 
-def _tiles(problem: Product, target: GpuTarget) -> Iterator[Tile]:
-    steps = typical(problem.steps)
-    shapes = _STAGED + _SPECIALISED * (target.arch == "sm_90a" and problem.dtype.bits == 16)
-    for rows, columns, row_warps, column_warps, teams, resident in shapes:
-        count = _tile_count(problem, rows, columns)
-        for splits in _SPLITS:
-            if splits > 1 and (teams > 1 or splits > steps // 2 or count * splits > 2 * target.multiprocessors):
-                continue
-            inbox = 4 * rows * columns + splits * row_warps * column_warps * 1024
-            room = target.max_shared_bytes // resident - _SPARE_BYTES - inbox * (splits > 1 and has_clusters(target))
-            fitting = room // ((rows + columns) * LINE)
-            work = ceil_div(steps, splits) * (ceil_div(count * splits, target.multiprocessors) if teams else 1)
-            stages = max(2, min(fitting, _MOST_STAGES, work + (not teams)))
-            if stages <= fitting:
-                yield Tile(rows, columns, row_warps, column_warps, stages, splits, teams, resident)
+def _longest(*times: float, sharpness: float = 4) -> float:
+    """Of work that overlaps, though never perfectly."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
-def microseconds(problem: Product, target: GpuTarget, tile: Tile) -> float:
-    blocks = _tile_count(problem, tile.rows, tile.columns) * tile.splits
-    steps, turns = ceil_div(typical(problem.steps), tile.splits), ceil_div(blocks, target.multiprocessors)
-    multiply = tile.rows * tile.columns * 64 / (2048 if tile.teams else 1100)
-    step = max(multiply, (tile.rows + tile.columns) * LINE / 45) + (20 if tile.teams else 120)
-    finish = tile.rows * tile.columns / tile.splits / 8 / max(tile.teams, tile.resident)
-    latency = 1100 * (tile.splits > 1) + 100 * tile.splits + 1500 * (tile.resident == 1)
-    return (turns * (steps * step + finish + 100) + latency) / 1750
+def cycles(work: Work, target: GpuTarget, tile: Tile, rates: Rates = RATES) -> float:
+    steps = ceil_div(work.steps, tile.splits)
+    # A cluster must fit within one part of the chip, which leaves some multiprocessors over.
+    usable = target.multiprocessors - target.multiprocessors // 11 * (tile.splits > 2 and has_clusters(target))
+    turns = ceil_div(work.tiles(tile.rows, tile.columns) * tile.splits, usable)
+    together = min(turns, tile.resident)
+
+    # One step of one tile: what the multiprocessor's units need for it, and what one block must wait.
+    products = tile.rows * tile.columns * 64
+    if tile.teams:
+        multiply = products / rates.group_products
+        read = tile.rows // 64 * (64 * tile.column_warps + tile.columns)
+        wait = rates.group_step + tile.rows / 16 * rates.chunk
+    else:
+        multiply = products / rates.warp_products * max(1, 4 / (tile.warps * together))
+        read = tile.rows * tile.column_warps + tile.columns * tile.row_warps
+        wait = rates.warp_step + (tile.rows + tile.columns) * 8 / tile.threads * rates.chunk + multiply
+    shared = (read + tile.rows + tile.columns) * LINE / rates.shared_bytes
+    fetch = (min(tile.rows, work.rows) + tile.columns) * LINE / rates.cache_bytes
+    refill = rates.cache_latency / (tile.stages - (1.5 if tile.teams else 1)) if steps * turns > tile.stages else 0
+    summing = turns * steps * _longest(multiply, shared, fetch, wait / together, refill / together)
+
+    cells = tile.sums / 8
+    cell = rates.cell + work.streams * rates.cell_stream + work.has_function * rates.cell_function
+    finish = rates.tile + cells * cell * (tile.warps / 4) ** 0.5 / tile.splits
+    overlapped = max(together, min(turns, tile.teams)) > 1
+    busy = _longest(summing, (turns - 1) * finish, sharpness=3 if overlapped else 1) + finish
+
+    results = work.rows * work.columns * work.streams * 2
+    moved = work.batch * ((work.rows / work.reads + work.columns) * work.steps * LINE + results)
+    launch = rates.launch + rates.group_launch * bool(tile.teams) + rates.lone_launch * (tile.resident == 1)
+    if tile.splits > 1:
+        launch += rates.split + tile.splits * rates.each_split + cells * rates.sent_cell
+        launch += 0 if has_clusters(target) else rates.launch
+    return launch + _longest(busy, moved / rates.memory_bytes / target.multiprocessors)
