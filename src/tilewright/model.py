@@ -81,8 +81,16 @@ class Model:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `load` reads. An existing file is replaced only once the new one is whole."""
-        save_plan(self._plan, as_path(path))
+        """Writes one file that `load` reads; or for a name that ends in .so, a library for C and its header beside it.
+
+        An existing file is replaced only once the new one is whole.
+        """
+        if as_path(path).endswith(".so"):
+            from tilewright.deploy.standalone import save_library
+
+            save_library(self._plan, self._threads, as_path(path))
+        else:
+            save_plan(self._plan, as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded code can't be copied or sent to another process, so the copy loads its own."""

@@ -30,6 +30,9 @@ Target = Annotated[
     str | None,
     typer.Option("--target", metavar="NAME", help="What to compile for; by default 'cpu', which is this machine."),
 ]
+Precision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Let a float32 model compute in float16, bfloat16 or tf32.")
+]
 Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
 ]
@@ -63,17 +66,18 @@ def demo(target: Target = None, threads: Threads = None, as_json: Json = False) 
 def compile_model(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The .tw file to write; by default, beside MODEL.")
+        Path | None, typer.Option("--output", "-o", help="A .tw file, by default beside MODEL, or a .so.")
     ] = None,
     shapes: Shapes = None,
     target: Target = None,
+    precision: Precision = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Compile an ONNX model and save it as a .tw file."""
+    """Compile an ONNX model to a .tw file, or to a library for C."""
     from tilewright.cli import commands
 
-    commands.compile_model(model, output, commands.Settings(target, threads, shapes), as_json)
+    commands.compile_model(model, output, commands.Settings(target, threads, shapes, precision), as_json)
 
 
 @app.command()
@@ -85,13 +89,14 @@ def run(
     ] = None,
     shapes: Shapes = None,
     target: Target = None,
+    precision: Precision = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once, on arrays from .npy or .npz files."""
     from tilewright.cli import commands
 
-    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes), as_json)
+    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes, precision), as_json)
 
 
 @app.command()
@@ -101,13 +106,14 @@ def bench(
     runs: Runs = None,
     shapes: Shapes = None,
     target: Target = None,
+    precision: Precision = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Time a model. Inputs that aren't given are made up."""
     from tilewright.cli import commands
 
-    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes), as_json)
+    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes, precision), as_json)
 
 
 @app.command()
@@ -124,13 +130,14 @@ def profile(
     runs: Runs = None,
     shapes: Shapes = None,
     target: Target = None,
+    precision: Precision = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Time each kernel of a model against the measured roofline."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes)
+    settings = commands.Settings(target, threads, shapes, precision)
     commands.profile(model, inputs or [], runs, settings, trace=trace, html=html, in_order=in_order, as_json=as_json)
 
 

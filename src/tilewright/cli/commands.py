@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import onnx
 
 SAVED_SUFFIX = ".tw"
+LIBRARY_SUFFIX = ".so"
 DEMO_TOLERANCE = 1e-5
 
 
@@ -29,6 +30,7 @@ class Settings:
     target: str | None = None
     threads: int | None = None
     shape_options: list[str] | None = None
+    precision: str | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -37,15 +39,18 @@ class Settings:
 
 def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) -> tw.Model:
     with progress_bar("reading the model") as progress:
-        shapes = settings.shapes or None
-        return tw.compile(source, settings.target or "cpu", threads=settings.threads, shapes=shapes, progress=progress)
+        target, shapes, precision = settings.target or "cpu", settings.shapes or None, settings.precision or "float32"
+        return tw.compile(
+            source, target, threads=settings.threads, shapes=shapes, precision=precision, progress=progress
+        )
 
 
 def open_model(path: Path, settings: Settings) -> tw.Model:
     if path.suffix != SAVED_SUFFIX:
         return compile_with_progress(path, settings)
-    if settings.target:
-        raise tw.Error(f"{path} is already compiled, so --target can't apply. Compile its ONNX file again.")
+    if settings.target or settings.precision:
+        option = "--target" if settings.target else "--precision"
+        raise tw.Error(f"{path} is already compiled, so {option} can't apply. Compile its ONNX file again.")
     return tw.load(path, threads=settings.threads)
 
 
@@ -101,8 +106,8 @@ def demo(settings: Settings, as_json: bool) -> None:
 def compile_model(path: Path, output: Path | None, settings: Settings, as_json: bool) -> None:
     if path.suffix == SAVED_SUFFIX:
         raise tw.Error(f"{path} is already compiled: expected an ONNX file.")
-    if output and output.suffix != SAVED_SUFFIX:
-        raise tw.Error(f"the output file must end in {SAVED_SUFFIX}, but is {output}.")
+    if output and output.suffix not in (SAVED_SUFFIX, LIBRARY_SUFFIX):
+        raise tw.Error(f"the output file must end in {SAVED_SUFFIX} or {LIBRARY_SUFFIX}, but is {output}.")
     start = time.perf_counter()
     model = compile_with_progress(path, settings)
     seconds = time.perf_counter() - start
@@ -120,6 +125,9 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
         ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
     ]
     facts = {"file": str(output), "bytes": size, "target": model.target, "compile_seconds": seconds}
+    if output.suffix == LIBRARY_SUFFIX:
+        facts["header"] = str(output.with_suffix(".h"))
+        lines.append(("header", str(facts["header"])))
     report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
 
 

@@ -26,6 +26,10 @@ class Native(Builder):
     def at(self, address: Expr, dtype: Any = INT64) -> Buffer:
         return self.alias("memory", dtype, [1], cast(address, HANDLE))
 
+    def store_all(self, buffer: Buffer, first: int, values: Sequence[ExprLike]) -> None:
+        for position, value in enumerate(values, first):
+            self.store(buffer[position], cast(value, buffer.dtype))
+
     def finish(self, status: ExprLike) -> None:
         self.evaluate(function_return(cast(status, INT32)))
 
@@ -87,10 +91,6 @@ class Entry(Native, abc.ABC):
 
     def kernel_address(self, kernel: Kernel) -> Expr:
         return cast(self.unit.external(kernel.name), INT64)
-
-    def store_all(self, buffer: Buffer, first: int, values: Sequence[ExprLike]) -> None:
-        for position, value in enumerate(values, first):
-            self.store(buffer[position], cast(value, buffer.dtype))
 
 
 def aligned(nbytes: Expr, alignment: int) -> Expr:

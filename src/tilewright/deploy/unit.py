@@ -54,6 +54,12 @@ class Unit:
         """A function of another object."""
         return self._define(name, "external global i8")
 
+    def machine_code(self, name: str, code: bytes) -> Expr:
+        """A function that is given as its instructions."""
+        body = f'naked noinline prologue [{len(code)} x i8] c"{_escaped(code)}" {{ unreachable }}'
+        self._module.add_definition(name, f"define private void @{name}() {body}")
+        return function_address(name)
+
     def variable(self, b: Builder, name: str, dtype: str = HANDLE, *, exported: bool = True) -> Buffer:
         """A word that starts as zero. Objects that export one of the same name share it."""
         place = self._define(name, f"{'weak' if exported else 'internal'} global i64 0, align 8")
@@ -78,7 +84,7 @@ class Unit:
         return self._define(name, f"{'' if exported else 'internal '}constant {value}, align {ALIGNMENT}")
 
     def _define(self, name: str, definition: str) -> Expr:
-        self._module.add_global(_quoted(name), definition)
+        self._module.add_definition(name, f"@{_quoted(name)} = {definition}")
         return function_address(_quoted(name))
 
     def emit(self) -> bytearray:

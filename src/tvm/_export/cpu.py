@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.deploy.entry import Native, aligned
 from tilewright.deploy.unit import Unit
 from tilewright.dtype import HANDLE, INT32, INT64, VOID
-from tilewright.ir import Buffer, Expr, Function, Var, as_index, binary, cast, const, not_equal
+from tilewright.ir import Buffer, Expr, ExprLike, Function, Var, as_index, binary, cast, const, not_equal
 from tilewright.ir.intrinsics import atomic_load, atomic_store, call_pointer
 from tilewright.runtime.memory import ALIGNMENT
 from tilewright.runtime.plan import THREADS, Launch
@@ -36,7 +36,7 @@ class CpuFunction(PackedFunction):
     def launch(self, launch: Launch, step: str) -> None:
         kernel = self.plan.kernels[launch.kernel]
         tasks, scratch = (self.kernel_extent(size, launch) for size in (kernel.grid[0], kernel.scratch_bytes))
-        words = [self.kernel_address(kernel), tasks, scratch, 0, 0, *self.arguments(launch)]
+        words: list[ExprLike] = [self.kernel_address(kernel), tasks, scratch, 0, 0, *self.arguments(launch)]
         record = self.allocate("launch", INT64, [len(words)])
         self.store_all(record, 0, words)
         self.succeed(call_pointer(self.unit.helper(_launch), INT32, record.address()))

@@ -28,8 +28,8 @@ class Module:
         declarations = [text for name, text in self._declarations.items() if name not in self._definitions]
         return "\n\n".join([*self._definitions.values(), *declarations, f"attributes #0 = {{ {attributes} }}\n"])
 
-    def add_global(self, name: str, definition: str) -> None:
-        self._definitions[name] = f"@{name} = {definition}"
+    def add_definition(self, name: str, text: str) -> None:
+        self._definitions[name] = text
 
     def add_function(self, function: Function, linkage: str = "") -> None:
         """A C function, which returns the type in its attribute `result`. Other threads may share its buffers."""
