@@ -73,3 +73,9 @@ def test_devices_lists_the_cpu(tilewright):
 
 def test_version(tilewright):
     assert tilewright("--version").out == f"tilewright {tw.__version__}\n"
+
+
+def test_precision_reaches_the_compiler(tilewright, example):
+    assert tilewright("compile", "sub.onnx", "--precision", "tf32").status != 0
+    assert tilewright("compile", "sub.onnx", "--precision", "float16").status == 0
+    assert tilewright("run", "sub.tw", "xy.npz", "--precision", "float16").status != 0
