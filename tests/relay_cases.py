@@ -335,6 +335,15 @@ CONVOLUTIONS = {
         *(last(IMAGE).copy(), f(3, 3, 4, 5)),
         **{"padding": (1, 1), "data_layout": "NHWC", "kernel_layout": "HWIO"},
     ),
+    **{
+        f"nn.conv2d_transpose in OIHW, {release}": layer(
+            "conv2d_transpose",
+            lambda x, w, axes=axes: conv_transpose(x, w.transpose(axes)),
+            *(IMAGE, f(*shape)),
+            **{"strides": (2, 2), "padding": (1, 1), "kernel_layout": "OIHW"},
+        )
+        for release, shape, axes in [("0.19", (4, 4, 3, 3), (1, 0, 2, 3)), ("0.6", (4, 2, 3, 3), (0, 1, 2, 3))]
+    },
     "nn.conv2d in groups": layer("conv2d", lambda x, w: conv(x, w, groups=2), IMAGE, f(6, 2, 3, 1), groups=2),
     "nn.conv2d depthwise": layer(
         "conv2d",

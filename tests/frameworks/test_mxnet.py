@@ -2,7 +2,7 @@ import model_zoo
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet.gluon.model_zoo import vision
+from mxnet.gluon.model_zoo import model_store, vision
 from real_models import TARGETS, assert_agrees, built, images, random_weight
 
 import tilewright as tw
@@ -64,7 +64,7 @@ def test_gluon_block(name):
     assert_agrees(built(mod, params, TARGETS[0]), lambda x: net(mx.nd.array(x)).asnumpy(), inputs)
 
 
-@pytest.mark.parametrize("name", sorted(vision.model_store._model_sha1))
+@pytest.mark.parametrize("name", sorted(model_store._model_sha1))
 def test_the_whole_zoo_imports(name):
     """Without its weights, whose shapes must come out as MXNet's own."""
     symbol, shape = vision.get_model(name)(mx.sym.var("data")), images(299 if "inception" in name else 224)[0].shape

@@ -25,6 +25,8 @@ from tilewright.te.reduction import make_reducer, reduce, reduce_by
 __all__ = ["count_true", "kept_first", "pick_rows", "survivors", "unique"]
 
 _BITS = 64
+_WORDS_AT_ONCE = 4
+"""The code that decides so many words of boxes grows with the square of their number."""
 
 
 def count_true(mask: Any) -> Any:
@@ -106,30 +108,32 @@ def rivals(boxes: Tensor, classes: Tensor, counts: Tensor, threshold: Tensor) ->
 
 
 @operator(Kind.HEAVY)
-def suppressed(rivals: Tensor, counts: Tensor) -> Tensor:
-    """A bit for each box that a surviving earlier one suppresses.
+def suppressed(rivals: Tensor, counts: Tensor, before: Tensor | None, *, first: int, words: int) -> Tensor:
+    """The bits `before`, and those that are set by the survivors among the boxes of `words` words from word `first`.
 
-    That is a loop with state, written as a reduction whose running values are the box's number and all of the bits.
+    That is a loop with state, written as a reduction. Its running values are the box's number, the word of the result,
+    and the bits of these boxes themselves.
     """
-    batch, size, words = rivals.shape
-    assert isinstance(words, int)
 
     def step(held: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
         box, own = held[0], ir.const(0, INT64)
-        for number, word in enumerate(held[1:]):
+        for number, word in enumerate(held[2:]):
             own = ir.select((box // _BITS).equal(number), word, own)
-        return [box + 1, *(ir.select(_bit(own, box), a, a | b) for a, b in zip(held[1:], new[1:], strict=True))]
+        gone = _bit(own | new[0], box)
+        return [box + 1, *(ir.select(gone, a, a | b) for a, b in zip(held[1:], new[1:], strict=True))]
 
-    reducer = make_reducer("suppress", step, [ir.const(0, INT64)] * (1 + words))
+    reducer = make_reducer("suppress", step, [ir.const(0, INT64)] * (2 + words))
 
     def element(b: Expr, word: Expr) -> Expr:
-        box = te.reduce_axis(ir.clamp(ir.minimum(ir.cast(counts[b], INT64), (word + 1) * _BITS), 0, size))
-        result = ir.const(0, INT64)
-        for number, bits in enumerate(reduce(reducer, [box, *(rivals[b, box, n] for n in range(words))], box)[1:]):
-            result = ir.select(word.equal(number), bits, result)
-        return result
+        def earlier(at: Expr) -> Expr:
+            return ir.const(0, INT64) if before is None else before[b, at]
 
-    return compute((batch, words), element, "suppressed")
+        left = ir.minimum(ir.cast(counts[b], INT64), rivals.shape[1]) - first * _BITS
+        box = te.reduce_axis(ir.clamp(left, 0, words * _BITS), begin=first * _BITS)
+        sources = [earlier(box // _BITS), *(rivals[b, box, n] for n in (word, *range(first, first + words)))]
+        return earlier(word) | reduce(reducer, sources, box)[1]
+
+    return compute((rivals.shape[0], rivals.shape[2]), element, "suppressed")
 
 
 @operator(Kind.MOVEMENT)
@@ -142,4 +146,7 @@ def survivors(boxes: Any, classes: Any, counts: Any, threshold: Any) -> Any:
 
     A box survives unless a surviving earlier one of its class overlaps it by `threshold` or more.
     """
-    return unmarked(suppressed(rivals(boxes, classes, counts, threshold), counts), counts, size=boxes.shape[1])
+    marks, bits = rivals(boxes, classes, counts, threshold), None
+    for first in range(0, max(marks.shape[2], 1), _WORDS_AT_ONCE):
+        bits = suppressed(marks, counts, bits, first=first, words=min(_WORDS_AT_ONCE, marks.shape[2] - first))
+    return unmarked(bits, counts, size=boxes.shape[1])

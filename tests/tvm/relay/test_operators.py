@@ -45,10 +45,10 @@ def test_arguments_by_position_as_in_older_releases():
 
 
 def test_a_box_that_is_suppressed_suppresses_no_other():
-    """A chain of boxes, each of which overlaps only the next: every other one survives, across words of 64 bits."""
-    left = np.arange(200, dtype="float32")
-    rows = np.stack([left * 0, 500 - left, left, left * 0, left + 2, left * 0 + 1], -1)[None]
+    """A chain of boxes, each of which overlaps only the next: every other one survives, across words and blocks."""
+    left = np.float32([-9, *range(599)])
+    rows = np.stack([left * 0, 1000 - left, left, left * 0, left + 2, left * 0 + 1], -1)[None]
     x = relay.var("x", shape=rows.shape)
-    indices = relay.vision.non_max_suppression(x, relay.const([200]), iou_threshold=0.3)
+    indices = relay.vision.non_max_suppression(x, relay.const([595]), iou_threshold=0.3)
     result = relay.create_executor().evaluate(relay.Function([x], indices))(rows).numpy()
-    assert result[0].tolist() == [*range(0, 200, 2), *[-1] * 100]
+    assert result[0].tolist() == [0, *range(1, 595, 2), *[-1] * 302]

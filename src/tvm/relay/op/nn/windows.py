@@ -29,9 +29,7 @@ def _weight_rule(transposed: bool) -> Callable[[Any], Any]:
         inputs, kernel = standard_shape(call.data, call.data_layout, standard)[1], standard[2:]
         shape = (inputs, call.channels // call.groups) if transposed else (call.channels, inputs // call.groups)
         weight = Value(call.data.dtype, (*shape, *per_axis(call.kernel_size, len(kernel), "kernel_size")))
-        if transposed:
-            return [standard_shape(weight, "IO" + kernel, _transposed_layout(call.kernel_layout))]
-        return [standard_shape(weight, "OI" + kernel, call.kernel_layout)]
+        return [standard_shape(weight, ("IO" if transposed else "OI") + kernel, call.kernel_layout)]
 
     return rule
 
@@ -73,9 +71,12 @@ def _convolution(rank: int) -> Callable[..., Any]:
     return define(f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False))
 
 
-def _transposed_layout(kernel_layout: str) -> str:
-    """Until 0.8, "OIHW" was the name of what is now "IOHW"; programs that spell it out still mean that."""
-    return "IO" + kernel_layout[2:] if kernel_layout.startswith("OI") else kernel_layout
+def _transposed_weight(data: Value, weight: Value, data_layout: str, kernel_layout: str) -> Any:
+    """As (inputs, outputs of a group, *window). Until 0.8, I and O were swapped, which the shapes can show."""
+    standard = channels_first(data_layout)
+    inputs = standard_shape(data, data_layout, standard)[1]
+    named, older = (ops.change_layout(weight, kernel_layout, order + standard[2:]) for order in ("IO", "OI"))
+    return older if same_size(older.shape[0], inputs) and not same_size(named.shape[0], inputs) else named
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Any]:
@@ -94,7 +95,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Any]:
         output_padding: Any = (0,) * rank,
         out_dtype: str = "",
     ) -> Any:
-        w = ops.change_layout(weight, _transposed_layout(kernel_layout), "IO" + _AXES[rank])
+        w = _transposed_weight(data, weight, data_layout, kernel_layout)
         require_declared(w, w.shape[1] * groups, channels, kernel_size)
         y = topi.nn.conv_transpose(data, w, strides, padding, out_dtype, output_padding, groups, dilation, data_layout)
         return ops.change_layout(y, data_layout, out_layout or data_layout)
