@@ -13,7 +13,7 @@ demo: $(VENV)/.core-installed
 	$(BIN)/tilewright demo
 
 test: $(VENV)/.$(EXTRAS)-installed
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_ARGS)
 
 lint: $(VENV)/.$(EXTRAS)-installed
 	$(BIN)/ruff check .

@@ -116,6 +116,9 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
     each = tile_cycles(tile, problem.depth, machine)
     left_bytes = problem.batch * problem.rows * problem.left.row_bytes
     result_bytes = problem.batch * problem.rows * problem.vectors * problem.lanes * problem.element_bytes
+    # If the result is far away, writing whole rows as one stream is worth reading the weights from the second cache.
+    is_far = result_bytes > machine.target.l2_bytes * machine.threads / 2
+    few_weights = machine.target.l2_bytes / 8 if is_far else machine.target.l1_bytes * 0.6
     room = machine.target.l2_bytes * 0.6
 
     def task(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
@@ -130,7 +133,7 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
         if problem.rows_vary and problem.batch * column_splits < min(machine.threads, panels // 4):
             continue
         block_panels = math.ceil(panels / column_splits)
-        rows_inside = problem.packs_right or block_panels * panel_bytes > machine.target.l1_bytes * 0.6
+        rows_inside = problem.packs_right or block_panels * panel_bytes > few_weights
         for row_splits in splits(row_tiles, machine.threads):
             block_tiles = math.ceil(row_tiles / row_splits)
             cycles = parallel_cycles(

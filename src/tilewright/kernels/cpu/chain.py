@@ -11,7 +11,7 @@ from tilewright.graph.fusion import Group
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr, maximum, minimum, select
 from tilewright.ir.shapes import is_empty, product, smaller, unravel
-from tilewright.kernels.cpu import window
+from tilewright.kernels.cpu import window, winograd
 from tilewright.kernels.cpu.contraction import Loops
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine, share
@@ -37,7 +37,8 @@ def pays(lead: Group, follower: Group, machine: Machine) -> bool:
     return (
         conv.attrs.get("groups", 1) == 1
         and all(node.op.kind is ops.Kind.ELEMENTWISE for node in lead.epilogue)
-        and typical(product(weights.shape)) * 4 <= target.l1_bytes * 0.6
+        and typical(product(weights.shape)) * 4 <= target.l2_bytes / 16
+        and not winograd.applies(conv, machine)
         and lines * line_bytes > target.l2_bytes / 2 > slide.reach * line_bytes
         and lines >= _LINES_PER_REPEAT * (slide.reach - slide.stride)
     )

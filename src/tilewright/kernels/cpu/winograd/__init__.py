@@ -1,6 +1,6 @@
 """Winograd's F(4, 3) needs a quarter of a direct convolution's products, but four times its weights."""
 
-from tilewright.kernels.cpu.winograd.choice import candidates
+from tilewright.kernels.cpu.winograd.choice import applies, candidates
 from tilewright.kernels.cpu.winograd.kernel import build
 
-__all__ = ["build", "candidates"]
+__all__ = ["applies", "build", "candidates"]

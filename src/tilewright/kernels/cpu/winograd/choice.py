@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.dtype import FLOAT32
-from tilewright.graph.nodes import typical
+from tilewright.graph.nodes import Node, typical
 from tilewright.ir import Dim
 from tilewright.ir.shapes import ceil_div, product
 from tilewright.kernels.cpu import blocking
@@ -20,6 +20,7 @@ from tilewright.kernels.cpu.winograd.toom_cook import Filtering
 from tilewright.kernels.fused import Fused
 from tilewright.ops.rules import accumulator
 
+_OUTPUTS = (2, 4)
 # Cycles for one vector of channels at one point of a patch.
 _SPREAD_CYCLES = 3.5
 _INTERPOLATE_CYCLES = 3.0
@@ -40,14 +41,20 @@ class Choice:
     cycles: float = 0
 
 
+def applies(conv: Node, machine: Machine) -> bool:
+    w, window = conv.operands[1], conv.attrs["window"]
+    plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
+    dense = len(window) == 2 and conv.attrs.get("groups", 1) == 1 and w.is_constant
+    wide = accumulator(conv.output.dtype) is FLOAT32 and min(map(typical, w.shape[:2])) >= machine.lanes(FLOAT32)
+    return plain and dense and wide and any(toom_cook.supported(n, window[0].size) for n in _OUTPUTS)
+
+
 def candidates(fused: Fused, machine: Machine) -> list[Choice]:
     """Best first; none if the method doesn't apply."""
-    w, window = fused.operands[1], fused.attrs["window"]
-    plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
-    dense = len(window) == 2 and fused.attrs.get("groups", 1) == 1 and w.is_constant
-    if not (plain and dense and accumulator(fused.dtype) is FLOAT32 and min(w.shape[:2]) >= machine.lanes(FLOAT32)):
+    if not applies(fused.anchor, machine):
         return []
-    filterings = [Filtering(n, window[0].size) for n in (2, 4) if toom_cook.supported(n, window[0].size)]
+    window = fused.attrs["window"]
+    filterings = [Filtering(n, window[0].size) for n in _OUTPUTS if toom_cook.supported(n, window[0].size)]
     return sorted((c for f in filterings for c in _choices(fused, machine, f)), key=lambda choice: choice.cycles)
 
 
