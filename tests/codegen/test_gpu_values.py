@@ -113,7 +113,7 @@ def test_maths(gpu, dtype, tolerance):
 
 def test_maths_at_the_edges(gpu):
     formulas = [intrinsics.power, intrinsics.atan2]
-    for name in ("tanh", "erf", "exp", "expm1", "log", "log1p", "sqrt", "asin", "asinh", "atan"):
+    for name in ("tanh", "erf", "exp", "expm1", "log", "log1p", "sqrt", "asin", "asinh", "atan", "sin", "cos", "tan"):
         formulas.append(lambda a, b, name=name: getattr(intrinsics, name)(a))
     values = np.float32([0, 1, -1, 2, -3, 0.5, 1e-6, 200, -200, np.nan])
     for name, actual, expected in apply_all(gpu, formulas, *(grid.ravel() for grid in np.meshgrid(values, values))):

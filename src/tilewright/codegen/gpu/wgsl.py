@@ -69,6 +69,9 @@ class Wgsl(Dialect):
             return self._library(f"tw_isnan_{self.type(dtype)}", a) if a == b else Code(f"!{equal}", PREFIX)
         if dtype.is_float and op == "mod":
             return Code(f"{a.within(PRODUCT)} % {b.within(PREFIX)}", PRODUCT)
+        if dtype.kind == "int" and op == "mod":  # Vulkan leaves the remainder of a negative number undefined
+            a, b = self._held(a, dtype), self._held(b, dtype)
+            return Code(f"{a} - {a} / {b} * {b}", SUM)
         if dtype.is_bool and op in ("lt", "le"):
             a, b = apply("u32", a), apply("u32", b)
         if op in ("shl", "shr"):

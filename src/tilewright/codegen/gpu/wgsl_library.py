@@ -87,6 +87,25 @@ fn tw_acosh_f32(x: f32) -> f32 {
 
 fn tw_atanh_f32(x: f32) -> f32 { return 0.5 * (tw_log1p_f32(x) - tw_log1p_f32(-x)); }
 
+fn tw_shifted_sine(x: f32, quarters: i32) -> f32 {
+  let n = round(x * 0.63661977237);
+  let coarse = clamp(fma(n, -1.5703125, x), -16.0, 16.0);  // the clamps stop regrouping
+  let r = fma(n, -7.5497899549e-8, clamp(fma(n, -4.8375129699707e-4, coarse), -1.0, 1.0));
+  let s = r * r;
+  let sine = r + r * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s / 362880.0)));
+  let cosine = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0 - s / 3628800.0))));
+  let quadrant = i32(n) + quarters;
+  return select(sine, cosine, (quadrant & 1) != 0) * select(1.0, -1.0, (quadrant & 2) != 0);
+}
+
+fn tw_is_moderate(x: f32) -> bool { return bitcast<u32>(abs(x)) < 0x47000000u; }
+
+fn tw_sin_f32(x: f32) -> f32 { return select(sin(x), tw_shifted_sine(x, 0), tw_is_moderate(x)); }
+
+fn tw_cos_f32(x: f32) -> f32 { return select(cos(x), tw_shifted_sine(x, 1), tw_is_moderate(x)); }
+
+fn tw_tan_f32(x: f32) -> f32 { return tw_sin_f32(x) / tw_cos_f32(x); }
+
 fn tw_atan2_f32(y: f32, x: f32) -> f32 {
   let ratio = select(min(abs(x), abs(y)) / max(abs(x), abs(y)), select(1.0, 0.0, x == 0.0), abs(x) == abs(y));
   let t = ratio / (1.0 + sqrt(1.0 + ratio * ratio));  // the tangent of half the angle, where the series is quick

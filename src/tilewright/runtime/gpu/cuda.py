@@ -26,6 +26,7 @@ from tilewright.runtime.gpu.launches import (
     missing_index,
     out_of_memory,
 )
+from tilewright.runtime.memory import align
 from tilewright.runtime.plan import Host, Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
@@ -120,7 +121,8 @@ class CudaDevice(Device):
 
     def _allocate_anew(self, nbytes: int) -> int:
         try:
-            return int(self.call("cuMemAlloc", max(nbytes, 1)))
+            # NVIDIA's assembler may widen an aligned load to all of its 16 bytes.
+            return int(self.call("cuMemAlloc", align(max(nbytes, 1), 16)))
         except DriverError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise

@@ -87,13 +87,12 @@ class Launch:
         for step in _halvings(count if isinstance(count, int) else size):
             combine_into(b, nest.reducer, of(lane), of(lane + step), lane < smaller(step, count - step))
             b.evaluate(intrinsics.barrier())
-        # Only the first thread's slot is still read, so a refill needs no barrier unless others read it.
         everyone = bool(self._predicate_tags(nest).intersection(tags))
         with b.if_(everyone | lane.equal(0)):
             for total, slot in zip(totals, of(0), strict=True):
                 b.store(total, slot)
-        if everyone:
-            b.evaluate(intrinsics.barrier())
+        # A compiler may have every thread do that read, so the next refill must wait for all.
+        b.evaluate(intrinsics.barrier())
 
     def _fits_warps(self, tags: Sequence[str], count: int, threads: Dim) -> bool:
         if list(tags) != self.block[-1:] or not isinstance(threads, int):
