@@ -220,6 +220,17 @@ def test_the_example_runs_on_aarch64(tmp_path, require_programs):
     assert "lacks instructions" in run_example(tmp_path, "aarch64-linux-gnu-gcc", *qemu, "cortex-a53").stderr
 
 
+def test_a_library_for_android_needs_only_bionic(tmp_path, require_programs, monkeypatch):
+    require_programs("ld.lld", "readelf")
+    monkeypatch.setenv("TILEWRIGHT_LINKER", "ld.lld")
+    net = Net()
+    tw.compile(net.model(net.Relu(net.input("n"))), "llvm -mtriple=arm64-linux-android").save(tmp_path / "phone.so")
+    listing = subprocess.check_output(["readelf", "-W", "-h", "-d", "--dyn-syms", tmp_path / "phone.so"], text=True)
+    assert "AArch64" in listing and re.findall(r"NEEDED.*\[(.*)\]", listing) == ["libc.so", "libm.so"]
+    undefined = {name for name in re.findall(r" UND (\w+)", listing) if not name.startswith(("pthread_", "sched_"))}
+    assert "free" in undefined and undefined <= {"clock_gettime", "free", "madvise", "memset", "posix_memalign"}
+
+
 def test_a_failed_save_changes_nothing(model, tmp_path, monkeypatch):
     (tmp_path / "model.so").write_text("old")
     (tmp_path / "mine.h").write_text("my own")
