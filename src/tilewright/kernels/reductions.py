@@ -14,7 +14,7 @@ FAR = 1 << 62
 
 def memory_steps(reduction: Reduce, rows: dict[Var, Dim]) -> dict[Var, int]:
     """`load_steps` of what is reduced, for the rows and the reduction's own axes."""
-    extents = {axis: size for axis, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)}
+    extents: dict[Var, Dim] = {axis: size for axis, (_, size) in zip(reduction.axes, reduction.ranges, strict=True)}
     return load_steps(reduction.sources, {**rows, **extents})
 
 

@@ -55,9 +55,9 @@ def compile_kernel(function: Function, target: CpuTarget) -> Kernel:
 
 def compile_kernels(functions: Sequence[Function], target: CpuTarget) -> Iterator[Kernel]:
     """The thread pool, which every Plan needs and which is kept once made, is compiled beside them."""
-    jobs: list[Callable[[], Any]] = [functools.partial(compile_kernel, function, target) for function in functions]
-    results = machine.in_parallel([functools.partial(compile_host, target), *jobs])
-    return itertools.islice(results, 1, None)
+    jobs: list[Callable[[], Any]] = [functools.partial(compile_host, target)]
+    jobs += [functools.partial(compile_kernel, function, target) for function in functions]
+    return itertools.islice(machine.in_parallel(jobs), 1, None)
 
 
 def kernel_source(function: Function, target: CpuTarget, *, assembly: bool = False) -> str:
