@@ -156,10 +156,12 @@ def measure(cases: list[str], precision: str) -> dict[str, dict[str, Any]]:
         console.progress("Compiling with Tilewright")
         for job in [workers[case].submit(_tell, "compile", paths[case], precision) for case in cases]:
             job.result()
-    console.progress("Racing")
-    reports = {case: workers[case].submit(_tell, "run").result() for case in cases}
+    reports = {}
+    for case in cases:
+        reports[case] = workers[case].submit(_tell, "run").result()
+        console.progress(f"{case}: torch.compile ÷ ours is {speedup(reports[case]['rounds'], 'torch.compile'):.2f}")
     for worker in workers.values():
-        worker.shutdown()
+        worker.shutdown(wait=False)  # each takes seconds to end
     return reports
 
 

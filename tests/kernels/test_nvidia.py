@@ -89,8 +89,8 @@ def test_products_of_symbolic_sizes(arch, dtype, target_for):
     check(net, dense, batched, target=target_for(arch), sizes=[{"n": 37}, {"n": 1}, {"n": 0}], family="mma")
 
 
-def attend(net, tokens, head, mask=None):
-    queries, keys, values = (net.input(3, count, 2, head) for count in (37, tokens, tokens))
+def attend(net, tokens, head, mask=None, rows=(3, 37)):
+    queries, keys, values = (net.input(rows[0], count, 2, head) for count in (rows[1], tokens, tokens))
     scores = net.MatMul(net.Transpose(queries, perm=[0, 2, 1, 3]), net.Transpose(keys, perm=[0, 2, 3, 1]))
     scores = net.Mul(scores, 0.25)
     weights = net.Softmax(scores if mask is None else net.Add(scores, mask))
@@ -109,6 +109,19 @@ def test_masked_attention_with_the_keys_divided(target_for, monkeypatch):
     mask = net.random(3, 1, 1, 75)
     mask[0, ..., :40] = mask[1, ..., 5:] = -np.inf
     check(net, attend(net, 75, 32, net.feed(mask)), target=target_for("sm_90a"), family="ex2")
+
+
+def test_attention_by_groups_of_warps(target_for, monkeypatch):
+    monkeypatch.setattr(attention, "candidates", lambda *_: [attention.Blocking(8, 1, 32, grouped=True)])
+    net = Net(dtype="float16")
+    check(net, attend(net, 70, 64, net.input(70), (1, 75)), target=target_for("sm_90a"), family="wgmma")
+
+
+def test_norms(target_for):
+    net = Net(opset=23, dtype="float16")
+    centered = net.LayerNormalization(net.Add(net.input("n", 3, 264), 3.0), net.random(264), net.random(264))
+    rms = net.RMSNormalization(net.input(1, 128), net.random(128))
+    check(net, centered, rms, target=target_for("sm_90a"), sizes=[{"n": 3}], family="scale")
 
 
 def relative_error(compiled, net, model):
@@ -149,3 +162,17 @@ def test_later_runs_replay_a_graph_with_new_inputs_and_outputs(target_for):
     inputs = [Array.from_numpy(each["x0"], get_device("cuda")) for each in feeds]
     for each, result in zip(feeds, list(map(compiled, inputs)), strict=True):
         assert_close([np.asarray(result)], in_float64(model, each))
+
+
+@pytest.mark.skipif(not get_device("cuda").exists or get_device("cuda").emulated, reason="needs an NVIDIA GPU")
+def test_a_callers_stream_is_in_order_with_ours():
+    torch = pytest.importorskip("torch")
+    net = Net()
+    compiled = tw.compile(net.model(net.Neg(net.Softmax(net.input(4096, 4096)))), "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            x = torch.randn(4096, 4096, device="cuda")
+            x = x @ x / 64  # long enough for a call that didn't wait to overtake it
+            expected, y = -x.softmax(-1), compiled(x)
+            x.zero_()
+            torch.testing.assert_close(torch.from_dlpack(y), expected)

@@ -7,7 +7,7 @@ from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.ir.shapes import is_empty, is_static
 from tilewright.kernels import gpu
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.nvidia import attention, contraction, costs, overlap, products
+from tilewright.kernels.nvidia import attention, contraction, costs, norm, overlap, products
 from tilewright.target import GpuTarget
 
 _FEWEST_GROUP_CHANNELS = 4
@@ -15,7 +15,9 @@ _THREADS = 384
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
-    if not (_suits_tensor_cores(fused, target) and _build_on_tensor_cores(fused, target)):
+    if target.capability >= 80 and target.max_threads >= _THREADS and norm.applies(fused):
+        norm.build(fused, target)
+    elif not (_suits_tensor_cores(fused, target) and _build_on_tensor_cores(fused, target)):
         gpu.build(fused, target)
     fused.rewrite_launches(lambda function: overlap.overlapping(function, target, fused.is_fixed))
 

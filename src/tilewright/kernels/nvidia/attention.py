@@ -5,10 +5,12 @@ A warp has 16 queries. When there are few, several warps share them and divide t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_si
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
-from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD, run_of
 from tilewright.kernels.nvidia.operands import Strided, with_runs
 from tilewright.ops.rules import broadcast_indices
 from tilewright.target import GpuTarget
@@ -29,6 +31,7 @@ from tilewright.target import GpuTarget
 _QUERIES = 16
 _LANES = 8
 _WIDEST_HEAD = 160
+_GROUP_WARPS, _GROUP_KEYS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Blocking:
     key_warps: int
     keys: int
     """For each warp, in each step."""
+    grouped: bool = False
+    """Whether groups of four warps multiply together, which needs sm_90a and heads of one line."""
 
     @property
     def warps(self) -> int:
@@ -63,12 +68,16 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
         turns = ceil_div(batch * ceil_div(rows, blocking.query_warps * _QUERIES), target.multiprocessors)
         resident = max(1, min(turns, 16 // blocking.warps, target.max_shared_bytes // shared_bytes(blocking)))
         issue = steps * (blocking.keys * (depth + width) / 20 + 130) + 150
-        alone = 2 * issue + 1200 + columns * (depth + width) / 25
-        return turns * (issue * blocking.warps / 4 + alone / resident)
+        fetch, alone = columns * (depth + width) / 25, 2 * issue + 1200
+        return turns * (issue * blocking.warps / 4 + fetch + alone / resident)
 
     every = itertools.starmap(Blocking, itertools.product(range(1, 9), (1, 2, 4, 8), (32, 48, 64)))
     fitting = (each for each in every if 4 <= each.warps <= 8 and shared_bytes(each) <= target.max_shared_bytes)
-    return sorted(fitting, key=cycles)
+    grouped = Blocking(_GROUP_WARPS, 1, _GROUP_KEYS, grouped=True)
+    blocks = batch * ceil_div(rows, grouped.warps * _QUERIES)
+    busy = blocks >= 2 * target.multiprocessors and rows > grouped.warps * _QUERIES // 2
+    suited = target.arch == "sm_90a" and heads == (LINE // 2,) * 2 and shared_bytes(grouped) <= target.max_shared_bytes
+    return [grouped] * (busy and suited) + sorted(fitting, key=cycles)
 
 
 def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
@@ -78,12 +87,16 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
         *batch, tile = unravel(block, tiles)
-        _Block(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
-    fused.launch(b, "attention", shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
+        kind = _GroupedBlock if blocking.grouped else _Block
+        kind(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
+    fused.launch(b, "attention", shared_alignment=8 * LINE, starts_early=overlap.is_available(target))
 
 
 class _Block:
     """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
+
+    SPARE = _LANES
+    """With a spare chunk in each row, the rows of a matrix fall into different banks."""
 
     def __init__(
         self, b: Builder, fused: Fused, blocking: Blocking, batch: list[Expr], first_query: Expr, thread: Expr
@@ -94,6 +107,7 @@ class _Block:
         self.depth, self.width = round_up(queries.shape[-1], 16), round_up(values.shape[-1], 16)
         self.lane, self.key_warp = thread % WARP, thread // WARP // blocking.query_warps
         self.own_query = thread // WARP % blocking.query_warps * _QUERIES
+        self.own_key = self.key_warp * blocking.keys
         # A positive scale can wait for the exponential, unless a mask is added before that.
         scale = fused.attrs["scale"]
         self.early_scale = None if self.mask is None and scale > 0 else scale
@@ -108,24 +122,23 @@ class _Block:
     def copy(self, tiles: Buffer, stage: Any, number: int, source: Strided, first: Any, count: Dim) -> None:
         """Rows of an operand, from `first` on, with zeros past its `count` rows and its last column."""
         b, threads, shape = self.b, self.blocking.warps * WARP, self.fused.operands[number].shape
-        rows, chunks = typical(tiles.shape[1]), typical(tiles.shape[2]) // _LANES - 1
+        rows, chunks = typical(tiles.shape[1]), (typical(tiles.shape[2]) - self.SPARE) // _LANES
         with b.unroll(ceil_div(rows * chunks, threads)) as turn:
             row, chunk = unravel(turn * threads + self.thread, (rows, chunks))
             exists = (first + row < count) & (chunk * _LANES < shape[-2 if number == 1 else -1])
             offset = source.offset([*broadcast_indices(shape[:-2], self.batch), first + row, chunk * _LANES])
             with b.if_(row < rows):
-                destination = tiles.address(stage, row, chunk * _LANES)
+                destination = tiles.address(stage, row, self.place(row, chunk) * _LANES)
                 ptx.copy_chunk(b, destination, address(source.buffer, offset), select(exists, CHUNK, 0))
 
     def run(self, queries: Strided, keys: Strided, values: Strided) -> None:
-        b, blocking, lane = self.b, self.blocking, self.lane
+        b, blocking = self.b, self.blocking
         stride = blocking.keys * blocking.key_warps
         steps = ceil_div(self.key_count, stride)
         stages = 1 if same_size(steps, 1) else 2
 
         def shared(name: str, count: int, rows: int, columns: int) -> Buffer:
-            # With a spare chunk in each row, the rows of a matrix fall into different banks.
-            return b.allocate(name, self.dtype, (count, rows, columns + _LANES), Scope.SHARED)
+            return b.allocate(name, self.dtype, (count, rows, columns + self.SPARE), Scope.SHARED)
 
         query_tile = shared("queries", 1, blocking.query_warps * _QUERIES, self.depth)
         key_tiles, value_tiles = (
@@ -143,32 +156,48 @@ class _Block:
         sums = self.filled("sums", (self.width // 8, 4), 0.0)
         peaks, totals = self.filled("peaks", (2,), -math.inf), self.filled("totals", (2,), 0.0)
         with b.loop(steps, "step", Loop.ROLLED) as step:
-            own_key = self.key_warp * blocking.keys
-            first_key = step * stride + own_key
+            first_key = step * stride + self.own_key
             biases = self.fetch_mask(first_key)
-            ptx.wait_for_copies(b, 0)
+            self.wait_for_copies()
             b.evaluate(barrier())
             with b.if_(step + 1 < steps):
                 copy_step(step + 1)
-            with b.if_((self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)):
+            has_work = (self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)
+            with b.if_(blocking.grouped or has_work):
                 scores = self.filled("scores", (blocking.keys // 8, 4), 0.0)
-                with b.unroll(self.depth // 16) as part:
-                    place = query_tile.address(0, self.own_query + lane % 16, part * 16 + lane // 16 * 8)
-                    rows = b.let(ptx.load_matrices(place))
-                    with b.unroll(blocking.keys // 16) as pair:
-                        row = own_key + pair * 16 + lane // 16 * 8 + lane % 8
-                        place = key_tiles.address(step % stages, row, part * 16 + lane // 8 % 2 * 8)
-                        self.multiply_pair(scores, pair, rows, ptx.load_matrices(place))
+                self.score(scores, query_tile, key_tiles, step % stages)
                 self.adjust(scores, biases, first_key)
                 self.soften(scores, sums, peaks, totals)
-                with b.unroll(blocking.keys // 16) as part:
-                    pairs = [[scores[part * 2 + n // 2, n % 2 * 2 + side] for side in range(2)] for n in range(4)]
-                    rows = b.let(pack([ptx.pack_pair(self.dtype, *both) for both in pairs]))
-                    with b.unroll(self.width // 16) as pair:
-                        row = own_key + part * 16 + lane % 16
-                        place = value_tiles.address(step % stages, row, pair * 16 + lane // 16 * 8)
-                        self.multiply_pair(sums, pair, rows, ptx.load_matrices(place, transposed=True))
+                self.weigh(sums, scores, value_tiles, step % stages)
         self.merge(sums, peaks, totals)
+
+    def place(self, row: Expr, chunk: Expr) -> Expr:
+        return chunk
+
+    def wait_for_copies(self) -> None:
+        ptx.wait_for_copies(self.b, 0)
+
+    def score(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
+        b, lane = self.b, self.lane
+        with b.unroll(self.depth // 16) as part:
+            rows = b.let(ptx.load_matrices(queries.address(0, self.own_query + lane % 16, part * 16 + lane // 16 * 8)))
+            with b.unroll(self.blocking.keys // 16) as pair:
+                row = self.own_key + pair * 16 + lane // 16 * 8 + lane % 8
+                chunk = keys.address(stage, row, part * 16 + lane // 8 % 2 * 8)
+                self.multiply_pair(scores, pair, rows, ptx.load_matrices(chunk))
+
+    def fragment(self, weights: Buffer, part: Expr) -> Expr:
+        """The weights of 16 keys, as a left operand."""
+        pairs = [[weights[part * 2 + n // 2, n % 2 * 2 + side] for side in range(2)] for n in range(4)]
+        return pack([ptx.pack_pair(self.dtype, *both) for both in pairs])
+
+    def weigh(self, sums: Buffer, weights: Buffer, values: Buffer, stage: Expr) -> None:
+        b, lane = self.b, self.lane
+        with b.unroll(self.blocking.keys // 16) as part:
+            rows = b.let(self.fragment(weights, part))
+            with b.unroll(self.width // 16) as pair:
+                chunk = values.address(stage, self.own_key + part * 16 + lane % 16, pair * 16 + lane // 16 * 8)
+                self.multiply_pair(sums, pair, rows, ptx.load_matrices(chunk, transposed=True))
 
     def multiply_pair(self, sums: Buffer, pair: Expr, rows: Expr, matrices: Expr) -> None:
         columns = self.b.allocate("columns", WORD, (4,))
@@ -256,3 +285,41 @@ class _Block:
                     value = merged(chunk * _LANES + lane) * inverse
                     value = select(total > 0, value, 0.0) if fused.attrs.get("zero_nans") else value
                     fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], value)
+
+
+class _GroupedBlock(_Block):
+    """The tensor cores read keys and values from shared memory themselves, once for 64 queries."""
+
+    SPARE = 0
+
+    def place(self, row: Expr, chunk: Expr) -> Expr:
+        return chunk ^ (row % 8)
+
+    def wait_for_copies(self) -> None:
+        super().wait_for_copies()
+        ptx.publish_to_engines(self.b)
+
+    @contextlib.contextmanager
+    def adding_to(self, sums: Buffer) -> Iterator[Expr]:
+        ptx.pin(self.b, sums)
+        ptx.open_group_multiplies(self.b)
+        yield run_of(sums, 0, 0, count=typical(sums.span))
+        ptx.commit_group_multiplies(self.b)
+        ptx.wait_for_group_multiplies(self.b, 0)
+        ptx.pin(self.b, sums)
+
+    def score(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
+        b, group = self.b, ptx.own_group(self.b, self.thread)
+        with self.adding_to(scores) as all_scores, b.unroll(self.depth // 16) as part:
+            operands = queries.address(0, group * 4 * _QUERIES, part * 16), keys.address(stage, 0, part * 16)
+            ptx.start_group_multiply(b, self.dtype, all_scores, *operands, packed=False)
+
+    def weigh(self, sums: Buffer, weights: Buffer, values: Buffer, stage: Expr) -> None:
+        b, parts = self.b, self.blocking.keys // 16
+        rows = b.allocate("rows", WORD, (parts, 4))
+        with b.unroll(parts) as part:
+            b.store(run_of(rows, part, 0, count=4), self.fragment(weights, part))
+        ptx.pin(b, rows)
+        with self.adding_to(sums) as all_sums, b.unroll(parts) as part:
+            operands = run_of(rows, part, 0, count=4), values.address(stage, part * 16, 0)
+            ptx.start_group_weighing(b, self.dtype, all_sums, *operands)

@@ -23,6 +23,8 @@ _STAGED = (
     (32, 64, 2, 2, 0, 2),
     (64, 32, 4, 1, 0, 2),
     (64, 64, 2, 2, 0, 2),
+)
+_LARGE_STAGED = (
     (128, 32, 4, 1, 0, 3),
     (128, 64, 4, 1, 0, 2),
     (128, 128, 2, 2, 0, 2),
@@ -51,30 +53,34 @@ LEAST_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Rates:
-    """In cycles, or in bytes or products for each cycle of one multiprocessor."""
+    """In cycles, or in bytes or products for each cycle of one multiprocessor.
 
-    warp_products: float = 1250
-    group_products: float = 1950
-    shared_bytes: float = 170
-    cache_bytes: float = 50
-    memory_bytes: float = 13
-    cache_latency: float = 700
-    warp_step: float = 130
-    group_step: float = 90
-    chunk: float = 12
+    They were fitted to timings on an H100, to rank tiles: one rate may stand in for another.
+    """
+
+    warp_products: float = 1170
+    group_products: float = 2030
+    shared_bytes: float = 109
+    cache_bytes: float = 71
+    memory_bytes: float = 11.2
+    cache_latency: float = 686
+    warp_step: float = 72
+    group_step: float = 227
+    chunk: float = 7.25
     """For a thread to start one copy."""
-    tile: float = 300
-    cell: float = 50
+    tile: float = 989
+    cell: float = 6.24
     """For a warp to finish one cell, and more for each tensor that it moves, and for a costly function."""
-    cell_stream: float = 50
-    cell_function: float = 140
-    launch: float = 3000
-    group_launch: float = 200
-    lone_launch: float = 1500
+    cell_stream: float = 5.89
+    cell_function: float = 57
+    refetch: float = 3520
+    launch: float = 1160
+    group_launch: float = 77.9
+    lone_launch: float = 535
     """A block that fills its multiprocessor can't start early."""
-    split: float = 700
-    each_split: float = 80
-    sent_cell: float = 50
+    split: float = 141
+    each_split: float = 117
+    sent_cell: float = 185
 
 
 RATES = Rates()
@@ -109,7 +115,8 @@ class Work:
 
 def candidates(problem: Product, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
-    work, shapes = Work.of(problem), _STAGED + _SPECIALISED * (target.arch == "sm_90a" and problem.dtype.bits == 16)
+    has_groups = target.arch == "sm_90a" and problem.dtype.bits == 16
+    work, shapes = Work.of(problem), _STAGED + (_SPECIALISED if has_groups else _LARGE_STAGED)
     tiles = [tile for shape in shapes for tile in _variants(work, target, Tile(*shape[:4], 2, 1, *shape[4:]))]
     return sorted(tiles, key=lambda tile: cycles(work, target, tile))
 
@@ -157,14 +164,17 @@ def cycles(work: Work, target: GpuTarget, tile: Tile, rates: Rates = RATES) -> f
 
     cells = tile.sums / 8
     cell = rates.cell + work.streams * rates.cell_stream + work.has_function * rates.cell_function
-    finish = rates.tile + cells * cell * (tile.warps / 4) ** 0.5 / tile.splits
+    finish = rates.tile + cells * cell * max(1, tile.warps / 4) ** 0.5 / tile.splits
     overlapped = max(together, min(turns, tile.teams)) > 1
     busy = _longest(summing, (turns - 1) * finish, sharpness=3 if overlapped else 1) + finish
 
+    # A residual that doesn't fit the spare registers is fetched in several goes, each of which waits for memory.
+    goes = (work.streams - 1) * tile.sums / 2 / tile.splits / max(tile.spare_registers, 8)
+    stalls = turns * rates.refetch * max(0, goes - 1)
     results = work.rows * work.columns * work.streams * 2
     moved = work.batch * ((work.rows / work.reads + work.columns) * work.steps * LINE + results)
     launch = rates.launch + rates.group_launch * bool(tile.teams) + rates.lone_launch * (tile.resident == 1)
     if tile.splits > 1:
         launch += rates.split + tile.splits * rates.each_split + cells * rates.sent_cell
         launch += 0 if has_clusters(target) else rates.launch
-    return launch + _longest(busy, moved / rates.memory_bytes / target.multiprocessors)
+    return launch + stalls + _longest(busy, moved / rates.memory_bytes / target.multiprocessors)

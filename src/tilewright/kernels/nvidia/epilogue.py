@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import FLOAT32
-from tilewright.ir import Buffer, Builder, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
+from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
 from tilewright.ir.expr import Call, Select, pack
 from tilewright.ir.intrinsics import absolute, copysign
 from tilewright.ir.shapes import ceil_div
@@ -47,24 +48,36 @@ def _certain_loads(node: Expr) -> Iterator[Load]:
             stack += node.operands[:1] if isinstance(node, Select) and node.lazy else node.operands
 
 
-class _Cells:
-    """A thread's cells, as `count` batches of `height` each. `locate(batch, n)` gives a cell's row and first column."""
+@dataclass(frozen=True)
+class Results:
+    """A matrix, and what takes a builder, a row, a column and the value there through the epilogue."""
+
+    rows: Dim
+    columns: Dim
+    store: Callable[[Builder, Expr, Expr, Expr], None]
+
+
+class Cells:
+    """A thread's cells, as `count` batches of `height` each. `locate(batch, n)` gives a cell's row and first column.
+
+    Making them starts the fetches of as many batches as fit in the `spare` registers.
+    """
 
     def __init__(
-        self, b: Builder, tiling: Tiling, place: Place, count: int, height: int, locate: Callable[[Any, Any], Any]
+        self, b: Builder, results: Results, count: int, height: int, locate: Callable[[Any, Any], Any], spare: int
     ) -> None:
-        self._problem, self._count, self._height, self._locate = tiling.problem, count, height, locate
-        self._whole = is_multiple(tiling.problem.columns, CELL)
+        self._results, self._count, self._height, self._locate = results, count, height, locate
+        self._whole = is_multiple(results.columns, CELL)
         self._row, self._column, self._total = Var("row"), Var("column"), Var("total", FLOAT32, is_data=True)
         draft = Builder()
-        tiling.store(draft, place, self._row, self._column, self._total)
+        results.store(draft, self._row, self._column, self._total)
         self._body = draft.block()
         if all(stmt.value.dtype.bits <= 16 for stmt in statements(self._body) if isinstance(stmt, Store)):
             self._body = map_expressions(self._body, rewriter(_quick_erf))
         loads = dict.fromkeys(x for stmt in self._body for root in expressions(stmt) for x in _certain_loads(root))
         self._fetched = {x: b.allocate("fetched", x.dtype, (count, self._rows_of(x), CELL)) for x in loads}
         registers = sum(self._rows_of(x) * CELL * x.dtype.bytes // 4 for x in loads)
-        self._ahead = max(1, min(count, tiling.tile.spare_registers // max(registers, 1)))
+        self._ahead = max(1, min(count, spare // max(registers, 1)))
         with b.unroll(self._ahead) as batch:
             self._fetch(b, batch)
 
@@ -75,7 +88,7 @@ class _Cells:
         return b.loop(CELL, "lane", Loop.VECTORIZED if self._whole else Loop.UNROLLED)
 
     def _fetch(self, b: Builder, batch: Expr) -> None:
-        rows, columns = self._problem.rows, self._problem.columns
+        rows, columns = self._results.rows, self._results.columns
         for load, held in self._fetched.items():
             with b.unroll(self._rows_of(load)) as n, self._lanes(b) as lane:
                 row, first = self._locate(batch, n)
@@ -89,9 +102,9 @@ class _Cells:
         with b.unroll(self._count) as batch:
             with b.unroll(self._height) as n:
                 row, first = self._locate(batch, n)
-                with b.if_((row < self._problem.rows) & (first < self._problem.columns)):
+                with b.if_((row < self._results.rows) & (first < self._results.columns)):
                     total = totals(batch, n)
-                    with self._lanes(b) as lane, b.if_(self._whole or first + lane < self._problem.columns):
+                    with self._lanes(b) as lane, b.if_(self._whole or first + lane < self._results.columns):
                         held: dict[Expr, Expr] = {x: y[batch, n % y.shape[1], lane] for x, y in self._fetched.items()}
                         body = map_expressions(self._body, rewriter(lambda node: held.get(node, node)))
                         values = {self._row: row, self._column: first + lane, self._total: total(lane)}
@@ -127,7 +140,12 @@ class Finisher:
     def begin(self, b: Builder, place: Place, warp: Expr, lane: Expr) -> None:
         """Starts the first fetches for a tile."""
         locate = functools.partial(_cell, self._tile, place, warp, lane)
-        self._cells = _Cells(b, self._tiling, place, self._tile.panels, 2 * self._tile.fragments, locate)
+        self._fetch(b, place, self._tile.panels, 2 * self._tile.fragments, locate)
+
+    def _fetch(self, b: Builder, place: Place, count: int, height: int, locate: Callable[[Any, Any], Any]) -> None:
+        tiling = self._tiling
+        results = Results(tiling.problem.rows, tiling.problem.columns, functools.partial(tiling.store, place))
+        self._cells = Cells(b, results, count, height, locate, tiling.tile.spare_registers)
 
     def finish(self, b: Builder, sums: Buffer) -> None:
         self._cells.finish(b, lambda panel, n: functools.partial(_sum, sums, panel, n))
@@ -163,7 +181,7 @@ class _ClusterFinisher(Finisher):
 
         self._warp, self._lane = warp, lane
         ptx.wait_for_cluster(b)
-        self._cells = _Cells(b, self._tiling, place, self._turns, 1, locate)
+        self._fetch(b, place, self._turns, 1, locate)
 
     def stand_by(self, b: Builder) -> None:
         ptx.wait_for_cluster(b)

@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.dtype import FLOAT32, INT32, VOID, DType, as_dtype
-from tilewright.ir import Buffer, Builder, Expr, ExprLike, cast, ramp
+from tilewright.graph.nodes import typical
+from tilewright.ir import Buffer, Builder, Expr, ExprLike, as_index, cast, ramp
 from tilewright.ir.expr import call, load
-from tilewright.ir.gpu import Instruction
+from tilewright.ir.gpu import Instruction, shuffle
 
 WARP = 32
 WARP_GROUP = 128
@@ -172,6 +173,11 @@ def quick_exp2(x: Expr) -> Expr:
 # Tensor cores, a group of four warps at a time. They read shared memory themselves, while the warps go on.
 
 
+def own_group(b: Builder, thread: Expr) -> Expr:
+    """After a shuffle, the compiler knows that it is the same across a warp, as descriptors must be."""
+    return b.let(as_index(shuffle(_int(thread // WARP_GROUP), 0) & 3), "group")
+
+
 def _descriptor(name: str, address: str, layout: str) -> str:
     return f"bfe.u32 start, {address}, 4, 14; cvt.u64.u32 {name}, start; or.b64 {name}, {name}, {layout};"
 
@@ -181,18 +187,33 @@ def _layout(chunk_step: int, swizzled: bool) -> int:
     return chunk_step // CHUNK << 16 | 8 * LINE // CHUNK << 32 | swizzled << 62
 
 
-def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
+def _group_multiply(sums: Expr, kind: str, descriptors: str, operands: str) -> str:
+    ptx = f"{{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; {descriptors} "
+    shape = f"m64n{2 * sums.dtype.lanes}k16"
+    return ptx + f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{$r}}, {operands}; }}"
+
+
+def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr, *, packed: bool = True) -> None:
     """Starts to add to 64 rows of sums a product that is two chunks deep.
 
-    `left` has rows of one line, with chunk c of row r at c ^ r % 8. `right` has each 8 columns' chunks side by side.
+    `left` is in lines: one for each row, with chunk c of row r at c ^ r % 8. So are the columns of `right`, unless it
+    is `packed`, with each 8 columns' chunks side by side.
     """
-    kind = _PTX_TYPES[dtype]
-    ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
-    ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
-    ptx += f"wgmma.mma_async.sync.aligned.m64n{2 * sums.dtype.lanes}k16.f32.{kind}.{kind} "
-    ptx += "{$r}, left, right, add, 1, 1, 0, 0; }"
+    kind, descriptors = _PTX_TYPES[dtype], f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')}"
+    ptx = _group_multiply(sums, kind, descriptors, "left, right, add, 1, 1, 0, 0")
     instruction = Instruction(f"group_multiply_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
-    b.store(sums, call(instruction, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
+    lines = _layout(CHUNK, True)
+    b.store(
+        sums, call(instruction, sums.dtype, sums, left, lines, right, _layout(8 * CHUNK, False) if packed else lines)
+    )
+
+
+def start_group_weighing(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
+    """The same, where `left` is a fragment, and `right` has a line for each of its 16 rows."""
+    kind = _PTX_TYPES[dtype]
+    ptx = _group_multiply(sums, kind, _descriptor("right", "$2", "$3"), "{$1}, right, add, 1, 1, 1")
+    instruction = Instruction(f"group_weigh_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
+    b.store(sums, call(instruction, sums.dtype, sums, left, right, _layout(CHUNK, True)))
 
 
 def open_group_multiplies(b: Builder) -> None:
@@ -207,9 +228,11 @@ def wait_for_group_multiplies(b: Builder, pending: int) -> None:
     _do(b, "meet_warp", "wgmma.wait_group.sync.aligned $0;", pending)
 
 
-def pin(b: Builder, registers: Expr) -> None:
+def pin(b: Builder, registers: Buffer) -> None:
     """Keeps the compiler from moving uses of the registers across the instructions around this one."""
-    b.store(registers, call(Instruction("pin", ptx="// pinned", updates=0), registers.dtype, registers))
+    with b.unroll(typical(registers.span) // 4) as n:
+        four = load(registers, ramp(n * 4, 1, 4))
+        b.store(four, call(Instruction("pin", ptx="// pinned", updates=0), four.dtype, four))
 
 
 def resize_registers(b: Builder, count: int, *, more: bool) -> None:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.dtype import INT32
-from tilewright.ir import Builder, Expr, Loop, Scope, as_index, cast, gpu, select
+from tilewright.ir import Builder, Expr, Loop, Scope, select
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.kernels.nvidia import instructions as ptx
@@ -27,8 +26,7 @@ def write(b: Builder, tiling: Tiling) -> None:
     with b.threads(blocks, "blockIdx.x") as block, b.threads(tile.threads, "threadIdx.x") as thread:
         ring = _Ring(b, tiling, block, blocks, thread)
         multipliers = tile.threads - WARP_GROUP
-        # After a shuffle the compiler knows that a value is the same across a warp, as descriptors must be.
-        group = b.let(as_index(gpu.shuffle(cast(thread // WARP_GROUP, INT32), 0) & 3), "group")
+        group = ptx.own_group(b, thread)
         trades = tile.threads > 2 * WARP_GROUP and tile.resident == 1
         with b.if_(group.equal(multipliers // WARP_GROUP)):
             if trades:
@@ -73,14 +71,14 @@ class _Ring:
     def feed(self, thread: Expr) -> None:
         b, tiling, stages = self.b, self.tiling, self.tiling.tile.stages
         early = smaller(stages, tiling.steps) if tiling.right_is_fixed else 0
-        with b.if_(thread.equal(0)), b.loop(early, "step", Loop.ROLLED) as step:
+        with b.if_(thread.equal(0)), b.loop(early, "step", tiling.step_loop) as step:
             self.copy_right(self.place(0), step, step)
         tiling.prefetch_right(b, self.place(0), thread, stages)
         with b.loop(self.rounds, "round", Loop.ROLLED) as number:
             place = self.place(number)
             copier = LeftCopier(b, tiling, place, thread, WARP_GROUP)
             overlap.wait(b, tiling.target)
-            with b.loop(tiling.steps, "step", Loop.ROLLED) as step:
+            with b.loop(tiling.steps, "step", tiling.step_loop) as step:
                 position = number * tiling.steps + step
                 with b.if_(position >= stages):
                     ptx.wait_for_phase(b, self.free(position), position // stages + 1)
@@ -103,19 +101,15 @@ class _Ring:
             with b.if_(lane.equal(0)):
                 ptx.arrive(b, signal)
 
-        def pin_sums() -> None:
-            with b.unroll(tile.sums // 4) as n:
-                ptx.pin(b, run_of(sums, 0, n, 0, count=4))
-
         overlap.wait(b, tiling.target)
         with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round", Loop.ROLLED) as number:
             place, first = self.place(number * tile.teams + team), (number * tile.teams + uniform_team) * tiling.steps
             self.finisher.begin(b, place, warp, lane)
             sums = allocate_sums(b, tile)
-            pin_sums()
+            ptx.pin(b, sums)
             if tile.teams > 1:
                 ptx.wait_for_phase(b, self.turn(team), number + team + 1)
-            with b.loop(tiling.steps, "step", Loop.ROLLED) as step:
+            with b.loop(tiling.steps, "step", tiling.step_loop) as step:
                 position = first + step
                 ptx.wait_for_phase(b, self.full(position), position // tile.stages)
                 ptx.open_group_multiplies(b)
@@ -132,6 +126,6 @@ class _Ring:
             if tile.teams > 1:
                 release(self.turn(1 - team))
             ptx.wait_for_group_multiplies(b, 0)
-            pin_sums()
+            ptx.pin(b, sums)
             release(self.free(first + tiling.steps - 1))
             self.finisher.finish(b, sums)

@@ -29,19 +29,19 @@ def write(b: Builder, tiling: Tiling) -> None:
 
         if not tiling.right_is_fixed:
             overlap.wait(b, tiling.target)
-        with b.loop(lead, "step", Loop.ROLLED) as step, b.if_(step < steps):
+        with b.loop(lead, "step", tiling.step_loop) as step, b.if_(step < steps):
             copy_right(step, step)
         tiling.prefetch_right(b, place, thread, lead)
         copier = LeftCopier(b, tiling, place, thread, tile.threads)
         overlap.wait(b, tiling.target)
-        with b.loop(lead, "step", Loop.ROLLED) as step:
+        with b.loop(lead, "step", tiling.step_loop) as step:
             with b.if_(step < steps):
                 copier.copy(b, left, step, step)
             ptx.commit_copies(b)
 
         finisher.begin(b, place, warp, lane)
         sums = allocate_sums(b, tile)
-        with b.loop(steps, "step", Loop.ROLLED) as step:
+        with b.loop(steps, "step", tiling.step_loop) as step:
             ptx.wait_for_copies(b, lead - 1)
             b.evaluate(barrier())
             with b.if_(step + lead < steps):

@@ -8,10 +8,11 @@ from typing import Any
 from tilewright import ops
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, all_of, as_dim, select
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_dim, select
 from tilewright.ir.expr import address
-from tilewright.ir.shapes import ceil_div, product, unravel
+from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.gpu import grid
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
@@ -23,6 +24,7 @@ FRAGMENT_ROWS = 16
 PANEL = 32
 """So many columns are packed in the order that gives each thread the sums of 8 neighbours."""
 _BAND_BYTES = 16 << 20
+_BRIEF = 1024
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class Tiling:
         self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
         self.steps: Dim = ceil_div(problem.steps, tile.splits)
         self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)
-        self.right = rearranged(fused, target, problem.right, self._pack)
+        strides = None if problem.right.is_constant or problem.name != "matmul" else problem.right.strides()
+        by_rows = strides is not None and is_one(strides[-1])
+        self.right = self._transpose(fused) if by_rows else rearranged(fused, target, problem.right, self._pack)
         self.right_is_fixed = problem.right.is_fixed
         self.reuses_rows = problem.left.reads > 1
         # Without a cluster, the splits' sums meet in global memory, and another launch adds them up.
@@ -109,6 +113,9 @@ class Tiling:
         bands = 1 if band is self.column_tiles else as_dim(self.column_tiles // band)
         self._grid = (problem.batch, bands, ceil_div(problem.rows, tile.rows), band, tile.splits)
         self.count = product(self._grid)
+        # Unrolling shortens the wait for a block that has one short tile; otherwise it only makes code to compile.
+        brief = typical(self.count) <= 2 * target.multiprocessors and typical(self.steps) * tile.sums <= _BRIEF
+        self.step_loop = Loop.SERIAL if brief else Loop.ROLLED
 
     def _pack(self, right: Any) -> Any:
         """As (batch, tile, step, ...), with each step as tensor cores read it: matrices of 8 columns by one chunk."""
@@ -118,6 +125,25 @@ class Tiling:
         # A thread's sums are a pair of columns in each of a panel's four matrices.
         shape = (batch, self.column_tiles, columns // PANEL, 4, 4, 2, steps, LINE // CHUNK, self.lanes)
         return ops.transpose(ops.reshape(whole, shape=shape), axes=(0, 1, 6, 2, 4, 7, 3, 5, 8))
+
+    def _transpose(self, fused: Fused) -> Buffer:
+        """Packs a row-major operand by a launch. A thread turns 8 columns of one chunk, so its accesses are wide."""
+        packed, b = self.problem.right.through(self._pack), Builder()
+        result = fused.temporary("packed", packed.dtype, packed.shape)
+        counts = [packed.shape[axis] for axis in (0, 2, 5, 1, 3, 6)]
+        with grid.each_thread(b, self.target, product(counts)) as number:
+            batch, step, chunk, tile, panel, quarter = unravel(number, counts)
+            held = b.allocate("held", packed.dtype, (self.lanes, 8))
+
+            def at(k: Expr, column: Expr) -> tuple[Expr, ...]:
+                return batch, tile, step, panel, column // 2, chunk, quarter, column % 2, k
+
+            with b.unroll(self.lanes) as k, b.vectorize(8) as column:
+                b.store(held[k, column], packed[at(k, column)])
+            with b.unroll(8) as column, b.vectorize(self.lanes) as k:
+                b.store(result[at(k, column)], held[k, column])
+        fused.launch(b, "pack")
+        return result
 
     def place(self, number: Expr) -> Place:
         batch, band, row_tile, column_tile, split = unravel(number, self._grid)
@@ -135,7 +161,7 @@ class Tiling:
                 with b.if_(step < self.steps):
                     ptx.prefetch_bulk(b, self.right_address(place, step), self.tile.columns * LINE)
 
-    def store(self, b: Builder, place: Place, row: Expr, column: Expr, total: Expr) -> None:
+    def store(self, place: Place, b: Builder, row: Expr, column: Expr, total: Expr) -> None:
         if self.partial is None:
             self.problem.store(b, place.batch, row, column, total)
         else:

@@ -29,7 +29,7 @@ template <class T> char* checked(Pointer<T> p, long long nbytes, int alignment =
 }
 
 template <class... T> void nothing(const T&...) {}
-template <int N> void pin(float* const (&)[N]) {}
+template <class T> void pin(T* const (&)[4]) {}
 static void meet_warp(int) { tw->shuffle(0, 0); }
 
 // Gives where lane 0's words are. Turns alternate, as a lane may offer its next before another has read these.
@@ -197,6 +197,17 @@ void group_multiply(float* const (&sums)[N], Pointer<T> left, long long rows, Po
       for (int word = 0; word < 4; ++word) *sums[n] += dot<element>(a[word], b[word]);
     }
 }
+
+template <Element element, int N, class T> __attribute__((noinline))
+void group_weigh(float* const (&sums)[N], const unsigned (&left)[4], Pointer<T> right, long long layout) {
+  Offers lanes = exchange(left, sizeof left);
+  for (int n = 0; n < N; ++n)
+    for (int k = 0; k < 16; ++k)
+      *sums[n] += element(lanes[tw->lane / 4 * 4 + k / 2 % 4][k / 8 * 2 + n / 2 % 2], k % 2) *
+                  element(described(right, layout, k, n / 4)[tw->lane % 4], n % 2);
+}
+#define group_weigh_f16 group_weigh<tw_ptx::f16>
+#define group_weigh_bf16 group_weigh<tw_ptx::bf16>
 #define group_multiply_f16 group_multiply<tw_ptx::f16>
 #define group_multiply_bf16 group_multiply<tw_ptx::bf16>
 
