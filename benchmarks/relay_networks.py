@@ -48,7 +48,12 @@ class RelayNet(Net):
         super().__init__()
         nn = relay.nn
         self.variable = lambda name, shape: relay.var(name, shape=shape)
-        self.conv = lambda x, w, stride, pad, groups: nn.conv2d(x, w, (stride,) * 2, (pad,) * 2, groups=groups)
+
+        def conv(x: Any, w: Any, stride: int, pad: int, groups: int) -> Any:
+            channels, _, *size = w.type_annotation.concrete_shape
+            return nn.conv2d(x, w, (stride,) * 2, (pad,) * 2, groups=groups, channels=channels, kernel_size=size)
+
+        self.conv = conv
         self.norm = lambda *operands: nn.batch_norm(*operands)[0]
         self.relu, self.add = nn.relu, relay.add
         self.max_pool = lambda x: nn.max_pool2d(x, pool_size=(3, 3), strides=(2, 2), padding=(1, 1))
