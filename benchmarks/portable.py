@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import multiprocessing
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -112,20 +111,15 @@ def peer_timers() -> dict[str, Timer]:
     return {"matmul": lambda: wall_time(multiply), RACED.name: lambda: wall_time(run)}
 
 
-@contextlib.contextmanager
-def then_waiting(barrier: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        barrier.wait()
-
-
-def measure(engine: str, ready: Any, turn: Any) -> dict[str, float]:
+def measure(engine: str, loaded: dict[str, Any], turn: Any) -> dict[str, float]:
     """Median seconds. The engines load side by side, and then have the machine to themselves in turn."""
-    with then_waiting(ready):
-        timers = peer_timers() if engine == PEER else our_timers(engine)
-        for timer in timers.values():
-            timer()
+    timers = peer_timers() if engine == PEER else our_timers(engine)
+    for timer in timers.values():
+        timer()
+    console.progress(f"{engine} is ready")
+    loaded[engine].set()
+    for event in loaded.values():
+        event.wait()
     with turn:
         times = {name: statistics.median(timer() for _ in range(RUNS[name])) for name, timer in timers.items()}
     console.progress(f"{engine}: {times}")
@@ -151,8 +145,14 @@ def race(targets: list[str]) -> dict[str, Any]:
     export_missing([RACED])
     engines = [PEER, *targets]
     with multiprocessing.Manager() as manager, ThreadPoolExecutor(len(engines)) as pool:
-        ready, turn = manager.Barrier(len(engines), timeout=600), manager.Lock()
-        return dict(zip(engines, pool.map(lambda engine: alone(measure, engine, ready, turn), engines), strict=True))
+        loaded, turn = {engine: manager.Event() for engine in engines}, manager.Lock()
+
+        def run(engine: str) -> Any:
+            result = alone(measure, engine, loaded, turn)
+            loaded[engine].set()  # even if it failed
+            return result
+
+        return dict(zip(engines, pool.map(run, engines), strict=True))
 
 
 def print_race(times: dict[str, dict[str, float]]) -> None:

@@ -51,7 +51,7 @@ def test_a_small_network_of_every_family(gpu):
     check(net, y, target=gpu, sizes=[{"n": 2}])
 
 
-@pytest.mark.parametrize("tile", [Tile(3, 2, 4, 8, 1, 8, 2), Tile(1, 1, 1, 4, 16, 8, 1), Tile(7, 1, 2, 4, 4, 8, 2, 3)])
+@pytest.mark.parametrize("tile", [Tile(3, 2, 4, 8, 1, 8), Tile(1, 1, 1, 4, 16, 8), Tile(7, 1, 2, 4, 4, 8, splits=3)])
 def test_each_way_to_share_the_depth(require_gpu, monkeypatch, tile):
     monkeypatch.setattr(contraction, "candidates", lambda *_: [tile])
     net = Net()

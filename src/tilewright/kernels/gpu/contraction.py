@@ -97,24 +97,22 @@ def _multiply(
         lefts = Transfer(b, thread, tile.threads, problem.left(batch), (tile.rows, tile.depth))
         rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns))
         sums = patch.zeros(b, "sums", problem.dtype)
+        left_window = Window(shared, 0, tile.depth + LANES)
+        right_window = Window(shared, tile.rows * left_window.stride, tile.columns + LANES)
 
-        def windows(step: Expr) -> tuple[Window, Window]:
-            start, stride = step % tile.stages * tile.stage_elements, tile.depth + LANES
-            return Window(shared, start, stride), Window(shared, start + tile.rows * stride, tile.columns + LANES)
-
-        # Each turn loads one step's operands while it multiplies those of the step before.
+        # Each turn loads one step's operands while it multiplies those of the step before. A second copy in shared
+        # memory would save a barrier, but is no faster than twice the depth in one.
         with b.loop(steps + 1, "step") as step:
             with b.if_(step < steps):
                 first = (split * steps + step) * tile.depth
                 lefts.fetch([first_row, first])
                 rights.fetch([first, first_column])
             with b.if_(step > 0), b.unroll(tile.slice_depth // LANES, "part") as part:
-                patch.multiply(b, sums, *windows(step + 1), number * tile.slice_depth + part * LANES)
-            if tile.stages == 1:
-                b.evaluate(barrier())
+                patch.multiply(b, sums, left_window, right_window, number * tile.slice_depth + part * LANES)
+            b.evaluate(barrier())
             with b.if_(step < steps):
-                lefts.stash(windows(step)[0])
-                rights.stash(windows(step)[1])
+                lefts.stash(left_window)
+                rights.stash(right_window)
             b.evaluate(barrier())
 
         with _results(b, tile, thread, patch, sums, shared) as (row, column, total):

@@ -11,6 +11,8 @@ import numpy as np
 from tilewright.kernels.gpu.staging import LANES
 from tilewright.target import GpuTarget
 
+_SPILLING = 10
+"""How many times slower a kernel is taken to be if its registers may not suffice."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
@@ -44,8 +46,6 @@ class Tile:
     across: Any
     slices: Any
     slice_depth: Any
-    stages: Any
-    """With two copies of the operands in shared memory, a step needs only one barrier."""
     splits: Any = 1
 
     @property
@@ -69,13 +69,10 @@ class Tile:
         return self.thread_rows * self.thread_vectors * LANES
 
     @property
-    def stage_elements(self) -> Any:
-        return self.rows * (self.depth + LANES) + self.depth * (self.columns + LANES)
-
-    @property
     def shared_elements(self) -> Any:
         """The slices' sums meet in the memory that held the operands."""
-        return np.maximum(self.stages * self.stage_elements, (self.slices > 1) * self.threads * self.sums)
+        operands = self.rows * (self.depth + LANES) + self.depth * (self.columns + LANES)
+        return np.maximum(operands, (self.slices > 1) * self.threads * self.sums)
 
     @property
     def held(self) -> Any:
@@ -92,11 +89,13 @@ class Core:
     """One multiprocessor, and the limits within which its kernels should stay."""
 
     most_threads: int = 256
-    most_registers: int = 168
+    most_registers: int = 200
     most_shared_bytes: int = 48 << 10
     register_file: int = 64 << 10
     shared_bytes: int = 192 << 10
     warp: int = 32
+    most_loads: int = 32
+    """Of one thread at each step. Each keeps an address and a condition in registers."""
 
 
 _FAMILIES = {
@@ -109,7 +108,7 @@ _FAMILIES = {
 
 
 def core_of(target: GpuTarget) -> Core:
-    amd = Core(most_shared_bytes=32 << 10, shared_bytes=64 << 10, warp=64)
+    amd = Core(most_registers=168, most_shared_bytes=32 << 10, shared_bytes=64 << 10, warp=64, most_loads=8)
     core = _FAMILIES.get(target.family, amd if target.kind == "rocm" else Core())
     return replace(
         core,
@@ -121,7 +120,7 @@ def core_of(target: GpuTarget) -> Core:
 @functools.cache
 def _fitting(core: Core, element_bytes: int) -> Tile:
     twos = (1, 2, 4, 8, 16, 32)
-    choices = (range(1, 9), (1, 2), twos, twos, twos, (8, 16, 32), (1, 2))
+    choices = (range(1, 9), (1, 2), twos, twos, twos, (8, 16, 32))
     fields = np.stack(np.meshgrid(*choices, indexing="ij")).reshape(len(choices), -1)
     tile = Tile(*fields)
     fits = (
@@ -136,30 +135,30 @@ def _fitting(core: Core, element_bytes: int) -> Tile:
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one of an H100's multiprocessors."""
+    """In cycles of one multiprocessor, fitted to an H100's times through OpenCL."""
 
-    product: float = 0.29
+    product: float = 0.26
     """To issue one multiply-add for a warp."""
-    load: float = 3.0
+    load: float = 8.01
     """To issue one load from global memory, with its indices."""
-    read: float = 2.0
+    read: float = 2.2
     """For shared memory to serve one vector to each thread of a warp."""
-    crowded_read: float = 1.0
+    crowded_read: float = 1.27
     """More for that, if fewer than 16 threads side by side share their operands."""
-    write: float = 8.0
-    byte: float = 0.025
+    write: float = 5.74
+    byte: float = 0.038
     """For the cache to deliver it."""
-    alone: float = 1.5
+    alone: float = 1.32
     """For each instruction of a warp that has no other to cover its waits."""
-    latency: float = 700.0
-    barrier: float = 60.0
-    overlap: float = 3.0
+    latency: float = 822.0
+    barrier: float = 106.0
+    overlap: float = 8.83
     """The order of the norm that combines the limits on a step: 1 would add them, and infinity take the worst."""
-    start: float = 1000.0
-    store: float = 10.0
-    meet: float = 8.0
-    launch: float = 4000.0
-    partial_byte: float = 0.05
+    start: float = 930.0
+    store: float = 14.7
+    meet: float = 6.18
+    launch: float = 11600.0
+    partial_byte: float = 0.0605
 
 
 COSTS = Costs()
@@ -189,12 +188,13 @@ def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs
         together * tile.held * tile.threads * problem.element_bytes * costs.byte,
         np.maximum(issue / costs.product * costs.alone, costs.latency),
     )
-    step = sum(limit**costs.overlap for limit in limits) ** (1 / costs.overlap) + costs.barrier * (3 - tile.stages)
+    step = sum(limit**costs.overlap for limit in limits) ** (1 / costs.overlap) + 2 * costs.barrier
 
     finish = warps * tile.sums / LANES * (costs.store / tile.slices + (tile.slices > 1) * costs.meet)
     partials = tile.splits * problem.batch * problem.rows * problem.columns * problem.element_bytes
     second_launch = (tile.splits > 1) * (costs.launch + partials / multiprocessors * costs.partial_byte)
-    return waves * (costs.start + steps * step + finish) + second_launch
+    total = waves * (costs.start + steps * step + finish) + second_launch
+    return total * np.where(loads > core.most_loads, _SPILLING, 1)
 
 
 def candidates(problem: Problem, target: GpuTarget, count: int = 1) -> list[Tile]:
