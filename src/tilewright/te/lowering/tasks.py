@@ -102,7 +102,7 @@ def as_tasks(block: Block) -> Block:
     loop = _shared_loop(block)
     if loop is None:
         return serial(block)
-    outermost = block[0] is loop
+    outermost = len(block) == 1 and block[0] is loop
     if outermost and isinstance(loop.extent, Const) and loop.extent.value <= _FEW_TASKS:
         return (replace(loop, body=serial(loop.body)),)
     extent, task = as_index(loop.extent), Var("task", is_size=True)
