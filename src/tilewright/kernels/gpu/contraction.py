@@ -12,7 +12,7 @@ from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, as_dim, as_index, minimum
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, as_dim, as_index, minimum
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
 from tilewright.kernels.fused import Fused, Operand, store_into
@@ -100,9 +100,11 @@ def _multiply(
         left_window = Window(shared, 0, tile.depth + LANES)
         right_window = Window(shared, tile.rows * left_window.stride, tile.columns + LANES)
 
+        kind = Loop.ROLLED if target.kind == "rocm" else Loop.SERIAL  # AMD's compiler would unroll it, and spill
+
         # Each turn loads one step's operands while it multiplies those of the step before. A second copy in shared
         # memory would save a barrier, but is no faster than twice the depth in one.
-        with b.loop(steps + 1, "step") as step:
+        with b.loop(steps + 1, "step", kind) as step:
             with b.if_(step < steps):
                 first = (split * steps + step) * tile.depth
                 lefts.fetch([first_row, first])
