@@ -2,16 +2,21 @@
 
 import ctypes
 import itertools
+import os
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import nets
+import tilewright as tw
 import tvm
 from classic_kernels import assert_same, floats, ints, run
-from tvm import te
-from tvm.contrib import cblas, cc, cublas, cudnn, miopen, rocblas
+from tilewright.runtime.device import get_device
+from tilewright.runtime.vendors import LIBRARIES
+from tvm import relay, te
+from tvm.contrib import cblas, cc, cublas, cudnn, graph_executor, miopen, rocblas
 from tvm.topi import testing as ref
 
 KINDS = {cblas: "llvm", rocblas: "rocm", cublas: "cuda", miopen: "rocm", cudnn: "cuda"}
@@ -108,3 +113,90 @@ def test_probes_succeed_and_mistakes_are_refused():
         tvm.get_global_func("tvm.contrib.cblas.matmul")(square, square, tvm.nd.empty((1, 1)), False, False)
     with pytest.raises(tvm.TVMError, match="one rocm device"):
         run(rocblas.matmul, floats(2, 2), floats(2, 2))
+
+
+@pytest.fixture
+def libs(request, require_gpu):
+    """A target with its libraries, and the names of the steps that call them."""
+    kind, _, source = request.param.partition("-")
+    if source == "stand-in":
+        request.getfixturevalue("stand_in")
+    names = {"cblas": ["cblas"], "rocm": ["rocblas", "miopen"], "cuda": ["cublas", "cudnn"]}[kind]
+    device = get_device("cpu" if kind == "cblas" else require_gpu(kind))
+    if not all(LIBRARIES[name].serves(device) for name in names):
+        installed_by_ci = kind == "cblas" and os.environ.get("CI")
+        (pytest.fail if installed_by_ci else pytest.skip)(f"this machine has no {' or '.join(names)}")
+    steps = [f"{name}_{routine}" for name, routine in zip(names, ["matmul", "conv2d"], strict=False)]
+    return f"{device.kind} -libs={','.join(names)}", steps
+
+
+def library_steps(model):
+    return [step.name for step in model._plan.steps if step.name.partition("_")[0] in LIBRARIES]
+
+
+@pytest.mark.parametrize("libs", ["cblas-real", "cuda-stand-in", "cuda-real", "rocm-real"], indirect=True)
+def test_a_models_products_go_to_the_library(libs, tmp_path):
+    (target, steps), net = libs, nets.Net(n=2)
+    x, square = net.input("n", 3, 4), net.input(4, 4)
+    outputs = [
+        net.Relu(net.Gemm(square, net.random(4, 4), net.random(4), transA=1, transB=1)),
+        net.MatMul(x, net.random(4, 5)),
+        net.MatMul(x, net.Transpose(x, perm=[0, 2, 1])),
+        net.MatMul(net.Transpose(x, perm=[0, 2, 1]), net.random(3, 2)),
+        net.MatMul(net.input(2, 1, 2, 3), net.Neg(net.input(3, 3, 2))),
+        net.MatMul(net.input(2, "n"), net.input("n", 3)),
+    ]
+    model = nets.check(net, *outputs, sizes=[{}, {"n": 3}, {"n": 1}, {"n": 0}], target=target)
+    assert library_steps(model) == steps[:1] * len(outputs)
+    assert [len(step.launches) for step in model._plan.steps].count(1) >= 4, "operands in memory are not copied"
+    model.save(tmp_path / "model.tw")
+    feeds = net.feeds()
+    nets.assert_close(tw.load(tmp_path / "model.tw").run(feeds), nets.in_float64(net.model(*outputs), feeds))
+
+
+@pytest.mark.parametrize("libs", ["cuda-stand-in", "rocm-stand-in", "cuda-real", "rocm-real"], indirect=True)
+def test_a_models_convolutions_go_to_the_library(libs):
+    (target, steps), net = libs, nets.Net(n=2)
+    geometry = {"pads": [1, 0, 1, 0], "strides": [2, 1], "dilations": [1, 2], "group": 2}
+    first = net.Relu(net.Conv(net.input("n", 4, 7, 8), net.random(6, 2, 3, 2), net.random(6), **geometry))
+    second = net.Conv(first, net.input(4, 6, 2, 3))
+    uneven = net.Conv(second, net.random(2, 4, 1, 2), pads=[0, 1, 0, 0])
+    assert library_steps(nets.check(net, uneven, sizes=[{}, {}, {"n": 1}], target=target)) == steps[1:] * 2
+
+
+@pytest.mark.parametrize("libs", ["cblas-real", "rocm-stand-in", "cuda-real"], indirect=True)
+def test_relay_calls_the_libraries(libs, tmp_path):
+    (target, steps), weights = libs, floats(5, 6 * 5 * 7)
+    x, k, w = (relay.var(name, shape=array.shape) for name, array in zip("xkw", (IMAGE, KERNEL, weights), strict=True))
+    y = relay.nn.dense(relay.nn.batch_flatten(relay.nn.relu(relay.nn.conv2d(x, k, groups=2))), w)
+    factory = relay.build(tvm.IRModule.from_expr(relay.Function([x, k, w], y)), target, params={"w": weights})
+    assert all(step in factory.get_graph_json() for step in steps)
+    factory.export_library(str(tmp_path / "model.tar"))
+    loaded = tvm.runtime.load_module(str(tmp_path / "model.tar"))
+    module = graph_executor.GraphModule(loaded["default"](tvm.device(target.split()[0])))
+    module.run(x=IMAGE, k=KERNEL)
+    expected = np.maximum(ref.conv2d_nchw_python(IMAGE, KERNEL, 1, 0, groups=2), 0).reshape(2, -1) @ weights.T
+    nets.assert_close([module.get_output(0).numpy()], [expected])
+
+
+def test_a_model_keeps_our_kernels_unless_a_library_is_asked_for_and_able(stand_in):
+    for dtype, target in [("float32", "cpu"), ("float32", "llvm -libs=cublas,thrust"), ("int32", "llvm -libs=cblas")]:
+        net = nets.Net(dtype=dtype)
+        assert not library_steps(nets.check(net, net.MatMul(net.input(2, 3), net.input(3, 2)), target=target))
+
+
+def test_an_absent_library_warns_once_and_a_saved_model_says_that_it_needs_it(stand_in, monkeypatch, tmp_path):
+    net = nets.Net()
+    y = net.MatMul(net.MatMul(net.input(2, 3), net.random(3, 4)), net.random(4, 2))
+    model = nets.check(net, y, target="llvm -libs=cblas")
+    model.save(tmp_path / "model.tw")
+    with pytest.raises(tw.Error, match="can't call cblas"):
+        model.save(tmp_path / "model.so")
+    monkeypatch.delenv("TILEWRIGHT_CBLAS")
+    monkeypatch.setitem(vars(LIBRARIES["cblas"]), "_installed", None)
+    monkeypatch.setattr(LIBRARIES["cblas"], "_warned", set())
+    with pytest.warns(UserWarning, match="CBLAS was not found") as caught:
+        assert not library_steps(nets.check(net, y, target="llvm -libs=cblas"))
+    assert len(caught) == 1
+    with pytest.raises(tw.Error, match="-libs=cblas, but there is no CBLAS"):
+        tw.load(tmp_path / "model.tw").run(net.feeds())

@@ -20,8 +20,22 @@ from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
+from tilewright.kernels.fused import Dense, Routine
 from tilewright.runtime import memory
-from tilewright.runtime.plan import Check, Copy, Image, Kernel, Launch, Plan, Pointer, Port, Step, Storage
+from tilewright.runtime.plan import (
+    Check,
+    Copy,
+    Image,
+    Kernel,
+    Launch,
+    LibraryCall,
+    Plan,
+    Pointer,
+    Port,
+    Step,
+    Storage,
+    View,
+)
 from tilewright.runtime.sizes import Size
 
 
@@ -134,7 +148,7 @@ class _Parts:
             done += nbytes
         return block
 
-    def _launches(self, stage: Stage) -> list[Launch | Copy]:
+    def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall]:
         if stage.recipe is None:
             (source, origin), (result, destination) = _touched(stage)
             return [Copy(self._pointer(result, destination), self._pointer(source, origin), self._size(result.nbytes))]
@@ -142,8 +156,16 @@ class _Parts:
         def argument(param: Buffer | Var) -> Pointer | Size:
             return self._size(param) if isinstance(param, Var) else self._pointer(stage.locations[param], stage.device)
 
-        functions = stage.recipe.functions
-        return [Launch(self._kernel_numbers[stage.device, f], tuple(map(argument, f.params))) for f in functions]
+        def view(array: Dense) -> View:
+            start = self._pointer(stage.locations[array.buffer], stage.device)
+            return View(start, array.buffer.dtype, tuple(map(self._size, array.shape)))
+
+        return [
+            LibraryCall(each.library, each.name, tuple(map(view, each.arrays)), each.options)
+            if isinstance(each, Routine)
+            else Launch(self._kernel_numbers[stage.device, each], tuple(map(argument, each.params)))
+            for each in stage.recipe.launches
+        ]
 
     def _tensors(self, located: Iterable[tuple[Location, str]]) -> tuple[Port, ...]:
         ports = {}

@@ -138,7 +138,7 @@ def _locate(group: Group, recipe: Recipe, layout: Layout) -> dict[Buffer | Value
     """Where each buffer of a recipe is, for this group."""
     values = group.inputs + group.outputs
     located: dict[Buffer | Value, Location] = {}
-    for buffer in dict.fromkeys(p for function in recipe.functions for p in function.params if isinstance(p, Buffer)):
+    for buffer in dict.fromkeys(p for launch in recipe.launches for p in launch.params if isinstance(p, Buffer)):
         source = recipe.sources.get(buffer)
         if source is None:
             span = as_dim(buffer.span)

@@ -36,7 +36,7 @@ def use_textures(graph: Graph, stages: Sequence[Stage], target: GpuTarget) -> No
         stage.results = list(map(moved, stage.results))
         if stage.recipe:
             functions = tuple(_with_images(function, stage.locations) for function in stage.recipe.functions)
-            stage.recipe = replace(stage.recipe, functions=functions)
+            stage.recipe = replace(stage.recipe, launches=functions)
 
 
 def _unfit(stages: Sequence[Stage]) -> Iterable[Hashable]:

@@ -93,6 +93,8 @@ def _check(plan: Plan, path: str) -> None:
     devices = sorted({storage.device for storage in plan.storages} - {"cpu"})
     if devices:
         raise Error(f"a standalone library runs on a CPU, but this model uses {devices[0]}; save it as a .tw file")
+    if plan.libraries:
+        raise Error(f"a standalone library can't call {plan.libraries[0]}; compile without -libs, or use a .tw file")
     if not has_wide_pointers(plan.host.triple):
         raise Error(f"a standalone library needs a 64-bit x86, Arm or RISC-V target, not {plan.host.triple}")
     if plan.constants.nbytes > _MOST_WEIGHT_BYTES:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.graph.fusion import Group
-from tilewright.kernels import cpu, gpu, nvidia
+from tilewright.kernels import cpu, gpu, nvidia, vendor
 from tilewright.kernels.fused import Fused
 from tilewright.target import CpuTarget, Target
 
@@ -15,7 +15,9 @@ def chains(lead: Group, follower: Group, target: Target, threads: int) -> bool:
 
 def build(fused: Fused, target: Target, threads: int) -> None:
     """Adds the group's launches to `fused`."""
-    if isinstance(target, CpuTarget):
+    if library := vendor.choose(fused, target):
+        vendor.build(fused, target, threads, library)
+    elif isinstance(target, CpuTarget):
         cpu.build(fused, cpu.Machine(target, threads))
     elif target.kind == "cuda":
         nvidia.build(fused, target)

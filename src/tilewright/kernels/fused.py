@@ -97,12 +97,38 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """The start of a buffer, seen as a row-major array."""
+
+    buffer: Buffer
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A call to a vendor's library. The last of the arrays is its result."""
+
+    library: str
+    name: str
+    arrays: tuple[Dense, ...]
+    options: tuple[int, ...]
+
+    @property
+    def params(self) -> tuple[Buffer, ...]:
+        return tuple(array.buffer for array in self.arrays)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to run any group with the same `group_key`. A buffer with no source is a temporary."""
 
     family: str
-    functions: tuple[Function, ...]
+    launches: tuple[Function | Routine, ...]
     sources: dict[Buffer, Source]
+
+    @property
+    def functions(self) -> list[Function]:
+        return [launch for launch in self.launches if isinstance(launch, Function)]
 
 
 def group_key(group: Group, layout: Layout) -> Hashable:
@@ -139,7 +165,7 @@ class Fused:
         self._sources = {self._buffers[value]: Source(slot) for value, slot in self._slots.items()}
         self._alignments = {buffer: layout.place(value).alignment for value, buffer in self._buffers.items()}
         self._temporaries: list[Buffer] = []
-        self._functions: list[Function] = []
+        self._launches: list[Function | Routine] = []
         self._elements: dict[tuple[Any, ...], Expr] = {}
 
     def _focus(self, group: Group) -> None:
@@ -226,7 +252,14 @@ class Fused:
         alignments = tuple(map(self.alignment, buffers))
         if min(alignments, default=ALIGNMENT) < ALIGNMENT:
             attributes["alignments"] = alignments
-        self._functions.append(b.function(name, [*buffers, *symbols], **attributes))
+        self._launches.append(b.function(name, [*buffers, *symbols], **attributes))
+
+    def call(self, routine: Routine) -> None:
+        self._launches.append(routine)
+
+    def bare_result(self) -> Operand | None:
+        """The memory of the anchor's result, if there is no epilogue for `store` to compute."""
+        return None if self._group.epilogue else Operand.of(self._buffers[self.anchor.output])
 
     def alignment(self, buffer: Buffer) -> int:
         """The bytes of which a buffer's address is a multiple."""
@@ -237,10 +270,12 @@ class Fused:
         return source is not None and self._operand(values[source.slot]).is_fixed
 
     def rewrite_launches(self, change: Callable[[Function], Function]) -> None:
-        self._functions[:] = map(change, self._functions)
+        self._launches[:] = [change(each) if isinstance(each, Function) else each for each in self._launches]
 
     def recipe(self) -> Recipe:
-        return Recipe(self._functions[-1].name if self._functions else "empty", tuple(self._functions), self._sources)
+        calls = [f"{each.library}_{each.name}" for each in self._launches if isinstance(each, Routine)]
+        names = calls or [each.name for each in self._launches] or ["empty"]
+        return Recipe(names[-1], tuple(self._launches), self._sources)
 
     def _operand(self, value: Value) -> Operand:
         return Operand(value.dtype, value.shape, lambda indices: self._read(value, indices), value)

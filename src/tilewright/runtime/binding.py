@@ -16,8 +16,9 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.cpu.program import Scratch
 from tilewright.runtime.device import Argument, Device, Memory, Program, get_device, transfer
-from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, PythonCall, Repeat, Scalar, View
+from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, View
 from tilewright.runtime.sizes import evaluate_size
+from tilewright.runtime.vendors import LIBRARIES
 
 _Symbols = Mapping[str, int]
 
@@ -32,10 +33,14 @@ class LoadedPlan:
             [kernel.device for kernel in plan.kernels] + [storage.device for storage in plan.storages]
         )
         self.devices = {kind: (chosen.get(kind) or get_device(kind)).require() for kind in kinds}
+        libraries = [LIBRARIES[name] for name in plan.libraries]
+        for library in libraries:
+            library.require(self.devices[library.kind])
         self.programs: dict[str, Program] = {}
         for kind, device in self.devices.items():
             if kernels := [kernel for kernel in plan.kernels if kernel.device == kind]:
                 self.programs[kind] = device.load(kernels, plan.host)
+                self.programs[kind].uses_graphs = not libraries  # their calls leave only short runs of launches
 
 
 class Binding:
@@ -155,7 +160,7 @@ class _HostTask(_Task):
     def __init__(
         self,
         step: int,
-        item: Copy | PythonCall,
+        item: Copy | PythonCall | LibraryCall,
         symbols: _Symbols,
         fixed: Mapping[int, Memory],
         ports: Sequence[int],
@@ -169,6 +174,8 @@ class _HostTask(_Task):
         if isinstance(item, Copy):
             nbytes = max(0, evaluate_size(item.nbytes, self._symbols))
             transfer(self._memory(item.destination, ports), self._memory(item.source, ports).view(0, nbytes))
+        elif isinstance(item, LibraryCall):
+            LIBRARIES[item.library].run(item.routine, [self._argument(x, ports) for x in item.arrays], item.options)
         elif item.function in FUNCTIONS:
             FUNCTIONS[item.function](*(self._argument(argument, ports) for argument in item.arguments))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import importlib
 import os
 import threading
@@ -89,6 +90,9 @@ class Job(abc.ABC):
 class Program(abc.ABC):
     """Loaded kernels."""
 
+    uses_graphs = True
+    """Whether a job may be recorded, and replayed as a whole, where the device can do that."""
+
     @abc.abstractmethod
     def job(self, calls: Sequence[Call], threads: int = 1, scratch: Scratch | None = None) -> Job:
         """Checks the launches against the device's limits. Only a CPU heeds `threads`, or `scratch` to share."""
@@ -137,6 +141,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for all work."""
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, other libraries that this thread calls work on this device."""
+        return contextlib.nullcontext()
 
     def follow(self, stream: int) -> None:
         """Has later work wait for what another library has put in a stream of its own."""

@@ -125,6 +125,16 @@ class PythonCall:
 
 
 @dataclass(frozen=True)
+class LibraryCall:
+    """Calls a routine of a vendor's library. The last of the arrays is its result."""
+
+    library: str
+    routine: str
+    arrays: tuple[View, ...]
+    options: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Repeat:
     """Runs `body` with `symbol` at each value from zero up to `count`."""
 
@@ -139,7 +149,7 @@ class Step:
 
     name: str
     nodes: tuple[str, ...]
-    launches: tuple[Launch | Copy | PythonCall | Repeat, ...]
+    launches: tuple[Launch | Copy | PythonCall | LibraryCall | Repeat, ...]
     flops: Size = 0
     """Of the operators as the model defines them, whatever the algorithm."""
     nbytes: Size = 0
@@ -200,3 +210,8 @@ class Plan:
     steps: tuple[Step, ...]
     constants: np.ndarray
     """The bytes of all constant storages."""
+
+    @property
+    def libraries(self) -> list[str]:
+        """The vendors' libraries that it calls."""
+        return sorted({item.library for step in self.steps for item in step.launches if isinstance(item, LibraryCall)})

@@ -51,6 +51,7 @@ class CpuTarget:
     features: frozenset[str]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    libs: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> str:
@@ -82,7 +83,8 @@ class CpuTarget:
 
     def __str__(self) -> str:
         attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
-        return f"llvm -mtriple={self.triple} -mcpu={self.name}" + (f" -mattr={attributes}" if attributes else "")
+        options = {"mtriple": self.triple, "mcpu": self.name, "mattr": attributes, "libs": ",".join(self.libs)}
+        return " ".join(["llvm", *(f"-{key}={value}" for key, value in options.items() if value)])
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tilewright.errors import Error
@@ -19,7 +20,8 @@ def parse_target(spec: Any, host: Any = None) -> Target:
     parsed = parse_spec(spec)
     options = parsed.options
     if parsed.device == "cpu":
-        return cpu_target(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
+        target = cpu_target(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
+        return replace(target, libs=options.get("libs", ()))
     if parsed.device == "ext_dev":
         raise Error("there is no code generator for the target ext_dev")
     host = host or options.get("host")

@@ -39,6 +39,8 @@ def _obstacle(built: Built) -> str | None:
         return f"was built for {built.device}"
     if not has_wide_pointers(plan.host.triple):
         return f"was built for {plan.host.triple}"
+    if plan.libraries:
+        return f"was built with -libs={','.join(plan.libraries)}"
     if _calls_python(plan):
         return "calls a Python function"
     if any(port.symbol and port.dtype.endswith("float16") for port in plan.inputs):

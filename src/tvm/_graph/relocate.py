@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilewright.runtime.plan import Copy, Launch, Pointer, PythonCall, Repeat, Scalar, View
+from tilewright.runtime.plan import Copy, Launch, LibraryCall, Pointer, PythonCall, Repeat, Scalar, View
 from tilewright.runtime.sizes import Size
 
 
@@ -36,6 +36,8 @@ def relocated(
                 return replace(item, count=size(item.count), body=tuple(map(moved, item.body)))
             case PythonCall():
                 return replace(item, arguments=tuple(map(moved, item.arguments)))
+            case LibraryCall():
+                return replace(item, arrays=tuple(map(moved, item.arrays)))
             case View():
                 return replace(item, start=pointer(item.start), shape=tuple(map(size, item.shape)))
             case Scalar():
@@ -46,5 +48,7 @@ def relocated(
 
 
 def storages_of(launches: Iterable[Any]) -> Iterator[int]:
-    """Those that a model's step launches kernels on."""
-    return (x.storage for launch in launches for x in launch.arguments if isinstance(x, Pointer))
+    """Those that a model's step launches kernels on, or gives to a library."""
+    for launch in launches:
+        arguments = [x.start for x in launch.arrays] if isinstance(launch, LibraryCall) else launch.arguments
+        yield from (x.storage for x in arguments if isinstance(x, Pointer))

@@ -1,10 +1,6 @@
 """Matrix products by NVIDIA's cuBLAS."""
 
-from tvm.contrib._blas import column_major, products
-from tvm.contrib._vendor import Vendor
+from tilewright.runtime.vendors.blas import CUBLAS
+from tvm.contrib._vendor import products
 
-_FUNCTIONS = {"float32": "cublasSgemmStridedBatched", "float64": "cublasDgemmStridedBatched"}
-
-matmul, batch_matmul = products(
-    Vendor("cuBLAS", "cuda", ["cublas"], "cublasCreate_v2"), column_major(_FUNCTIONS, plain=0, transposed=1)
-)
+matmul, batch_matmul = products(CUBLAS)

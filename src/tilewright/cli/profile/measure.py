@@ -14,7 +14,7 @@ from tilewright.cli.timing import Timing, time_runs
 from tilewright.compiler import roofline
 from tilewright.model import Model
 from tilewright.runtime.inputs import bind_symbols
-from tilewright.runtime.plan import Launch, Plan, Step
+from tilewright.runtime.plan import Launch, LibraryCall, Plan, Step
 from tilewright.runtime.sizes import Size, evaluate_size
 from tilewright.target import GpuTarget, parse_target
 
@@ -115,7 +115,12 @@ def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int
 
 
 def _device(plan: Plan, step: Step) -> str | None:
-    return next((plan.kernels[each.kernel].device for each in step.launches if isinstance(each, Launch)), None)
+    for each in step.launches:
+        if isinstance(each, Launch):
+            return plan.kernels[each.kernel].device
+        if isinstance(each, LibraryCall):
+            return plan.storages[each.arrays[-1].start.storage].device
+    return None
 
 
 def _rooflines(plan: Plan, threads: int, size: Callable[[Size], int]) -> dict[str, Roofline]:

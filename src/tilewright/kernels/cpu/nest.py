@@ -27,17 +27,17 @@ _INDEPENDENT_SUMS = 4
 
 def build(fused: Fused, machine: Machine) -> None:
     for piece in fused.pieces():
-        _launch(fused, machine, piece)
+        launch(fused, machine, piece)
 
 
 def stored(fused: Fused, machine: Machine, operand: Operand, order: Order) -> Operand:
     """The operand, computed into memory by a launch of its own."""
     piece, copy = fused.copy(operand, order)
-    _launch(fused, machine, piece)
+    launch(fused, machine, piece)
     return copy
 
 
-def _launch(fused: Fused, machine: Machine, piece: Piece) -> None:
+def launch(fused: Fused, machine: Machine, piece: Piece) -> None:
     b, axes = Builder(), [Var(f"i{n}") for n in range(len(piece.shape))]
     value = piece.element([0 if is_one(size) else axis for axis, size in zip(axes, piece.shape, strict=True)])
     if has_reductions(value):

@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
 from tilewright.runtime.gpu.launches import (
     DriverError,
     Geometry,
+    GpuJob,
     GpuProgram,
     Launcher,
     missing_index,
@@ -84,15 +85,26 @@ class CudaDevice(Device):
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Calls the driver in this device's context, and leaves the thread with the context that it had."""
+        self._push_context()
+        try:
+            return self._checked(name, *arguments)
+        finally:
+            self.driver.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        self._push_context()
+        try:
+            yield
+        finally:
+            self.driver.cuCtxPopCurrent()
+
+    def _push_context(self) -> None:
         if self._context is None:
             self._context = self._checked("cuDevicePrimaryCtxRetain", self._handle)
         if os.getpid() != self._process:
             raise Error(f"{self} can't be used after fork(); start processes with the 'spawn' method")
         self._checked("cuCtxPushCurrent", self._context)
-        try:
-            return self._checked(name, *arguments)
-        finally:
-            self.driver.cuCtxPopCurrent()
 
     def release_with(self, owner: object, name: str, handle: Any) -> None:
         """Calls the driver to free `handle` once `owner` is gone."""
@@ -242,4 +254,4 @@ class CudaProgram(GpuProgram):
         return CudaLauncher(device, kernel, function, geometry, arguments)
 
     def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
-        return GraphJob(self, calls)
+        return (GraphJob if self.uses_graphs else GpuJob)(self, calls)

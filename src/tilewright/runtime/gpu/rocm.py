@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,12 +58,17 @@ class RocmDevice(Device):
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Calls HIP on this device, and leaves the thread with the device that it had."""
-        previous = self._api("hipGetDevice")
-        if previous == self.index:
+        if self._api("hipGetDevice") == self.index:
             return self._api(name, *arguments)
+        with self.current():
+            return self._api(name, *arguments)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        previous = self._api("hipGetDevice")
         self._api("hipSetDevice", self.index)
         try:
-            return self._api(name, *arguments)
+            yield
         finally:
             self._api("hipSetDevice", previous)
 
