@@ -23,6 +23,16 @@ def as_symbol(graph: Symbol | Graph) -> Symbol:
     return graph.symbol if isinstance(graph, Graph) else graph
 
 
+def _of_one_shape(nodes: list[Node]) -> dict[Output, list[Output]]:
+    """The tensors that element-wise operators tie to each tensor."""
+    groups: dict[Output, list[Output]] = {}
+    for node in nodes:
+        if node.op != VARIABLE and node.operator.one_shape:
+            joined = list(dict.fromkeys(y for x in (*node.inputs, Output(node)) for y in groups.get(x, [x])))
+            groups.update(dict.fromkeys(joined, joined))
+    return groups
+
+
 class Lowered:
     """`given` holds the values of some variables. Others get a shape from `shapes`, their own hint, or their reader."""
 
@@ -37,7 +47,9 @@ class Lowered:
         self._results: dict[Output, Value] = {}
         self.operators: dict[str, str] = {}
         """The operator of each node, by a name that no other has."""
-        for node in in_order(symbol.outputs):
+        nodes = in_order(symbol.outputs)
+        self._alike = _of_one_shape(nodes)
+        for node in nodes:
             if node.op != VARIABLE:
                 self._apply(node)
         self.outputs = [(output.name, self._require(output)) for output in symbol.outputs]
@@ -50,7 +62,7 @@ class Lowered:
         """`shape` and `dtype` are what a variable's reader expects."""
         node = output.node
         if node.op != VARIABLE:
-            return self._results[output]
+            return self._results.get(output)
         hints = {key: parsed(key, text) for key, text in node.attrs.items()}
         shape = self._shapes.get(node.name, hints.get("__shape__", shape))
         if node.name not in self._variables and shape is not None:
@@ -64,6 +76,8 @@ class Lowered:
 
     def _require(self, output: Output) -> Value:
         value = self._value(output)
+        if value is None and (like := next(filter(None, map(self._value, self._alike.get(output, ()))), None)):
+            value = self._value(output, like.shape, like.dtype)
         if value is None:
             raise TVMError(f"the shape of {output.name!r} is not known; give it in `shape`, or to its Variable")
         return value

@@ -25,11 +25,13 @@ class Operator:
     """The parameters of `definition` that are not keyword-only are its inputs, and the others its attributes.
 
     `weights` gives the shapes of the inputs after the first, for variables that have none. `outputs` counts results.
+    With `one_shape`, all inputs have the shape of the result, so that any of them tells the others'.
     """
 
     definition: Callable[..., Any]
     weights: Rule | None = None
     outputs: Rule | None = None
+    one_shape: bool = False
 
     def _parameters(self, *kinds: Any) -> list[inspect.Parameter]:
         return [p for p in inspect.signature(self.definition).parameters.values() if p.kind in kinds]
@@ -60,16 +62,12 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def _operator(**rules: Rule) -> Callable[[Callable[..., Any]], None]:
+def _operator(**rules: Any) -> Callable[[Callable[..., Any]], None]:
     return lambda definition: OPERATORS.update({definition.__name__: Operator(definition, **rules)})
 
 
 def _relay(name: str, *operands: Any, **attrs: Any) -> Any:
     return relay.op.get(name).definition(*operands, **attrs)
-
-
-def _like_first(call: Any) -> list[Any]:
-    return [call.inputs[0].shape] * (len(call.inputs) - 1)
 
 
 def _for_each_channel(call: Any) -> list[Any]:
@@ -82,7 +80,7 @@ def _require_one_shape(*operands: Value) -> None:
 
 
 def _unary(name: str) -> Operator:
-    return Operator(lambda data: _relay(name, data))
+    return Operator(lambda data: _relay(name, data), one_shape=name != "nn.batch_flatten")
 
 
 def _binary(name: str, *, broadcasts: bool) -> Operator:
@@ -92,7 +90,7 @@ def _binary(name: str, *, broadcasts: bool) -> Operator:
             _require_one_shape(lhs, rhs)
         return as_type(_relay(name, lhs, rhs), lhs.dtype)
 
-    return Operator(definition, None if broadcasts else _like_first)
+    return Operator(definition, one_shape=not broadcasts)
 
 
 def _with_scalar(name: str, *, reflected: bool) -> Operator:
@@ -100,7 +98,7 @@ def _with_scalar(name: str, *, reflected: bool) -> Operator:
         number = constant(scalar, data.dtype)
         return _relay(name, number, data) if reflected else _relay(name, data, number)
 
-    return Operator(definition)
+    return Operator(definition, one_shape=True)
 
 
 def _reduction(name: str) -> Operator:
@@ -134,7 +132,7 @@ OPERATORS |= {
 OPERATORS |= {name: _reduction(name) for name in ("sum", "prod", "mean", "max", "min", "argmax", "argmin")}
 
 
-@_operator(weights=_like_first)
+@_operator(one_shape=True)
 def elemwise_sum(*args: Value, num_args: int = 0) -> Any:
     _require_one_shape(*args)
     return topi.elemwise_sum(args)
@@ -145,7 +143,7 @@ def cast(data: Value, *, dtype: str) -> Any:
     return _relay("cast", data, dtype)
 
 
-@_operator()
+@_operator(one_shape=True)
 def clip(data: Value, *, a_min: float, a_max: float) -> Any:
     return _relay("clip", data, a_min, a_max)
 

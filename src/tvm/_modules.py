@@ -16,11 +16,12 @@ _LEFT_OUT = {
     "relax": "Relax",
     "dlight": "DLight",
     "micro": "microTVM",
+    "autotvm": "AutoTVM",
     "auto_scheduler": "the auto-scheduler",
     "meta_schedule": "MetaSchedule",
     "Schedule": "TensorIR's schedule",
     "create_prim_func": "TensorIR",
-    "ir_pass": "TVM's own set of loop passes",
+    "ir_pass": "TVM's own set of passes",
     "vm": "the Relay virtual machine's own interface",
 }
 
@@ -72,3 +73,14 @@ def alias(module: ModuleType, *names: str) -> None:
         parent, _, child = name.rpartition(".")
         sys.modules[name] = module
         setattr(sys.modules[parent], child, module)
+
+
+def spread(name: str, parts: str) -> None:
+    """Lets programs import a module's names from the files, `parts`, that classic TVM spread them over.
+
+    A function that has the name of a part, as `topi.nn.pad` has, stays the attribute.
+    """
+    module = sys.modules[name]
+    for part in parts.split():
+        sys.modules[f"{name}.{part}"] = module
+        vars(module).setdefault(part, module)

@@ -137,7 +137,28 @@ mali = _preset("opencl -device=mali")
 bifrost = _preset("opencl -device=bifrost")
 adreno = _preset("opencl -device=adreno")
 intel_graphics = _preset("opencl -device=intel_graphics -thread_warp_size=16")
-arm_cpu = _preset("llvm -device=arm_cpu")
+
+_ARM_BOARDS = {
+    "aarch64-linux-gnu": ("rasp4b64", "rk3399"),
+    "arm64-linux-android": ("mate10", "mate10pro", "p20", "p20pro", "pixel2"),
+    "armv7l-linux-gnueabihf": ("pynq", "rasp3b", "rasp4b"),
+}
+
+
+def arm_cpu(model: str = "unknown", options: str | Iterable[str] | None = None) -> Target:
+    """The name of a board also says which system to compile for."""
+    system = "".join(f" -mtriple={triple} -mattr=+neon" for triple, boards in _ARM_BOARDS.items() if model in boards)
+    return _preset(f"llvm -device=arm_cpu{system}")(model, options)
+
+
+def rasp(options: str | Iterable[str] | None = None) -> Target:
+    return arm_cpu("rasp3b", options)
+
+
+def llvm_version_major(allow_none: bool = False) -> int:
+    from llvmlite import binding
+
+    return int(binding.llvm_version_info[0])
 
 
 def cuda(model: str = "unknown", arch: Any = None, options: Any = None) -> Target:

@@ -91,4 +91,12 @@ def module_pass(pass_func: Any = None, opt_level: int = 0, name: str | None = No
     return decorate if pass_func is None else decorate(pass_func)
 
 
+def PrintIR(header: str = "", show_meta_data: bool = False) -> Pass:
+    def show(mod: Any, context: PassContext) -> Any:
+        print(header, mod.astext(show_meta_data), sep="\n")
+        return mod
+
+    return Pass(show, PassInfo(0, "PrintIR"))
+
+
 __getattr__ = missing_attribute(__name__)

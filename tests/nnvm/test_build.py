@@ -24,6 +24,17 @@ def result(built, **inputs):
     return module.get_output(0).asnumpy()
 
 
+def test_shapes_travel_both_ways_through_elementwise_operators():
+    x, y = sym.Variable("x"), sym.Variable("y")
+    for net in (sym.elemwise_add(x, sym.sqrt(y * 4)), sym.elemwise_add(sym.sqrt(y * 4), x)):
+        built = build(net, "llvm", shape={"x": X.shape}, params={})
+        module = graph_runtime.create(*built[:2], tvm.cpu())
+        module.run(x=X, y=X * X)
+        np.testing.assert_array_equal(module.get_output(0).asnumpy(), X * 3)
+    with pytest.raises(tvm.TVMError, match="the shape of 'y' is not known"):
+        build(sym.elemwise_add(x, sym.flatten(y)), "llvm", shape={"x": X.shape})
+
+
 def test_missing_weights_become_variables_with_inferred_shapes():
     statistics = ["norm_gamma", "norm_beta", "norm_moving_mean", "norm_moving_var"]
     net = layers()

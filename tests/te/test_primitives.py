@@ -290,3 +290,21 @@ def test_a_bad_place_lists_the_legal_ones():
         "can't compute stage 'A.local' at axis 'i.inner' of 'C': 'B' reads it outside that loop. "
         "The legal places are compute_root(), compute_at(s[C], i.outer), compute_at(s[B], i)"
     )
+
+
+@pytest.mark.parametrize("rows", [9, 70])
+def test_a_parallel_loop_inside_the_reduction(rows):
+    case = Matmul(rows, 5, 6)
+    case.stage.reorder(case.k, case.i, case.j)
+    case.stage.parallel(case.i)
+    case.check()
+
+
+def test_a_lowered_function_keeps_its_schedule_as_it_was():
+    s, A, B, C, inputs, outputs = blur()
+    s[B].compute_at(s[C], C.op.axis[0])
+    lowered = lower(s, [A, C])
+    s[C].bind(s[C].split(C.op.axis[0], 4)[0], te.thread_axis("blockIdx.x"))
+    s.cache_read(A, "shared", [B])
+    assert str(lower(lowered.schedule, [A, C])) == str(lowered)
+    check(lowered, inputs, outputs)

@@ -64,7 +64,7 @@ class Lowered:
 def lower(schedule: Schedule, args: Arguments, name: str = "main", binds: Binds | None = None) -> Lowered:
     """The loops that a schedule comes to."""
     program = _lower(schedule, args, name, binds, None)
-    return Lowered(name, schedule, tuple(args), dict(binds or {}), str(program))
+    return Lowered(name, schedule.snapshot(), tuple(args), dict(binds or {}), str(program))
 
 
 def build(

@@ -354,7 +354,7 @@ def _natural_dtype(value: Any) -> DType:
 
 def as_expr(value: Any, like: DType | None = None) -> Expr:
     """`value` as an expression. A plain number takes the type `like` if that can hold it."""
-    if isinstance(value, Arithmetic):
+    if hasattr(value, "as_expr"):
         return value.as_expr()
     if like is not None:
         number = value.item() if isinstance(value, np.generic) else value

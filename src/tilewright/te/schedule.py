@@ -32,6 +32,19 @@ class Schedule:
             raise ScheduleError(f"{getattr(key, 'name', key)!r} is not in this schedule, whose stages are {names}")
         return self._stage_of[key.op if isinstance(key, Tensor) else key]
 
+    def snapshot(self) -> Schedule:
+        """A copy that later changes to this schedule don't reach."""
+        twins = {stage: Stage(stage.op) for stage in self.stages}
+        for stage, twin in twins.items():
+            vars(twin).update({k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(stage).items()})
+            if stage.attachment:
+                parent, axis = stage.attachment
+                twin.attachment = twins.get(parent, parent), axis
+        result = Schedule(self.outputs)
+        result.stages = list(twins.values())
+        result._stage_of = {op: twins[stage] for op, stage in self._stage_of.items()}
+        return result
+
     def original(self, tensor: Tensor) -> Tensor:
         """The tensor by which other stages know this one."""
         return self[tensor].origin_op.outputs[tensor.value_index] if tensor in self else tensor

@@ -38,4 +38,7 @@ Prelude = Match
 for _module in (annotation, image, nn, vision):
     _modules.alias(_module, _module.__name__.replace(".op.", "."))
 _modules.alias(expr, f"{__name__}.function")
+_modules.spread(__name__, "module param_dict")
+_modules.spread(nn.__name__, "nn")
+_modules.spread(frontend.__name__, "mxnet oneflow onnx")
 __getattr__ = _modules.missing_attribute(__name__)

@@ -157,6 +157,15 @@ class Attrs(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._all)
 
+    def get_int(self, key: str) -> int:
+        return int(self[key])
+
+    def get_int_tuple(self, key: str) -> tuple[int, ...]:
+        return tuple(map(int, self[key]))
+
+    def get_str(self, key: str) -> str:
+        return str(self[key])
+
 
 def _attrs(attrs: Mapping[str, Any] | None) -> Attrs:
     return attrs if isinstance(attrs, Attrs) else Attrs(attrs or {})

@@ -23,3 +23,5 @@ def tuple_object(fields: Iterable[Any] | None = None) -> ADT:
 
 String = str
 ShapeTuple = tuple
+Array = list
+Map = dict

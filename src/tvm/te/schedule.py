@@ -34,6 +34,10 @@ class Schedule(View, of=te.Schedule):
     def __contains__(self, k: Any) -> bool:
         return native(k) in self.native
 
+    @property
+    def stage_map(self) -> dict[Any, Stage]:
+        return {stage.origin_op: stage for stage in self.stages}
+
     def normalize(self) -> Schedule:
         """Lowering does this for itself."""
         return self

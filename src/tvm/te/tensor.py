@@ -32,6 +32,12 @@ class Tensor(View, of=tensor.Tensor):
     __truediv__, __rtruediv__ = _by_topi("divide"), _by_topi("divide", swapped=True)
     __floordiv__, __rfloordiv__ = _by_topi("floor_divide"), _by_topi("floor_divide", swapped=True)
     __mod__, __rmod__ = _by_topi("floor_mod"), _by_topi("floor_mod", swapped=True)
+    __lt__, __gt__ = _by_topi("less"), _by_topi("greater")
+    __le__, __ge__ = _by_topi("less_equal"), _by_topi("greater_equal")
+
+    def as_expr(self) -> ir.Expr:
+        """A tensor with no axes stands for its element."""
+        return self()
 
     def __neg__(self) -> Any:
         return self * -1
@@ -81,7 +87,13 @@ class Operation(View, of=tensor.Operation):
 
 
 class PlaceholderOp(Operation, of=tensor.PlaceholderOp):
-    pass
+    @property
+    def shape(self) -> list[ir.Expr]:
+        return self.output(0).shape
+
+    @property
+    def dtype(self) -> str:
+        return self.output(0).dtype
 
 
 class ComputeOp(Operation, of=tensor.ComputeOp):

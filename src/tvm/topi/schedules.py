@@ -14,7 +14,7 @@ from tilewright.ir.shapes import product
 from tilewright.ir.traverse import nodes
 from tilewright.te.reduction import Reduce, principal_reduction
 from tilewright.te.tensor import Axis, ComputeOp, Read
-from tvm._modules import alias, missing_attribute
+from tvm._modules import alias, missing_attribute, spread
 from tvm._views import native
 from tvm.target import Target
 from tvm.te import Schedule
@@ -173,10 +173,11 @@ def device_module(name: str, schedule: Callable[..., Schedule], computes: dict[s
         common = re.sub(r"_(spatial_pack|small_batch|large_batch|pack|nopack|thrust)$", "", attribute)
         if attribute.startswith("schedule_") or attribute == "default_schedule":
             return schedule
-        if attribute in ("injective", "reduction", "nn"):
+        if attribute == "nn":
             return module
         return computes[common] if common in computes else missing(attribute)
 
     vars(module)["__getattr__"] = find
     alias(module, name)
+    spread(name, "injective reduction")
     return module

@@ -4,7 +4,7 @@ from typing import Any as _Any
 
 from tvm._graph import factory as executor_factory
 from tvm._modules import alias, missing_attribute
-from tvm.relay.backend import interpreter
+from tvm.relay.backend import interpreter, te_compiler
 
 
 class Executor:
@@ -19,4 +19,5 @@ class Runtime(Executor):
 
 
 alias(executor_factory, f"{__name__}.executor_factory")
+alias(te_compiler, f"{__name__}.compile_engine")
 __getattr__ = missing_attribute(__name__)
