@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import os
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.files import atomic_write
+from tilewright.runtime.timing import time_batches
 from tvm.contrib import cc, tar
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime import archive
@@ -125,13 +125,7 @@ class Module:
                 return device.native.time(lambda: [function(*args) for _ in range(runs)])
 
             batch = function.timer(*args) if hasattr(function, "timer") else from_python
-            batch(1)
-            runs, results = number, []
-            for _ in range(repeat):
-                while (seconds := batch(runs)) * 1e3 < min_repeat_ms:
-                    runs = math.ceil(runs * min(1.2 * min_repeat_ms / max(seconds * 1e3, 1e-6), 1000))
-                results.append(seconds / runs)
-            return BenchmarkResult(results)
+            return BenchmarkResult(time_batches(batch, number, repeat, min_repeat_ms))
 
         return evaluator
 
