@@ -1,0 +1,1 @@
+"""The tuner: spaces of candidates, searches over them, measuring in other processes, and logs."""

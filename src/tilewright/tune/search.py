@@ -1,0 +1,88 @@
+"""Searches: which candidates to measure next, given what those so far took."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Iterator
+
+from tilewright.tune.space import Space
+
+_BARREN_MATINGS = 50
+
+
+class Search:
+    """Goes through the candidates in order. No search proposes one twice, and each ends when none is left."""
+
+    def __init__(self, space: Space, seed: int | None = None, within: range | None = None) -> None:
+        self.space, self.random = space, random.Random(seed)
+        self.within = range(space.size) if within is None else within
+        self.seconds: dict[int, float] = {}
+        self._taken: set[int] = set()
+        self._remaining = self._order()
+
+    @property
+    def is_exhausted(self) -> bool:
+        return len(self._taken) >= self.within.stop - self.within.start
+
+    def propose(self, count: int) -> list[int]:
+        """`count` new candidates, or as many as are left."""
+        chosen: list[int] = []
+        offered = itertools.chain(self._promising(count), self._remaining)
+        while len(chosen) < count and (index := next(offered, None)) is not None:
+            if index not in self._taken:
+                self._taken.add(index)
+                chosen.append(index)
+        return chosen
+
+    def learn(self, index: int, seconds: float) -> None:
+        """Notes a trial of this run or of an earlier one. A failure takes infinitely long."""
+        self.seconds[index] = min(seconds, self.seconds.get(index, math.inf))
+        if index in self.within:
+            self._taken.add(index)
+
+    def fastest(self, count: int) -> list[int]:
+        working = [index for index, seconds in self.seconds.items() if seconds < math.inf]
+        return heapq.nsmallest(count, working, key=self.seconds.__getitem__)
+
+    def _order(self) -> Iterator[int]:
+        return iter(self.within)
+
+    def _promising(self, count: int) -> Iterator[int]:
+        """Candidates that go before those in `_order`."""
+        return iter(())
+
+
+class RandomSearch(Search):
+    def _order(self) -> Iterator[int]:
+        """A shuffle that stores only what it has moved, since a space may have billions of candidates."""
+        moved: dict[int, int] = {}
+        for position in self.within:
+            other = self.random.randrange(position, self.within.stop)
+            yield moved.get(other, other)
+            moved[other] = moved.pop(position, position)
+
+
+class GeneticSearch(RandomSearch):
+    """After a random first generation, breeds from the `population` fastest so far."""
+
+    def __init__(self, space: Space, seed: int | None = None, population: int = 100, mutation: float = 0.1) -> None:
+        super().__init__(space, seed)
+        self.population, self.mutation = population, mutation
+
+    def _promising(self, count: int) -> Iterator[int]:
+        parents = self.fastest(self.population)
+        if len(self.seconds) < self.population or not parents:
+            return
+        for _ in range(count * _BARREN_MATINGS):
+            mother, father = (self.space.digits(self._tournament(parents)) for _ in range(2))
+            child = [
+                self.random.randrange(radix) if self.random.random() < self.mutation else self.random.choice(genes)
+                for radix, *genes in zip(self.space.radices, mother, father, strict=True)
+            ]
+            yield self.space.index(child)
+
+    def _tournament(self, ranked: list[int]) -> int:
+        return ranked[min(self.random.randrange(len(ranked)) for _ in range(4))]

@@ -1,0 +1,141 @@
+"""How configurations are built and timed, and what comes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.compiler.build import build
+from tilewright.runtime.module import Module
+from tilewright.te import Schedule
+from tilewright.tune import measure as core
+from tilewright.tune.log import Outcome, Record
+from tvm._modules import missing_attribute
+from tvm._views import native
+from tvm.autotvm.task.space import ConfigEntity, InstantiationError
+from tvm.autotvm.task.task import Task
+from tvm.error import InvalidValue, TVMError
+from tvm.runtime.threads import requested_threads
+from tvm.target import Target
+
+
+class MeasureErrorNo:
+    NO_ERROR, INSTANTIATION_ERROR, COMPILE_HOST, COMPILE_DEVICE, RUNTIME_DEVICE = range(5)
+    WRONG_ANSWER, BUILD_TIMEOUT, RUN_TIMEOUT, UNKNOWN_ERROR = range(5, 9)
+
+
+class MeasureResult(NamedTuple):
+    costs: Any
+    """Seconds for each repeat. After a failure, the error."""
+    error_no: int
+    all_cost: float
+    timestamp: float
+
+    @property
+    def outcome(self) -> Outcome:
+        costs = () if self.error_no else tuple(map(float, self.costs))
+        return Outcome(costs, self.error_no, self.all_cost, self.timestamp)
+
+
+class MeasureInput(NamedTuple):
+    target: Any
+    task: Task
+    config: ConfigEntity
+
+    def record(self, result: MeasureResult) -> Record:
+        config = self.config
+        return Record(
+            str(self.target), self.task.workload, config.index, config.settings, result.outcome, config.code_hash
+        )
+
+
+def as_result(outcome: Outcome) -> MeasureResult:
+    costs = (TVMError(outcome.message),) if outcome.message else outcome.costs
+    return MeasureResult(costs, int(outcome.status), outcome.duration, outcome.timestamp)
+
+
+@dataclass
+class LocalBuilder:
+    """The options after `n_parallel` say how TVM makes a library of a candidate; none is made here."""
+
+    timeout: float | None = 10
+    n_parallel: int | None = None
+    build_kwargs: Any = None
+    build_func: Any = "default"
+    do_fork: bool = False
+    runtime: Any = None
+
+
+@dataclass
+class LocalRunner:
+    timeout: float | None = 10
+    number: int = 4
+    repeat: int = 3
+    min_repeat_ms: float = 0
+    cooldown_interval: float = 0.1
+    enable_cpu_cache_flush: bool = False
+    module_loader: Any = None
+    check_correctness: bool = False
+    ref_input: Sequence[np.ndarray] | None = None
+
+    def open(self, task: Task) -> core.Runner:
+        if min(self.number, self.repeat) < 1:
+            raise InvalidValue(f"number and repeat must be positive, not {self.number} and {self.repeat}")
+        experiment = core.Experiment(self.number, self.repeat, self.min_repeat_ms, requested_threads(), self.ref_input)
+        if self.check_correctness:
+            experiment = replace(experiment, expected=_reference(task, self.ref_input))
+        return core.LocalRunner(task.target.spec.device, experiment, self.timeout, self.cooldown_interval)
+
+
+def measure_option(builder: Any, runner: Any) -> dict[str, Any]:
+    builder, runner = LocalBuilder() if builder == "local" else builder, LocalRunner() if runner == "local" else runner
+    if not (isinstance(builder, LocalBuilder) and isinstance(runner, LocalRunner)):
+        raise InvalidValue(f'expected a LocalBuilder and a LocalRunner, or "local", not {builder!r} and {runner!r}')
+    return {"builder": builder, "runner": runner}
+
+
+def _reference(task: Task, given: Sequence[np.ndarray] | None) -> list[np.ndarray]:
+    """The arguments after the template's computation has run on the CPU, with no schedule."""
+    with task.target:
+        schedule, tensors = task.instantiate(task.config_space.get(0))
+    module = build(Schedule(schedule.native.outputs), native(tensors), "cpu")
+    arrays = [np.array(each) for each in (core.sample_arguments(module) if given is None else given)]
+    module(*arrays)
+    return arrays
+
+
+def _build(task: Task, config: ConfigEntity) -> Module:
+    with Target(task.target):
+        schedule, tensors = task.instantiate(config)
+    if not config.valid():
+        raise InstantiationError("; ".join(config.errors))
+    return build(schedule.native, native(tensors), task.target.spec)
+
+
+@contextlib.contextmanager
+def measuring(
+    task: Task, option: Mapping[str, Any]
+) -> Iterator[tuple[Callable[[Sequence[ConfigEntity]], Iterator[MeasureResult]], int]]:
+    """A function that measures configurations, and how many it builds at once. Its workers end with the block."""
+    option = measure_option(**option)
+    sent = copy.copy(task)
+    sent.config_space = None
+    with contextlib.ExitStack() as stack:
+        runner = stack.enter_context(contextlib.closing(option["runner"].open(task)))
+        builders = core.Builders(option["builder"].n_parallel, option["builder"].timeout, [__name__])
+        stack.callback(builders.close)
+
+        def measure(configs: Sequence[ConfigEntity]) -> Iterator[MeasureResult]:
+            candidates = [functools.partial(_build, sent, config) for config in configs]
+            return map(as_result, core.measure(candidates, builders, runner, task.func.__module__))
+
+        yield measure, builders.count
+
+
+__getattr__ = missing_attribute(__name__)

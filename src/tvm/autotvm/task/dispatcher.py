@@ -1,0 +1,141 @@
+"""Contexts that say which configuration a template gets."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, ClassVar, TypeVar
+
+from tilewright.tune import log
+from tilewright.tune.history import History, hardware
+from tilewright.tune.space import frozen
+from tvm._modules import missing_attribute
+from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
+from tvm.error import InvalidValue
+from tvm.target import Target
+
+_Context = TypeVar("_Context", bound="DispatchContext")
+
+GLOBAL_SCOPE = SimpleNamespace(in_tuning=False, silent=False)
+
+
+def _key(target: Any, workload: Any) -> tuple[str | None, Any]:
+    return None if target is None else str(Target(target)), frozen(workload)
+
+
+class DispatchContext:
+    """A subclass answers in `_query_inside`, or gives None to leave the question to the context around it."""
+
+    current: ClassVar[DispatchContext]
+    _entered: ClassVar[list[DispatchContext]] = []
+
+    def __init__(self) -> None:
+        self.memory: dict[Any, Any] = {}
+
+    def _query_inside(self, target: Any, workload: Any) -> Any:
+        return self.memory.get(_key(target, workload))
+
+    def update(self, target: Any, workload: Any, cfg: Any) -> None:
+        self.memory[_key(target, workload)] = cfg
+
+    def query(self, target: Any, workload: Any) -> Any:
+        entered = DispatchContext._entered
+        asked = [self, *reversed(entered[: entered.index(self)] if self in entered else entered)]
+        for context in asked:
+            if (config := context._query_inside(target, workload)) is not None:
+                return config
+        if not GLOBAL_SCOPE.silent and any(isinstance(each, ApplyHistoryBest) and each.has_log for each in asked):
+            where = f"on '{target}'" if target is not None else "outside `with tvm.target.Target(...)`"
+            message = f"the log has no successful trial of {workload} {where}, so the fallback configuration is used"
+            warnings.warn(message, stacklevel=2)
+        return FallbackConfigEntity()
+
+    def __enter__(self: _Context) -> _Context:
+        DispatchContext._entered.append(self)
+        DispatchContext.current = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        DispatchContext._entered.pop()
+        DispatchContext.current = DispatchContext._entered[-1]
+
+
+class FallbackContext(DispatchContext):
+    def _query_inside(self, target: Any, workload: Any) -> Any:
+        config = super()._query_inside(target, workload)
+        return FallbackConfigEntity() if config is None else config
+
+
+DispatchContext().__enter__()
+
+
+class ApplyConfig(DispatchContext):
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def _query_inside(self, target: Any, workload: Any) -> Any:
+        return self.config
+
+    def update(self, target: Any, workload: Any, cfg: Any) -> None:
+        self.config = cfg
+
+
+def records_in(source: Any) -> Iterator[log.Record]:
+    """Those of a path, an open file, a pair of an input and a result, or any iterable of such."""
+    if isinstance(source, str | bytes | os.PathLike):
+        yield from log.read(os.fsdecode(source))
+    elif hasattr(source, "read"):
+        yield from log.parse(source, getattr(source, "name", "in memory"))
+    elif isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "record"):
+        yield source[0].record(source[1])
+    elif hasattr(source, "__iter__"):
+        for each in source:
+            yield from records_in(each)
+    else:
+        raise InvalidValue(
+            f"expected the path of a log, or pairs of a MeasureInput and a MeasureResult, not {source!r}"
+        )
+
+
+class ApplyHistoryBest(DispatchContext):
+    """Gives the fastest configuration in some records."""
+
+    def __init__(self, records: Any) -> None:
+        super().__init__()
+        self.history, self.has_log, self.was_reported = History(), False, False
+        if records is not None:
+            self.load(records)
+
+    def load(self, records: Any) -> None:
+        self.history.add(records_in(records))
+        self.has_log = True
+
+    def _query_inside(self, target: Any, workload: Any) -> Any:
+        text, workload = key = _key(target, workload)
+        if key in self.memory or text is None or (record := self.history.find(text, workload)) is None:
+            return self.memory.get(key)
+        if not hardware(text).is_like(hardware(record.target)):
+            message = f"{workload[0]} was tuned for '{record.target}', and that record is now applied to '{text}'"
+            warnings.warn(message, stacklevel=3)
+        config = ConfigEntity(record.index, record.code_hash, record.settings)
+        config.cost = record.outcome.seconds
+        return config
+
+
+def report_skipped_records() -> None:
+    """Says once for each log in force that a model's kernels don't come from the templates that it names."""
+    logs = [each for each in DispatchContext._entered if isinstance(each, ApplyHistoryBest) and not each.was_reported]
+    names = sorted({record.workload[0] for each in logs for record in each.history.records()})
+    for each in logs:
+        each.was_reported = True
+    if names:
+        warnings.warn(
+            f"relay.build skips the log's records for {', '.join(names)}: a model's kernels are Tilewright's own, "
+            "which need no tuning, and don't come from TVM's templates",
+            stacklevel=3,
+        )
+
+
+__getattr__ = missing_attribute(__name__)

@@ -1,0 +1,212 @@
+import io
+import os
+import signal
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from topi.testing import conv2d_nchw_python
+
+import tvm
+from classic_kernels import floats
+from tilewright.tune import measure as core
+from tilewright.tune.log import Status
+from tuning_templates import conv2d_no_batching, matmul
+from tvm import autotvm, relay, te
+from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity
+
+
+def quickly(**runner):
+    runner = autotvm.LocalRunner(timeout=300, number=1, repeat=2, cooldown_interval=0, **runner)
+    return autotvm.measure_option(autotvm.LocalBuilder(timeout=300, n_parallel=1), runner)
+
+
+def trial(task, index, seconds=1.0):
+    result = autotvm.MeasureResult((seconds,), 0, 0.1, 0.0)
+    return autotvm.MeasureInput(task.target, task, task.config_space.get(index)), result
+
+
+@pytest.fixture
+def task():
+    return autotvm.task.create("tests/matmul", args=(4, 6, 8), target="llvm")
+
+
+@pytest.mark.parametrize("kind", ["opencl", "rocm"])
+def test_a_convolution_is_tuned_logged_and_rebuilt(kind, require_gpu, tmp_path):
+    args, path = (1, 4, 4, 4, 2, 3, 3, (1, 1), (1, 1)), str(tmp_path / "conv2d.log")
+    task = autotvm.task.create(conv2d_no_batching, args=args, target=require_gpu(kind))
+    tuner = autotvm.tuner.RandomTuner(task, seed=0)
+    tuner.tune(1, quickly(), callbacks=[autotvm.callback.log_to_file(path)])
+    assert autotvm.apply_history_best(path).query(task.target, task.workload).settings == tuner.best_config.settings
+    with autotvm.apply_history_best(path), tvm.target.create(kind):
+        function = tvm.build(*conv2d_no_batching(*args))
+    device, data, kernel = tvm.context(kind), floats(1, 2, 4, 4), floats(4, 2, 3, 3)
+    arrays = [tvm.nd.array(data, device), tvm.nd.array(kernel, device), tvm.nd.empty((1, 4, 4, 4), ctx=device)]
+    assert function.time_evaluator(function.entry_name, device, number=1)(*arrays).mean > 0
+    tvm.testing.assert_allclose(arrays[2].numpy(), conv2d_nchw_python(data, kernel, 1, 1), atol=1e-5)
+    assert "conv2d_nchw_local" in function.imported_modules[0].get_source()
+
+
+def test_a_failure_costs_only_its_trial(capsys):
+    one, modes = tvm.tir.const(1, "float32"), ["reject", "raise", "exit", "wrong", "fine"]
+
+    @autotvm.template
+    def moody(a):
+        cfg = autotvm.get_config()
+        cfg.define_knob("mode", ["fine", *modes])
+        mode = cfg["mode"].val
+        print("chatter")
+        if mode == "reject":
+            cfg.raise_error("not this one")
+        if mode == "raise":
+            raise KeyError("oops")
+        if mode == "exit":
+            os._exit(3)
+        b = te.compute(a.shape, lambda i: a[i] + (2 if mode == "wrong" else one))
+        return te.create_schedule(b.op), [a, b]
+
+    tuner = autotvm.tuner.GridSearchTuner(autotvm.task.create(moody, [te.placeholder((8,))], "llvm"), (1, 5))
+    results = []
+    callbacks = [lambda _, inputs, new: results.extend(new), autotvm.callback.progress_bar(9)]
+    tuner.tune(9, quickly(check_correctness=True), callbacks=callbacks)
+    assert [result.error_no for result in results] == [1, 2, 2, 5, 0]
+    assert "KeyError: 'oops'" in str(results[1].costs[0]) and "status 3" in str(results[2].costs[0])
+    assert tuner.best_config["mode"].val == "fine" and tuner.best_flops == 8 / np.mean(results[-1].costs)
+    assert "trial 5/9" in capsys.readouterr().out
+
+
+def test_a_kernel_that_hangs_costs_only_its_trial():
+    a = te.placeholder((1,))
+    b = te.compute((1,), lambda i: a[i] + 1)
+    code = tvm.build(te.create_schedule(b.op), [a, b]).entry_func.built.to_bytes()
+    runner = core.LocalRunner("cpu", core.Experiment(number=10**15, repeat=1), timeout=0.05)
+    try:
+        assert runner.run(code).status == Status.RUN_TIMEOUT
+        runner.experiment, runner.timeout = core.Experiment(number=1, repeat=3), 300
+        assert len(runner.run(code)) == 3
+    finally:
+        runner.close()
+
+
+SCRIPT = """
+import os, signal, sys
+from tvm import autotvm, te
+print("started", flush=True)
+x, k = te.placeholder((8,)), te.reduce_axis((0, 8))
+product = te.comm_reducer(lambda a, b: a * b, lambda dtype: 1)
+
+@autotvm.template("scale")
+def scale():
+    cfg = autotvm.get_config()
+    cfg.define_knob("by", range(4))
+    y = te.compute((8,), lambda i: product(x[k] * cfg["by"].val, axis=k))
+    return te.create_schedule(y.op), [x, y]
+
+def die(tuner, inputs, results):
+    if inputs[0].config.index == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+option = autotvm.measure_option(autotvm.LocalBuilder(300, 1), autotvm.LocalRunner(300, cooldown_interval=0))
+tuner = autotvm.tuner.GridSearchTuner(autotvm.task.create("scale", (), "llvm"))
+tuner.tune(4, option, callbacks=[autotvm.callback.log_to_file(sys.argv[1]), die])
+"""
+
+
+def test_a_killed_script_with_no_main_guard_keeps_its_trials(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    # The workers share the script's stderr, so this returns only when they have ended too.
+    ended = subprocess.run([sys.executable, "script.py", "log"], cwd=tmp_path, capture_output=True, timeout=600)
+    assert (ended.returncode, (ended.stdout + ended.stderr).count(b"started")) == (-signal.SIGKILL, 1), ended.stderr
+    pairs = autotvm.record.load_from_file(tmp_path / "log")
+    assert [(given.config["by"].val, result.error_no) for given, result in pairs] == [(0, 0), (1, 0)]
+
+
+def test_a_run_resumes_from_its_own_records_only(task):
+    others = [autotvm.task.create(matmul, *rest) for rest in [((4, 6, 4), "llvm"), ((4, 6, 8), "cuda")]]
+    tuner = autotvm.tuner.GridSearchTuner(task)
+    tuner.load_history([trial(task, 0, 2.0), trial(task, 2), *(trial(other, 1, 0.1) for other in others)])
+    assert [config.index for config in tuner.next_batch(2)] == [1, 3]
+    assert (tuner.best_config.index, tuner.best_flops) == (2, 2 * 4 * 6 * 8)
+
+
+def test_every_kind_of_knob_survives_a_log(task, tmp_path):
+    assert len(task.config_space) == 3 * 4 * 2 * 3 * 2
+    file = io.StringIO()
+    autotvm.callback.log_to_file(file)(None, *zip(trial(task, 0, 2.0), trial(task, 139), strict=True))
+    file.seek(0)
+    autotvm.record.pick_best(file, tmp_path / "best")
+    [(given, _)] = autotvm.record.load_from_file(tmp_path / "best")
+    function = tvm.build(*given.task.instantiate(given.config))
+    assert str(given.config) == (
+        "[('i', [-1, 2]), ('j', [-1, 4]), ('order', [1, 0]), ('marks', ['vec']), ('pair', (3, 4))],None,139"
+    )
+    with autotvm.apply_history_best(tmp_path / "best"), task.target:
+        assert str(tvm.lower(*matmul(4, 6, m=8))) == str(tvm.lower(*task.instantiate(given.config)))
+    a, b, c = tvm.nd.array(floats(4, 6)), tvm.nd.array(floats(6, 8)), tvm.nd.empty((4, 8))
+    function(a, b, c)
+    tvm.testing.assert_allclose(c.numpy(), a.numpy() @ b.numpy(), atol=1e-5)
+
+
+def test_a_log_for_something_else_is_not_silently_applied(task):
+    best = autotvm.apply_history_best([trial(autotvm.task.create(matmul, task.args, "cuda"), 5)])
+    for target, workload in [("llvm", task.workload), ("cuda", ("tests/matmul", 4, 6, 9)), (None, task.workload)]:
+        with pytest.warns(UserWarning, match="fallback configuration"):
+            assert best.query(target, workload).is_fallback
+    with pytest.warns(UserWarning, match="was tuned for 'cuda"):
+        assert best.query("opencl", task.workload).index == 5
+
+
+def test_relay_skips_the_records_of_built_in_templates_with_one_warning(task):
+    given, result = trial(task, 0)
+    pairs = [(given._replace(task=autotvm.task.Task(name, ())), result) for name in ("conv2d_nchw.cuda", "dense.x86")]
+    x = relay.var("x", shape=(2,))
+    with warnings.catch_warnings(record=True) as caught, autotvm.apply_history_best(pairs):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            relay.build(relay.Function([x], x + x), "llvm")
+    assert len(caught) == 1 and "conv2d_nchw.cuda, dense.x86" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({}, 18),
+        ({"policy": "power2"}, 10),
+        ({"policy": "verbose"}, 23),
+        ({"policy": "verbose", "no_tail": True}, 18),
+        ({"max_factor": 3}, 8),
+        ({"filter": lambda split: split.size[-1] == 4}, 2),
+        ({"policy": "candidate", "candidate": [[-1, 2, 2]]}, 1),
+    ],
+)
+def test_policies_of_splits(options, count):
+    cfg = ConfigSpace()
+    assert len(cfg.define_split("tile", cfg.axis(12), num_outputs=3, **options)) == 3
+    assert len(cfg) == count
+
+
+@pytest.mark.parametrize(("length", "bounds", "size"), [(128, [-1, 8, 4], [4, 8, 4]), (49, [-1, 8, 4], [7, 7, 1])])
+def test_fallback_splits(length, bounds, size):
+    cfg = FallbackConfigEntity()
+    cfg.define_split("tile", length, num_outputs=3)
+    cfg.fallback_split("tile", bounds)
+    assert cfg["tile"].size == size
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: autotvm.task.extract_from_program, "left out"),
+        (lambda: autotvm.task.create("conv2d_nchw.cuda", (), "cuda"), "no template named"),
+        (lambda: autotvm.callback.log_to_file("log", protocol="pickle"), "pickled logs are refused"),
+        (lambda: autotvm.apply_history_best("no/such.log"), "can't read the log"),
+        (lambda: ConfigSpace().define_split("tile", 8), "'tile'.*num_outputs"),
+        (lambda: ConfigSpace().define_split("tile", te.var("n"), num_outputs=2), "unknown length"),
+        (lambda: ConfigSpace().define_knob("mode", []), "no value"),
+    ],
+)
+def test_mistakes_are_explained(mistake, message):
+    with pytest.raises(tvm.TVMError, match=message):
+        mistake()
