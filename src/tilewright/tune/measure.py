@@ -94,6 +94,13 @@ def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     return np.allclose(actual, expected, tolerance, tolerance * scale / 100, equal_nan=True)
 
 
+def compare(module: Module, results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Failure | None:
+    for port, result, reference in zip(module.plan.inputs, results, expected, strict=True):
+        if not _agree(result, reference):
+            return Failure(Status.WRONG_ANSWER, f"'{port.name}' differs from the reference")
+    return None
+
+
 def run_experiment(code: bytes, experiment: Experiment) -> tuple[float, ...] | Failure:
     """A runner's work, in the process that has the device."""
     try:
@@ -108,9 +115,8 @@ def run_experiment(code: bytes, experiment: Experiment) -> tuple[float, ...] | F
         ]
         if experiment.expected is not None:
             module(*arrays)
-            for port, array, expected in zip(module.plan.inputs, arrays, experiment.expected, strict=True):
-                if not _agree(array.numpy(), expected):
-                    return Failure(Status.WRONG_ANSWER, f"'{port.name}' differs from the reference")
+            if failure := compare(module, [array.numpy() for array in arrays], experiment.expected):
+                return failure
         return time_batches(module.timer(*arrays), experiment.number, experiment.repeat, experiment.min_repeat_ms)
     except Exception as error:
         return Failure(Status.RUN_FAILED, _describe(error))

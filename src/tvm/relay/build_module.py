@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from tilewright.graph import constant
 from tvm._graph.build import build_graph
-from tvm.autotvm.task.dispatcher import report_skipped_records
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import transform
@@ -52,7 +52,8 @@ def build(
     """A factory of graph executors, which also unpacks as (graph, library, params)."""
     if getattr(executor, "name", "graph") != "graph" or getattr(runtime, "name", "cpp") != "cpp":
         raise TVMError('relay.build makes modules for the "graph" executor and the "cpp" runtime only')
-    report_skipped_records()
+    if dispatcher := sys.modules.get("tvm.autotvm.task.dispatcher"):  # or no log can be in force
+        dispatcher.report_skipped_records()
     module, context = _module(mod if ir_mod is None else ir_mod), PassContext.current()
     main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.functions)
     args = [lowering.parameter(param) for param in main.params]
