@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import tilewright as tw
+from tilewright.cli.rpc import rpc_app
 
 app = typer.Typer(
     help="Compile ONNX models to fast native code, and run them.",
@@ -15,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(rpc_app, name="rpc")
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a .tw file made by 'compile'.")]
 InputFiles = Annotated[
@@ -35,6 +37,9 @@ Precision = Annotated[
 ]
 Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
+]
+Remote = Annotated[
+    str | None, typer.Option(metavar="[KEY@]HOST:PORT", help="Run on an RPC server; with KEY@, one from that tracker.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 
@@ -91,12 +96,13 @@ def run(
     target: Target = None,
     precision: Precision = None,
     threads: Threads = None,
+    remote: Remote = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once, on arrays from .npy or .npz files."""
     from tilewright.cli import commands
 
-    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes, precision), as_json)
+    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes, precision, remote), as_json)
 
 
 @app.command()
@@ -108,12 +114,13 @@ def bench(
     target: Target = None,
     precision: Precision = None,
     threads: Threads = None,
+    remote: Remote = None,
     as_json: Json = False,
 ) -> None:
     """Time a model. Inputs that aren't given are made up."""
     from tilewright.cli import commands
 
-    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes, precision), as_json)
+    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes, precision, remote), as_json)
 
 
 @app.command()

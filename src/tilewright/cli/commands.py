@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.cli import arrays
 from tilewright.cli.shapes import format_shape, parse_shapes
 from tilewright.cli.terminal import progress_bar, report
-from tilewright.cli.timing import time_runs
+from tilewright.cli.timing import gather_times, time_runs
 from tilewright.files import atomic_write
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Settings:
     threads: int | None = None
     shape_options: list[str] | None = None
     precision: str | None = None
+    remote: str | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -46,12 +47,28 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
 
 
 def open_model(path: Path, settings: Settings) -> tw.Model:
-    if path.suffix != SAVED_SUFFIX:
-        return compile_with_progress(path, settings)
-    if settings.target or settings.precision:
+    if path.suffix == SAVED_SUFFIX and (settings.target or settings.precision):
         option = "--target" if settings.target else "--precision"
         raise tw.Error(f"{path} is already compiled, so {option} can't apply. Compile its ONNX file again.")
+    if settings.remote:
+        return open_remote_model(path, settings.remote, settings)
+    if path.suffix != SAVED_SUFFIX:
+        return compile_with_progress(path, settings)
     return tw.load(path, threads=settings.threads)
+
+
+def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
+    from tilewright.cli.remote import RemoteModel, open_session, server_cpu
+    from tilewright.runtime.saved import load_plan
+    from tilewright.target.cpu import reported_cpu
+
+    session = open_session(remote)
+    triple, name, features, cores = server_cpu(session)
+    if path.suffix == SAVED_SUFFIX:
+        return RemoteModel(session, load_plan(path), settings.threads or cores)
+    target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
+    model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
+    return RemoteModel(session, model._plan, model.threads)
 
 
 def check_shapes(settings: Settings, inputs: arrays.Arrays) -> None:
@@ -163,7 +180,10 @@ def bench(path: Path, input_files: list[str], runs: int | None, settings: Settin
     seconds = time.perf_counter() - start
 
     inputs = complete_inputs(given, model, settings)
-    timing = time_runs(lambda: model.run(inputs), runs)
+    if hasattr(model, "timer"):  # a server times its own runs
+        timing = gather_times(model.timer(inputs), runs)
+    else:
+        timing = time_runs(lambda: model.run(inputs), runs)
 
     described = [describe(name, array) for name, array in inputs.items()]
     lines = [

@@ -26,12 +26,19 @@ class Timing:
 
 
 def time_runs(run: Callable[[], object], runs: int | None = None) -> Timing:
-    """Times that many runs, or else as many as fit the budget, after one that warms up."""
-    run()
+    def timed() -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    return gather_times(timed, runs)
+
+
+def gather_times(timed: Callable[[], float], runs: int | None) -> Timing:
+    """The seconds of that many runs, or else of as many as fit the budget, after one that warms up."""
+    timed()
     milliseconds: list[float] = []
     deadline = time.perf_counter() + (0 if runs else BUDGET_SECONDS)
     while len(milliseconds) < (runs or FEWEST_RUNS) or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        milliseconds.append((time.perf_counter() - start) * 1e3)
+        milliseconds.append(timed() * 1e3)
     return Timing(len(milliseconds), *np.percentile(milliseconds, [0, 25, 50, 75]).tolist())

@@ -114,6 +114,15 @@ def cpu_target(triple: str | None = None, name: str | None = None, attributes: I
     return replace(target, features=frozenset(features))
 
 
+def reported_cpu(triple: str, name: str, features: Iterable[str]) -> CpuTarget:
+    """Another machine, from what LLVM finds there, in a form that a target string can name."""
+    is_x86 = host.architecture(triple) == "x86_64"
+    usable = frozenset(features).intersection(_X86_FEATURES if is_x86 else _ARM_FEATURES)
+    # A virtual machine may lack features that the name implies.
+    fits = not is_x86 or (name in _X86_PROCESSORS and usable.issuperset(_X86_PROCESSORS[name]))
+    return CpuTarget(triple, name if fits else "generic", usable)
+
+
 def _named_cpu(triple: str, name: str) -> CpuTarget:
     if host.architecture(triple) != "x86_64":
         return CpuTarget(triple, name, frozenset(["neon"] if host.architecture(triple) == "aarch64" else []))

@@ -54,6 +54,8 @@ class GraphExecutor(Module):
             raise InvalidValue(f"expected the library that was built with the graph, not a {type(library).__name__}")
         if not devices or not all(isinstance(device, Device) for device in devices):
             raise InvalidValue(f"expected a device such as tvm.cpu(0), or a list of them, not {devices!r}")
+        if library.type_key == "rpc":
+            raise InvalidValue("a remote library runs in graph_executor.create; the debug executor is only local")
         super().__init__()
         self.graph = graph = read_description(graph_json)
         self._scratch = Scratch(thread_count(requested_threads()))

@@ -16,6 +16,8 @@ from tvm.runtime.ndarray import NDArray
 
 def create(graph_json_str: Any, libmod: Module, device: Any = None, *, ctx: Any = None) -> GraphModule:
     """An executor for JSON text or an NNVM graph, on a device or across a list of them."""
+    if hasattr(libmod, "graph_executor"):  # a server holds it
+        return GraphModule(libmod.graph_executor(graph_text(graph_json_str), device_list(device, ctx)))
     return GraphModule(GraphExecutor(graph_text(graph_json_str), libmod, device_list(device, ctx)))
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tilewright.rpc import client
+from tilewright.rpc.wire import DEVICE_CODES as _CODES
 from tilewright.runtime import device as back_ends
 from tvm.error import InvalidValue
 
-_CODES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9, "rocm": 10, "ext_dev": 12, "webgpu": 15}
+_SESSION_STEP = 128
 _SYNONYMS = {"llvm": "cpu", "c": "cpu", "stackvm": "cpu", "gpu": "cuda", "nvptx": "cuda", "cl": "opencl"}
 
 
@@ -19,6 +21,8 @@ def _limit(read: Callable[[back_ends.Limits], Any]) -> Any:
 
 
 def _compute_version(limits: back_ends.Limits) -> str:
+    if not limits.arch:
+        return ""
     digits = limits.arch.removeprefix("sm_").rstrip("af")
     return f"{digits[:-1]}.{digits[-1]}" if limits.arch.startswith("sm_") else limits.arch
 
@@ -57,6 +61,27 @@ class Device:
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.device_id})"
+
+
+@dataclass(frozen=True, repr=False)
+class RemoteDevice(Device):
+    """A device of an RPC session, whose number is folded into its type."""
+
+    remote: Any = None
+
+    @property
+    def kind(self) -> str:
+        return self.remote.kind
+
+    @property
+    def native(self) -> back_ends.Device:
+        return self.remote
+
+
+def classic_device(native: back_ends.Device) -> Device:
+    if isinstance(native, client.RemoteDevice):
+        return RemoteDevice(native.place.code + _SESSION_STEP * (native.session.number + 1), native.index, native)
+    return device(native.kind, native.index)
 
 
 def device(dev_type: Any, dev_id: int = 0) -> Device:
@@ -100,9 +125,7 @@ def enabled(target: Any) -> bool:
     """Whether Tilewright has a back end for a target, whether or not this machine has the hardware."""
     name = (str(target).split() or [""])[0]
     if name == "rpc":
-        import tvm
-
-        return hasattr(tvm, "rpc")
+        return True
     if name not in Device.STR2MASK:
         return False
     return device(name).kind in back_ends.BACK_ENDS or device(name).exist

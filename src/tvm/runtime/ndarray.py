@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.shapes import format_shape
+from tilewright.runtime import device as back_ends
 from tilewright.runtime.array import Array
 from tvm._views import View, sizes
 from tvm.error import InvalidValue
@@ -30,7 +31,7 @@ class NDArray(View, of=Array):
 
     @property
     def device(self) -> Device:
-        return devices.device(self.native.device.kind, self.native.device.index)
+        return devices.classic_device(self.native.device)
 
     ctx = context = device
 
@@ -81,6 +82,17 @@ class NDArray(View, of=Array):
 
     def __str__(self) -> str:
         return str(self.numpy())
+
+
+def from_native(value: Any) -> Any:
+    """Tilewright's arrays and devices become classic ones, and anything else stays as it is."""
+    if isinstance(value, Array):
+        return NDArray(value)
+    return devices.classic_device(value) if isinstance(value, back_ends.Device) else value
+
+
+def to_native(value: Any) -> Any:
+    return value.native if isinstance(value, NDArray | Device) else value
 
 
 def _as_numpy(source: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dtype import as_dtype
 from tilewright.files import atomic_write
+from tilewright.rpc.wire import TYPE_CODES, TYPE_NAMES
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime import ndarray
 from tvm.runtime.ndarray import NDArray
@@ -21,10 +22,6 @@ _FILE_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
 _FILE = "<QQQ"  # the magic number, a reserved word, and the count of names
 _TENSOR = "<QQiiiBBH"  # the magic number, a reserved word, a device, the rank, and a type's code, bits and lanes
 _CPU = 1
-# Each type's code and bits.
-TYPE_CODES = {f"{kind}{bits}": (code, bits) for code, kind in enumerate(("int", "uint")) for bits in (8, 16, 32, 64)}
-TYPE_CODES |= {"float16": (2, 16), "float32": (2, 32), "float64": (2, 64), "bfloat16": (4, 16), "bool": (1, 1)}
-_TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 
 
 def save_param_dict(params: Mapping[str, Any] | None) -> bytearray:
@@ -96,9 +93,9 @@ class _Reader:
         self.place = repr(name)
         magic, _, device, _, rank, code, bits, lanes = self.numbers(_TENSOR)
         self.require(magic == _TENSOR_MAGIC and device == _CPU and 0 <= rank <= 32, f"{name!r} has no valid header")
-        if (code, bits) not in _TYPE_NAMES or lanes != 1:
+        if (code, bits) not in TYPE_NAMES or lanes != 1:
             raise InvalidValue(f"parameter {name!r} has a type that is not supported: code {code}, {bits}x{lanes} bits")
-        dtype = as_dtype(_TYPE_NAMES[code, bits])
+        dtype = as_dtype(TYPE_NAMES[code, bits])
         *shape, nbytes = self.numbers(f"<{rank + 1}q")
         fits = min(shape, default=0) >= 0 and math.prod(filter(None, shape)) * dtype.bytes < 2**63
         self.require(fits and nbytes == math.prod(shape) * dtype.bytes, f"{name!r} has {nbytes} bytes for {shape}")

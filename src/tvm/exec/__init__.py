@@ -1,0 +1,1 @@
+"""The classic names of the `tilewright rpc` commands."""

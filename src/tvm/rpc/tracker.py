@@ -1,0 +1,24 @@
+"""A tracker in another process."""
+
+from __future__ import annotations
+
+from tilewright.rpc.channel import LOOPBACK
+from tilewright.rpc.process import Background
+from tilewright.rpc.security import find_secret
+
+
+class Tracker(Background):
+    """It listens on loopback unless told otherwise, and ends when it is terminated or dropped."""
+
+    def __init__(
+        self,
+        host: str = LOOPBACK,
+        port: int = 9190,
+        port_end: int = 9199,
+        silent: bool = False,
+        reuse_addr: bool = True,
+        timeout: float | None = None,
+        *,
+        secret: str | None = None,
+    ) -> None:
+        super().__init__("tracker", host, port, port_end, silent=silent, secret=find_secret(secret))
