@@ -14,7 +14,7 @@ _MOST_COPIES = 8
 
 
 def stored_stages(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Producers first: each reduction that another would repeat, and each stage whose code would be copied too often."""
+    """Producers first: each reduction that another would repeat, and each stage that would be copied too often."""
     copies: defaultdict[Operation, int] = defaultdict(int, {tensor.op: 1 for tensor in outputs})
     swept: defaultdict[Operation, set[Var]] = defaultdict(set)  # the axes that a consumer's reduction runs along
     stored: list[Tensor] = []

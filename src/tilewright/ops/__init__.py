@@ -12,8 +12,8 @@ from tilewright.ops.movement import *  # noqa: F403
 from tilewright.ops.ordering import *  # noqa: F403
 from tilewright.ops.pointwise import *  # noqa: F403
 from tilewright.ops.pooling import *  # noqa: F403
-from tilewright.ops.rearrange import *  # noqa: F403
 from tilewright.ops.quantization import *  # noqa: F403
+from tilewright.ops.rearrange import *  # noqa: F403
 from tilewright.ops.reductions import *  # noqa: F403
 from tilewright.ops.regions import *  # noqa: F403
 from tilewright.ops.resampling import *  # noqa: F403
