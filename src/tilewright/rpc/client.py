@@ -111,7 +111,7 @@ class Session:
             except Error as error:
                 if time.monotonic() >= self._expiry:
                     self.close(f"{wire.TIMEOUT_PREFIX} its time limit ran out")
-                self.close(f"{error}. A kernel may have crashed, or the server was stopped; see the server's log")
+                self.close(f"{error}. A kernel may have crashed or run out of time, or the server stopped; see its log")
                 raise Error(self._ended) from None
             except BaseException:
                 self.close("a request was interrupted")
