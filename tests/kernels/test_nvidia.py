@@ -89,8 +89,8 @@ def test_products_of_symbolic_sizes(arch, dtype, target_for):
     check(net, dense, batched, target=target_for(arch), sizes=[{"n": 37}, {"n": 1}, {"n": 0}], family="mma")
 
 
-def attend(net, tokens, head, mask=None, rows=(3, 37)):
-    queries, keys, values = (net.input(rows[0], count, 2, head) for count in (rows[1], tokens, tokens))
+def attend(net, tokens, head, mask=None):
+    queries, keys, values = (net.input(3, count, 2, head) for count in (37, tokens, tokens))
     scores = net.MatMul(net.Transpose(queries, perm=[0, 2, 1, 3]), net.Transpose(keys, perm=[0, 2, 3, 1]))
     scores = net.Mul(scores, 0.25)
     weights = net.Softmax(scores if mask is None else net.Add(scores, mask))
@@ -109,12 +109,6 @@ def test_masked_attention_with_the_keys_divided(target_for, monkeypatch):
     mask = net.random(3, 1, 1, 75)
     mask[0, ..., :40] = mask[1, ..., 5:] = -np.inf
     check(net, attend(net, 75, 32, net.feed(mask)), target=target_for("sm_90a"), family="ex2")
-
-
-def test_attention_by_groups_of_warps(target_for, monkeypatch):
-    monkeypatch.setattr(attention, "candidates", lambda *_: [attention.Blocking(8, 1, 32, grouped=True)])
-    net = Net(dtype="float16")
-    check(net, attend(net, 70, 64, net.input(70), (1, 75)), target=target_for("sm_90a"), family="wgmma")
 
 
 def test_norms(target_for):

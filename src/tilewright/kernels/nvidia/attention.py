@@ -5,12 +5,10 @@ A warp has 16 queries. When there are few, several warps share them and divide t
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +21,7 @@ from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_si
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD, run_of
+from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
 from tilewright.kernels.nvidia.operands import Strided, with_runs
 from tilewright.ops.rules import broadcast_indices
 from tilewright.target import GpuTarget
@@ -31,7 +29,6 @@ from tilewright.target import GpuTarget
 _QUERIES = 16
 _LANES = 8
 _WIDEST_HEAD = 160
-_GROUP_WARPS, _GROUP_KEYS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,6 @@ class Blocking:
     key_warps: int
     keys: int
     """For each warp, in each step."""
-    grouped: bool = False
-    """Whether groups of four warps multiply together, which needs sm_90a and heads of one line."""
 
     @property
     def warps(self) -> int:
@@ -73,11 +68,7 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
 
     every = itertools.starmap(Blocking, itertools.product(range(1, 9), (1, 2, 4, 8), (32, 48, 64)))
     fitting = (each for each in every if 4 <= each.warps <= 8 and shared_bytes(each) <= target.max_shared_bytes)
-    grouped = Blocking(_GROUP_WARPS, 1, _GROUP_KEYS, grouped=True)
-    blocks = batch * ceil_div(rows, grouped.warps * _QUERIES)
-    busy = blocks >= 2 * target.multiprocessors and rows > grouped.warps * _QUERIES // 2
-    suited = target.arch == "sm_90a" and heads == (LINE // 2,) * 2 and shared_bytes(grouped) <= target.max_shared_bytes
-    return [grouped] * (busy and suited) + sorted(fitting, key=cycles)
+    return sorted(fitting, key=cycles)
 
 
 def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
@@ -87,16 +78,12 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
         *batch, tile = unravel(block, tiles)
-        kind = _GroupedBlock if blocking.grouped else _Block
-        kind(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
-    fused.launch(b, "attention", shared_alignment=8 * LINE, starts_early=overlap.is_available(target))
+        _Block(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
+    fused.launch(b, "attention", shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
 
 
 class _Block:
     """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
-
-    SPARE = _LANES
-    """With a spare chunk in each row, the rows of a matrix fall into different banks."""
 
     def __init__(
         self, b: Builder, fused: Fused, blocking: Blocking, batch: list[Expr], first_query: Expr, thread: Expr
@@ -122,13 +109,13 @@ class _Block:
     def copy(self, tiles: Buffer, stage: Any, number: int, source: Strided, first: Any, count: Dim) -> None:
         """Rows of an operand, from `first` on, with zeros past its `count` rows and its last column."""
         b, threads, shape = self.b, self.blocking.warps * WARP, self.fused.operands[number].shape
-        rows, chunks = typical(tiles.shape[1]), (typical(tiles.shape[2]) - self.SPARE) // _LANES
+        rows, chunks = typical(tiles.shape[1]), typical(tiles.shape[2]) // _LANES - 1
         with b.unroll(ceil_div(rows * chunks, threads)) as turn:
             row, chunk = unravel(turn * threads + self.thread, (rows, chunks))
             exists = (first + row < count) & (chunk * _LANES < shape[-2 if number == 1 else -1])
             offset = source.offset([*broadcast_indices(shape[:-2], self.batch), first + row, chunk * _LANES])
             with b.if_(row < rows):
-                destination = tiles.address(stage, row, self.place(row, chunk) * _LANES)
+                destination = tiles.address(stage, row, chunk * _LANES)
                 ptx.copy_chunk(b, destination, address(source.buffer, offset), select(exists, CHUNK, 0))
 
     def run(self, queries: Strided, keys: Strided, values: Strided) -> None:
@@ -138,7 +125,8 @@ class _Block:
         stages = 1 if same_size(steps, 1) else 2
 
         def shared(name: str, count: int, rows: int, columns: int) -> Buffer:
-            return b.allocate(name, self.dtype, (count, rows, columns + self.SPARE), Scope.SHARED)
+            # With a spare chunk in each row, the rows of a matrix fall into different banks.
+            return b.allocate(name, self.dtype, (count, rows, columns + _LANES), Scope.SHARED)
 
         query_tile = shared("queries", 1, blocking.query_warps * _QUERIES, self.depth)
         key_tiles, value_tiles = (
@@ -158,24 +146,18 @@ class _Block:
         with b.loop(steps, "step", Loop.ROLLED) as step:
             first_key = step * stride + self.own_key
             biases = self.fetch_mask(first_key)
-            self.wait_for_copies()
+            ptx.wait_for_copies(b, 0)
             b.evaluate(barrier())
             with b.if_(step + 1 < steps):
                 copy_step(step + 1)
             has_work = (self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)
-            with b.if_(blocking.grouped or has_work):
+            with b.if_(has_work):
                 scores = self.filled("scores", (blocking.keys // 8, 4), 0.0)
                 self.score(scores, query_tile, key_tiles, step % stages)
                 self.adjust(scores, biases, first_key)
                 self.soften(scores, sums, peaks, totals)
                 self.weigh(sums, scores, value_tiles, step % stages)
         self.merge(sums, peaks, totals)
-
-    def place(self, row: Expr, chunk: Expr) -> Expr:
-        return chunk
-
-    def wait_for_copies(self) -> None:
-        ptx.wait_for_copies(self.b, 0)
 
     def score(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
         b, lane = self.b, self.lane
@@ -285,41 +267,3 @@ class _Block:
                     value = merged(chunk * _LANES + lane) * inverse
                     value = select(total > 0, value, 0.0) if fused.attrs.get("zero_nans") else value
                     fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], value)
-
-
-class _GroupedBlock(_Block):
-    """The tensor cores read keys and values from shared memory themselves, once for 64 queries."""
-
-    SPARE = 0
-
-    def place(self, row: Expr, chunk: Expr) -> Expr:
-        return chunk ^ (row % 8)
-
-    def wait_for_copies(self) -> None:
-        super().wait_for_copies()
-        ptx.publish_to_engines(self.b)
-
-    @contextlib.contextmanager
-    def adding_to(self, sums: Buffer) -> Iterator[Expr]:
-        ptx.pin(self.b, sums)
-        ptx.open_group_multiplies(self.b)
-        yield run_of(sums, 0, 0, count=typical(sums.span))
-        ptx.commit_group_multiplies(self.b)
-        ptx.wait_for_group_multiplies(self.b, 0)
-        ptx.pin(self.b, sums)
-
-    def score(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
-        b, group = self.b, ptx.own_group(self.b, self.thread)
-        with self.adding_to(scores) as all_scores, b.unroll(self.depth // 16) as part:
-            operands = queries.address(0, group * 4 * _QUERIES, part * 16), keys.address(stage, 0, part * 16)
-            ptx.start_group_multiply(b, self.dtype, all_scores, *operands, packed=False)
-
-    def weigh(self, sums: Buffer, weights: Buffer, values: Buffer, stage: Expr) -> None:
-        b, parts = self.b, self.blocking.keys // 16
-        rows = b.allocate("rows", WORD, (parts, 4))
-        with b.unroll(parts) as part:
-            b.store(run_of(rows, part, 0, count=4), self.fragment(weights, part))
-        ptx.pin(b, rows)
-        with self.adding_to(sums) as all_sums, b.unroll(parts) as part:
-            operands = run_of(rows, part, 0, count=4), values.address(stage, part * 16, 0)
-            ptx.start_group_weighing(b, self.dtype, all_sums, *operands)

@@ -187,33 +187,18 @@ def _layout(chunk_step: int, swizzled: bool) -> int:
     return chunk_step // CHUNK << 16 | 8 * LINE // CHUNK << 32 | swizzled << 62
 
 
-def _group_multiply(sums: Expr, kind: str, descriptors: str, operands: str) -> str:
-    ptx = f"{{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; {descriptors} "
-    shape = f"m64n{2 * sums.dtype.lanes}k16"
-    return ptx + f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {{$r}}, {operands}; }}"
-
-
-def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr, *, packed: bool = True) -> None:
+def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
     """Starts to add to 64 rows of sums a product that is two chunks deep.
 
-    `left` is in lines: one for each row, with chunk c of row r at c ^ r % 8. So are the columns of `right`, unless it
-    is `packed`, with each 8 columns' chunks side by side.
+    `left` has rows of one line, with chunk c of row r at c ^ r % 8. `right` has each 8 columns' chunks side by side.
     """
-    kind, descriptors = _PTX_TYPES[dtype], f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')}"
-    ptx = _group_multiply(sums, kind, descriptors, "left, right, add, 1, 1, 0, 0")
-    instruction = Instruction(f"group_multiply_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
-    lines = _layout(CHUNK, True)
-    b.store(
-        sums, call(instruction, sums.dtype, sums, left, lines, right, _layout(8 * CHUNK, False) if packed else lines)
-    )
-
-
-def start_group_weighing(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
-    """The same, where `left` is a fragment, and `right` has a line for each of its 16 rows."""
     kind = _PTX_TYPES[dtype]
-    ptx = _group_multiply(sums, kind, _descriptor("right", "$2", "$3"), "{$1}, right, add, 1, 1, 1")
-    instruction = Instruction(f"group_weigh_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
-    b.store(sums, call(instruction, sums.dtype, sums, left, right, _layout(CHUNK, True)))
+    ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
+    ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
+    ptx += f"wgmma.mma_async.sync.aligned.m64n{2 * sums.dtype.lanes}k16.f32.{kind}.{kind} "
+    ptx += "{$r}, left, right, add, 1, 1, 0, 0; }"
+    instruction = Instruction(f"group_multiply_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
+    b.store(sums, call(instruction, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
 
 
 def open_group_multiplies(b: Builder) -> None:

@@ -197,17 +197,6 @@ void group_multiply(float* const (&sums)[N], Pointer<T> left, long long rows, Po
       for (int word = 0; word < 4; ++word) *sums[n] += dot<element>(a[word], b[word]);
     }
 }
-
-template <Element element, int N, class T> __attribute__((noinline))
-void group_weigh(float* const (&sums)[N], const unsigned (&left)[4], Pointer<T> right, long long layout) {
-  Offers lanes = exchange(left, sizeof left);
-  for (int n = 0; n < N; ++n)
-    for (int k = 0; k < 16; ++k)
-      *sums[n] += element(lanes[tw->lane / 4 * 4 + k / 2 % 4][k / 8 * 2 + n / 2 % 2], k % 2) *
-                  element(described(right, layout, k, n / 4)[tw->lane % 4], n % 2);
-}
-#define group_weigh_f16 group_weigh<tw_ptx::f16>
-#define group_weigh_bf16 group_weigh<tw_ptx::bf16>
 #define group_multiply_f16 group_multiply<tw_ptx::f16>
 #define group_multiply_bf16 group_multiply<tw_ptx::bf16>
 
