@@ -22,7 +22,6 @@ _LEFT_OUT = {
     "graph_tuner": "tuning whole models",
     "register_topi_compute": "templates for a model's operators",
     "register_topi_schedule": "templates for a model's operators",
-    "RPCRunner": "tuning on another machine",
     "auto_scheduler": "the auto-scheduler",
     "meta_schedule": "MetaSchedule",
     "Schedule": "TensorIR's schedule",

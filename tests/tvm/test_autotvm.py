@@ -14,7 +14,7 @@ from classic_kernels import floats
 from tilewright.tune import measure as core
 from tilewright.tune.log import Status
 from tuning_templates import conv2d_no_batching, matmul
-from tvm import autotvm, relay, te
+from tvm import autotvm, relay, rpc, te
 from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity
 
 
@@ -88,6 +88,22 @@ def test_a_kernel_that_hangs_costs_only_its_trial():
         assert len(runner.run(code)) == 3
     finally:
         runner.close()
+
+
+def test_a_trial_runs_on_a_trackers_server(task):
+    tracker = rpc.tracker.Tracker(port=0, silent=True)
+    server = rpc.Server(port=0, tracker_addr=(tracker.host, tracker.port), key="board", silent=True)
+    code = tvm.build(*matmul(*task.args)).entry_func.built.to_bytes()
+    try:
+        rpc.connect_tracker(tracker.host, tracker.port).request("board").close()
+        runner = autotvm.RPCRunner("board", tracker.host, tracker.port, timeout=300, check_correctness=True)
+        assert len(runner.open(task, autotvm.LocalBuilder()).run(code)) == 3
+        runner.key = "phone"
+        with pytest.raises(tvm.TVMError, match="no server with the key 'phone'"):
+            autotvm.tuner.RandomTuner(task).tune(1, autotvm.measure_option("local", runner))
+    finally:
+        server.terminate()
+        tracker.terminate()
 
 
 SCRIPT = """
@@ -185,6 +201,20 @@ def test_policies_of_splits(options, count):
     cfg = ConfigSpace()
     assert len(cfg.define_split("tile", cfg.axis(12), num_outputs=3, **options)) == 3
     assert len(cfg) == count
+
+
+def test_policies_of_orders_and_annotations():
+    a = te.placeholder((2, 3, 4))
+    b = te.compute(a.shape, lambda *i: a[i] + 1)
+    cfg, s = ConfigSpace(), te.create_schedule(b.op)
+    i, j, k = b.op.axis
+    cfg.define_reorder("some", b.op.axis, "interval_all", interval=(1, 3))
+    cfg.define_reorder("given", b.op.axis, "candidate", candidate=[[k, i, j]])
+    cfg.define_annotate("threads", b.op.axis, "bind_gpu")
+    assert [cfg.get(n)["some"].perm for n in range(len(cfg))] == [[0, 1, 2], [0, 2, 1]]
+    assert cfg["threads"].anns == ["fuse", "blockIdx.x", "threadIdx.x"]
+    cfg["threads"].apply(s, b, cfg["given"].apply(s, b, [i, j, k]))
+    assert [int(axis.dom.extent) for axis in s[b].leaf_iter_vars] == [8, 3]
 
 
 @pytest.mark.parametrize(("length", "bounds", "size"), [(128, [-1, 8, 4], [4, 8, 4]), (49, [-1, 8, 4], [7, 7, 1])])

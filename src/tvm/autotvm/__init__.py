@@ -2,7 +2,15 @@
 
 from tvm import _modules
 from tvm.autotvm import callback, measure, record, task, tophub, tuner
-from tvm.autotvm.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureResult, measure_option
+from tvm.autotvm.measure import (
+    LocalBuilder,
+    LocalRunner,
+    MeasureErrorNo,
+    MeasureInput,
+    MeasureResult,
+    RPCRunner,
+    measure_option,
+)
 from tvm.autotvm.task import ConfigEntity, ConfigSpace, create, get_config, template
 from tvm.autotvm.task.dispatcher import GLOBAL_SCOPE, ApplyHistoryBest, DispatchContext, FallbackContext
 

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ def as_result(outcome: Outcome) -> MeasureResult:
 
 @dataclass
 class LocalBuilder:
-    """The options after `n_parallel` say how TVM makes a library of a candidate; none is made here."""
+    """`build_func` links the library that an RPCRunner uploads. The other options after `n_parallel` change nothing."""
 
     timeout: float | None = 10
     n_parallel: int | None = None
@@ -84,20 +84,48 @@ class LocalRunner:
     check_correctness: bool = False
     ref_input: Sequence[np.ndarray] | None = None
 
-    def open(self, task: Task) -> core.Runner:
-        if min(self.number, self.repeat) < 1:
-            raise InvalidValue(f"number and repeat must be positive, not {self.number} and {self.repeat}")
-        experiment = core.Experiment(self.number, self.repeat, self.min_repeat_ms, requested_threads(), self.ref_input)
-        if self.check_correctness:
-            experiment = replace(experiment, expected=_reference(task, self.ref_input))
-        return core.LocalRunner(task.target.spec.device, experiment, self.timeout, self.cooldown_interval)
+    def open(self, task: Task, builder: LocalBuilder) -> core.Runner:
+        return core.LocalRunner(task.target.spec.device, _experiment(self, task), self.timeout, self.cooldown_interval)
+
+
+@dataclass
+class RPCRunner:
+    """Trials go one at a time, whatever `n_parallel` is."""
+
+    key: str
+    host: str | None = None
+    port: int | None = None
+    priority: int = 1
+    timeout: float | None = 10
+    n_parallel: int | None = None
+    number: int = 4
+    repeat: int = 3
+    min_repeat_ms: float = 0
+    cooldown_interval: float = 0.1
+    enable_cpu_cache_flush: bool = False
+    module_loader: Any = None
+    check_correctness: bool = False
+    ref_input: Sequence[np.ndarray] | None = None
+
+    def open(self, task: Task, builder: LocalBuilder) -> core.Runner:
+        from tvm.autotvm._remote import RemoteRunner
+
+        return RemoteRunner(self, task.target, builder.build_func, _experiment(self, task))
 
 
 def measure_option(builder: Any, runner: Any) -> dict[str, Any]:
     builder, runner = LocalBuilder() if builder == "local" else builder, LocalRunner() if runner == "local" else runner
-    if not (isinstance(builder, LocalBuilder) and isinstance(runner, LocalRunner)):
-        raise InvalidValue(f'expected a LocalBuilder and a LocalRunner, or "local", not {builder!r} and {runner!r}')
+    if not (isinstance(builder, LocalBuilder) and isinstance(runner, LocalRunner | RPCRunner)):
+        raise InvalidValue(f'expected a builder and a runner, or "local", not {builder!r} and {runner!r}')
     return {"builder": builder, "runner": runner}
+
+
+def _experiment(runner: LocalRunner | RPCRunner, task: Task) -> core.Experiment:
+    if min(runner.number, runner.repeat) < 1:
+        raise InvalidValue(f"number and repeat must be positive, not {runner.number} and {runner.repeat}")
+    expected = _reference(task, runner.ref_input) if runner.check_correctness else None
+    batches = runner.number, runner.repeat, runner.min_repeat_ms
+    return core.Experiment(*batches, requested_threads(), runner.ref_input, expected)
 
 
 def _reference(task: Task, given: Sequence[np.ndarray] | None) -> list[np.ndarray]:
@@ -127,7 +155,7 @@ def measuring(
     sent = copy.copy(task)
     sent.config_space = None
     with contextlib.ExitStack() as stack:
-        runner = stack.enter_context(contextlib.closing(option["runner"].open(task)))
+        runner = stack.enter_context(contextlib.closing(option["runner"].open(task, option["builder"])))
         builders = core.Builders(option["builder"].n_parallel, option["builder"].timeout, [__name__])
         stack.callback(builders.close)
 
