@@ -11,7 +11,7 @@ from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared, make_inputs
-from tilewright.frontends.onnx import layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
+from tilewright.frontends.onnx import casts, layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode
 from tilewright.frontends.onnx.reader import ModelFile, element_type, read_model
 from tilewright.graph import Graph, Value

@@ -10,7 +10,6 @@ from typing import Any
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
-from tilewright.frontends.onnx.reader import element_type
 from tilewright.graph import Value
 from tilewright.ops.rules import accumulator, same_dtype
 
@@ -119,12 +118,6 @@ def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None
     for op, bound in ((ops.maximum, low or node.attr("min", None)), (ops.minimum, high or node.attr("max", None))):
         x = x if bound is None else op(x, bound)
     return x
-
-
-@converts("Cast", "CastLike")
-def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
-    node.ignore("saturate", "round_mode")  # they concern 8-bit floats
-    return ops.cast(x, dtype=like.dtype if like else element_type(node.attr("to"), "its result"))
 
 
 def _log_sum_exp(x: Value, **attrs: Any) -> Value:
