@@ -82,6 +82,8 @@ class _ServedModel:
                 start = time.perf_counter()
                 self._outputs = self._executor.run(self._inputs)
                 return time.perf_counter() - start
+            case "steps":
+                return json.dumps(self._executor.time_steps(self._inputs))
             case "output":
                 return Array.from_numpy(self._outputs[arguments[0]], get_device("cpu"))
         raise Error(f"a model has no request {request!r}")
