@@ -20,7 +20,7 @@ from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
-from tilewright.kernels.fused import Dense, Routine
+from tilewright.kernels.fused import Dense, Launched, Repeated, Routine
 from tilewright.runtime import memory
 from tilewright.runtime.plan import (
     Check,
@@ -32,6 +32,7 @@ from tilewright.runtime.plan import (
     Plan,
     Pointer,
     Port,
+    Repeat,
     Step,
     Storage,
     View,
@@ -148,7 +149,7 @@ class _Parts:
             done += nbytes
         return block
 
-    def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall]:
+    def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall | Repeat]:
         if stage.recipe is None:
             (source, origin), (result, destination) = _touched(stage)
             return [Copy(self._pointer(result, destination), self._pointer(source, origin), self._size(result.nbytes))]
@@ -160,12 +161,18 @@ class _Parts:
             start = self._pointer(stage.locations[array.buffer], stage.device)
             return View(start, array.buffer.dtype, tuple(map(self._size, array.shape)))
 
-        return [
-            LibraryCall(each.library, each.name, tuple(map(view, each.arrays)), each.options)
-            if isinstance(each, Routine)
-            else Launch(self._kernel_numbers[stage.device, each], tuple(map(argument, each.params)))
-            for each in stage.recipe.launches
-        ]
+        def launch(function: Function) -> Launch:
+            return Launch(self._kernel_numbers[stage.device, function], tuple(map(argument, function.params)))
+
+        def record(each: Launched) -> Launch | LibraryCall | Repeat:
+            if isinstance(each, Repeated):
+                self.symbols[each.symbol] = each.symbol.name
+                return Repeat(each.symbol.name, self._size(each.count), tuple(map(launch, each.body)))
+            if isinstance(each, Routine):
+                return LibraryCall(each.library, each.name, tuple(map(view, each.arrays)), each.options)
+            return launch(each)
+
+        return list(map(record, stage.recipe.launches))
 
     def _tensors(self, located: Iterable[tuple[Location, str]]) -> tuple[Port, ...]:
         ports = {}

@@ -18,6 +18,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Function
 from tilewright.ir.shapes import is_static
 from tilewright.ir.traverse import written_buffers
+from tilewright.kernels.fused import rewritten
 from tilewright.runtime.textures import CHANNELS, RANK, best_scope
 from tilewright.target import GpuTarget
 
@@ -35,8 +36,8 @@ def use_textures(graph: Graph, stages: Sequence[Stage], target: GpuTarget) -> No
         stage.locations = {key: moved(location) for key, location in stage.locations.items()}
         stage.results = list(map(moved, stage.results))
         if stage.recipe:
-            functions = tuple(_with_images(function, stage.locations) for function in stage.recipe.functions)
-            stage.recipe = replace(stage.recipe, launches=functions)
+            launches = rewritten(stage.recipe.launches, functools.partial(_with_images, locations=stage.locations))
+            stage.recipe = replace(stage.recipe, launches=tuple(launches))
 
 
 def _unfit(stages: Sequence[Stage]) -> Iterable[Hashable]:

@@ -5,11 +5,12 @@ All that was fused is behind `operand[indices]` and `store`, so a family is writ
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 from tilewright import ops
 from tilewright.graph import Node, Symbol, Value
@@ -18,6 +19,7 @@ from tilewright.graph.fusion import Group
 from tilewright.graph.layout import ALIGNMENT, Layout, Order, dense_strides
 from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Load, Var, as_dim, as_index, const
 from tilewright.ir.expr import Access
+from tilewright.ir.passes.guard import guarded_sizes
 from tilewright.ir.polynomial import Polynomial
 from tilewright.ir.shapes import Shape, is_empty, size_vars
 from tilewright.ir.stmt import Allocate, Store
@@ -119,16 +121,48 @@ class Routine:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """Launches that run `count` times, with `symbol` counting from zero. Only GPUs' kernels are repeated."""
+
+    symbol: Symbol
+    count: Dim
+    body: tuple[Function, ...]
+
+    @property
+    def name(self) -> str:
+        return self.body[-1].name
+
+    @property
+    def params(self) -> tuple[Buffer | Var, ...]:
+        return tuple(param for function in self.body for param in function.params)
+
+
+Launched: TypeAlias = Function | Routine | Repeated
+
+
+def rewritten(launches: Sequence[Launched], change: Callable[[Function], Function]) -> list[Launched]:
+    return [
+        replace(each, body=tuple(map(change, each.body)))
+        if isinstance(each, Repeated)
+        else change(each)
+        if isinstance(each, Function)
+        else each
+        for each in launches
+    ]
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to run any group with the same `group_key`. A buffer with no source is a temporary."""
 
     family: str
-    launches: tuple[Function | Routine, ...]
+    launches: tuple[Launched, ...]
     sources: dict[Buffer, Source]
 
     @property
     def functions(self) -> list[Function]:
-        return [launch for launch in self.launches if isinstance(launch, Function)]
+        parts = (part for each in self.launches for part in (each.body if isinstance(each, Repeated) else [each]))
+        return [part for part in parts if isinstance(part, Function)]
 
 
 def group_key(group: Group, layout: Layout) -> Hashable:
@@ -147,10 +181,13 @@ def group_key(group: Group, layout: Layout) -> Hashable:
 
 
 class Fused:
-    """`shape`, `dtype` and `order` are those of the anchor's (first) result."""
+    """`shape`, `dtype` and `order` are those of the anchor's (first) result.
 
-    def __init__(self, group: Group, layout: Layout) -> None:
-        self._layout = layout
+    A family that has several ways to do the job gives them to `choose`, once, as dataclasses and the best first.
+    """
+
+    def __init__(self, group: Group, layout: Layout, choose: Callable[[Sequence[Any]], Any] | None = None) -> None:
+        self._layout, self.choose = layout, choose or (lambda candidates: candidates[0])
         self._focus(group)
         self._slots = {value: slot for slot, value in enumerate(group.inputs + group.outputs)}
         self._buffers = {
@@ -165,7 +202,7 @@ class Fused:
         self._sources = {self._buffers[value]: Source(slot) for value, slot in self._slots.items()}
         self._alignments = {buffer: layout.place(value).alignment for value, buffer in self._buffers.items()}
         self._temporaries: list[Buffer] = []
-        self._launches: list[Function | Routine] = []
+        self._launches: list[Launched] = []
         self._elements: dict[tuple[Any, ...], Expr] = {}
 
     def _focus(self, group: Group) -> None:
@@ -245,6 +282,7 @@ class Fused:
         used = {node.buffer for node in found if isinstance(node, Access)}
         used |= {stmt.buffer for stmt in statements(body) if isinstance(stmt, Store)}
         spans = [stmt.buffer.span for stmt in statements(body) if isinstance(stmt, Allocate)]
+        spans += guarded_sizes(used)
         symbols = [
             var for var in size_vars([*spans, *(n for n in found if isinstance(n, Var))]) if isinstance(var, Symbol)
         ]
@@ -253,6 +291,14 @@ class Fused:
         if min(alignments, default=ALIGNMENT) < ALIGNMENT:
             attributes["alignments"] = alignments
         self._launches.append(b.function(name, [*buffers, *symbols], **attributes))
+
+    @contextlib.contextmanager
+    def repeat(self, count: Dim) -> Iterator[Symbol]:
+        """The launches that are added meanwhile run `count` times. Gives the number of the turn."""
+        turn, first = Symbol("#turn", typical=0), len(self._launches)
+        yield turn
+        body = tuple(each for each in self._launches[first:] if isinstance(each, Function))
+        self._launches[first:] = [Repeated(turn, count, body)]
 
     def call(self, routine: Routine) -> None:
         self._launches.append(routine)
@@ -270,7 +316,7 @@ class Fused:
         return source is not None and self._operand(values[source.slot]).is_fixed
 
     def rewrite_launches(self, change: Callable[[Function], Function]) -> None:
-        self._launches[:] = [change(each) if isinstance(each, Function) else each for each in self._launches]
+        self._launches[:] = rewritten(self._launches, change)
 
     def recipe(self) -> Recipe:
         calls = [f"{each.library}_{each.name}" for each in self._launches if isinstance(each, Routine)]

@@ -47,8 +47,14 @@ def relocated(
     return tuple(map(moved, items))
 
 
+def each_once(launches: Iterable[Any]) -> Iterator[Any]:
+    """The launches, with the body of a `Repeat` in its place."""
+    for launch in launches:
+        yield from each_once(launch.body) if isinstance(launch, Repeat) else [launch]
+
+
 def storages_of(launches: Iterable[Any]) -> Iterator[int]:
     """Those that a model's step launches kernels on, or gives to a library."""
-    for launch in launches:
+    for launch in each_once(launches):
         arguments = [x.start for x in launch.arrays] if isinstance(launch, LibraryCall) else launch.arguments
         yield from (x.storage for x in arguments if isinstance(x, Pointer))

@@ -19,7 +19,7 @@ from tilewright.runtime.plan import Copy, Kernel, Launch, Plan, Pointer, Port, S
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.textures import image_of
 from tvm._graph.description import COPY, Description, Entry, GraphNode
-from tvm._graph.relocate import relocated, storages_of
+from tvm._graph.relocate import each_once, relocated, storages_of
 from tvm.runtime.devices import Device
 from tvm.runtime.ndarray import NDArray
 
@@ -89,7 +89,7 @@ class Split:
                 storages.append(replace(table, offset=len(tables)))
                 content = plan.constants[table.offset :][: evaluate_size(table.nbytes, {})].tobytes()
                 tables += content.ljust(memory.align(len(content)), b"\0")
-        used = list(dict.fromkeys(launch.kernel for launch in step.launches if isinstance(launch, Launch)))
+        used = list(dict.fromkeys(each.kernel for each in each_once(step.launches) if isinstance(each, Launch)))
         launches = relocated(step.launches, used.index, lambda number: Pointer(numbers[number]), {})
         key = (ports, tuple(storages), tuple(used), launches, bytes(tables))
         if key not in self._known:
