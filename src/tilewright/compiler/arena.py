@@ -29,16 +29,19 @@ def share_slots(lives: Iterable[Life]) -> tuple[dict[Hashable, int], list[Dim]]:
     slots: dict[Hashable, int] = {}
     sizes: list[Dim] = []
     typical_sizes: list[int] = []
-    free: list[int] = []
+    free: dict[int, list[int]] = {}  # by their typical size, of which there are few
     freed_after: defaultdict[int, list[int]] = defaultdict(list)
     step = 0
     for life in sorted(lives, key=lambda life: life.first):
         for past in range(step, life.first):
-            free[:0] = freed_after.pop(past, [])
+            for slot in reversed(freed_after.pop(past, [])):
+                free.setdefault(typical_sizes[slot], []).append(slot)
         step, needed = life.first, typical(life.nbytes)
         if free:
-            slot = min(free, key=lambda slot: (typical_sizes[slot] < needed, abs(typical_sizes[slot] - needed)))
-            free.remove(slot)
+            best = min(free, key=lambda size: (size < needed, abs(size - needed)))
+            slot = free[best].pop()
+            if not free[best]:
+                del free[best]
             sizes[slot], typical_sizes[slot] = larger(sizes[slot], life.nbytes), max(typical_sizes[slot], needed)
         else:
             slot = len(sizes)

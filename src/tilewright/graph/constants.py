@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,7 +24,12 @@ from tilewright.te.reduction import Reduce
 
 _SMALL = 4096
 """Constants up to this many elements are kept once computed."""
+_LONGEST_RECIPE = 32
+"""So is a larger one that takes this many steps, lest each link of a long chain be computed from its start."""
 _MOST_SIZES = 64
+
+_uniform: WeakKeyDictionary[Value, Any] = WeakKeyDictionary()
+_symbolic: WeakKeyDictionary[Value, dict[tuple[int, ...], Expr] | None] = WeakKeyDictionary()
 
 
 def evaluate_node(node: Node, arrays: Mapping[Value, np.ndarray], sizes: Mapping[Var, int] | None = None) -> Any:
@@ -39,11 +45,15 @@ def constant_array(value: Value) -> np.ndarray:
     """The elements of a constant. The array may be a read-only view."""
     assert value.is_constant and not value.is_late
     arrays: dict[Value, np.ndarray] = {}
+    steps: dict[Value, int] = {}
 
     def keep(result: Value, array: np.ndarray) -> None:
         arrays[result] = array
-        if array.size <= _SMALL:
+        steps[result] = 1 + max((steps.get(x, 0) for x in result.node.operands), default=0) if result.node else 0
+        if result.known is None and (array.size <= _SMALL or steps[result] >= _LONGEST_RECIPE):
             result.known = np.array(array)
+        if result.known is not None:
+            steps[result] = 0
 
     def fetch(source: Value) -> np.ndarray:
         if source not in arrays:
@@ -59,11 +69,16 @@ def constant_array(value: Value) -> np.ndarray:
 
 def uniform_value(value: Value) -> Any:
     """The one number that fills a small constant, or None."""
-    if not value.is_constant or value.is_late or not 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
+    if not value.is_constant or value.is_late:
         return None
-    array = constant_array(value)
-    first = array[(0,) * array.ndim]
-    return first.item() if array.size == 1 or bool((array == first).all()) else None
+    if value not in _uniform:
+        number = None
+        if 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
+            array = constant_array(value)
+            first = array[(0,) * array.ndim]
+            number = first.item() if array.size == 1 or bool((array == first).all()) else None
+        _uniform[value] = number
+    return _uniform[value]
 
 
 def scalar_value(value: Value | None) -> Any:
@@ -78,17 +93,22 @@ def elements(value: Value) -> list[Any] | None:
     """
     if value.is_constant:
         return constant_array(value).reshape(-1).tolist()
-    known: dict[Value, dict[tuple[int, ...], Expr]] = {}
-    for node in producers([value], lambda x: x.is_constant):
-        for x in node.operands:
-            if x.is_constant and _is_short(x):
-                known[x] = {at: const(number.item(), x.dtype) for at, number in np.ndenumerate(constant_array(x))}
-        if not (all(x in known for x in node.operands) and all(map(_is_short, node.outputs))):
-            return None
-        known.update(zip(node.outputs, _symbolic_results(node, known), strict=True))
-    if value not in known or any(not isinstance(var, Symbol) for e in known[value].values() for var in e.free_vars):
+    for node in producers([value], lambda x: x.is_constant or x in _symbolic or not _is_short(x)):
+        known = {x: found for x in node.operands if (found := _known_elements(x)) is not None}
+        if all(x in known for x in node.operands) and all(map(_is_short, node.outputs)):
+            _symbolic.update(zip(node.outputs, _symbolic_results(node, known), strict=True))
+        else:
+            _symbolic.update(dict.fromkeys(node.outputs))
+    found = _symbolic.get(value)
+    if found is None or any(not isinstance(var, Symbol) for e in found.values() for var in e.free_vars):
         return None
-    return [element.value if isinstance(element, Const) else element for element in known[value].values()]
+    return [element.value if isinstance(element, Const) else element for element in found.values()]
+
+
+def _known_elements(value: Value) -> dict[tuple[int, ...], Expr] | None:
+    if value.is_constant and not value.is_late and _is_short(value):
+        return {at: const(number.item(), value.dtype) for at, number in np.ndenumerate(constant_array(value))}
+    return _symbolic.get(value)
 
 
 def _is_short(value: Value) -> bool:

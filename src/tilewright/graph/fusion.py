@@ -216,17 +216,19 @@ def _collect(group: Group, owner: dict[Value, Group]) -> None:
 def _in_order(graph: Graph, owner: dict[Value, Group]) -> list[Group]:
     """Depth first from the outputs, so that values are made shortly before they are used."""
 
-    def writers(values: Sequence[Value]) -> list[Group]:
-        parts = [x for node in producers(values, lambda value: not _is_joined(value)) for x in node.operands]
-        return [owner[value] for value in reversed([*values, *parts]) if value in owner]
+    def writers(values: Sequence[Value]) -> list[Group | Value]:
+        """A concatenation stands for the writers of its parts, which are then looked up once for all its readers."""
+        joins = [value for value in values if _is_joined(value)]
+        return [*reversed(joins), *(owner[value] for value in reversed(values) if value in owner)]
 
-    order: dict[Group, None] = {}
-    stack = [(group, False) for group in writers(graph.outputs)]
+    order: dict[Group | Value, None] = {}
+    stack = [(each, False) for each in writers(graph.outputs)]
     while stack:
-        group, inputs_done = stack.pop()
+        each, inputs_done = stack.pop()
         if inputs_done:
-            order[group] = None
-        elif group not in order:
-            stack.append((group, True))
-            stack.extend((writer, False) for writer in writers(group.inputs))
-    return list(order)
+            order[each] = None
+        elif each not in order:
+            stack.append((each, True))
+            needed = each.inputs if isinstance(each, Group) else each.node.operands if each.node else ()
+            stack.extend((writer, False) for writer in writers(needed))
+    return [each for each in order if isinstance(each, Group)]

@@ -15,9 +15,9 @@ def optimise(graph: Graph, byte_products: tuple[str, str] | None = None) -> Grap
     """The passes, in their order. `byte_products` are the types of bytes that the target can multiply."""
     graph = _settled(canonicalise, graph)
     graph = skip_round_trips(remove_zero_points(recover_integer_products(graph, byte_products), byte_products))
-    for rewrite in (canonicalise, recover_composites, fold_scales):
+    for rewrite in (canonicalise, recover_composites):
         graph = _settled(rewrite, graph)
-    return graph
+    return fold_scales(graph)
 
 
 def _settled(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
