@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from tilewright.codegen.gpu import kernel as for_gpu
 from tilewright.codegen.llvm import kernel as for_cpu
 from tilewright.ir import Function
+from tilewright.ir.passes.guard import ask_for_guards, is_checked_mode
 from tilewright.runtime.plan import Kernel
 from tilewright.target import CpuTarget, Target
 
@@ -19,6 +20,8 @@ def compile_kernels(
     functions: Sequence[Function], target: Target, progress: Callable[[int], None] | None = None
 ) -> list[Kernel]:
     """A kernel for each function, much more quickly than one at a time. `progress` is told how many are done."""
+    if is_checked_mode():
+        functions = list(map(ask_for_guards, functions))
     if not isinstance(target, CpuTarget):
         return for_gpu.compile_kernels(functions, target)
     kernels: list[Kernel] = []

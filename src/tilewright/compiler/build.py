@@ -16,6 +16,7 @@ from tilewright.codegen.sizes import to_size
 from tilewright.errors import Error
 from tilewright.ir import Buffer, Const, Dim, Expr, Function, Var, as_dim, as_index
 from tilewright.ir.expr import Address, Call
+from tilewright.ir.passes.guard import guarded_sizes
 from tilewright.ir.shapes import larger, product, size_vars
 from tilewright.ir.stmt import Allocate, Block, For, Let
 from tilewright.ir.traverse import block_nodes, statements, written_buffers
@@ -205,6 +206,7 @@ def _name_of(part: Part) -> str:
 
 def _outside_variables(body: Block) -> list[Var]:
     sizes = [stmt.buffer.span for stmt in statements(body) if isinstance(stmt, Allocate)]
+    sizes += guarded_sizes(outside_buffers(body))
     own = {stmt.var for stmt in statements(body) if isinstance(stmt, For | Let)}
     return [var for var in size_vars([*sizes, *(n for n in block_nodes(body) if isinstance(n, Var))]) if var not in own]
 

@@ -71,6 +71,14 @@ Argument: TypeAlias = Memory | int
 Call: TypeAlias = tuple[Kernel, Sequence[Argument]]
 
 
+class StrayAccess(Error):
+    """A launch in checked mode left a buffer. `word` is what its kernel reported."""
+
+    def __init__(self, launch: int, kernel: Kernel, word: int) -> None:
+        super().__init__(f"checked mode: {kernel.strays[word - 2]}")
+        self.launch = launch
+
+
 class Job(abc.ABC):
     """Launches that are ready to run, in order. It keeps no memory alive. One thread at a time may use it."""
 
@@ -80,7 +88,10 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> int | None:
-        """Starts all launches. If some check their indices, waits, and gives the number of the first that faulted."""
+        """Starts all launches. If some check their indices, waits, and gives the number of the first that faulted.
+
+        If that one was stopped by a guard of checked mode, it raises `StrayAccess` instead.
+        """
 
     @abc.abstractmethod
     def time(self) -> list[float]:

@@ -111,6 +111,9 @@ class Cuda(Dialect):
         self.need(_CHECKED)
         return apply("tw_checked", index, size, "fault")
 
+    def report_fault(self, word: int) -> str:
+        return f"fault[0] = {word};"
+
     def thread_index(self, axis: str) -> Code:
         return Code(axis)
 

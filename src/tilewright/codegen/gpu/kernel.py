@@ -28,6 +28,7 @@ from tilewright.ir import Function, gpu
 from tilewright.ir.fingerprint import fingerprint
 from tilewright.ir.passes.approximate import approximate_maths
 from tilewright.ir.passes.division import lower_divisions
+from tilewright.ir.passes.guard import guard_accesses
 from tilewright.ir.passes.narrow_floats import widen_narrow_floats
 from tilewright.ir.passes.simplify import simplify_function
 from tilewright.ir.passes.vectorize import vectorize_loops
@@ -96,6 +97,7 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
     lowered = simplify_function(lowered)
     lowered = vectorize_loops(lowered)
     lowered, alignments = split_lanes(lowered, dialect.WIDEST_ACCESS)
+    lowered = guard_accesses(lowered)
     lowered = lower_divisions(lowered)
     lowered = widen_narrow_floats(lowered, [BFLOAT16, FLOAT16], dialect.unconvertible)
     lowered = approximate_maths(lowered, dialect.APPROXIMATED) if dialect.APPROXIMATED else lowered

@@ -96,6 +96,9 @@ class OpenCl(Dialect):
         self.need(_CHECKED)
         return apply("tw_checked", index, size, "(__global int*)(fault + fault_offset)")
 
+    def report_fault(self, word: int) -> str:
+        return f"atomic_xchg((__global int*)(fault + fault_offset), {word});"
+
     def thread_index(self, axis: str) -> Code:
         return apply("get_local_id" if axis in gpu.THREAD_AXES else "get_group_id", str("xyz".index(axis[-1])))
 

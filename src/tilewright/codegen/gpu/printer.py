@@ -11,7 +11,7 @@ from tilewright.codegen.gpu.shared import ALIGNMENT, shared_alignment
 from tilewright.codegen.gpu.source import LOOSE, NAME, Code
 from tilewright.dtype import DType, as_dtype
 from tilewright.ir import Buffer, Scope, gpu, intrinsics
-from tilewright.ir.expr import Address, Binary, Call, Cast, Const, Expr, Load, Pack, Ramp, Select, Var
+from tilewright.ir.expr import Address, Binary, Call, Cast, Const, Expr, Load, Pack, Ramp, Select, Var, constant_value
 from tilewright.ir.stmt import Alias, Allocate, Block, Evaluate, For, Function, If, Let, Loop, Stmt, Store, While
 from tilewright.ir.traverse import block_nodes, expressions, nodes, statements
 
@@ -205,6 +205,10 @@ class _Printer:
         if intrinsic is intrinsics.CHECKED_INDEX:
             dialect.checks_indices = True
             return [dialect.checked_index(*operands)]
+        if intrinsic is intrinsics.GUARD:
+            dialect.checks_indices, allowed = True, self._named(operands[0], node.dtype, "allowed")
+            self.out.nest(f"if (!{allowed})", [dialect.report_fault(constant_value(node.operands[1]))])
+            return [allowed]
         if intrinsic is intrinsics.REINTERPRET:
             return [dialect.reinterpret(operands[0], node.operands[0].dtype, node.dtype)]
         return [dialect.maths(intrinsic.name, operands, node.dtype)]

@@ -216,7 +216,12 @@ class Expressions:
         if intrinsic is intrinsics.EXTRACT:
             return out.pure(f"extractelement {self._operand(operands[0])}, {self._operand(operands[1])}")
         if intrinsic is intrinsics.CHECKED_INDEX:
-            return self._checked_index(*operands)
+            outside = operands[0].astype("uint64") >= operands[1].astype("uint64")
+            self._report(outside, 1)
+            return self.value(select(outside, const(0, INT64), operands[0]))
+        if intrinsic is intrinsics.GUARD:
+            self._report(logical_not(operands[0]), constant_value(operands[1]))
+            return self.value(operands[0])
         if intrinsic in _ACROSS_LANES:
             return self._across_lanes(_ACROSS_LANES[intrinsic], operands[0])
         if intrinsic is intrinsics.POPCOUNT or intrinsic.name in _VECTOR_MATHS:
@@ -230,19 +235,18 @@ class Expressions:
         libm_name = intrinsic.name + ("f" if node.dtype.bits == 32 else "")
         return out.call(libm_name, result, list(map(self.typed, operands)), pure=True)
 
-    def _checked_index(self, index: Expr, size: Expr) -> Value:
-        out = self.out
-        outside = index.astype("uint64") >= size.astype("uint64")
-        if self.fault is not None:
-            flags = self.value(outside)
-            faulty = flags if index.dtype.lanes == 1 else self._any(self._masked(flags, outside.dtype), outside.dtype)
-            report, after = out.fresh("fault"), out.fresh("checked")
-            out.branch(faulty, report, after)
-            with out.region(report):
-                out.line(f"store atomic i64 1, ptr {self.fault} unordered, align 8")
-                out.jump(after)
-            out.start(after)
-        return self.value(select(outside, const(0, INT64), index))
+    def _report(self, wrong: Expr, word: int) -> None:
+        """Sets the fault word if `wrong` holds in a lane that counts."""
+        out, flags = self.out, self.value(wrong)
+        if self.fault is None or flags == 0:
+            return
+        faulty = flags if wrong.dtype.lanes == 1 else self._any(self._masked(flags, wrong.dtype), wrong.dtype)
+        report, after = out.fresh("fault"), out.fresh("checked")
+        out.branch(faulty, report, after)
+        with out.region(report):
+            out.line(f"store atomic i64 {word}, ptr {self.fault} unordered, align 8")
+            out.jump(after)
+        out.start(after)
 
     def _across_lanes(self, op: str, vector: Expr) -> Value:
         dtype, scalar = vector.dtype, register_type(vector.dtype.scalar)

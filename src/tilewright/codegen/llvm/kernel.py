@@ -17,9 +17,10 @@ from tilewright.dtype import BFLOAT16, FLOAT16
 from tilewright.ir import Buffer, Dim
 from tilewright.ir.expr import Call
 from tilewright.ir.fingerprint import fingerprint
-from tilewright.ir.intrinsics import CHECKED_INDEX
+from tilewright.ir.intrinsics import CHECKED_INDEX, GUARD
 from tilewright.ir.passes.approximate import approximate_maths
 from tilewright.ir.passes.division import lower_divisions
+from tilewright.ir.passes.guard import guard_accesses
 from tilewright.ir.passes.narrow_floats import widen_narrow_floats
 from tilewright.ir.passes.simplify import simplify_function
 from tilewright.ir.passes.vectorize import vectorize_loops
@@ -37,6 +38,7 @@ def lower(function: Function, target: CpuTarget) -> Function:
     function = place_in_scratch(function)
     function = simplify_function(function)
     function = vectorize_loops(function)
+    function = guard_accesses(function)
     function = lower_divisions(function)
     unconvertible = [BFLOAT16] if target.converts_float16 else [BFLOAT16, FLOAT16]
     function = widen_narrow_floats(function, [BFLOAT16, FLOAT16], unconvertible)
@@ -86,7 +88,7 @@ def _compile(function: Function, target: CpuTarget, name: str) -> Kernel:
         grid=(kernel_size(_tasks(lowered), function),),
         scratch_bytes=kernel_size(scratch.shape[0], function),
         checks_indices=any(
-            isinstance(node, Call) and node.intrinsic is CHECKED_INDEX for node in block_nodes(lowered.body)
+            isinstance(node, Call) and node.intrinsic in (CHECKED_INDEX, GUARD) for node in block_nodes(lowered.body)
         ),
     )
 

@@ -10,7 +10,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.cpu import host, layout
 from tilewright.runtime.cpu.loader import Library
 from tilewright.runtime.cpu.pool import pools
-from tilewright.runtime.device import Job, Memory
+from tilewright.runtime.device import Job, Memory, StrayAccess
 from tilewright.runtime.plan import Host, Kernel
 
 
@@ -48,7 +48,7 @@ class CpuJob(Job):
     def __init__(self, program: CpuProgram, launches: Sequence[tuple[Kernel, Sequence[int]]], scratch: Scratch) -> None:
         self._program, self._scratch = program, scratch
         self._starts = [0, *itertools.accumulate(1 + len(values) for _, values in launches)]
-        self._checked = [number for number, (kernel, _) in enumerate(launches) if kernel.checks_indices]
+        self._checked = {number: kernel for number, (kernel, _) in enumerate(launches) if kernel.checks_indices}
         self.arguments = _words([word for _, values in launches for word in (0, *values)])
         rows: list[int] = []
         for (kernel, values), start in zip(launches, self._starts, strict=False):
@@ -71,10 +71,13 @@ class CpuJob(Job):
         job, scratch = self._job, self._scratch
         job[layout.JOB_SCRATCH], job[layout.JOB_SCRATCH_STRIDE] = scratch.address, scratch.stride
         self._program.pools.run(scratch.threads, self._address)
-        faulted = None
+        faulted, word = None, 0
         for launch in reversed(self._checked):
             if self.arguments[self._starts[launch]]:
-                self.arguments[self._starts[launch]], faulted = 0, launch
+                faulted, word = launch, self.arguments[self._starts[launch]]
+                self.arguments[self._starts[launch]] = 0
+        if faulted is not None and word > 1:
+            raise StrayAccess(faulted, self._checked[faulted], word)
         return faulted
 
     def time(self) -> list[float]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program
+from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, StrayAccess
 from tilewright.runtime.plan import Kernel
 
 
@@ -132,7 +132,10 @@ class GpuJob(Job):
         if not flags.any():
             return None
         self._device.write(self._faults, np.zeros_like(flags))
-        return int(np.flatnonzero(flags)[0])
+        faulted = int(np.flatnonzero(flags)[0])
+        if flags[faulted] > 1:
+            raise StrayAccess(faulted, self._kernels[faulted], int(flags[faulted]))
+        return faulted
 
 
 def _geometry(kernel: Kernel, arguments: Sequence[Argument]) -> Geometry:
