@@ -337,9 +337,18 @@ def const(value: Any, dtype: Any = None) -> Expr:
     if isinstance(value, np.generic):
         value, dtype = value.item(), dtype or value.dtype
     dtype = _natural_dtype(value) if dtype is None else as_dtype(dtype)
+    if dtype.coding:
+        return _coded().coded_constant(value, dtype)
     value = semantics.represent(value, dtype)
     # The hexadecimal form keeps -0.0 apart from 0.0, and lets NaN equal itself.
     return broadcast(Const.intern(dtype.scalar, (), value.hex() if dtype.is_float else value), dtype.lanes)
+
+
+def _coded() -> Any:
+    """The conversions of coded types, which are built from what is here."""
+    from tilewright.ir import coded
+
+    return coded
 
 
 def _natural_dtype(value: Any) -> DType:
@@ -358,7 +367,7 @@ def as_expr(value: Any, like: DType | None = None) -> Expr:
         return value.as_expr()
     if like is not None:
         number = value.item() if isinstance(value, np.generic) else value
-        if like.is_float and isinstance(number, int | float):
+        if (like.is_float or like.coding) and isinstance(number, int | float):
             return const(number, like.scalar)
         if like.is_integer and isinstance(number, int) and like.lowest <= number <= like.highest:
             return const(number, like.scalar)
@@ -406,6 +415,10 @@ def cast(value: Any, dtype: Any) -> Expr:
         return broadcast(cast(value, dtype.scalar), dtype.lanes)
     if value.dtype.scalar is dtype:
         return value
+    if dtype.coding:
+        return _coded().encode(value, dtype)
+    if value.dtype.coding:
+        return cast(_coded().decode(value), dtype)
     if isinstance(value, Const):
         return const(value.value, dtype)
     if isinstance(value, Broadcast):
@@ -420,6 +433,10 @@ _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 def binary(op: str, left: Any, right: Any) -> Expr:
     a, b = unify(left, right)
     dtype = a.dtype
+    if dtype.coding:
+        if op not in COMPARISONS:
+            raise Error(f"there is no arithmetic on {dtype}; cast its values to a wider type first")
+        return binary(op, cast(a, FLOAT32), cast(b, FLOAT32))
     if dtype.is_float and op in _BITWISE:
         raise Error(f"the operator '{op}' needs integers or booleans, but {a} is a {dtype}")
     if dtype.is_bool:

@@ -49,11 +49,16 @@ def _maths(name: str, meaning: Callable[..., Any]) -> Callable[..., Expr]:
     return build
 
 
+def _number(value: ExprLike) -> Expr:
+    x = as_expr(value)
+    return cast(x, FLOAT32) if x.dtype.coding else x
+
+
 def _rounding(name: str, meaning: Callable[..., Any]) -> Callable[[ExprLike], Expr]:
     on_floats = _maths(name, meaning)
 
     def build(value: ExprLike) -> Expr:
-        x = as_expr(value)
+        x = _number(value)
         return on_floats(x) if x.dtype.is_float else x
 
     build.__name__ = name
@@ -92,7 +97,7 @@ copysign = _maths("copysign", np.copysign)
 
 
 def absolute(value: ExprLike) -> Expr:
-    x = as_expr(value)
+    x = _number(value)
     if x.dtype.is_float:
         return _fabs(x)
     return select(x < 0, -x, x) if x.dtype.kind == "int" else x
@@ -100,7 +105,7 @@ def absolute(value: ExprLike) -> Expr:
 
 def round_away(value: ExprLike) -> Expr:
     """Ties go away from zero, as in C."""
-    x = as_expr(value)
+    x = _number(value)
     return select(absolute(x - trunc(x)) >= 0.5, trunc(x) + copysign(1, x), trunc(x)) if x.dtype.is_float else x
 
 
@@ -113,12 +118,12 @@ def sigmoid(value: ExprLike) -> Expr:
 
 
 def isnan(value: ExprLike) -> Expr:
-    x = as_expr(value)
+    x = _number(value)
     return not_equal(x, x) if x.dtype.is_float else const(False, BOOL.with_lanes(x.dtype.lanes))
 
 
 def isinf(value: ExprLike) -> Expr:
-    x = as_expr(value)
+    x = _number(value)
     return absolute(x).equal(math.inf) if x.dtype.is_float else const(False, BOOL.with_lanes(x.dtype.lanes))
 
 
@@ -156,6 +161,14 @@ CHECKED_INDEX = Intrinsic("checked_index", _check_index)
 def checked_index(index: ExprLike, size: ExprLike) -> Expr:
     """An index that comes from data. Outside [0, size) it gives 0, and the kernel reports a fault."""
     return call(CHECKED_INDEX, INT64, as_index(index), as_index(size))
+
+
+GUARD = Intrinsic("guard", lambda condition, _: condition)
+
+
+def guard(condition: Expr, fault: int) -> Expr:
+    """The condition itself. Where it fails, the kernel reports the fault of this number."""
+    return call(GUARD, BOOL, condition, fault)
 
 
 def _across_lanes(op: str) -> Intrinsic:

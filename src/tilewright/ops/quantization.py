@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
 from tilewright.errors import Error
-from tilewright.ir import Expr, intrinsics
+from tilewright.ir import Expr, coded, intrinsics
 from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
@@ -16,6 +16,12 @@ from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import widen
 from tilewright.ops.windows import Slide, conv
 from tilewright.te import Tensor
+
+
+@elementwise
+def encode(x: Expr, *, dtype: str, saturate: bool, rounding: str = "nearest") -> Expr:
+    """A cast to a coded type, with a say in what becomes of values that it doesn't hold."""
+    return coded.encode(x, as_dtype(dtype), saturate=saturate, rounding=rounding)
 
 
 @elementwise

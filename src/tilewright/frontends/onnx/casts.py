@@ -2,13 +2,44 @@
 
 from __future__ import annotations
 
+import math
+
 from tilewright import ops
+from tilewright.dtype import FLOAT32, UINT8, DType, Minifloat
+from tilewright.errors import Error
+from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import OnnxNode, converts
-from tilewright.frontends.onnx.reader import element_type
 from tilewright.graph import Value
+
+_INFINITY_ALWAYS_SATURATES = 24
+"""Before this opset, it becomes NaN in the types that have no negative zero."""
 
 
 @converts("Cast", "CastLike")
 def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
-    node.ignore("saturate", "round_mode")  # they concern 8-bit floats
-    return ops.cast(x, dtype=like.dtype if like else element_type(node.attr("to"), "its result"))
+    dtype = like.dtype if like else element_type(node.attr("to"), "its result")
+    saturate, rounding = bool(node.attr("saturate", 1)), node.attr("round_mode", "up")
+    if dtype.coding is None:
+        return ops.cast(x, dtype=dtype)
+    if node.opset < _INFINITY_ALWAYS_SATURATES and _lacks_negative_zero(dtype):
+        x = x if x.dtype.is_float else ops.cast(x, dtype=FLOAT32)
+        x = ops.where(ops.isinf(x), math.nan, x)
+    return ops.encode(x, dtype=dtype, saturate=saturate, rounding=rounding)
+
+
+def _lacks_negative_zero(dtype: DType) -> bool:
+    return isinstance(dtype.coding, Minifloat) and dtype.coding.nan == dtype.coding.sign
+
+
+@converts("BitCast")
+def _bit_cast(node: OnnxNode, x: Value) -> Value:
+    dtype = element_type(node.attr("to"), "its result")
+    if dtype.significant_bits != x.dtype.significant_bits:
+        raise Error(f"{x.dtype} has {x.dtype.significant_bits} bits, but {dtype} has {dtype.significant_bits}")
+    if dtype.is_bool:
+        return ops.cast(_as_bytes(x), dtype=dtype)
+    return ops.reinterpret(_as_bytes(x) if x.dtype.is_bool else x, dtype=dtype)
+
+
+def _as_bytes(x: Value) -> Value:
+    return (ops.cast if x.dtype.is_bool else ops.reinterpret)(x, dtype=UINT8)

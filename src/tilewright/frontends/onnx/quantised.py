@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import FLOAT32, FLOAT64, UINT8, DType, Minifloat, SmallInteger
 from tilewright.errors import Error
+from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.layers import convolution_window
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
-from tilewright.frontends.onnx.reader import element_type
 from tilewright.graph import Value, constant
 from tilewright.ir.shapes import is_one
 from tilewright.ops.rules import normal_axis
@@ -33,10 +34,24 @@ def _spread(parameter: Value | None, x: Value, axis: int, block: int = 0) -> Val
     return ops.along_axis(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
 
 
+def _uncoded(x: Value) -> Value:
+    """The same numbers in a type that has arithmetic."""
+    if x.dtype.coding is None:
+        return x
+    return ops.cast(x, dtype="int8" if isinstance(x.dtype.coding, SmallInteger) else FLOAT32)
+
+
 def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
-    if not x.dtype.is_integer:
+    """The result has the type of the scale."""
+    if not (x.dtype.is_integer or x.dtype.coding):
         raise Error(f"it can't dequantise {x.dtype}")
-    return ops.dequantize(x, _spread(scale, x, axis, block), _spread(zero, x, axis, block))
+    x = _uncoded(x)
+    scale, offset = _spread(scale, x, axis, block), _spread(zero and _uncoded(zero), x, axis, block)
+    if x.dtype.is_integer and offset.dtype.is_integer:
+        return ops.dequantize(x, scale, offset)
+    steps = ops.cast(x, dtype=FLOAT32)
+    steps = steps if zero is None else ops.subtract(steps, offset)
+    return ops.cast(ops.multiply(steps, scale), dtype=scale.dtype)
 
 
 def _real_along(parts: Sequence[Any], axis: int) -> Value:
@@ -44,25 +59,50 @@ def _real_along(parts: Sequence[Any], axis: int) -> Value:
     return _real(x, scale, zero, axis)
 
 
-def _integer(x: Value, scale: Value, zero: Value, axis: int = 1, block: int = 0) -> Value:
-    if not zero.dtype.is_integer:
-        raise Error(f"it can't quantise to {zero.dtype}")
-    real = x if x.dtype.is_float else ops.cast(x, dtype=scale.dtype)
-    return ops.quantize(real, _spread(scale, x, axis, block), _spread(zero, x, axis, block), dtype=zero.dtype)
+def _quantised(x: Value, scale: Value, zero: Value, axis: int = 1, block: int = 0, *, saturate: bool = True) -> Value:
+    """The result has the type of the zero point."""
+    dtype = zero.dtype
+    if not (dtype.is_integer or isinstance(dtype.coding, SmallInteger | Minifloat)):
+        raise Error(f"it can't quantise to {dtype}")
+    scale, zero = _spread(scale, x, axis, block), _spread(_uncoded(zero), x, axis, block)
+    if zero.dtype.is_float:
+        # Subtracting a zero, unlike adding one, leaves -0 as it is.
+        return ops.encode(ops.subtract(ops.divide(x, scale), ops.subtract(0, zero)), dtype=dtype, saturate=saturate)
+    whole = ops.quantize(x, scale, zero, dtype=zero.dtype)
+    return ops.cast(ops.clip(whole, dtype.lowest, dtype.highest), dtype=dtype) if dtype.coding else whole
+
+
+def _converted(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else ops.cast(x, dtype=dtype)
+
+
+def _type_attribute(node: OnnxNode, name: str, default: DType) -> DType:
+    code = node.attr(name, 0)
+    return element_type(code, f"its attribute {name!r}") if code else default
 
 
 @converts("QuantizeLinear", _MICROSOFT + "QuantizeLinear")
 def _quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    node.ignore("saturate")  # it concerns 8-bit floats
-    code = node.attr("output_dtype", 0)
-    zero = zero or constant(0, element_type(code, "its result") if code else "uint8")
-    return _integer(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0))
+    dtype = _type_attribute(node, "output_dtype", zero.dtype if zero else UINT8)
+    if zero and zero.dtype is not dtype:
+        raise Error(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
+    precision = _type_attribute(node, "precision", scale.dtype)
+    if not precision.is_float:  # one that holds the scale exactly
+        precision = FLOAT32 if precision.coding else FLOAT64
+    axis, block = node.attr("axis", 1), node.attr("block_size", 0)
+    x, scale = _converted(x, precision), _converted(scale, precision)
+    if precision is not FLOAT32:
+        x, scale = ops.divide(x, _spread(scale, x, axis, block)), constant(1, precision)
+    return _quantised(x, scale, zero or constant(0, dtype), axis, block, saturate=bool(node.attr("saturate", 1)))
 
 
 @converts("DequantizeLinear", _MICROSOFT + "DequantizeLinear")
 def _dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    real, code = _real(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), node.attr("output_dtype", 0)
-    return ops.cast(real, dtype=element_type(code, "its result")) if code else real
+    dtype = _type_attribute(node, "output_dtype", scale.dtype)
+    if not dtype.is_float:
+        raise Error(f"it can't dequantise to {dtype}; it needs an output_dtype of 16 or 32 bits")
+    scale = scale if scale.dtype is dtype else _converted(scale, FLOAT32)
+    return _converted(_real(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -96,13 +136,13 @@ def _real_bias(bias: Value | None, x_scale: Value, w_scale: Value) -> Value | No
 @converts("QLinearConv")
 def _qlinear_conv(node: OnnxNode, *inputs: Any) -> Value:
     bias = _real_bias(inputs[8] if len(inputs) > 8 else None, inputs[1], inputs[4])
-    return _integer(CONVERTERS["Conv"](node, _real(*inputs[:3]), _real_along(inputs[3:6], 0), bias), *inputs[6:8])
+    return _quantised(CONVERTERS["Conv"](node, _real(*inputs[:3]), _real_along(inputs[3:6], 0), bias), *inputs[6:8])
 
 
 @converts("QLinearMatMul")
 def _qlinear_matmul(node: OnnxNode, *inputs: Any) -> Value:
     wide = [ops.cast(x, dtype="float32") if x.dtype.is_float else x for x in inputs]
-    return _integer(ops.dot(_real_along(wide[:3], -2), _real_along(wide[3:6], -1)), *wide[6:8])
+    return _quantised(ops.dot(_real_along(wide[:3], -2), _real_along(wide[3:6], -1)), *wide[6:8])
 
 
 @converts(_MICROSOFT + "QGemm")
@@ -111,7 +151,7 @@ def _qgemm(node: OnnxNode, *given: Any) -> Value:
     a, b = _real(*inputs[:3]), _real_along(inputs[3:6], 0 if node.attr("transB", 0) else 1)
     bias = _real_bias(inputs[6], ops.multiply(inputs[1], node.attr("alpha", 1.0)), inputs[4])
     result = CONVERTERS["Gemm"](node, a, b, bias)
-    return result if inputs[7] is None else _integer(result, inputs[7], inputs[8] or constant(0, inputs[0].dtype))
+    return result if inputs[7] is None else _quantised(result, inputs[7], inputs[8] or constant(0, inputs[0].dtype))
 
 
 def _between_conversions(op_type: str, operands: int, node: OnnxNode, *given: Any) -> Value:
@@ -121,7 +161,7 @@ def _between_conversions(op_type: str, operands: int, node: OnnxNode, *given: An
     node.op_type, node.opset = op_type, node.attr("opset", node.opset)
     inputs: list[Any] = [*given, None]
     result = CONVERTERS[op_type](node, *(_real(*inputs[3 * n : 3 * n + 3]) for n in range(operands)))
-    return _integer(result, inputs[3 * operands], inputs[3 * operands + 1] or constant(0, inputs[0].dtype))
+    return _quantised(result, inputs[3 * operands], inputs[3 * operands + 1] or constant(0, inputs[0].dtype))
 
 
 for _name in ("Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):
@@ -132,4 +172,41 @@ for _name in ("Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Si
 @converts(_MICROSOFT + "QLinearConcat")
 def _qlinear_concat(node: OnnxNode, scale: Value, zero: Value, *inputs: Any) -> Value:
     parts = [_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
-    return ops.concatenate(*(_integer(part, scale, zero) for part in parts), axis=node.attr("axis"))
+    return ops.concatenate(*(_quantised(part, scale, zero) for part in parts), axis=node.attr("axis"))
+
+
+def _fields(octets: Value, bits: int) -> Value:
+    """The numbers that are packed in bytes along the last axis, from the lowest bits up."""
+    if octets.dtype is not UINT8 or bits not in (2, 4, 8):
+        raise Error(f"it takes 2, 4 or 8 bits packed in uint8, not {bits} bits in {octets.dtype}")
+    shifted = ops.right_shift(ops.expand_dims(octets, [octets.ndim]), constant(range(0, 8, bits), UINT8))
+    shape = (*octets.shape[:-1], octets.shape[-1] * (8 // bits))
+    return ops.reshape(ops.bitwise_and(shifted, (1 << bits) - 1), shape=shape)
+
+
+def _from_packed(octets: Value, scale: Value, zero: Value | None, bits: int, axis: int, block: int) -> Value:
+    """Zero points that are bytes are packed too. Without any, zero is in the middle of the range."""
+    if zero is not None and zero.dtype is UINT8:
+        zero = ops.slice_axis(_fields(zero, bits), -1, 0, scale.shape[-1])
+    return _real(_fields(octets, bits), scale, zero or constant(1 << (bits - 1), UINT8), axis, block)
+
+
+@converts(_MICROSOFT + "MatMulNBits")
+def _matmul_n_bits(node: OnnxNode, a: Value, b: Value, scale: Value, *optional: Value | None) -> Value:
+    zero, groups, bias = [*optional, None, None, None][:3]
+    if groups is not None or node.attr("weight_prepacked", 0):
+        raise Error("weights that are reordered (g_idx) or packed for one device (weight_prepacked) are not supported")
+    node.ignore("accuracy_level")  # it allows less precision, and doesn't ask for it
+    rows = (node.attr("N"), -1)
+    b, scale, zero = ops.reshape(b, shape=rows), ops.reshape(scale, shape=rows), zero and ops.reshape(zero, shape=rows)
+    weights = _from_packed(b, scale, zero, node.attr("bits", 4), 1, node.attr("block_size"))
+    result = ops.dot(a, ops.transpose(ops.slice_axis(weights, 1, 0, node.attr("K")), axes=(1, 0)))
+    return result if bias is None else ops.add(result, bias)
+
+
+@converts(_MICROSOFT + "GatherBlockQuantized")
+def _gather_blocks(node: OnnxNode, x: Value, indices: Value, scale: Value, zero: Value | None = None) -> Value:
+    axis, bits = normal_axis(node.attr("quantize_axis", 1), x.ndim), node.attr("bits", 4)
+    block = node.attr("block_size", 128)
+    table = _from_packed(x, scale, zero, bits, axis, block) if x.dtype is UINT8 else _real(x, scale, zero, axis, block)
+    return ops.take(table, indices, axis=node.attr("gather_axis", 0))

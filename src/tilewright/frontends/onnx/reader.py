@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -14,16 +13,16 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilewright.dtype import DType, as_dtype
+from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.frontends.onnx.elements import element_type, packed_bytes, to_array, unpack
 from tilewright.graph import Value, lazy_constant
 
 _LARGE_BYTES = 4096
 _LENGTH_DELIMITED = 2
 # Field numbers of onnx.proto.
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
-_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ModelFile:
         dtype, shape = element_type(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise Error(f"tensor {tensor.name!r} has the impossible shape {shape}")
-        nbytes = math.prod(shape) * dtype.bytes
+        nbytes = packed_bytes(dtype, shape)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             span = self._external(tensor, nbytes)
         if span is None:
@@ -76,19 +75,9 @@ class ModelFile:
         return span
 
 
-def element_type(code: int, owner: str) -> DType:
-    known = code in onnx.TensorProto.DataType.values()
-    name = onnx.TensorProto.DataType.Name(code) if known else str(code)  # type: ignore[arg-type]
-    try:
-        return as_dtype(_DTYPES.get(name, name.lower()))
-    except Error:
-        raise Error(f"{owner} has the element type {name}, which is not supported") from None
-
-
 def _decode(tensor: onnx.TensorProto, dtype: DType) -> np.ndarray:
     try:
-        # Older releases of onnx give bfloat16 as a type of their own.
-        return onnx.numpy_helper.to_array(tensor).view(dtype.numpy)
+        return to_array(tensor, dtype)
     except (TypeError, ValueError):
         raise Error(f"the data of tensor {tensor.name!r} doesn't fill its shape {tuple(tensor.dims)}") from None
 
@@ -100,7 +89,7 @@ def _read(span: _Span, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
         raise Error(f"can't read '{span.path}': {error.strerror or error}") from None
     if len(octets) != span.length:
         raise Error(f"'{span.path}' changed while the model was being compiled")
-    return octets.view(dtype.numpy).reshape(shape)
+    return unpack(octets, dtype, shape)
 
 
 def read_model(path: str | os.PathLike[str]) -> ModelFile:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
+from tilewright.ir.coded import round_to_odd
 from tilewright.ir.expr import Binary, Call, Cast, Expr, cast, select
 from tilewright.ir.gpu import Instruction
 from tilewright.ir.intrinsics import EXTRACT, REINTERPRET, isnan, reinterpret
@@ -26,7 +27,7 @@ def widen_narrow_floats(function: Function, dtypes: Collection[DType], unconvert
         if source in dtypes and dtype is not FLOAT32:
             return convert(convert(value, FLOAT32), dtype)
         if dtype in dtypes and source is not FLOAT32:
-            return convert(cast(value, FLOAT32), dtype)
+            return convert(round_to_odd(value), dtype)
         plain = cast(value, dtype)
         if isinstance(plain, Cast) and (source in unconvertible or dtype in unconvertible):
             return _CONVERSIONS[source, dtype](value)
