@@ -11,8 +11,8 @@ from topi.testing import conv2d_nchw_python
 
 import tvm
 from classic_kernels import floats
-from tilewright.tune import measure as core
-from tilewright.tune.log import Status
+from tilewright.tuning import measure as core
+from tilewright.tuning.log import Status
 from tuning_templates import conv2d_no_batching, matmul
 from tvm import autotvm, relay, rpc, te
 from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.runtime.module import Module
-from tilewright.tune.log import Status
-from tilewright.tune.measure import Experiment, Failure, compare, sample_arguments
+from tilewright.tuning.log import Status
+from tilewright.tuning.measure import Experiment, Failure, compare, sample_arguments
 from tvm.contrib import ndk, tar
 from tvm.error import InvalidValue, TVMError
 from tvm.rpc.client import RPCSession, connect_tracker

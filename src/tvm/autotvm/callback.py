@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.tune import log
+from tilewright.tuning import log
 from tvm._modules import missing_attribute
 from tvm.autotvm import record
 from tvm.autotvm.measure import MeasureInput, MeasureResult

@@ -14,8 +14,8 @@ import numpy as np
 from tilewright.compiler.build import build
 from tilewright.runtime.module import Module
 from tilewright.te import Schedule
-from tilewright.tune import measure as core
-from tilewright.tune.log import Outcome, Record
+from tilewright.tuning import measure as core
+from tilewright.tuning.log import Outcome, Record
 from tvm._modules import missing_attribute
 from tvm._views import native
 from tvm.autotvm.task.space import ConfigEntity, InstantiationError

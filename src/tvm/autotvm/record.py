@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.files import atomic_write
-from tilewright.tune import log
-from tilewright.tune.history import History
+from tilewright.tuning import log
+from tilewright.tuning.history import History
 from tvm._modules import missing_attribute
 from tvm.autotvm.measure import MeasureInput, MeasureResult, as_result
 from tvm.autotvm.task.dispatcher import ApplyHistoryBest as ApplyHistoryBest

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright.tune.guided import GuidedSearch
-from tilewright.tune.history import hardware
-from tilewright.tune.search import GeneticSearch, RandomSearch, Search
+from tilewright.tuning.guided import GuidedSearch
+from tilewright.tuning.history import hardware
+from tilewright.tuning.search import GeneticSearch, RandomSearch, Search
 from tvm._modules import missing_attribute
 from tvm.autotvm.callback import Callback
 from tvm.autotvm.measure import MeasureInput, MeasureResult, as_result, measuring

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
-from tilewright.kernels.cpu import attention, chain, contraction, nest, window, winograd
+from tilewright.kernels import along
+from tilewright.kernels.cpu import attention, chain, contraction, nest, scan, sort, window, winograd
+from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.matmul import Matmul
@@ -16,13 +20,23 @@ __all__ = ["Machine", "build"]
 def build(fused: Fused, machine: Machine) -> None:
     if fused.has_lead:
         chain.build(fused, machine)
-    elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x) or fused.dtype.is_bool:
+    elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
+        nest.build(fused, machine)
+    elif fused.op in along.SCANS:
+        scan.build_scan(fused, machine)
+    elif fused.op in along.SCATTERS:
+        scan.build_scatter(fused, machine)
+    elif fused.op in along.SORTS:
+        sort.build(fused, machine)
+    elif fused.op is ops.searchsorted:
+        nest.launch(fused, machine, along.search(fused))
+    elif fused.dtype.is_bool:
         nest.build(fused, machine)
     elif window.applies(fused.anchor):
         window.build(fused, machine)
     elif fused.op is ops.matmul:
         product = Matmul(fused, machine)
-        contraction.build(product, product.candidates()[0])
+        contraction.build(product, fused.choose(product.candidates()))
     elif fused.op is ops.conv:
         _convolve(fused, machine)
     elif fused.op is ops.attention and attention.applies(fused):
@@ -33,8 +47,9 @@ def build(fused: Fused, machine: Machine) -> None:
 
 def _convolve(fused: Fused, machine: Machine) -> None:
     direct = Convolution(fused, machine)
-    blocking, fast = direct.candidates()[0], winograd.candidates(fused, machine)
-    if fast and fast[0].cycles < blocking.cycles:
-        winograd.build(fused, machine, fast[0])
+    candidates: list[Any] = [*direct.candidates(), *winograd.candidates(fused, machine)]
+    chosen = fused.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
+    if isinstance(chosen, Blocking):
+        contraction.build(direct, chosen)
     else:
-        contraction.build(direct, blocking)
+        winograd.build(fused, machine, chosen)

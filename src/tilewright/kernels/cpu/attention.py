@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import FLOAT32
@@ -26,6 +27,14 @@ from tilewright.ops.rules import accumulator, broadcast_indices
 _FLOATS = Arithmetic.plain(FLOAT32)
 _SOFTMAX_CYCLES = 10
 """For one vector of scores."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Of keys by queries, and of queries by the columns of the values."""
+
+    scores: Tile
+    values: Tile
 
 
 def applies(fused: Fused) -> bool:
@@ -64,28 +73,29 @@ class _Attention:
             self.keys = nest.stored(fused, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
         self.query_count, (self.depth, self.key_count) = fused.shape[-2], self.keys.shape[-2:]
         self.columns = Spans.of(fused.shape[-1], self.lanes)
-        self.score_tile, self.value_tile = self._choose_tiles(machine)
+        chosen = fused.choose(self._candidates(machine))
+        self.score_tile, self.value_tile = chosen.scores, chosen.values
         self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
 
-    def _choose_tiles(self, machine: Machine) -> tuple[Tile, Tile]:
-        """Of keys by queries, and of queries by the columns of the values."""
+    def _candidates(self, machine: Machine) -> list[Tiles]:
+        """Best first."""
         target, queries, keys = machine.target, max(1, typical(self.query_count)), max(1, typical(self.key_count))
         vectors = typical(self.columns.count)
 
-        def cycles(tiles: tuple[Tile, Tile]) -> float:
-            scores, values = tiles
+        def cycles(tiles: Tiles) -> float:
+            scores, values = tiles.scores, tiles.values
             each = math.ceil(keys / scores.rows) * typical(self.depth) * scores.cycles(target)
             each += keys * scores.vectors * _SOFTMAX_CYCLES
             weighing = math.ceil(queries / values.rows) * math.ceil(vectors / values.vectors) * keys
             return math.ceil(queries / scores.columns) * each + weighing * values.cycles(target)
 
         pairs = (
-            (scores, values)
+            Tiles(scores, values)
             for scores in micro.tiles(target, keys, min(4, math.ceil(queries / self.lanes)), self.lanes, most_rows=8)
             for values in micro.tiles(target, scores.columns, vectors, self.columns.width)
             if scores.columns % values.rows == 0
         )
-        return min(pairs, key=cycles)
+        return sorted(pairs, key=cycles)
 
     def _read(self, operand: Operand, head: Sequence[Expr], *indices: Any) -> Expr:
         return cast(operand[broadcast_indices(operand.shape, [*head, *indices])], FLOAT32)

@@ -5,6 +5,7 @@ never leaves the core's own cache.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilewright import ops
 from tilewright.graph.fusion import Group
@@ -12,14 +13,22 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr, maximum, minimum, select
 from tilewright.ir.shapes import is_empty, product, smaller, unravel
 from tilewright.kernels.cpu import window, winograd
+from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.contraction import Loops
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine, share
+from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.windows import Slide
 
 _LINES_PER_REPEAT = 12
 """Each task computes its first lines again, so it takes at least this many for each of those."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    blocking: Blocking
+    patch: window.Patch
 
 
 def pays(lead: Group, follower: Group, machine: Machine) -> bool:
@@ -45,7 +54,7 @@ def pays(lead: Group, follower: Group, machine: Machine) -> bool:
 
 
 def build(fused: Fused, machine: Machine) -> None:
-    b, link, lines = Builder(), fused.operands[0], window.Lines(fused, machine)
+    b, link = Builder(), fused.operands[0]
     slide: Slide = fused.attrs["window"][0]
     images, (_, channels, height, width) = fused.shape[0], link.shape
     parts = _parts(typical(images), typical(fused.shape[2]), slide, machine)
@@ -58,8 +67,8 @@ def build(fused: Fused, machine: Machine) -> None:
 
         ring = Operand(link.dtype, link.shape, element)
         conv = Convolution(fused.lead(ring), machine, by_line=True)
-        whole_lines = conv.candidates(Machine(machine.target, threads=1))
-        loops = Loops(conv, next(each for each in whole_lines if each.column_splits == 1))
+        chosen = fused.choose(_candidates(fused, conv, machine))
+        lines, loops = window.Lines(fused, machine, chosen.patch), Loops(conv, chosen.blocking)
         first, count = share(fused.shape[2], parts, part)
         with b.loop(count, "line") as offset:
             top = slide.source(first + offset, 0)
@@ -68,6 +77,15 @@ def build(fused: Fused, machine: Machine) -> None:
                 loops.emit(b, [image, begin + new, begin * 0], split, 0)
             lines.emit(b, ring, image, [first + offset])
     fused.launch(b, f"conv_{lines.name}", tiled=True)
+
+
+def _candidates(fused: Fused, conv: Convolution, machine: Machine) -> list[Choice]:
+    """Best first. A task takes whole lines, so it is the best blocking of each tile that keeps the columns together."""
+    blockings: dict[Tile, Blocking] = {}
+    for blocking in conv.candidates(Machine(machine.target, threads=1)):
+        if blocking.column_splits == 1:
+            blockings.setdefault(blocking.tile, blocking)
+    return [Choice(blocking, patch) for patch in window.candidates(fused, machine) for blocking in blockings.values()]
 
 
 def _parts(images: int, lines: int, slide: Slide, machine: Machine) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright import ops
@@ -33,11 +34,35 @@ def applies(node: Node) -> bool:
     return not is_one(node.output.shape[1]) and node.attrs["window"][-1].size <= _WIDEST_WINDOW
 
 
+@dataclass(frozen=True)
+class Patch:
+    """The outputs that stay in registers: so many neighbours along a line, by so many vectors of channels."""
+
+    width: int
+    vectors: int
+
+
+def candidates(fused: Fused, machine: Machine) -> list[Patch]:
+    """The one that should be fastest, then the others by how like it they are."""
+    (_, channels, *_, line), registers = fused.shape, machine.target.registers
+    vectors = _vectors(fused, machine)
+    best = Patch(_tile_width(line, fused.attrs["window"][-1], registers // vectors), vectors)
+    most_vectors = channels // machine.lanes(accumulator(fused.dtype)) if isinstance(channels, int) else 1
+    others = {
+        Patch(_even_part(line, width), count)
+        for count in range(1, min(max(most_vectors, 1), 4) + 1)
+        for width in range(1, (registers - 2) // count + 1)
+    }
+    return sorted(
+        {best, *others}, key=lambda p: (abs(p.width - best.width) + 2 * abs(p.vectors - vectors), *vars(p).values())
+    )
+
+
 def build(fused: Fused, machine: Machine) -> None:
     x = fused.operands[0]
     if not is_one((x.strides() or (0, 0))[1]):
         x = nest.stored(fused, machine, x, channels_last(len(x.shape)))
-    b, lines = Builder(), Lines(fused, machine)
+    b, lines = Builder(), Lines(fused, machine, fused.choose(candidates(fused, machine)))
     with parallel_loops(b, [fused.shape[0], *fused.shape[2:-1]], machine, lines.cycles) as (image, *line):
         lines.emit(b, x, image, line)
     fused.launch(b, lines.name, tiled=True)
@@ -46,14 +71,11 @@ def build(fused: Fused, machine: Machine) -> None:
 class Lines:
     """Computes the output a line at a time."""
 
-    def __init__(self, fused: Fused, machine: Machine) -> None:
+    def __init__(self, fused: Fused, machine: Machine, patch: Patch) -> None:
         self.fused, self.dtype, self.extents = fused, accumulator(fused.dtype), fused.operands[0].shape[2:]
         *self.leading, self.slide = fused.attrs["window"]
-        vectors = _vectors(fused, machine)
-        self.channels = Spans.of(fused.shape[1], vectors * machine.lanes(self.dtype))
-        self.columns = Spans.of(
-            fused.shape[-1], _tile_width(fused.shape[-1], self.slide, machine.target.registers // vectors)
-        )
+        self.channels = Spans.of(fused.shape[1], patch.vectors * machine.lanes(self.dtype))
+        self.columns = Spans.of(fused.shape[-1], patch.width)
         self.weights = fused.prepared(fused.operands[1], self._pack) if fused.op is ops.conv else None
         self.name = "pool" if self.weights is None else "depthwise"
         self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
@@ -140,7 +162,10 @@ def _vectors(fused: Fused, machine: Machine) -> int:
 
 def _tile_width(width: Dim, slide: Slide, registers: int) -> int:
     """As wide as the registers allow beside one row of weights, and as even a part of the line as can be."""
-    most = max(2, min(registers - slide.size - 1, _WIDEST_TILE))
+    return _even_part(width, max(2, min(registers - slide.size - 1, _WIDEST_TILE)))
+
+
+def _even_part(width: Dim, most: int) -> int:
     return math.ceil(width / math.ceil(width / most)) if isinstance(width, int) else most
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
+from tilewright.kernels import along
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products
+from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products, scan, sort
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
+_TILES_OFFERED = 200
 _CONTRACTIONS = {
     **dict.fromkeys((ops.matmul, ops.integer_matmul), products.matmul),
     **dict.fromkeys((ops.conv, ops.integer_conv, ops.conv_transpose), products.convolution),
@@ -16,18 +18,28 @@ _CONTRACTIONS = {
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
-    if any(is_empty(x.shape) for x in (fused, *fused.operands) if x) or accumulator(fused.dtype).bits < 32:
+    if any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
+        nest.build(fused, target)
+    elif fused.op in along.SCANS:
+        scan.build(fused, target)
+    elif fused.op in along.SCATTERS:
+        sort.build_scatter(fused, target)
+    elif fused.op in along.SORTS:
+        sort.build(fused, target)
+    elif fused.op is ops.searchsorted:
+        nest.launch(fused, target, along.search(fused))
+    elif accumulator(fused.dtype).bits < 32:
         nest.build(fused, target)
     elif fused.op in (ops.conv, ops.integer_conv) and depthwise.applies(fused):
         depthwise.build(fused, target)
     elif fused.op in _CONTRACTIONS:
         problem = _CONTRACTIONS[fused.op](fused)
-        tiles = contraction.candidates(problem, target)
+        tiles = contraction.candidates(problem, target, _TILES_OFFERED)
         if tiles:
-            contraction.build(fused, target, problem, tiles[0])
+            contraction.build(fused, target, problem, fused.choose(tiles))
         else:
             nest.build(fused, target)
-    elif fused.op is ops.attention and (blocking := attention.choose(fused, target)):
-        attention.build(fused, target, blocking)
+    elif fused.op is ops.attention and (blockings := attention.candidates(fused, target)):
+        attention.build(fused, target, fused.choose(blockings))
     else:
         nest.build(fused, target)

@@ -60,11 +60,11 @@ class Blocking:
         }
 
 
-def choose(fused: Fused, target: GpuTarget) -> Blocking | None:
-    """The largest blocks that fit the device and still keep it busy. None if the kernel doesn't apply."""
+def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
+    """First the largest blocks that fit the device and still keep it busy; none if the kernel doesn't apply."""
     depth, width, core = fused.operands[0].shape[-1], fused.shape[-1], core_of(target)
     if accumulator(fused.dtype) is not FLOAT32 or not is_static([depth, width]):
-        return None
+        return []
 
     def fits(blocking: Blocking) -> bool:
         elements = sum(rows * padded(columns) for rows, columns in blocking.shapes.values())
@@ -78,7 +78,7 @@ def choose(fused: Fused, target: GpuTarget) -> Blocking | None:
     fitting = [blocking for blocking in fitting if blocking.across == fitting[0].across]
     heads, queries = typical(product(fused.shape[:-2])), typical(fused.shape[-2])
     busy = [each for each in fitting if heads * ceil_div(queries, each.queries) >= 2 * target.multiprocessors]
-    return busy[0] if busy else fitting[-1] if fitting else None
+    return busy + [each for each in reversed(fitting) if each not in busy]
 
 
 def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tilewright import ops
 from tilewright.graph.nodes import typical
@@ -21,6 +22,13 @@ _MOST_UNROLLED_TAPS = 25
 _MOST_COLUMNS = 4
 
 
+@dataclass(frozen=True)
+class Share:
+    """The outputs along a line that one thread takes."""
+
+    columns: int
+
+
 def applies(fused: Fused) -> bool:
     w = fused.operands[1]
     narrow = fused.attrs["window"][-1].size <= _WIDEST_WINDOW
@@ -34,7 +42,9 @@ def build(fused: Fused, target: GpuTarget) -> None:
     dtype, multiplier = accumulator(fused.dtype), as_dim(channels // fused.attrs["groups"])
     lanes = grid.vector_width(channels, dtype, LANES)
     spare = typical(product(fused.shape)) // lanes // grid.saturating_threads(target)
-    columns = grid.power_of_two(min(spare, typical(width), _MOST_COLUMNS))
+    best = grid.power_of_two(min(spare, typical(width), _MOST_COLUMNS))
+    others = [n for n in range(1, min(typical(width), 2 * _MOST_COLUMNS) + 1) if n != best]
+    columns = fused.choose(list(map(Share, [best, *others]))).columns
     packed = None
     if w.is_constant:
         packed = fused.prepared(w, lambda weights: ops.transpose(weights, axes=(*range(1, weights.ndim), 0)))

@@ -36,12 +36,12 @@ def _build_on_tensor_cores(fused: Fused, target: GpuTarget) -> bool:
     if fused.op is ops.attention:
         blockings = attention.candidates(fused, target)
         if blockings:
-            attention.build(fused, target, blockings[0])
+            attention.build(fused, target, fused.choose(blockings))
         return bool(blockings)
     weights = fused.operands[1]
     thin = fused.attrs.get("groups", 1) > 1 and is_static(weights.shape) and weights.shape[1] < _FEWEST_GROUP_CHANNELS
     if (fused.op is ops.conv and (thin or not is_static(weights.shape))) or target.max_shared_bytes < costs.LEAST_BYTES:
         return False
     problem = (products.describe_matmul if fused.op is ops.matmul else products.describe_conv)(fused, target)
-    contraction.build(fused, target, problem, costs.candidates(problem, target)[0])
+    contraction.build(fused, target, problem, fused.choose(costs.candidates(problem, target)))
     return True

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.tune.measure import InvalidCandidate
-from tilewright.tune.space import ANNOTATION, OPTION, ORDER, SPLIT
+from tilewright.tuning.measure import InvalidCandidate
+from tilewright.tuning.space import ANNOTATION, OPTION, ORDER, SPLIT
 from tvm import te
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.tune.space import divisors, splits
+from tilewright.tuning.space import divisors, splits
 from tvm._views import plain
 from tvm.autotvm.task._entities import SplitEntity
 from tvm.error import InvalidValue

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
-from tilewright.tune import log
-from tilewright.tune.history import History, hardware
-from tilewright.tune.space import frozen
+from tilewright.tuning import log
+from tilewright.tuning.history import History, hardware
+from tilewright.tuning.space import frozen
 from tvm._modules import missing_attribute
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 from tvm.error import InvalidValue

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright.te.tensor import Axis
-from tilewright.tune.space import ANNOTATION, OPTION, ORDER, SPLIT, Knob, Setting, Space, divisors, frozen
+from tilewright.tuning.space import ANNOTATION, OPTION, ORDER, SPLIT, Knob, Setting, Space, divisors, frozen
 from tvm._modules import missing_attribute
 from tvm._views import plain
 from tvm.autotvm.task import _policies

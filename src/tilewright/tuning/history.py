@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.target.spec import KINDS, TargetSpec
-from tilewright.tune.log import Record, Status
+from tilewright.tuning.log import Record, Status
 
 
 @dataclass(frozen=True)

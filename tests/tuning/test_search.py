@@ -5,9 +5,9 @@ import statistics
 
 import pytest
 
-from tilewright.tune.guided import GuidedSearch
-from tilewright.tune.search import GeneticSearch, RandomSearch, Search
-from tilewright.tune.space import OPTION, SPLIT, Knob, Space, divisors, splits
+from tilewright.tuning.guided import GuidedSearch
+from tilewright.tuning.search import GeneticSearch, RandomSearch, Search
+from tilewright.tuning.space import OPTION, SPLIT, Knob, Space, divisors, splits
 
 
 def tiling(length, count):

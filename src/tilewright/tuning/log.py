@@ -14,7 +14,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.files import as_path
-from tilewright.tune.space import ANNOTATION, KINDS, ORDER, SPLIT, Setting, frozen
+from tilewright.tuning.space import ANNOTATION, KINDS, ORDER, SPLIT, Setting, frozen
 
 _FAILED_COSTS = (1e9,)
 _RELEASE = "0.19.0"

@@ -6,9 +6,9 @@ import pickle
 import pytest
 
 from tilewright.errors import Error
-from tilewright.tune import log
-from tilewright.tune.history import History, hardware
-from tilewright.tune.space import Setting
+from tilewright.tuning import log
+from tilewright.tuning.history import History, hardware
+from tilewright.tuning.space import Setting
 
 
 def record(seconds=1.0, target="llvm -keys=cpu", size=8, status=0):

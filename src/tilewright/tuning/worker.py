@@ -71,7 +71,8 @@ def pack(call: Callable[[], Any], by_value: str | None = None) -> bytes:
 
 
 def _send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(len(message).to_bytes(8, "little") + message)
+    pipe.write(len(message).to_bytes(8, "little"))
+    pipe.write(message)
     pipe.flush()
 
 

@@ -6,9 +6,9 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tilewright.tune.space import Space
+from tilewright.tuning.space import OPTION, Knob, Space
 
 _BARREN_MATINGS = 50
 
@@ -27,10 +27,10 @@ class Search:
     def is_exhausted(self) -> bool:
         return len(self._taken) >= self.within.stop - self.within.start
 
-    def propose(self, count: int) -> list[int]:
-        """`count` new candidates, or as many as are left."""
+    def propose(self, count: int, first: Sequence[int] = ()) -> list[int]:
+        """`count` new candidates, or as many as are left. Those of `first` that are new go before any other."""
         chosen: list[int] = []
-        offered = itertools.chain(self._promising(count), self._remaining)
+        offered = itertools.chain(filter(self.within.__contains__, first), self._promising(count), self._remaining)
         while len(chosen) < count and (index := next(offered, None)) is not None:
             if index not in self._taken:
                 self._taken.add(index)
@@ -86,3 +86,26 @@ class GeneticSearch(RandomSearch):
 
     def _tournament(self, ranked: list[int]) -> int:
         return ranked[min(self.random.randrange(len(ranked)) for _ in range(4))]
+
+
+class RankedSearch(Search):
+    """For candidates that a cost model has ranked, best first. A name lists a candidate's settings, between spaces.
+
+    The top of a ranking is all much alike. So the next in rank takes turns with the best that has a setting which
+    none has had, and with the one that is nearest to the fastest so far.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(Space([Knob("candidate", OPTION, names)]))
+        self._settings = [frozenset(name.split()) for name in names]
+
+    def _promising(self, count: int) -> Iterator[int]:
+        while left := [index for index in self.within if index not in self._taken]:
+            turn, fastest = len(self._taken) % 3, self.fastest(1)
+            if turn == 2:
+                seen = frozenset().union(*(self._settings[index] for index in self._taken))
+                yield next((index for index in left if not self._settings[index] <= seen), left[0])
+            elif turn == 0 and fastest:
+                yield min((len(self._settings[index] ^ self._settings[fastest[0]]), index) for index in left)[1]
+            else:
+                yield left[0]

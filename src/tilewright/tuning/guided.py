@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tilewright.runtime.device import import_extra
-from tilewright.tune.search import RandomSearch
-from tilewright.tune.space import SPLIT, Space
+from tilewright.tuning.search import RandomSearch
+from tilewright.tuning.space import SPLIT, Space
 
 _TREES = 60
 _TRAINING = {

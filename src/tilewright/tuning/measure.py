@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,10 @@ from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import get_device
 from tilewright.runtime.module import Module
 from tilewright.runtime.timing import time_batches
-from tilewright.tune.log import Outcome, Status
-from tilewright.tune.worker import Crashed, TimedOut, Worker, pack
+from tilewright.tuning.log import Outcome, Status
+from tilewright.tuning.worker import Crashed, TimedOut, Worker, pack
+
+_Result = TypeVar("_Result")
 
 
 class InvalidCandidate(Error):
@@ -56,7 +58,7 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
@@ -64,7 +66,7 @@ def _build(candidate: bytes) -> bytes | Failure:
     try:
         return pickle.loads(candidate)().to_bytes()
     except Exception as error:
-        return Failure(Status.INVALID if isinstance(error, InvalidCandidate) else Status.BUILD_FAILED, _describe(error))
+        return Failure(Status.INVALID if isinstance(error, InvalidCandidate) else Status.BUILD_FAILED, describe(error))
 
 
 @functools.lru_cache(maxsize=16)
@@ -85,18 +87,19 @@ def sample_arguments(module: Module) -> list[np.ndarray]:
     return samples
 
 
-def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+def agree(actual: np.ndarray, expected: np.ndarray, slack: float | None = None) -> bool:
+    """Floats may differ a little for their own size, and by `slack` times the largest that is expected."""
     dtype = as_dtype(expected.dtype)
-    if not dtype.is_float:
+    if not dtype.is_float or actual.shape != expected.shape:
         return np.array_equal(actual, expected)
     actual, expected, tolerance = actual.astype(float), expected.astype(float), 2e-2 if dtype.bits <= 16 else 1e-3
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(actual, expected, tolerance, tolerance * scale / 100, equal_nan=True)
+    return np.allclose(actual, expected, tolerance, scale * (slack or tolerance / 100), equal_nan=True)
 
 
 def compare(module: Module, results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Failure | None:
     for port, result, reference in zip(module.plan.inputs, results, expected, strict=True):
-        if not _agree(result, reference):
+        if not agree(result, reference):
             return Failure(Status.WRONG_ANSWER, f"'{port.name}' differs from the reference")
     return None
 
@@ -119,37 +122,50 @@ def run_experiment(code: bytes, experiment: Experiment) -> tuple[float, ...] | F
                 return failure
         return time_batches(module.timer(*arrays), experiment.number, experiment.repeat, experiment.min_repeat_ms)
     except Exception as error:
-        return Failure(Status.RUN_FAILED, _describe(error))
+        return Failure(Status.RUN_FAILED, describe(error))
 
 
 def _device_problem(kind: str) -> str | None:
     try:
         get_device(kind).require().synchronize()
     except Exception as error:
-        return _describe(error)
+        return describe(error)
     return None
 
 
-class LocalRunner:
-    """Runs on this machine's first device of a kind, and rests for `cooldown` seconds after each trial."""
+class DeviceWorker:
+    """A process that has this machine's first device of a kind."""
 
-    def __init__(self, device: str, experiment: Experiment, timeout: float | None, cooldown: float = 0) -> None:
-        self.experiment, self.timeout, self.cooldown = experiment, timeout, cooldown
+    def __init__(self, device: str, imports: Sequence[str] = ()) -> None:
         get_device(device).require()
         self._probe = pack(functools.partial(_device_problem, device))
-        self._worker, self._rested_at = Worker([__name__]), 0.0
+        self._worker = Worker([__name__, *imports])
 
-    def run(self, code: bytes) -> tuple[float, ...] | Failure:
-        time.sleep(max(self._rested_at - time.monotonic(), 0))
+    def call(self, trial: Callable[[], _Result | Failure], timeout: float | None) -> _Result | Failure:
         try:
-            result = self._worker.call(pack(functools.partial(run_experiment, code, self.experiment)), self.timeout)
-            if isinstance(result, Failure) and self._worker.call(self._probe, self.timeout):
+            result = self._worker.call(pack(trial), timeout)
+            if isinstance(result, Failure) and self._worker.call(self._probe, timeout):
                 self._worker.restart()  # a fault may spoil a GPU's context for good
             return result
         except (Crashed, TimedOut) as error:
             return Failure(Status.RUN_TIMEOUT if isinstance(error, TimedOut) else Status.RUN_FAILED, str(error))
-        finally:
-            self._rested_at = time.monotonic() + self.cooldown
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class LocalRunner:
+    """Rests for `cooldown` seconds after each trial."""
+
+    def __init__(self, device: str, experiment: Experiment, timeout: float | None, cooldown: float = 0) -> None:
+        self.experiment, self.timeout, self.cooldown = experiment, timeout, cooldown
+        self._worker, self._rested_at = DeviceWorker(device), 0.0
+
+    def run(self, code: bytes) -> tuple[float, ...] | Failure:
+        time.sleep(max(self._rested_at - time.monotonic(), 0))
+        result = self._worker.call(functools.partial(run_experiment, code, self.experiment), self.timeout)
+        self._rested_at = time.monotonic() + self.cooldown
+        return result
 
     def close(self) -> None:
         self._worker.close()
