@@ -120,5 +120,6 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
         alignments=alignments[: len(function.params)],
         cluster=function.attributes.get("cluster", 1),
         starts_early=function.attributes.get("starts_early", False),
+        strays=lowered.attributes.get("strays", ()),
     )
     return kernel, definition

@@ -90,6 +90,7 @@ def _compile(function: Function, target: CpuTarget, name: str) -> Kernel:
         checks_indices=any(
             isinstance(node, Call) and node.intrinsic in (CHECKED_INDEX, GUARD) for node in block_nodes(lowered.body)
         ),
+        strays=lowered.attributes.get("strays", ()),
     )
 
 
