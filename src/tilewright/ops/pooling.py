@@ -1,4 +1,4 @@
-"""Pooling to a given size, and the gradient of pooling, on tensors of shape (batch, channels, *spatial)."""
+"""Pooling to a given size, and the ways back from windows, on tensors of shape (batch, channels, *spatial)."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from tilewright import ir, te
 from tilewright.errors import Error
-from tilewright.ir import Dim, Expr
-from tilewright.ir.shapes import ceil_div, format_shape, product, ravel
+from tilewright.ir import Dim, Expr, intrinsics
+from tilewright.ir.shapes import ceil_div, format_shape, product, ravel, unravel
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.rules import Requirements, widen
 from tilewright.ops.windows import Slide, averaged_count, inside, max_pool
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
 
-__all__ = ["adaptive_pool", "pool_gradient"]
+__all__ = ["adaptive_pool", "fold_patches", "max_positions", "pool_gradient"]
 
 
 @operator(Kind.HEAVY)
@@ -39,6 +39,48 @@ def adaptive_pool(x: Tensor, *, size: Sequence[Dim], average: bool) -> Tensor:
 
 
 @operator(Kind.HEAVY)
+def max_positions(x: Tensor, largest: Tensor, *, window: Sequence[Slide], column_major: bool = False) -> Tensor:
+    """Where in its channel each window's `largest` element first stands, as one number."""
+    extents = x.shape[2:]
+
+    def element(n: Expr, c: Expr, *position: Expr) -> Expr:
+        taps = [te.reduce_axis(slide.size) for slide in window]
+        at = list(map(Slide.source, window, position, taps))
+        wins = x[(n, c, *at)].equal(largest[(n, c, *position)]) | intrinsics.isnan(x[(n, c, *at)])
+        first = te.min(ir.select(wins, ravel(at, extents), product(extents)), taps, where=inside(at, extents))
+        return ravel(unravel(first, extents)[::-1], extents[::-1]) if column_major else first
+
+    return compute(largest.shape, element, "max_positions")
+
+
+@operator(Kind.HEAVY)
+def fold_patches(patches: Tensor, *, size: Sequence[Dim], window: Sequence[Slide]) -> Tensor:
+    """Adds overlapping patches, of shape (batch, channels * taps, positions), into images of a given size."""
+    counts = [slide.positions(extent) for slide, extent in zip(window, size, strict=True)]
+    sizes, requires = [slide.size for slide in window], Requirements()
+    message = f"patches of shape {format_shape(patches.shape)} don't make images of the size {format_shape(size)}"
+    requires.that(patches.ndim == 3 and ir.all_of(*(count > 0 for count in counts)), message)
+    requires.that(ir.equal(patches.shape[1] % product(sizes), 0) & ir.equal(patches.shape[2], product(counts)), message)
+
+    def element(n: Expr, c: Expr, *i: Expr) -> Expr:
+        taps, position, covers = _windows_over(i, window, counts)
+        term = patches[n, c * product(sizes) + ravel(taps, sizes), ravel(position, counts)]
+        return ir.cast(te.sum(widen(term), taps, where=covers), patches.dtype)
+
+    return compute((patches.shape[0], patches.shape[1] // product(sizes), *size), element, "fold_patches", requires)
+
+
+def _windows_over(
+    point: Sequence[Expr], window: Sequence[Slide], counts: Sequence[Dim]
+) -> tuple[list[Axis], list[Expr], Expr]:
+    """Reduction axes over the taps, the position of the window whose tap lies on a point, and whether there is one."""
+    taps = [te.reduce_axis(slide.size) for slide in window]
+    position = [(at - s.source(0, tap)) // s.stride for s, at, tap in zip(window, point, taps, strict=True)]
+    covers = ir.all_of(*map(ir.equal, map(Slide.source, window, position, taps), point))
+    return taps, position, covers & inside(position, counts)
+
+
+@operator(Kind.HEAVY)
 def pool_gradient(
     gradient: Tensor, x: Tensor, *, window: Sequence[Slide], average: bool, count_padding: bool = False
 ) -> Tensor:
@@ -48,23 +90,15 @@ def pool_gradient(
     requires.that(gradient.ndim == x.ndim, message)
     requires.that(ir.all_of(*map(ir.equal, gradient.shape, largest.shape)), message)
 
-    def first_maximum(n: Expr, c: Expr, *position: Expr) -> Expr:
-        taps = [te.reduce_axis(slide.size) for slide in window]
-        at = list(map(Slide.source, window, position, taps))
-        beaten = x[(n, c, *at)] < largest[(n, c, *position)]
-        return te.min(ir.select(beaten, product(extents), ravel(at, extents)), taps, where=inside(at, extents))
-
-    winners = compute(largest.shape, first_maximum, "first_maximum")
+    winners = max_positions(x, largest, window=window)
 
     def element(n: Expr, c: Expr, *i: Expr) -> Expr:
-        taps = [te.reduce_axis(slide.size) for slide in window]
-        position = [(at - s.source(0, tap)) // s.stride for s, at, tap in zip(window, i, taps, strict=True)]
-        covers = ir.all_of(*map(ir.equal, map(Slide.source, window, position, taps), i))
+        taps, position, covers = _windows_over(i, window, largest.shape[2:])
         share = widen(gradient[(n, c, *position)])
         if average:
             share = ir.binary("div", share, ir.cast(averaged_count(window, position, extents, count_padding), x.dtype))
         else:
             share = ir.select(winners[(n, c, *position)].equal(ravel(i, extents)), share, 0)
-        return ir.cast(te.sum(share, taps, where=covers & inside(position, largest.shape[2:])), gradient.dtype)
+        return ir.cast(te.sum(share, taps, where=covers), gradient.dtype)
 
     return compute(x.shape, element, "pool_gradient", requires)

@@ -128,10 +128,11 @@ def depth_to_space(x: Any, block: int, *, blocks_first: bool = True) -> Any:
     return _shuffled(x, (n, *parts, h, w), order, (n, depth, h * block, w * block))
 
 
-def space_to_depth(x: Any, block: int) -> Any:
+def space_to_depth(x: Any, block: int, *, blocks_first: bool = True) -> Any:
     n, c, h, w = _image_sizes(x, block)
     parts = (n, c, h // block, block, w // block, block)
-    return _shuffled(x, parts, (0, 3, 5, 1, 2, 4), (n, c * block * block, h // block, w // block))
+    order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
+    return _shuffled(x, parts, order, (n, c * block * block, h // block, w // block))
 
 
 def space_to_batch(x: Any, blocks: Sequence[int], widths: Sequence[tuple[Dim, Dim]], fill: Any = None) -> Any:

@@ -115,7 +115,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     wide = _widened(x)
     shifted = pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True))
-    return _narrowed(pw.subtract(shifted, pw.log(reduce_sum(pw.exp(shifted), axes=axis, keepdims=True))), x)
+    # The peak's own 1 is kept out of the sum, or a likely class's small logarithm would be rounded to zero.
+    at_peak = pw.cast(pw.equal(shifted, 0), dtype=wide.dtype)
+    peaks, others = (reduce_sum(y, axes=axis, keepdims=True) for y in (at_peak, pw.subtract(pw.exp(shifted), at_peak)))
+    return _narrowed(pw.subtract(shifted, pw.log1p(pw.add(others, pw.subtract(peaks, 1)))), x)
 
 
 @operator(Kind.HEAVY)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import INT64
+from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, intrinsics
-from tilewright.ir.shapes import ceil_div, format_shape, same_shape
+from tilewright.ir.shapes import ceil_div, format_shape, product, ravel, same_shape
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.indexing import position
+from tilewright.ops.linear import matmul
+from tilewright.ops.movement import reshape
 from tilewright.ops.resampling import sample
 from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
-from tilewright.ops.windows import Slide, conv, inside, max_pool
+from tilewright.ops.windows import Slide, inside, max_pool
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
 
@@ -41,10 +45,22 @@ def _edges(regions: Tensor, n: Expr, scale: float) -> list[tuple[Expr, Expr]]:
 
 
 @operator(Kind.HEAVY)
-def roi_align(x: Tensor, regions: Tensor, *, size: Sequence[Dim], scale: float, samples: int, average: bool) -> Tensor:
+def roi_align(
+    x: Tensor,
+    regions: Tensor,
+    *,
+    size: Sequence[Dim],
+    scale: float,
+    samples: int,
+    average: bool,
+    half_pixel: bool = False,
+    largest_corner: bool = False,
+) -> Tensor:
     """Row n of `regions` is (image, left, top, right, bottom). Each of its bins is sampled on a square grid.
 
-    With `samples` below 1, the grid has a point for each pixel.
+    With `samples` below 1, the grid has a point for each pixel. With `half_pixel`, whole coordinates lie between
+    pixels, and a region may be smaller than one. With `largest_corner`, a sample is the largest of its four weighted
+    pixels instead of their sum, as ONNX has it.
     """
     requires, real, extents = _regions_fit(x, regions), accumulator(same_dtype(x, regions)), x.shape[2:]
 
@@ -52,8 +68,9 @@ def roi_align(x: Tensor, regions: Tensor, *, size: Sequence[Dim], scale: float, 
         image, point, count = position(ir.cast(regions[n, 0], INT64), x.shape[0]), [], ir.const(1, real)
         taps: list[Axis] = []
         for (start, end), at, parts in zip(_edges(regions, n, scale), bins, size, strict=True):
-            step = ir.maximum(end - start, 1) / ir.cast(parts, real)
-            points = ir.const(samples, real) if samples > 0 else intrinsics.ceil(step)
+            start, length = (start - 0.5, end - start) if half_pixel else (start, ir.maximum(end - start, 1))
+            step = length / ir.cast(parts, real)
+            points = ir.const(samples, real) if samples > 0 else ir.maximum(intrinsics.ceil(step), 0)
             taps.append(te.reduce_axis(samples if samples > 0 else ir.cast(points, INT64), f"r{len(taps)}"))
             point.append(start + ir.cast(at, real) * step + (ir.cast(taps[-1], real) + 0.5) * step / points)
             count = count * points
@@ -62,8 +79,11 @@ def roi_align(x: Tensor, regions: Tensor, *, size: Sequence[Dim], scale: float, 
             return widen(x[(image, c, *(ir.clamp(i, 0, extent - 1) for i, extent in zip(at, extents, strict=True)))])
 
         near = ir.all_of(*((p >= -1) & (p <= ir.cast(extent, real)) for p, extent in zip(point, extents, strict=True)))
-        value = ir.select(near, sample(read, point), 0)
-        return ir.cast(te.sum(value, taps) / count if average else te.max(value, taps), x.dtype)
+        point = [ir.clamp(p, 0, ir.cast(extent - 1, real)) for p, extent in zip(point, extents, strict=True)]
+        value = ir.select(near, sample(read, point, combine=ir.maximum if largest_corner else Expr.__add__), 0)
+        return ir.cast(
+            ir.select(count > 0, te.sum(value, taps) / count if average else te.max(value, taps), 0), x.dtype
+        )
 
     return compute((regions.shape[0], x.shape[1], *size), element, "roi_align", requires)
 
@@ -87,33 +107,57 @@ def roi_pool(x: Tensor, regions: Tensor, *, size: Sequence[Dim], scale: float) -
     return compute((regions.shape[0], x.shape[1], *size), element, "roi_pool", requires)
 
 
-@operator(Kind.HEAVY)
 def deformable_conv(
-    x: Tensor, w: Tensor, offsets: Tensor, *, window: Sequence[Slide], groups: int = 1, offset_groups: int = 1
+    x: Any,
+    w: Any,
+    offsets: Any,
+    mask: Any = None,
+    *,
+    window: Sequence[Slide],
+    groups: int = 1,
+    offset_groups: int = 1,
+    fade_in: bool = False,
+) -> Any:
+    """A convolution, on any number of axes, whose taps are moved by `offsets` and weighted by `mask`.
+
+    The channels of `offsets` are (offset group, *window, axis), and those of `mask` (offset group, *window).
+    A tap less than a pixel before the image reads zero, or with `fade_in`, its share of the first pixel.
+    """
+    if groups < 1 or not same_shape(w.shape[2:], [slide.size for slide in window]):
+        raise Error(f"weights of shape {format_shape(w.shape)} don't fit the window and {groups} groups")
+    patches = _moved_patches(x, offsets, mask, window=tuple(window), groups=offset_groups, fade_in=fade_in)
+    batch, positions, depth = x.shape[0], patches.shape[-len(window) :], product(w.shape[1:])
+    columns = reshape(patches, shape=(batch, groups, depth, product(positions)))
+    y = matmul(reshape(w, shape=(groups, w.shape[0] // groups, depth)), columns)
+    return reshape(y, shape=(batch, w.shape[0], *positions))
+
+
+@operator(Kind.HEAVY)
+def _moved_patches(
+    x: Tensor, offsets: Tensor, mask: Tensor | None, *, window: Sequence[Slide], groups: int, fade_in: bool
 ) -> Tensor:
-    """A convolution whose taps are moved. The channels of `offsets` are (offset group, *window, axis)."""
-    regular, requires, extents = conv(x, w, window=window, groups=groups), Requirements(), x.shape[2:]
-    requires += regular.op.requires
-    wanted = (x.shape[0], offset_groups * w.shape[2] * w.shape[3] * 2, *regular.shape[2:])
-    message = f"the offsets must have the shape {format_shape(wanted)}, not {format_shape(offsets.shape)}"
-    requires.that(offsets.ndim == x.ndim == 4, message)
-    requires.that(ir.all_of(*map(ir.equal, offsets.shape, wanted), ir.equal(x.shape[1] % offset_groups, 0)), message)
+    """What each tap reads: (batch, channels, *window, *positions)."""
+    pooled, requires, extents = max_pool(x, window=window), Requirements(), x.shape[2:]
+    requires += pooled.op.requires
+    sizes, rank = [slide.size for slide in window], len(window)
+    requires.that(groups > 0 and ir.equal(x.shape[1] % groups, 0), f"the channels don't make {groups} offset groups")
+    for name, given, each in (("offsets", offsets, rank), ("mask", mask, 1)):
+        if given is not None:
+            wanted = (x.shape[0], groups * product(sizes) * each, *pooled.shape[2:])
+            message = f"the {name} must have the shape {format_shape(wanted)}, not {format_shape(given.shape)}"
+            requires.that(given.ndim == x.ndim and ir.all_of(*map(ir.equal, given.shape, wanted)), message)
 
-    def moved(n: Expr, c: Expr, row: Expr, column: Expr, *at: Expr) -> Expr:
-        first = ((c // (x.shape[1] // offset_groups) * w.shape[2] + row) * w.shape[3] + column) * 2
-        shifts = [widen(offsets[(n, first + axis, *at)]) for axis in range(2)]
-        sources = map(Slide.source, window, at, (row, column))
+    def element(n: Expr, c: Expr, *i: Expr) -> Expr:
+        taps, at = i[:rank], i[rank:]
+        tap = ravel([c // (x.shape[1] // groups), *taps], [groups, *sizes])
+        shifts = [widen(offsets[(n, tap * rank + axis, *at)]) for axis in range(rank)]
+        sources = map(Slide.source, window, at, taps)
         point = [ir.cast(source, shift.dtype) + shift for source, shift in zip(sources, shifts, strict=True)]
-        within = ir.all_of(*((p >= 0) & (p < ir.cast(size, p.dtype)) for p, size in zip(point, extents, strict=True)))
         value = sample(lambda i: ir.if_then_else(inside(i, extents), widen(x[(n, c, *i)]), 0), point)
-        return ir.select(within, value, 0)
+        value = value if fade_in else ir.select(ir.all_of(*(p >= 0 for p in point)), value, 0)
+        return ir.cast(value if mask is None else value * widen(mask[(n, tap, *at)]), x.dtype)
 
-    def element(n: Expr, channel: Expr, *at: Expr) -> Expr:
-        c, *taps = (te.reduce_axis(size, f"r{axis}") for axis, size in enumerate(w.shape[1:]))
-        source = channel // (w.shape[0] // groups) * w.shape[1] + c
-        return ir.cast(te.sum(moved(n, source, *taps, *at) * widen(w[(channel, c, *taps)]), [c, *taps]), x.dtype)
-
-    return compute(regular.shape, element, "deformable_conv", requires)
+    return compute((*x.shape[:2], *sizes, *pooled.shape[2:]), element, "moved_patches", requires)
 
 
 @operator(Kind.HEAVY)

@@ -223,7 +223,12 @@ def _whole(place: Expr) -> Expr:
     return ir.cast(ir.select(intrinsics.absolute(place) < 2.0**40, place, -(2.0**40)), INT64)
 
 
-def sample(read: Callable[[Sequence[Expr]], Expr], point: Sequence[Expr], method: str = "linear") -> Expr:
+def sample(
+    read: Callable[[Sequence[Expr]], Expr],
+    point: Sequence[Expr],
+    method: str = "linear",
+    combine: Callable[[Expr, Expr], Expr] = Expr.__add__,
+) -> Expr:
     """The value at a point with float coordinates, given how to read at whole ones, which may lie outside."""
     if method == "nearest":
         return read([_whole(intrinsics.round_even(place)) for place in point])
@@ -234,7 +239,7 @@ def sample(read: Callable[[Sequence[Expr]], Expr], point: Sequence[Expr], method
         for place, corner, tap in zip(point, below, taps, strict=True):
             term = term * _weight(method, tap - (place - corner), -0.75)
         terms.append(term)
-    return functools.reduce(Expr.__add__, terms)
+    return functools.reduce(combine, terms)
 
 
 @operator(Kind.HEAVY)

@@ -8,18 +8,14 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_values
 from tilewright.frontends.onnx.shaping import flattened
 from tilewright.graph import Value, constant
 from tilewright.graph.constants import scalar_value
 from tilewright.ir import as_dim
 from tilewright.ops.rules import accumulator, normal_axis
 
-CONVERTERS.update(
-    MatMul=lambda node, a, b: ops.dot(a, b),
-    GlobalAveragePool=lambda node, x: ops.reduce_mean(x, axes=tuple(range(2, x.ndim)), keepdims=True),
-    GlobalMaxPool=lambda node, x: ops.reduce_max(x, axes=tuple(range(2, x.ndim)), keepdims=True),
-)
+CONVERTERS["MatMul"] = lambda node, a, b: ops.dot(a, b)
 
 
 @converts("Gemm")
@@ -36,7 +32,7 @@ def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     return ops.cast(y, dtype=a.dtype)
 
 
-def _slides(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
+def explicit_window(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
     """The window with its explicit padding."""
     rank, ceil = len(sizes), bool(node.attr("ceil_mode", 0))
     strides, dilations = node.attr("strides", [1] * rank), node.attr("dilations", [1] * rank)
@@ -56,8 +52,8 @@ def _auto_pad(node: OnnxNode) -> str:
     return mode
 
 
-def _window(node: OnnxNode, x: Value, sizes: Sequence[Any]) -> tuple[ops.Slide, ...]:
-    slides, mode = _slides(node, sizes), _auto_pad(node)
+def sliding_window(node: OnnxNode, x: Value, sizes: Sequence[Any]) -> tuple[ops.Slide, ...]:
+    slides, mode = explicit_window(node, sizes), _auto_pad(node)
     if mode.startswith("SAME"):
         pairs = zip(slides, x.shape[2:], strict=True)
         return tuple(slide.padded_to_same(extent, extra_before=mode == "SAME_LOWER") for slide, extent in pairs)
@@ -65,21 +61,21 @@ def _window(node: OnnxNode, x: Value, sizes: Sequence[Any]) -> tuple[ops.Slide, 
 
 
 def convolution_window(node: OnnxNode, x: Value, w: Value) -> tuple[ops.Slide, ...]:
-    return _window(node, x, node.attr("kernel_shape", w.shape[2:]))
+    return sliding_window(node, x, node.attr("kernel_shape", w.shape[2:]))
 
 
-def _with_bias(y: Value, bias: Value | None) -> Value:
+def with_bias(y: Value, bias: Value | None) -> Value:
     return y if bias is None else ops.add(y, ops.along_axis(bias, 1, y.ndim))
 
 
 @converts("Conv")
 def _conv(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
-    return _with_bias(ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1)), bias)
+    return with_bias(ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1)), bias)
 
 
 @converts("ConvTranspose")
 def _conv_transpose(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
-    slides, mode = _slides(node, node.attr("kernel_shape", w.shape[2:])), _auto_pad(node)
+    slides, mode = explicit_window(node, node.attr("kernel_shape", w.shape[2:])), _auto_pad(node)
     extras, wanted = node.attr("output_padding", [0] * len(slides)), node.attr("output_shape", None)
     window = []
     for axis, (slide, extent, extra) in enumerate(zip(slides, x.shape[2:], extras, strict=True)):
@@ -90,36 +86,53 @@ def _conv_transpose(node: OnnxNode, x: Value, w: Value, bias: Value | None = Non
             before = half if mode == "SAME_UPPER" or (isinstance(total, int) and total < 0) else as_dim(total - half)
             slide = replace(slide, before=before, after=as_dim(total - before))
         window.append(replace(slide, after=as_dim(slide.after - extra)))
-    return _with_bias(ops.conv_transpose(x, w, window=tuple(window), groups=node.attr("group", 1)), bias)
+    return with_bias(ops.conv_transpose(x, w, window=tuple(window), groups=node.attr("group", 1)), bias)
 
 
-@converts("MaxPool")
-def _max_pool(node: OnnxNode, x: Value) -> Value:
-    node.ignore("storage_order")  # it concerns the indices
-    return ops.max_pool(x, window=_window(node, x, node.attr("kernel_shape")))
+def _hardmax(x: Value, *, axis: int) -> Value:
+    winners = ops.arg_extreme(x, axis=axis, largest=True)
+    return ops.one_hot(winners, constant(1, x.dtype), constant(0, x.dtype), depth=x.shape[axis], axis=axis)
 
 
-@converts("AveragePool")
-def _average_pool(node: OnnxNode, x: Value) -> Value:
-    window = _window(node, x, node.attr("kernel_shape"))
-    return ops.average_pool(x, window=window, count_padding=bool(node.attr("count_include_pad", 0)))
+_ALONG_AXIS: dict[str, Any] = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}
 
 
-@converts("Softmax", "LogSoftmax")
+@converts(*_ALONG_AXIS)
 def _softmax(node: OnnxNode, x: Value) -> Value:
-    op = ops.softmax if node.op_type == "Softmax" else ops.log_softmax
-    axis = normal_axis(node.attr("axis", -1 if node.opset >= 13 else 1), x.ndim)
+    op, axis = _ALONG_AXIS[node.op_type], normal_axis(node.attr("axis", -1 if node.opset >= 13 else 1), x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
         return op(x, axis=axis)
     return ops.reshape(op(flattened(x, axis), axis=1), shape=x.shape)
 
 
+def _moments(x: Value, axes: tuple[int, ...], *, center: bool = True) -> tuple[Value, Value]:
+    """The mean and the variance, or uncentred, the mean square."""
+    wide = ops.cast(x, dtype=accumulator(x.dtype))
+    mean = ops.reduce_mean(wide, axes=axes, keepdims=True)
+    squares = ops.integer_power(ops.subtract(wide, mean) if center else wide, exponent=2)
+    return mean, ops.reduce_mean(squares, axes=axes, keepdims=True)
+
+
+def norm_statistics(x: Value, axes: tuple[int, ...], epsilon: float, *, center: bool = True) -> list[Value]:
+    """The mean and the inverse of the standard deviation, which a layer norm may give too."""
+    mean, variance = _moments(x, axes, center=center)
+    return [ops.cast(statistic, dtype="float32") for statistic in (mean, ops.rsqrt(ops.add(variance, epsilon)))]
+
+
 @converts("BatchNormalization")
-def _batch_norm(node: OnnxNode, x: Value, *statistics: Value) -> Value:
-    node.ignore("momentum")
-    if node.attr("training_mode", 0) or not node.attr("spatial", 1):
-        raise Error("only inference with statistics for each channel is supported; export the model in eval mode")
-    return ops.batch_norm(x, *statistics, epsilon=node.attr("epsilon", 1e-5))
+def _batch_norm(node: OnnxNode, x: Value, scale: Value, bias: Value, mean: Value, variance: Value) -> list[Value]:
+    epsilon, momentum = node.attr("epsilon", 1e-5), node.attr("momentum", 0.9)
+    if not node.attr("spatial", 1):  # there are statistics for each position too
+        flat = (ops.reshape(each, shape=(-1,)) for each in (scale, bias, mean, variance))
+        return [ops.reshape(ops.batch_norm(flattened(x, 1), *flat, epsilon=epsilon), shape=x.shape)]
+    if not node.attr("training_mode", 0):
+        return [ops.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)]
+    current = [ops.reshape(each, shape=(x.shape[1],)) for each in _moments(x, (0, *range(2, x.ndim)))]
+    running = (
+        ops.add(ops.multiply(old, momentum), ops.cast(ops.multiply(new, 1 - momentum), dtype=old.dtype))
+        for old, new in zip((mean, variance), current, strict=True)
+    )
+    return [ops.batch_norm(x, scale, bias, *current, epsilon=epsilon), *running]
 
 
 def _affine(y: Value, scale: Value, bias: Value | None) -> Value:
@@ -134,12 +147,7 @@ def _layer_norm(node: OnnxNode, x: Value, scale: Value, bias: Value | None = Non
     y = _affine(
         ops.standardize(x, axes=axes, epsilon=epsilon, center=node.op_type == "LayerNormalization"), scale, bias
     )
-    if node.output_count == 1:
-        return [y]
-    wide = ops.cast(x, dtype=accumulator(x.dtype))
-    mean = ops.reduce_mean(wide, axes=axes, keepdims=True)
-    variance = ops.reduce_mean(ops.integer_power(ops.subtract(wide, mean), exponent=2), axes=axes, keepdims=True)
-    return [y, *(ops.cast(statistic, dtype="float32") for statistic in (mean, ops.rsqrt(ops.add(variance, epsilon))))]
+    return [y] if node.output_count == 1 else [y, *norm_statistics(x, axes, epsilon)]
 
 
 @converts("InstanceNormalization")
@@ -159,6 +167,15 @@ def _group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
     return ops.reshape(_affine(y, scale, bias), shape=x.shape)
 
 
+@converts("LpNormalization")
+def _lp_norm(node: OnnxNode, x: Value) -> Value:
+    p, wide = node.attr("p", 2), ops.cast(x, dtype=accumulator(x.dtype))
+    if p not in (1, 2):
+        raise Error(f"its p must be 1 or 2, not {p}")
+    total = ops.reduce_sum(ops.power(ops.absolute(wide), p), axes=node.attr("axis", -1), keepdims=True)
+    return ops.cast(ops.where(ops.equal(total, 0), 0, ops.divide(wide, ops.power(total, 1 / p))), dtype=x.dtype)
+
+
 @converts("LRN")
 def _local_response_norm(node: OnnxNode, x: Value) -> Value:
     alpha, beta, bias = node.attr("alpha", 1e-4), node.attr("beta", 0.75), node.attr("bias", 1.0)
@@ -168,6 +185,7 @@ def _local_response_norm(node: OnnxNode, x: Value) -> Value:
 @converts("Dropout")
 def _dropout(node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
     node.ignore("ratio", "seed")
-    if training is not None and scalar_value(training) != 0 and scalar_value(ratio) != 0:
+    trains = training is not None and scalar_value(ratio) != 0 and any(known_values(training, "training_mode"))
+    if trains and (ratio is None or any(known_values(ratio, "ratio"))):
         raise Error("only inference is supported; export the model in eval mode")
     return [x, ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else x.dtype), shape=x.shape)]

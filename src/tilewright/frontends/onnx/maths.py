@@ -25,11 +25,14 @@ _PLAIN = {
     "Ceil": ops.ceil,
     "Cos": ops.cos,
     "Cosh": ops.cosh,
+    "Det": ops.determinant,
     "Erf": ops.erf,
     "Exp": ops.exp,
+    "Expm1": ops.expm1,
     "Floor": ops.floor,
     "IsNaN": ops.isnan,
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Pow": ops.power,
@@ -163,9 +166,10 @@ def _arg_extreme(node: OnnxNode, x: Value) -> Value:
     return ops.arg_extreme(x, axis=node.attr("axis", 0), largest=node.op_type == "ArgMax", keepdims=keepdims, last=last)
 
 
-@converts("CumSum")
-def _cumsum(node: OnnxNode, x: Value, axis: Value) -> Value:
+@converts("CumSum", "CumProd")
+def _cumulative(node: OnnxNode, x: Value, axis: Value) -> Value:
     axes = node.integers("axis", axis)
     if len(axes) != 1:
         raise Error("it needs exactly one axis")
-    return ops.cumsum(x, axis=axes[0], exclusive=bool(node.attr("exclusive", 0)), reverse=bool(node.attr("reverse", 0)))
+    op = ops.cumsum if node.op_type == "CumSum" else ops.cumprod
+    return op(x, axis=axes[0], exclusive=bool(node.attr("exclusive", 0)), reverse=bool(node.attr("reverse", 0)))

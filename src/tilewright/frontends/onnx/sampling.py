@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes, known_values
 from tilewright.graph import Value
-from tilewright.graph.constants import constant_array
-from tilewright.ir.shapes import is_empty
+from tilewright.ir.shapes import is_empty, is_static
 from tilewright.ops.rules import normal_axis
 
 _METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
 _COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 CONVERTERS.update(
-    DepthToSpace=lambda node, x: ops.depth_to_space(
-        x, node.attr("blocksize"), blocks_first={"DCR": True, "CRD": False}[node.attr("mode", "DCR")]
+    ReverseSequence=lambda node, x, lengths: ops.reverse_sequence(
+        x, lengths, axis=node.attr("time_axis", 0), batch_axis=node.attr("batch_axis", 1)
     ),
-    SpaceToDepth=lambda node, x: ops.space_to_depth(x, node.attr("blocksize")),
     Einsum=lambda node, *operands: ops.einsum(node.attr("equation"), *operands),
     ScatterND=lambda node, *inputs: ops.scatter_nd(*inputs, combine=_COMBINATIONS[node.attr("reduction", "none")]),
 )
 
 
+@converts("DepthToSpace", "SpaceToDepth")
+def _move_blocks(node: OnnxNode, x: Value) -> Value:
+    move = ops.depth_to_space if node.op_type == "DepthToSpace" else ops.space_to_depth
+    return move(x, node.attr("blocksize"), blocks_first={"DCR": True, "CRD": False}[node.attr("mode", "DCR")])
+
+
 def _numbers(value: Value | None, what: str) -> list[float] | None:
     """None for an input that is left out, which older opsets spell as an empty tensor."""
-    if value is None or is_empty(value.shape):
-        return None
-    if not value.is_constant:
-        raise Error(f"its {what} must be constant")
-    return constant_array(value).reshape(-1).tolist()
+    return None if value is None or is_empty(value.shape) else known_values(value, what)
 
 
 @converts("Resize", "Upsample")
@@ -42,8 +44,6 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         if method == "nearest" and min(factors or [1]) < 1:
             raise Error("before opset 11, which elements a nearest-neighbour reduction keeps is not specified")
         return ops.resize(x, scales=factors, method=method, coordinates="asymmetric", rounding="floor")
-    if node.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Error("only the keep_aspect_ratio_policy 'stretch' is supported")
     roi, scales, sizes = (*given, None, None)[:3]
     axes = [normal_axis(axis, x.ndim) for axis in node.attr("axes", range(x.ndim))]
     coordinates = node.attr("coordinate_transformation_mode", "half_pixel")
@@ -53,10 +53,14 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         return chosen and tuple(chosen.get(axis, other) for axis, other in enumerate(others))
 
     region = _numbers(roi, "roi") if coordinates == "tf_crop_and_resize" else None
+    shape = known_sizes(sizes, "sizes") if sizes and not is_empty(sizes.shape) else None
+    factors, policy = _numbers(scales, "scales"), node.attr("keep_aspect_ratio_policy", "stretch")
+    if shape and policy != "stretch":
+        shape, factors = _same_aspect([x.shape[axis] for axis in axes], shape, policy)
     return ops.resize(
         x,
-        shape=on_every_axis(known_sizes(sizes, "sizes") if sizes and not is_empty(sizes.shape) else None, x.shape),
-        scales=on_every_axis(_numbers(scales, "scales"), [1.0] * x.ndim),
+        shape=on_every_axis(shape, x.shape),
+        scales=on_every_axis(factors, [1.0] * x.ndim),
         method=method,
         coordinates=coordinates,
         rounding=node.attr("nearest_mode", "round_prefer_floor"),
@@ -66,6 +70,14 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         roi=on_every_axis(region and zip(region, region[len(axes) :], strict=False), [(0.0, 1.0)] * x.ndim),
         extrapolation=node.attr("extrapolation_value", 0.0),
     )
+
+
+def _same_aspect(old: Sequence[Any], bounds: Sequence[Any], policy: str) -> tuple[tuple[int, ...], list[float]]:
+    """The sizes and the scales, if one scale must keep all axes within their bounds, or all beyond them."""
+    if not is_static([*old, *bounds]):
+        raise Error("to keep the aspect ratio, the sizes must be known when compiling")
+    scale = {"not_larger": min, "not_smaller": max}[policy](map(Fraction, bounds, old))
+    return tuple(int(size * scale + Fraction(1, 2)) for size in old), [float(scale)] * len(old)
 
 
 @converts("GridSample")

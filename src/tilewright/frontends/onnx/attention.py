@@ -1,0 +1,115 @@
+"""Converters for attention and what goes with it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import onnx
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.frontends.onnx.node import OnnxNode, converts
+from tilewright.graph import Value, apply
+from tilewright.ir import Dim, as_dim
+from tilewright.ir.shapes import format_shape, is_one
+from tilewright.ops.rules import accumulator
+
+
+@converts("Attention")
+def _attention(
+    node: OnnxNode,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_keys: Value | None = None,
+    past_values: Value | None = None,
+    lengths: Value | None = None,
+) -> list[Value]:
+    packed = q.ndim == 3
+    if packed:
+        q = ops.split_heads(q, node.attr("q_num_heads"))
+        k, v = (ops.split_heads(x, node.attr("kv_num_heads")) for x in (k, v))
+    node.ignore("q_num_heads", "kv_num_heads")
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise Error("its queries, keys and values must all have 3 axes, or all 4")
+    if (past_keys is None) != (past_values is None) or (past_keys and lengths):
+        raise Error("it takes past keys and past values together, and not with nonpad_kv_seqlen")
+    if past_keys and past_values:
+        k, v = ops.concatenate(past_keys, k, axis=2), ops.concatenate(past_values, v, axis=2)
+    bias = _bias(node, q, k, mask, lengths, past_keys.shape[2] if past_keys else 0)
+    # Without these, each query sees the first key or its own.
+    may_see_nothing = mask or lengths or node.attr("left_window_size", -1) >= 0
+    blind = ops.equal(ops.reduce_max(bias, axes=-1, keepdims=True), -math.inf) if may_see_nothing else None
+    y, scores = _attend(node, q, k, v, bias, blind)
+    return [ops.join_heads(y) if packed else y, k, v, scores]
+
+
+def _bias(node: OnnxNode, q: Value, k: Value, mask: Value | None, lengths: Value | None, past: Dim) -> Any:
+    left, right = node.attr("left_window_size", -1), node.attr("right_window_size", -1)
+    if min(left, right) < -1:
+        raise Error("the size of its window can't be below -1")
+    behind, ahead = left if left >= 0 else None, 0 if node.attr("is_causal", 0) else right if right >= 0 else None
+    if mask is lengths is behind is ahead is None:
+        return None
+    sizes = {"queries": q.shape[2], "keys": k.shape[2], "past": past, "behind": behind, "ahead": ahead}
+    return apply(ops.attention_bias, mask, lengths, dtype=q.dtype, **sizes)
+
+
+def _attend(node: OnnxNode, q: Value, k: Value, v: Value, bias: Any, blind: Any) -> tuple[Value, Value]:
+    """The result, and the scores at the stage that the node asks for. They are computed only if they are used."""
+    batch, heads, count, size = q.shape
+    groups, dtype = k.shape[1], q.dtype
+    if isinstance(heads, int) and isinstance(groups, int) and heads % groups:
+        raise Error(f"its {heads} heads of queries can't share {groups} heads of keys")
+    scale, cap = node.attr("scale", None), node.attr("softcap", 0.0)
+    if scale is None and not isinstance(size, int):
+        raise Error(f"it needs a scale, since the size of a head in {format_shape(q.shape)} is symbolic")
+    scale = float(size**-0.5 if scale is None else scale)  # type: ignore[operator]
+    wide = "float64" if node.attr("softmax_precision", 0) == onnx.TensorProto.DOUBLE else accumulator(dtype)
+    common = dtype if v.dtype is dtype and wide == accumulator(dtype) else wide
+
+    def grouped(x: Any) -> Any:
+        """The heads that share keys get an axis of their own, along which the keys broadcast."""
+        parts = (1, 1) if is_one(x.shape[1]) else (groups, as_dim(x.shape[1] // groups))
+        return x if heads == groups else ops.reshape(x, shape=(x.shape[0], *parts, *x.shape[2:]))
+
+    def finished(x: Value) -> Value:
+        return ops.cast(ops.reshape(x, shape=(batch, heads, count, x.shape[-1])), dtype=dtype)
+
+    def unless_blind(x: Value) -> Value:
+        return ops.where(grouped(blind), 0, x) if blind else x
+
+    q, k, v = (grouped(ops.cast(x, dtype=common)) for x in (q, ops.swap_last_axes(k), v))
+    bias = bias and grouped(bias)
+    raw = ops.multiply(ops.matmul(ops.cast(q, dtype=wide), ops.cast(k, dtype=wide)), scale)
+    capped = ops.multiply(ops.tanh(ops.divide(raw, cap)), cap) if cap > 0 else raw
+    biased = ops.add(capped, ops.cast(bias, dtype=wide)) if bias else capped
+    weights = unless_blind(ops.softmax(biased))
+    if cap > 0:
+        y = ops.matmul(weights, ops.cast(v, dtype=wide))
+    else:
+        y = unless_blind(ops.attention(q, k, v, bias, scale=scale))
+    stages = dict(enumerate((raw, capped, biased, weights)))
+    return finished(y), finished(stages[node.attr("qk_matmul_output_mode", 0)])
+
+
+@converts("RotaryEmbedding")
+def _rotary_embedding(node: OnnxNode, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
+    heads = ops.split_heads(x, node.attr("num_heads")) if x.ndim == 3 else x
+    node.ignore("num_heads")
+    turned = node.attr("rotary_embedding_dim", 0) or heads.shape[-1]
+
+    def angles(table: Value) -> Value:
+        rows = ops.take(table, positions) if positions else table
+        return ops.reshape(rows, shape=(rows.shape[0], 1, rows.shape[1], turned // 2))
+
+    y = ops.rotate_pairs(heads, angles(cos), angles(sin), interleaved=bool(node.attr("interleaved", 0)))
+    return ops.join_heads(y) if x.ndim == 3 else y
+
+
+@converts("TensorScatter")
+def _tensor_scatter(node: OnnxNode, cache: Value, update: Value, starts: Value | None = None) -> Value:
+    circular = {"linear": False, "circular": True}[node.attr("mode", "linear")]
+    return ops.write_cache(cache, update, starts, axis=node.attr("axis", -2), circular=circular)

@@ -1,0 +1,133 @@
+"""Fourier transforms, as matrix products. A last axis of 1 holds a real number, and one of 2 a complex number."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import ir
+from tilewright.dtype import FLOAT32, FLOAT64, as_dtype
+from tilewright.errors import Error
+from tilewright.ir import Dim, Expr, as_dim, intrinsics
+from tilewright.ir.shapes import format_shape, is_static
+from tilewright.ops import pointwise as pw
+from tilewright.ops.definition import Kind, Traced, operator
+from tilewright.ops.linear import dot
+from tilewright.ops.movement import pad, reshape, slice_axis, transpose
+from tilewright.ops.rules import Requirements, accumulator, normal_axis
+from tilewright.te import Tensor, compute
+
+__all__ = ["dft", "frames", "mel_weights"]
+
+_LONGEST_DIRECT = 512
+"""A longer transform is split into two shorter ones, if its length has factors."""
+
+
+def dft(x: Any, *, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> Any:
+    """The axis is cut or padded with zeros to `length`. A `onesided` spectrum is the first half of a real signal's."""
+    axis, last = normal_axis(axis, x.ndim), x.ndim - 1
+    allowed = (1, 2) if not onesided else (2,) if inverse else (1,)
+    if axis == last or not isinstance(x.shape[-1], int) or x.shape[-1] not in allowed:
+        sizes = " or ".join(map(str, allowed))
+        raise Error(f"the signal must lie before a last axis of size {sizes}, but its shape is {format_shape(x.shape)}")
+    if isinstance(length, int) and length < 1:
+        raise Error(f"a transform can't have the length {length}")
+    order = (*(n for n in range(last) if n != axis), axis, last)
+    y, half = pw.cast(transpose(x, axes=order), dtype=accumulator(x.dtype)), as_dim(length // 2 + 1)
+    if onesided and inverse:
+        y = _transform(_mirror_weighted(slice_axis(y, -2, 0, half), length=length), length, length, 1, inverse)
+    else:
+        y = _transform(slice_axis(y, -2, 0, length), length, half if onesided else length, 2, inverse)
+    y = _divided(y, by=length) if inverse else y
+    return transpose(pw.cast(y, dtype=x.dtype), axes=tuple(map(order.index, range(x.ndim))))
+
+
+def _transform(x: Any, length: Dim, bins: Dim, parts: int, inverse: bool) -> Any:
+    """Along the axis before the last, which may be short. Gives the first `bins` results, and `parts` of each."""
+    *outer, count, given = x.shape
+    rows = _factor(length)
+    if rows == 1:
+        turns = _turns(x, length, (count, given, bins, parts), inverse)
+        product = dot(reshape(x, shape=(*outer, count * given)), reshape(turns, shape=(count * given, bins * parts)))
+        return reshape(product, shape=(*outer, bins, parts))
+    # Cooley and Tukey: transform the columns of a matrix, turn each element, and transform the rows.
+    columns, swap = length // rows, (*range(len(outer)), len(outer) + 1, len(outer), len(outer) + 2)
+    x = pad(x, widths=(*[(0, 0)] * len(outer), (0, as_dim(length - count)), (0, 0)))
+    y = _transform(transpose(reshape(x, shape=(*outer, rows, columns, given)), axes=swap), rows, rows, 2, inverse)
+    turns = _turns(x, length, (columns, 2, rows, 2), inverse)
+    real, imaginary = (
+        pw.multiply(slice_axis(y, -1, n, n + 1), reshape(slice_axis(turns, 1, n, n + 1), shape=(columns, rows, 2)))
+        for n in (0, 1)
+    )
+    y = _transform(transpose(pw.add(real, imaginary), axes=swap), columns, columns, parts, inverse)
+    return slice_axis(reshape(transpose(y, axes=swap), shape=(*outer, length, parts)), -2, 0, bins)
+
+
+def _factor(length: Dim) -> int:
+    if not isinstance(length, int) or length <= _LONGEST_DIRECT:
+        return 1
+    return next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+
+
+def _turns(like: Any, length: Dim, shape: tuple[Dim, ...], inverse: bool) -> Any:
+    attrs = {"length": length, "shape": shape, "inverse": inverse, "dtype": like.dtype}
+    return like.trace(_roots_of_unity, (), attrs) if isinstance(like, Traced) else _roots_of_unity(**attrs)
+
+
+@operator(Kind.HEAVY)
+def _roots_of_unity(*, length: Dim, shape: tuple[Dim, ...], inverse: bool, dtype: str) -> Tensor:
+    """At (n, p, k, q), how much of part p of sample n goes into part q of bin k."""
+    # A table that is made when the model runs must not need float64, which some GPUs lack.
+    real = FLOAT64 if is_static((length, *shape)) else as_dtype(dtype)
+
+    def element(n: Expr, p: Expr, k: Expr, q: Expr) -> Expr:
+        # A cosine, counted in quarters of a step, and folded so that its zeros are exact.
+        phase = (4 * n * k * (1 if inverse else -1) + (p - q) * length) % (4 * length)
+        angle = ir.cast(length - ir.minimum(phase, 4 * length - phase), real) / ir.cast(length, real)
+        return ir.cast(intrinsics.sin(angle * (math.pi / 2)), dtype)
+
+    return compute(shape, element, "roots_of_unity")
+
+
+@operator(Kind.MOVEMENT)
+def _mirror_weighted(spectrum: Tensor, *, length: Dim) -> Tensor:
+    """Doubles the bins of half a spectrum that also stand for their mirror images."""
+
+    def element(*i: Expr) -> Expr:
+        return ir.select((i[-2] > 0) & (2 * i[-2] < length), spectrum[i] * 2, spectrum[i])
+
+    return compute(spectrum.shape, element, "mirror_weighted")
+
+
+@pw.elementwise
+def _divided(x: Expr, *, by: Dim) -> Expr:
+    return x / ir.cast(by, x.dtype)
+
+
+@operator(Kind.MOVEMENT)
+def frames(x: Tensor, *, length: Dim, step: int) -> Tensor:
+    """From (batch, samples, parts) to (batch, frames, length, parts), with a frame every `step` samples."""
+    requires = Requirements()
+    message = f"can't cut a signal of shape {format_shape(x.shape)} into frames of {length}, {step} apart"
+    requires.that(x.ndim == 3 and step > 0 and ir.all_of(length > 0, length <= x.shape[1]), message)
+    shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
+    return compute(shape, lambda n, frame, k, part: x[n, frame * step + k, part], "frames", requires)
+
+
+@operator(Kind.HEAVY)
+def mel_weights(low: Tensor, high: Tensor, rate: Tensor, *, bands: Dim, length: Dim) -> Tensor:
+    """The (bins, bands) matrix of triangles, evenly spaced in mels from `low` to `high` hertz, with corners on bins."""
+    real = FLOAT64 if low.dtype is FLOAT64 else FLOAT32
+    first, last, per_second = (ir.cast(x[(0,) * x.ndim], real) for x in (low, high, rate))
+    first, last = intrinsics.log1p(first / 700), intrinsics.log1p(last / 700)
+
+    def corner(n: Expr) -> Expr:
+        hertz = 700 * intrinsics.expm1(first + (last - first) * ir.cast(n, real) / ir.cast(bands + 2, real))
+        return intrinsics.floor(ir.cast(length + 1, real) * hertz / per_second)
+
+    def element(position: Expr, band: Expr) -> Expr:
+        at, (left, peak, right) = ir.cast(position, real), (corner(band + n) for n in range(3))
+        slope = ir.select(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
+        return ir.select(at.equal(peak), 1, ir.select((at > left) & (at < right), slope, 0))
+
+    return compute((length // 2 + 1, bands), element, "mel_weights")

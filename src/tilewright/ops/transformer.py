@@ -1,0 +1,129 @@
+"""What surrounds attention in a transformer: heads, masks, rotary positions, and a cache of fixed length."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import ir
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.ir import Dim, Expr
+from tilewright.ir.intrinsics import checked_index
+from tilewright.ir.shapes import format_shape, is_one, same_size
+from tilewright.ops.definition import Kind, operator
+from tilewright.ops.movement import reshape, transpose
+from tilewright.ops.rules import Requirements, broadcast_indices, normal_axis, replaced, same_dtype, widen
+from tilewright.te import Tensor, compute
+
+__all__ = ["attention_bias", "join_heads", "rotate_pairs", "split_heads", "write_cache"]
+
+
+def split_heads(x: Any, heads: int) -> Any:
+    """From (batch, length, heads * size) to (batch, heads, length, size)."""
+    if x.ndim != 3 or heads < 1:
+        raise Error(f"can't split a tensor of shape {format_shape(x.shape)} into {heads} heads")
+    return transpose(reshape(x, shape=(*x.shape[:2], heads, x.shape[2] // heads)), axes=(0, 2, 1, 3))
+
+
+def join_heads(x: Any) -> Any:
+    batch, heads, length, size = x.shape
+    return reshape(transpose(x, axes=(0, 2, 1, 3)), shape=(batch, length, heads * size))
+
+
+@operator(Kind.MOVEMENT)
+def attention_bias(
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    *,
+    queries: Dim,
+    keys: Dim,
+    past: Dim,
+    behind: int | None,
+    ahead: int | None,
+    dtype: str,
+) -> Tensor:
+    """What is added to scores of shape (batch, heads, queries, keys): minus infinity for a key that is hidden.
+
+    A mask of bools hides where it is false, any other is added, and either hides the keys beyond its last axis.
+    Only the first `lengths[n]` keys of sequence n exist, and the queries are its last. Without lengths, the queries
+    follow `past` keys. Each sees at most `behind` keys before its own and `ahead` after it.
+    """
+    requires, real = Requirements(), as_dtype(dtype)
+    shapes = [(1, 1, 1 if behind is ahead is None else queries, keys)]
+    if lengths is not None:
+        requires.that(lengths.ndim == 1, f"the lengths must be a vector, not of shape {format_shape(lengths.shape)}")
+        shapes.append((lengths.shape[0], 1, 1, 1))
+    if mask is not None:
+        message = f"a mask of shape {format_shape(mask.shape)} doesn't fit {queries} queries and {keys} keys"
+        requires.that(1 <= mask.ndim <= 4 and mask.shape[-1] <= keys, message)
+        shapes.append((*mask.shape[:-1], 1))
+
+    def element(n: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
+        seen, bias, own = ir.const(True), ir.const(0, real), query + past
+        if lengths is not None:
+            length = ir.as_index(lengths[0 if is_one(lengths.shape[0]) else n])
+            seen, own = key < length, query + length - queries
+        if behind is not None:
+            seen &= key >= own - behind
+        if ahead is not None:
+            seen &= key <= own + ahead
+        if mask is not None:
+            given = mask[(*broadcast_indices(mask.shape[:-1], (n, head, query)), key)]
+            hidden = ir.const(-math.inf, real)
+            bias = ir.select(given, bias, hidden) if mask.dtype.is_bool else ir.cast(given, real)
+            bias = bias if same_size(mask.shape[-1], keys) else ir.if_then_else(key < mask.shape[-1], bias, hidden)
+        return ir.select(seen, bias, -math.inf)
+
+    return compute(requires.broadcast(*shapes), element, "attention_bias", requires)
+
+
+@operator(Kind.MOVEMENT)
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    """Turns a pair of elements of the last axis by each angle, and leaves the rest.
+
+    A pair is two neighbours, or else two elements as far apart as there are angles. The other axes broadcast.
+    """
+    same_dtype(x, cos, sin)
+    requires, count = Requirements(), cos.shape[-1]
+    message = f"angles of shape {format_shape(cos.shape)} don't fit a tensor of shape {format_shape(x.shape)}"
+    requires.that(ir.all_of(ir.equal(count, sin.shape[-1]), 2 * count <= x.shape[-1]), message)
+    outer = requires.broadcast(x.shape[:-1], cos.shape[:-1], sin.shape[:-1])
+
+    def element(*i: Expr) -> Expr:
+        def read(tensor: Tensor, last: Expr) -> Expr:
+            return widen(tensor[(*broadcast_indices(tensor.shape[:-1], i[:-1]), last)])
+
+        def turned(angle: Expr, partner: Expr, sign: Any) -> Expr:
+            return read(x, i[-1]) * read(cos, angle) + sign * read(x, partner) * read(sin, angle)
+
+        at = i[-1]
+        if interleaved:
+            value = turned(at // 2, at + 1 - 2 * (at % 2), ir.cast(2 * (at % 2) - 1, read(x, at).dtype))
+        else:
+            value = ir.if_then_else(at < count, turned(at, at + count, -1), turned(at - count, at - count, 1))
+        if not same_size(2 * count, x.shape[-1]):
+            value = ir.if_then_else(at < 2 * count, value, read(x, at))
+        return ir.cast(value, x.dtype)
+
+    return compute((*outer, x.shape[-1]), element, "rotate_pairs", requires)
+
+
+@operator(Kind.MOVEMENT)
+def write_cache(cache: Tensor, update: Tensor, starts: Tensor | None, *, axis: int, circular: bool) -> Tensor:
+    """The cache with `update[n]` in it from position `starts[n]` of the axis on. Unless circular, it must fit."""
+    same_dtype(cache, update)
+    axis, requires = normal_axis(axis, cache.ndim), Requirements()
+    message = f"an update of shape {format_shape(update.shape)} doesn't fit a cache of {format_shape(cache.shape)}"
+    requires.that(axis > 0 and update.ndim == cache.ndim, message)
+    room, count = cache.shape[axis], update.shape[axis]
+    requires.that(ir.all_of(count <= room, *map(ir.equal, replaced(update.shape, axis, room), cache.shape)), message)
+    if starts is not None:
+        requires.that(starts.ndim == 1 and ir.equal(starts.shape[0], cache.shape[0]), "each sequence needs one start")
+
+    def element(*i: Expr) -> Expr:
+        start = ir.as_index(0 if starts is None else starts[i[0]])
+        at = (i[axis] - start) % room if circular else i[axis] - checked_index(start, room - count + 1)
+        return ir.if_then_else((at >= 0) & (at < count), update[replaced(i, axis, at)], cache[i])
+
+    return compute(cache.shape, element, "write_cache", requires)
