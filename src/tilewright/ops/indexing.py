@@ -17,7 +17,7 @@ def position(index: Expr, size: Dim) -> Expr:
     return checked_index(ir.select(index < 0, index + size, index), size)
 
 
-def _has_elements(x: Tensor, axes: range, indices: Tensor) -> Requirements:
+def has_elements(x: Tensor, axes: range, indices: Tensor) -> Requirements:
     """A faulty index still reads element 0, which must exist."""
     requires = Requirements()
     nothing_to_read = ir.any_of(*(ir.equal(size, 0) for size in indices.shape))
@@ -34,14 +34,14 @@ def take(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]),
         lambda *i: x[(*i[:axis], position(indices[i[axis:end]], x.shape[axis]), *i[end:])],
         "take",
-        _has_elements(x, range(axis, axis + 1), indices),
+        has_elements(x, range(axis, axis + 1), indices),
     )
 
 
 @operator(Kind.MOVEMENT)
 def take_along_axis(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normal_axis(axis, x.ndim)
-    requires = _has_elements(x, range(axis, axis + 1), indices)
+    requires = has_elements(x, range(axis, axis + 1), indices)
     message = f"indices of shape {format_shape(indices.shape)} don't fit a tensor of shape {format_shape(x.shape)}"
     requires.that(x.ndim == indices.ndim, message)
     requires.that(ir.all_of(*(indices.shape[n] <= x.shape[n] for n in range(x.ndim) if n != axis)), message)
@@ -57,7 +57,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int = 0) -> Tensor:
     depth = indices.shape[-1] if indices.ndim > batch_axes else None
     if not isinstance(depth, int) or batch_axes + depth > x.ndim:
         raise Error(message)
-    requires = _has_elements(x, range(batch_axes, batch_axes + depth), indices)
+    requires = has_elements(x, range(batch_axes, batch_axes + depth), indices)
     for axis in range(batch_axes):
         requires.equal(x.shape[axis], indices.shape[axis], message)
     outer = indices.ndim - 1

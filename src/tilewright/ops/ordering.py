@@ -28,7 +28,7 @@ def _below(a: Expr, b: Expr) -> Expr:
 def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> Tensor:
     """The int64 positions of the elements in order. Short runs are sorted by rank, and then merged in pairs.
 
-    An axis of symbolic length is one run, which takes quadratic time.
+    An axis of symbolic length is one run here. A model's kernels don't follow this definition.
     """
     axis = normal_axis(axis, x.ndim)
     size = x.shape[axis]

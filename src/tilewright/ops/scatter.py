@@ -9,7 +9,7 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_index
 from tilewright.ir.shapes import format_shape, product, unravel
 from tilewright.ops.definition import Kind, operator
-from tilewright.ops.indexing import position
+from tilewright.ops.indexing import has_elements, position
 from tilewright.ops.rules import Requirements, normal_axis, one_of, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import reduce_by
@@ -44,6 +44,7 @@ def scatter_along_axis(
     requires.that(x.ndim == indices.ndim == updates.ndim, message)
     others = [n for n in range(x.ndim) if n != axis]
     requires.that(ir.all_of(*(indices.shape[n] <= x.shape[n] for n in others)), message)
+    requires += has_elements(x, range(axis, axis + 1), indices)
     requires.that(ir.all_of(*(indices.shape[n] <= updates.shape[n] for n in range(x.ndim))), message)
 
     def element(*i: Expr) -> Expr:
@@ -65,6 +66,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, combine: str = "r
     depth = indices.shape[-1] if indices.ndim else None
     if not isinstance(depth, int) or depth > x.ndim or updates.ndim != indices.ndim - 1 + x.ndim - depth:
         raise Error(message)
+    requires += has_elements(x, range(depth), indices)
     outer = indices.shape[:-1]
     for size, wanted in zip(updates.shape, (*outer, *x.shape[depth:]), strict=True):
         requires.equal(size, wanted, message)
