@@ -9,8 +9,13 @@ import tilewright as tw
 from nets import Net, assert_close, in_onnxruntime, run
 from tilewright.frontends.onnx import import_onnx
 from tilewright.graph.constants import evaluate_graph
+from tilewright.runtime.array import Array
+from tilewright.runtime.device import get_device
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.skipif(not hasattr(TensorProto, "FLOAT6E2M3"), reason="this onnx can't write the newest types"),
+]
 
 FLOAT8 = {"float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
 FLOATS = {**FLOAT8, "float4_e2m1fn": 23, "float6_e2m3fn": 27, "float6_e3m2fn": 28}
@@ -113,11 +118,27 @@ def test_casts_from_every_type():
     check_cases(net, casts_to_float32(net))
 
 
-@pytest.mark.parametrize("kind", ["opencl", "vulkan", "cuda"])
-def test_casts_on_gpus(require_gpu, kind):
+def test_one_type_of_each_coding_on_gpus(gpu):
+    net, data = Net(25), every("float8_e5m2")
+    x = net.Transpose(net.feed(data.reshape(16, 16)))
+    y = net.Cast(net.Cast(net.Cast(x, to=TYPES[POWER], round_mode="down"), to=17), to=22)
+    powers = 2 ** np.floor(np.log2(np.abs(data.astype("float64"))))
+    check_cases(net, {y: truncated(powers.reshape(16, 16).T, "int4")}, gpu)
+
+
+@pytest.mark.slow
+def test_every_cast_on_gpus(gpu):
     net = Net(25)
     cases = casts_from(net, probes("float32")) | casts_to_float32(net) | casts_to_powers(net, "float32")
-    check_cases(net, cases | moves(net, "float8_e5m2"), require_gpu(kind))
+    check_cases(net, cases | moves(net, "float8_e5m2"), gpu)
+
+
+def test_dlpack():
+    cpu = get_device("cpu")
+    for name in [*FLOAT8, POWER]:
+        assert_same([Array.from_dlpack(Array.from_numpy(every(name), cpu).__dlpack__()).numpy()], [every(name)])
+    with pytest.raises(BufferError, match="int4 values can't be shared"):
+        Array.from_numpy(every("int4"), cpu).__dlpack__()
 
 
 def test_float64_rounds_once_to_16_bits():

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.cli.shapes import format_shape
+from tilewright.dtype import as_dtype
 from tilewright.files import atomic_write
+from tilewright.parsing import impostor
 
 Arrays = dict[str, np.ndarray]
 GivenArrays = list[tuple[str | None, np.ndarray]]  # None where the user gave no name.
@@ -20,6 +25,8 @@ GivenArrays = list[tuple[str | None, np.ndarray]]  # None where the user gave no
 def read_file(path: str) -> np.ndarray | Arrays:
     try:
         with open(path, "rb") as file:
+            if mistake := impostor(file.peek(256)):
+                raise tw.Error(f"can't read {path}: {mistake}.")
             contents = np.load(file, allow_pickle=False)
             if isinstance(contents, np.ndarray):
                 return contents
@@ -30,7 +37,7 @@ def read_file(path: str) -> np.ndarray | Arrays:
         raise tw.Error(f"can't read {path}: {error.strerror or error}.") from None
     except MemoryError:
         raise tw.Error(f"can't read {path}: its array doesn't fit in memory.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except (ValueError, EOFError, NotImplementedError, tokenize.TokenError, zipfile.BadZipFile, zlib.error):
         pass
     raise tw.Error(f"can't read {path}: expected a complete .npy or .npz file of numbers.")
 
@@ -38,7 +45,7 @@ def read_file(path: str) -> np.ndarray | Arrays:
 def read_inputs(arguments: Sequence[str]) -> GivenArrays:
     given: GivenArrays = []
     for argument in arguments:
-        is_named = "=" in argument and not Path(argument).exists()
+        is_named = "=" in argument and not os.path.exists(argument)
         name, path = argument.split("=", 1) if is_named else (None, argument)
         contents = read_file(path)
         if isinstance(contents, np.ndarray):
@@ -63,13 +70,19 @@ def name_inputs(given: GivenArrays, specs: Sequence[tw.TensorSpec]) -> Arrays:
         if name in inputs:
             raise tw.Error(f"input {name!r} is given twice.")
         inputs[name] = array
+    for spec in specs:
+        if spec.name in inputs and inputs[spec.name].dtype == _in_files(dtype := as_dtype(spec.dtype).numpy):
+            inputs[spec.name] = inputs[spec.name].view(dtype)
     return inputs
+
+
+def _in_files(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy's files have no names for the types of ml_dtypes, so they hold those as raw bytes."""
+    return dtype if issubclass(dtype.type, np.number | np.bool_) else np.dtype(f"V{dtype.itemsize}")
 
 
 def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray:
     """Random floats, or else ones: those make sense as indices, masks and divisors alike."""
-    import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and its kin)
-
     sizes = [size for size in shape if isinstance(size, int)]
     if len(sizes) < len(shape):
         example = "x".join(str(size) if isinstance(size, int) else "1" for size in shape)
@@ -79,22 +92,23 @@ def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray
         )
     try:
         if "float" in spec.dtype:
-            return np.random.default_rng(0).standard_normal(sizes).astype(spec.dtype)
-        return np.ones(sizes, spec.dtype)
+            return np.random.default_rng(0).standard_normal(sizes).astype(as_dtype(spec.dtype).numpy)
+        return np.ones(sizes, as_dtype(spec.dtype).numpy)
     except (MemoryError, ValueError):
         raise tw.Error(f"input {spec.name!r} of shape {format_shape(shape)} doesn't fit in memory.") from None
 
 
 def check_output_file(path: Path, specs: Sequence[tw.TensorSpec]) -> None:
-    if path.suffix not in (".npy", ".npz"):
+    if path.suffix.lower() not in (".npy", ".npz"):
         raise tw.Error(f"the output file must end in .npy or .npz, but is {path}.")
-    if path.suffix == ".npy" and len(specs) != 1:
+    if path.suffix.lower() == ".npy" and len(specs) != 1:
         raise tw.Error(f"a .npy file holds one array, but the model has {len(specs)} outputs: name a .npz file.")
 
 
 def write_outputs(path: Path, outputs: Arrays) -> None:
+    outputs = {name: array.view(_in_files(array.dtype)) for name, array in outputs.items()}
     with atomic_write(path) as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             (array,) = outputs.values()
             np.save(file, array, allow_pickle=False)
             return

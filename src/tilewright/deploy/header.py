@@ -12,6 +12,8 @@ FIRST_LINE = "/* Written by Tilewright, for the shared library of the same name.
 VERSION = 1
 LARGEST_SIZE = 2**31 - 1
 MOST_THREADS = 1024
+_TAKEN = re.compile(r"(pthread|posix_spawn|tw_pool).*|argz|cnd|epoll|memfd|mtx|sem|thrd|timer|timerfd|tss")
+"""The C libraries, or our own code, have a function of one of these names and _create, _destroy or _run."""
 
 
 class Status(enum.IntEnum):
@@ -58,7 +60,7 @@ enum {{
 /* Threads and working memory. One caller at a time may run an instance; all instances share the weights. */
 typedef struct {p}_instance {p}_instance;
 
-/* An input or an output. Its elements lie in row-major order. */
+/* An input or an output. Its elements lie in row-major order; one of under 8 bits has the low bits of a byte. */
 typedef struct {{
     const char *name;
     const char *dtype; /* "float32", "int64", ... */
@@ -99,7 +101,7 @@ const char *{p}_last_error(const {p}_instance *instance);
 def prefix_for(path: str) -> str:
     """What the library's C names begin with: its file's name, as an identifier."""
     stem = re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
-    return stem if stem[:1].isalpha() and stem not in ("pthread", "tw_pool") else f"model_{stem}"
+    return stem if stem[:1].isalpha() and not _TAKEN.fullmatch(stem) else f"model_{stem}"
 
 
 def open_sizes(plan: Plan) -> list[str]:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.deploy import linker
+from tilewright.deploy import linker, weights
 from tilewright.deploy.entry import Entry, Native, aligned
 from tilewright.deploy.header import (
     FIRST_LINE,
@@ -58,8 +58,6 @@ _THREADS, _BUSY, _ERROR, _ARENA, _ARENA_BYTES, _JOB = range(6)
 _POOL = layout.LINE
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 4096, 2 << 20, 14
 _MOST_ELEMENTS = 2.0**56
-_MOST_WEIGHT_BYTES = 2000 << 20
-"""Code reaches its data with 32-bit offsets."""
 
 
 def header_path(path: str) -> Path:
@@ -86,7 +84,8 @@ def save_library(plan: Plan, threads: int, path: str) -> None:
     with atomic_write(header_path(path)) as header, tempfile.TemporaryDirectory() as folder:
         header.write(header_text(plan, prefix).encode())
         objects = linker.write_objects(folder, [unit.emit(), plan.host.pool, *(kernel.code for kernel in plan.kernels)])
-        linker.link_shared(path, objects, plan.host.triple, exports=names, linker=program)
+        options = weights.write_apart(folder, plan.host.triple, plan.constants.data) if weights.lie_apart(plan) else []
+        linker.link_shared(path, objects, plan.host.triple, options, exports=names, linker=program)
 
 
 def _check(plan: Plan, path: str) -> None:
@@ -97,8 +96,6 @@ def _check(plan: Plan, path: str) -> None:
         raise Error(f"a standalone library can't call {plan.libraries[0]}; compile without -libs, or use a .tw file")
     if not has_wide_pointers(plan.host.triple):
         raise Error(f"a standalone library needs a 64-bit x86, Arm or RISC-V target, not {plan.host.triple}")
-    if plan.constants.nbytes > _MOST_WEIGHT_BYTES:
-        raise Error(f"a standalone library holds {_MOST_WEIGHT_BYTES >> 20} MiB of weights at most; use a .tw file")
     with contextlib.suppress(OSError):
         if header_path(path).is_file() and not header_path(path).read_bytes().startswith(FIRST_LINE.encode()):
             raise Error(f"the header would replace '{header_path(path)}', which Tilewright did not write; move it away")
@@ -285,8 +282,8 @@ class _Run(_Sized):
         scratch_offset = table_bytes + aligned(temporaries, _PAGE)
         arena = self._reserve(self.let(scratch_offset + stride * self.symbols[THREADS] + _PAGE))
         self.bases |= {number: arena + table_bytes + offset for number, offset in offsets.items()}
-        weights = cast(self.unit.data("model.weights", plan.constants.data), INT64)
-        self.bases |= {n: weights + x.offset for n, x in enumerate(plan.storages) if x.kind == "constant"}
+        start = cast(weights.address(self.unit, plan), INT64)
+        self.bases |= {n: start + x.offset for n, x in enumerate(plan.storages) if x.kind == "constant"}
         self.store(instance[_JOB + layout.JOB_LAUNCHES], arena)
         self.store(instance[_JOB + layout.JOB_COUNT], len(self.launches))
         self.store(instance[_JOB + layout.JOB_SCRATCH], arena + scratch_offset)

@@ -7,6 +7,7 @@ integers on the CPU, which it never touches, and the true device and type are wr
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "roc
 # Pinned memory is the host's, and managed memory the device's.
 _SHAREABLE = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+TYPE_CODES |= {f"float8_{name}": 10 + n for n, name in enumerate(["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])}
 # The tensor's offset within each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
@@ -58,15 +60,26 @@ def dlpack_device(device: Device) -> tuple[int, int]:
     return (1, 0) if device.emulated else (_DEVICE_TYPES[device.kind], device.index)
 
 
+@functools.cache
+def element_type(code: int, bits: int) -> DType | None:
+    family = next((name for name, number in TYPE_CODES.items() if number == code), None)
+    if family is None or bits not in (8, 16, 32, 64):
+        return None
+    return as_dtype(family if family == "bool" or family.startswith("float8") else f"{family}{bits}")
+
+
 def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_version: Any = None) -> Any:
     """A capsule for a row-major tensor of scalars."""
     if _DEVICE_TYPES.get(memory.device.kind) not in _SHAREABLE:
         raise BufferError(f"memory on {memory.device} can't be shared through DLPack; copy it to the CPU first")
+    code = TYPE_CODES.get("bfloat" if dtype == "bfloat16" else dtype if dtype.coding else dtype.kind)
+    if code is None:
+        raise BufferError(f"{dtype} values can't be shared through DLPack; copy them with numpy()")
     disguised = as_bytes(memory).view(f"uint{dtype.bits}").reshape(shape)
     capsule = disguised.__dlpack__() if max_version is None else disguised.__dlpack__(max_version=max_version)
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = dlpack_device(memory.device)
-    tensor.code = TYPE_CODES["bfloat" if dtype == "bfloat16" else dtype.kind]
+    tensor.code = code
     return capsule
 
 
@@ -78,10 +91,9 @@ def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"a {type(source).__name__} can't be shared through DLPack: {error}") from None
     device_type, code = tensor.device_type, tensor.code
-    family = next((name for name, number in TYPE_CODES.items() if number == code), None)
-    if device_type not in _SHAREABLE or family is None or tensor.lanes != 1:
+    dtype = element_type(code, tensor.bits)
+    if device_type not in _SHAREABLE or dtype is None or tensor.lanes != 1:
         raise Error(f"a DLPack tensor of type code {code} on device type {device_type} is not supported")
-    dtype = as_dtype("bool" if family == "bool" else f"{family}{tensor.bits}")
     kind = _SHAREABLE[device_type]
     device = get_device(kind, 0 if kind == "cpu" else tensor.device_id).require()
     if device.emulated:

@@ -7,10 +7,9 @@ import functools
 import math
 from typing import Any
 
-from tilewright.dtype import DType, as_dtype
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Memory, get_device
-from tilewright.runtime.dlpack import TYPE_CODES, TensorHead, capsule_pointer
+from tilewright.runtime.dlpack import TensorHead, capsule_pointer, element_type
 
 _CUDA = 2
 _MAJOR_VERSION = 1
@@ -53,12 +52,6 @@ def _table(kind: Any) -> _Table | None:
     return table if table.major == _MAJOR_VERSION and table.describe else None
 
 
-@functools.cache
-def _dtype(code: int, bits: int) -> DType | None:
-    names = [name for name, number in TYPE_CODES.items() if number == code]
-    return as_dtype("bool" if names[0] == "bool" else f"{names[0]}{bits}") if names else None
-
-
 def borrow(value: Any) -> Array | None:
     """A row-major CUDA tensor, with our work put after its stream's. None for anything else."""
     table, tensor, stream = _table(value.__class__), _Tensor(), ctypes.c_void_p()
@@ -68,7 +61,7 @@ def borrow(value: Any) -> Array | None:
         table.stream(_CUDA, tensor.device_id, stream)
     except (BufferError, RuntimeError, TypeError, ValueError):
         return None
-    shape, dtype, step = tuple(tensor.shape[: tensor.ndim]), _dtype(tensor.code, tensor.bits), 1
+    shape, dtype, step = tuple(tensor.shape[: tensor.ndim]), element_type(tensor.code, tensor.bits), 1
     for size, stride in zip(shape[::-1], tensor.strides[: tensor.ndim][::-1] if tensor.strides else (), strict=False):
         if size > 1 and stride != step:
             return None

@@ -24,7 +24,7 @@ _ON_BOOLS = {"and": "&&", "or": "||", "xor": "!="}
 
 
 class Dialect(abc.ABC):
-    """One object writes one kernel. Values of float16 and bfloat16 are held as their bits."""
+    """One object writes one kernel. Values of float16, bfloat16 and the coded types are held as their bits."""
 
     TYPES: ClassVar[Mapping[str, str]]
     SUFFIXES: ClassVar[Mapping[str, str]]
@@ -64,6 +64,8 @@ class Dialect(abc.ABC):
     # Types and values
 
     def type(self, dtype: DType) -> str:
+        if dtype.coding:
+            return self.type(UINT8.with_lanes(dtype.lanes))
         if dtype not in self.TYPES:
             raise self.refuse(f"the type {dtype}")
         return self.TYPES[dtype]
@@ -122,6 +124,10 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def checked_index(self, index: Code, size: Code) -> Code: ...
+
+    @abc.abstractmethod
+    def report_fault(self, word: int) -> str:
+        """A statement that sets the fault word."""
 
     @abc.abstractmethod
     def thread_index(self, axis: str) -> Code:

@@ -106,7 +106,7 @@ class Wgsl(Dialect):
     def reinterpret(self, value: Code, source: DType, dtype: DType) -> Code:
         if dtype.bits >= 32:
             return value if source is dtype else apply(f"bitcast<{self.type(dtype)}>", value)
-        source, dtype = (as_dtype(f"uint{x.bits}") if x.is_float else x for x in (source, dtype))
+        source, dtype = (as_dtype(f"uint{x.bits}") if x.is_float or x.coding else x for x in (source, dtype))
         return self.cast(value, source, dtype)
 
     def maths(self, name: str, arguments: Sequence[Code], dtype: DType) -> Code:
@@ -117,11 +117,14 @@ class Wgsl(Dialect):
         return apply(_RENAMED.get(name, name), *arguments)
 
     def checked_index(self, index: Code, size: Code) -> Code:
-        inside, slot = self.out.fresh("inside"), self._fault_slot
+        inside = self.out.fresh("inside")
         index = self._held(index, INT64)
         self.constant(inside, BOOL, f"u64({index}) < u64({size})")
-        self.out.nest(f"if (!{inside})", [f"atomicStore(&fault[arguments[{slot}].x / 4u], 1u);"])
+        self.out.nest(f"if (!{inside})", [self.report_fault(1)])
         return self.select(inside, index, Code("0li"))
+
+    def report_fault(self, word: int) -> str:
+        return f"atomicStore(&fault[arguments[{self._fault_slot}].x / 4u], {word}u);"
 
     def thread_index(self, axis: str) -> Code:
         if axis in gpu.THREAD_AXES:
