@@ -232,10 +232,13 @@ class Fused:
             pieces.append(Piece(stage.shape, tuple(range(stage.ndim)), element, functools.partial(store_into, buffer)))
             given[stage] = Operand.of(buffer)
         for number, (tensor, order) in enumerate(zip(anchor.definition.outputs, self._orders, strict=True)):
-            if len(anchor.outputs) == 1 or anchor.outputs[number] in self._slots:
+            if self.is_wanted(number):
                 element = functools.partial(_inline, tensor, given)
                 pieces.append(Piece(tensor.shape, order, element, functools.partial(self.store, result=number)))
         return [piece for piece in pieces if not is_empty(piece.shape)]
+
+    def is_wanted(self, result: int) -> bool:
+        return len(self.anchor.outputs) == 1 or self.anchor.outputs[result] in self._slots
 
     def store(self, b: Builder, indices: Sequence[Any], value: Expr, result: int = 0) -> None:
         """Takes an element of the anchor's result through the epilogue, and writes whatever is wanted of it."""
@@ -320,7 +323,8 @@ class Fused:
 
     def recipe(self) -> Recipe:
         calls = [f"{each.library}_{each.name}" for each in self._launches if isinstance(each, Routine)]
-        names = calls or [each.name for each in self._launches] or ["empty"]
+        names = [each.name for each in self._launches]
+        names = calls or [name for name in names if name != "map"] or names or ["empty"]
         return Recipe(names[-1], tuple(self._launches), self._sources)
 
     def _operand(self, value: Value) -> Operand:

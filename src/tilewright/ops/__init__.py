@@ -17,6 +17,7 @@ from tilewright.ops.pooling import *  # noqa: F403
 from tilewright.ops.quantization import *  # noqa: F403
 from tilewright.ops.random import *  # noqa: F403
 from tilewright.ops.rearrange import *  # noqa: F403
+from tilewright.ops.recurrent import *  # noqa: F403
 from tilewright.ops.reductions import *  # noqa: F403
 from tilewright.ops.regions import *  # noqa: F403
 from tilewright.ops.resampling import *  # noqa: F403

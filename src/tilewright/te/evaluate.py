@@ -16,8 +16,9 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluate import Evaluator, evaluate
 from tilewright.ir.expr import Binary
 from tilewright.ir.shapes import same_size
+from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import Reduce
-from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
+from tilewright.te.tensor import Axis, ComputeOp, Operation, Read, Tensor, operations
 
 _FEW_RESULTS = 1024
 _TERMS_AT_ONCE = 1 << 20
@@ -29,13 +30,44 @@ def evaluate_tensors(
     """The outputs' values, which may be read-only views of the inputs."""
     arrays = dict(inputs)
     with np.errstate(all="ignore"):
-        for op in operations(outputs):
-            if op.outputs[0] in arrays:
+        ordered = operations(outputs)
+        cells = {op: _cell(op) for op in ordered if isinstance(op, ScanOp)}
+        stepped = {part for cell in cells.values() for part in cell}
+        for op in ordered:
+            if op.outputs[0] in arrays or op in stepped:
                 continue
-            if not isinstance(op, ComputeOp):
+            if isinstance(op, ScanOp):
+                _run_scan(op, cells[op], arrays, sizes or {})
+            elif isinstance(op, ComputeOp):
+                arrays.update(zip(op.outputs, _Grid(op.axis, arrays, sizes or {}).compute(op.body), strict=True))
+            else:
                 raise Error(f"tensor '{op.name}' has no value")
-            arrays.update(zip(op.outputs, _Grid(op.axis, arrays, sizes or {}).compute(op.body), strict=True))
     return [arrays[tensor] for tensor in outputs]
+
+
+def _cell(scan: ScanOp) -> list[Operation]:
+    """A scan's states, its updates, and what lies between them."""
+    found = dict.fromkeys(state.op for state in scan.state)
+    for op in operations(scan.update):
+        if any(x.op in found for x in op.input_tensors) or any(op is update.op for update in scan.update):
+            found[op] = None
+    return list(found)
+
+
+def _run_scan(
+    scan: ScanOp, cell: Sequence[Operation], arrays: dict[Tensor, np.ndarray], sizes: Mapping[Var, int]
+) -> None:
+    """The first axis of each tensor in the cell must be the scan's."""
+    for tensor in (tensor for op in cell for tensor in op.outputs):
+        arrays[tensor] = np.zeros([int(evaluate(as_index(n), sizes)) for n in tensor.shape], tensor.dtype.numpy)
+    for init, update, state, result in zip(scan.init, scan.update, scan.state, scan.outputs, strict=True):
+        arrays[state] = arrays[result] = arrays[update]
+        arrays[state][: len(arrays[init])] = arrays[init]
+    for step in range(len(arrays[scan.init[0]]), len(arrays[scan.state[0]])):
+        for op in (op for op in cell if isinstance(op, ComputeOp)):
+            values = _Grid(op.axis[1:], arrays, {**sizes, op.axis[0]: step}).compute(op.body)
+            for tensor, value in zip(op.outputs, values, strict=True):
+                arrays[tensor][step] = value
 
 
 class _Grid:

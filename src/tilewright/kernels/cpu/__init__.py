@@ -7,12 +7,13 @@ from typing import Any
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
-from tilewright.kernels.cpu import attention, chain, contraction, nest, scan, sort, window, winograd
+from tilewright.kernels.cpu import attention, chain, contraction, nest, recurrent, scan, sort, window, winograd
 from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.matmul import Matmul
 from tilewright.kernels.fused import Fused
+from tilewright.ops.recurrent import recur
 
 __all__ = ["Machine", "build"]
 
@@ -20,6 +21,8 @@ __all__ = ["Machine", "build"]
 def build(fused: Fused, machine: Machine) -> None:
     if fused.has_lead:
         chain.build(fused, machine)
+    elif fused.op is recur:
+        recurrent.build(fused, machine)
     elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
         nest.build(fused, machine)
     elif fused.op in along.SCANS:

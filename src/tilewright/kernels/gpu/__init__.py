@@ -6,7 +6,8 @@ from tilewright import ops
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products, scan, sort
+from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products, recurrent, scan, sort
+from tilewright.ops.recurrent import recur
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
@@ -18,7 +19,9 @@ _CONTRACTIONS = {
 
 
 def build(fused: Fused, target: GpuTarget) -> None:
-    if any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
+    if fused.op is recur:
+        recurrent.build(fused, target)
+    elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
         nest.build(fused, target)
     elif fused.op in along.SCANS:
         scan.build(fused, target)
