@@ -11,6 +11,8 @@ from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor
+from tilewright.runtime.flow import Flow, Slot
+from tilewright.runtime.flow_executor import FlowExecutor, make_executor
 from tilewright.runtime.inputs import describe
 from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
@@ -20,46 +22,63 @@ from tilewright.runtime.sizes import format_size
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or an output of a model. A size that is not an integer is symbolic, or computed from some that are."""
+    """An input or an output of a model. A size that is not an integer is symbolic, or computed from some that are.
+
+    A size of "?" may be any, and the shape ("...",) too. A `sequence` is a list of such tensors, and an `optional` may
+    be None.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+    sequence: bool = False
+    optional: bool = False
 
 
 def _spec(port: Port) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else format_size(size) for size in port.shape)
-    return TensorSpec(port.name, str.__str__(port.dtype), shape)
+    wrappers = (port.sequence, port.optional) if isinstance(port, Slot) else ()
+    return TensorSpec(port.name, str.__str__(port.dtype), shape, *wrappers)
 
 
 class Model:
     """Made by `compile` and `load`. Any number of threads may run one model at once."""
 
-    def __init__(self, plan: Plan, threads: int) -> None:
-        self._plan, self._threads = plan, threads
-        self._loaded: Executor | None = None
+    def __init__(self, compiled: Plan | Flow, threads: int) -> None:
+        self._compiled, self._threads = compiled, threads
+        self._loaded: Executor | FlowExecutor | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._plan.inputs))
+        return tuple(map(_spec, self._compiled.inputs))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._plan.outputs))
+        return tuple(map(_spec, self._compiled.outputs))
 
     @property
     def target(self) -> str:
-        return self._plan.target
+        return self._compiled.target
 
     @property
     def threads(self) -> int:
         return self._threads
 
     @property
-    def _executor(self) -> Executor:
+    def _plans(self) -> tuple[Plan, ...]:
+        return self._compiled.plans if isinstance(self._compiled, Flow) else (self._compiled,)
+
+    @property
+    def _plan(self) -> Plan:
+        if isinstance(self._compiled, Flow):
+            raise Error("this can't be done for a model with control flow, sequences, or sizes that depend on data")
+        return self._compiled
+
+    @property
+    def _executor(self) -> Executor | FlowExecutor:
         """Made at the first run, since a model for another machine can be compiled and saved here, but not loaded."""
         if self._loaded is None:
-            self._loaded = Executor(self._plan, self._threads)
+            self._loaded = make_executor(self._compiled, self._threads)
         return self._loaded
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -68,7 +87,7 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several."""
-        ports = self._plan.inputs
+        ports = self._compiled.inputs
         if len(positional) > len(ports):
             raise Error(
                 f"{len(positional)} inputs were given, but the model takes {', '.join(map(describe, ports)) or 'none'}"
@@ -85,24 +104,29 @@ class Model:
 
         An existing file is replaced only once the new one is whole.
         """
-        if as_path(path).endswith(".so"):
+        if as_path(path).lower().endswith(".so"):
             from tilewright.deploy.standalone import save_library
 
             save_library(self._plan, self._threads, as_path(path))
         else:
-            save_plan(self._plan, as_path(path))
+            save_plan(self._compiled, as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded code can't be copied or sent to another process, so the copy loads its own."""
-        return _restore, (self._plan, self._threads)
+        return _restore, (self._compiled, self._threads)
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._plan.inputs, self._plan.outputs))
+        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._compiled.inputs, self._compiled.outputs))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 
-def _restore(plan: Plan, threads: int) -> Model:
-    return Model(replace(plan, constants=aligned_copy(plan.constants)), threads)
+def _restore(compiled: Plan | Flow, threads: int) -> Model:
+    def aligned(plan: Plan) -> Plan:
+        return replace(plan, constants=aligned_copy(plan.constants))
+
+    if isinstance(compiled, Flow):
+        return Model(replace(compiled, plans=tuple(map(aligned, compiled.plans))), threads)
+    return Model(aligned(compiled), threads)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:

@@ -32,6 +32,7 @@ class Settings:
     shape_options: list[str] | None = None
     precision: str | None = None
     remote: str | None = None
+    log: Path | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -42,17 +43,23 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
     with progress_bar("reading the model") as progress:
         target, shapes, precision = settings.target or "cpu", settings.shapes or None, settings.precision or "float32"
         return tw.compile(
-            source, target, threads=settings.threads, shapes=shapes, precision=precision, progress=progress
+            source,
+            target,
+            threads=settings.threads,
+            shapes=shapes,
+            precision=precision,
+            log=settings.log,
+            progress=progress,
         )
 
 
 def open_model(path: Path, settings: Settings) -> tw.Model:
-    if path.suffix == SAVED_SUFFIX and (settings.target or settings.precision):
-        option = "--target" if settings.target else "--precision"
+    if path.suffix.lower() == SAVED_SUFFIX and (settings.target or settings.precision or settings.log):
+        option = "--target" if settings.target else "--precision" if settings.precision else "--log"
         raise tw.Error(f"{path} is already compiled, so {option} can't apply. Compile its ONNX file again.")
     if settings.remote:
         return open_remote_model(path, settings.remote, settings)
-    if path.suffix != SAVED_SUFFIX:
+    if path.suffix.lower() != SAVED_SUFFIX:
         return compile_with_progress(path, settings)
     return tw.load(path, threads=settings.threads)
 
@@ -64,11 +71,11 @@ def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
 
     session = open_session(remote)
     triple, name, features, cores = server_cpu(session)
-    if path.suffix == SAVED_SUFFIX:
+    if path.suffix.lower() == SAVED_SUFFIX:
         return RemoteModel(session, load_plan(path), settings.threads or cores)
     target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
     model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
-    return RemoteModel(session, model._plan, model.threads)
+    return RemoteModel(session, model._compiled, model.threads)
 
 
 def check_shapes(settings: Settings, inputs: arrays.Arrays) -> None:
@@ -121,9 +128,9 @@ def demo(settings: Settings, as_json: bool) -> None:
 
 
 def compile_model(path: Path, output: Path | None, settings: Settings, as_json: bool) -> None:
-    if path.suffix == SAVED_SUFFIX:
+    if path.suffix.lower() == SAVED_SUFFIX:
         raise tw.Error(f"{path} is already compiled: expected an ONNX file.")
-    if output and output.suffix not in (SAVED_SUFFIX, LIBRARY_SUFFIX):
+    if output and output.suffix.lower() not in (SAVED_SUFFIX, LIBRARY_SUFFIX):
         raise tw.Error(f"the output file must end in {SAVED_SUFFIX} or {LIBRARY_SUFFIX}, but is {output}.")
     start = time.perf_counter()
     model = compile_with_progress(path, settings)
@@ -142,7 +149,7 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
         ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
     ]
     facts = {"file": str(output), "bytes": size, "target": model.target, "compile_seconds": seconds}
-    if output.suffix == LIBRARY_SUFFIX:
+    if output.suffix.lower() == LIBRARY_SUFFIX:
         facts["header"] = str(output.with_suffix(".h"))
         lines.append(("header", str(facts["header"])))
     report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
@@ -214,7 +221,7 @@ def profile(
 
     forms = (trace, ".json", chrome_trace), (html, ".html", html_page)
     for file, suffix, _ in forms:
-        if file and (file.suffix != suffix or not file.parent.is_dir()):
+        if file and (file.suffix.lower() != suffix or not file.parent.is_dir()):
             raise tw.Error(f"can't write {file}: expected a name that ends in {suffix}, in a folder that exists.")
     given = arrays.read_inputs(input_files)
     model = open_model(path, settings)

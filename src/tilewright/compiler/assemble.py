@@ -53,15 +53,19 @@ def assemble(
     named = zip(graph.output_names, graph.outputs, strict=True)
     outputs = tuple(parts.port("output", name, y, device_of(y)) for name, y in named)
     parts.allocate(stages)
+    checks = tuple(Check(parts.size(each.condition), each.message) for each in graph.requires)
+    steps = tuple(map(parts.step, stages))
+    shown = {size for port in inputs for size in port.shape}
+    numbers = [Port(name, "int64", (), -1, name) for name in parts.symbols if name not in shown]
     return Plan(
         target=str(placement),
         host=compile_host(placement.host),
-        inputs=inputs,
+        inputs=(*inputs, *numbers),
         outputs=outputs,
-        checks=tuple(Check(to_size(each.condition, parts.symbols), each.message) for each in graph.requires),
+        checks=checks,
         storages=tuple(parts.storages),
         kernels=tuple(parts.kernels.values()),
-        steps=tuple(map(parts.step, stages)),
+        steps=steps,
         constants=parts.write_constants(report),
     )
 
@@ -70,7 +74,9 @@ class _Parts:
     """Memory goes by its owner and its device, since each device that reads a constant holds it."""
 
     def __init__(self, graph: Graph, compiled: Mapping[tuple[str, Function], Kernel]) -> None:
-        self.symbols = {var: var.name for var in size_vars(size for x in graph.inputs for size in x.shape)}
+        self.symbols: dict[str, None] = {}
+        """Those that it has met. One that no input's shape shows must be given as a number."""
+        self._counters: set[Var] = set()
         self.storages: list[Storage] = []
         self.kernels = {(kernel.device, kernel.name): kernel for kernel in compiled.values()}
         positions = {key: number for number, key in enumerate(self.kernels)}
@@ -82,8 +88,8 @@ class _Parts:
 
     def port(self, kind: Literal["input", "output"], name: str, value: Value, device: str) -> Port:
         self._names[value] = name
-        self._add((value, device), Storage(kind, self._size(product([*value.shape, value.dtype.bytes])), device))
-        return Port(name, value.dtype, tuple(map(self._size, value.shape)), self._numbers[value, device])
+        self._add((value, device), Storage(kind, self.size(product([*value.shape, value.dtype.bytes])), device))
+        return Port(name, value.dtype, tuple(map(self.size, value.shape)), self._numbers[value, device])
 
     def allocate(self, stages: Sequence[Stage]) -> None:
         """Gives a storage to each constant and each temporary."""
@@ -106,7 +112,7 @@ class _Parts:
         for (device, _), pool in lives.items():
             slots, sizes = share_slots(pool.values())
             self._numbers.update((key, len(self.storages) + slot) for key, slot in slots.items())
-            self.storages += [Storage("temporary", self._size(nbytes), device) for nbytes in sizes]
+            self.storages += [Storage("temporary", self.size(nbytes), device) for nbytes in sizes]
         for user, image in images.items():
             storage = self.storages[self._numbers[user]]
             self.storages[self._numbers[user]] = replace(storage, image=image.union(storage.image or image))
@@ -126,8 +132,8 @@ class _Parts:
             stage.recipe.family if stage.recipe else "transfer",
             tuple(dict.fromkeys(name for node in group.nodes for name in node.origin)),
             (*preparing, *self._launches(stage)),
-            self._size(flops(group) if stage.recipe else 0),
-            self._size(bytes_moved(group)),
+            self.size(flops(group) if stage.recipe else 0),
+            self.size(bytes_moved(group)),
             reads=self._tensors(reads),
             writes=self._tensors((location, stage.device) for location in stage.results),
             temporaries=self._tensors(temporaries),
@@ -152,22 +158,22 @@ class _Parts:
     def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall | Repeat]:
         if stage.recipe is None:
             (source, origin), (result, destination) = _touched(stage)
-            return [Copy(self._pointer(result, destination), self._pointer(source, origin), self._size(result.nbytes))]
+            return [Copy(self._pointer(result, destination), self._pointer(source, origin), self.size(result.nbytes))]
 
         def argument(param: Buffer | Var) -> Pointer | Size:
-            return self._size(param) if isinstance(param, Var) else self._pointer(stage.locations[param], stage.device)
+            return self.size(param) if isinstance(param, Var) else self._pointer(stage.locations[param], stage.device)
 
         def view(array: Dense) -> View:
             start = self._pointer(stage.locations[array.buffer], stage.device)
-            return View(start, array.buffer.dtype, tuple(map(self._size, array.shape)))
+            return View(start, array.buffer.dtype, tuple(map(self.size, array.shape)))
 
         def launch(function: Function) -> Launch:
             return Launch(self._kernel_numbers[stage.device, function], tuple(map(argument, function.params)))
 
         def record(each: Launched) -> Launch | LibraryCall | Repeat:
             if isinstance(each, Repeated):
-                self.symbols[each.symbol] = each.symbol.name
-                return Repeat(each.symbol.name, self._size(each.count), tuple(map(launch, each.body)))
+                self._counters.add(each.symbol)
+                return Repeat(each.symbol.name, self.size(each.count), tuple(map(launch, each.body)))
             if isinstance(each, Routine):
                 return LibraryCall(each.library, each.name, tuple(map(view, each.arrays)), each.options)
             return launch(each)
@@ -178,19 +184,21 @@ class _Parts:
         ports = {}
         for location, device in located:
             name, key = self._names.setdefault(location.owner, f"%{len(self._names)}"), (location.owner, device)
-            shape = tuple(map(self._size, location.shape))
+            shape = tuple(map(self.size, location.shape))
             ports[key] = Port(name, location.dtype, shape, self._numbers[key], scope=location.scope)
         return tuple(ports.values())
 
     def _pointer(self, location: Location, device: str) -> Pointer:
-        return Pointer(self._numbers[location.owner, device], self._size(location.offset))
+        return Pointer(self._numbers[location.owner, device], self.size(location.offset))
 
     def _add(self, key: Hashable, storage: Storage) -> None:
         self._numbers[key] = len(self.storages)
         self.storages.append(storage)
 
-    def _size(self, dim: Dim) -> Size:
-        return to_size(as_dim(dim), self.symbols)
+    def size(self, dim: Dim) -> Size:
+        names = {var: var.name for var in size_vars([dim])}
+        self.symbols.update((name, None) for var, name in names.items() if var not in self._counters)
+        return to_size(as_dim(dim), names)
 
 
 def _image_pool(image: Image) -> Hashable:

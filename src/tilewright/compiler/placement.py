@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.graph import Graph, Node
-from tilewright.graph.nodes import producers
+from tilewright.graph.dependence import everything
 from tilewright.target import CpuTarget, Target, parse_target
 
 
@@ -53,7 +53,7 @@ def parse_placement(graph: Graph, target: Target, rules: Mapping[str, Any]) -> P
     """From a target for each name of a node or an operator. A bare kind of device means the target named for it."""
     if not isinstance(rules, Mapping):
         raise Error(f"placement must map names of nodes or operators to targets, not be a {type(rules).__name__}")
-    nodes = producers(graph.outputs)
+    nodes = [item for item in everything(graph.outputs) if isinstance(item, Node)] if rules else []
     kinds = sorted({node.kind for node in nodes} - {""})
     unknown = set(rules) - {name for node in nodes for name in node.origin} - set(kinds)
     if unknown:

@@ -108,7 +108,9 @@ class Node:
         """The user's names of the nodes that this one stands for."""
         self.kind = ""
         """The user's name for the operator that it came from, until the graph is rewritten."""
-        self.is_constant = all(x.is_constant for x in self.operands) and not _has_symbols(self.attrs.values())
+        self.symbols = size_vars(_flattened(self.attrs.values()))
+        """Those in its attributes."""
+        self.is_constant = all(x.is_constant for x in self.operands) and not self.symbols
         self.outputs = tuple(Value(tensor.dtype, tensor.shape) for tensor in self.definition.outputs)
         for index, value in enumerate(self.outputs):
             value.node, value.index, value.is_constant = self, index, self.is_constant and is_static(value.shape)
@@ -136,10 +138,6 @@ def _flattened(things: Iterable[Any]) -> Iterable[Any]:
             yield from _flattened(thing if isinstance(thing, tuple | list) else vars(thing).values())
         else:
             yield thing
-
-
-def _has_symbols(attributes: Iterable[Any]) -> bool:
-    return bool(size_vars(_flattened(attributes)))
 
 
 class _Keyed:

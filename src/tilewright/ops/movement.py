@@ -74,6 +74,19 @@ def broadcast_to(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
 
 
 @operator(Kind.MOVEMENT)
+def stretch(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
+    """Broadcasts `x` to a shape of its rank, even if it is not yet known which of its sizes are 1."""
+    requires, pairs = Requirements(), list(zip(x.shape, map(as_dim, shape), strict=True))
+    for own, size in pairs:
+        requires.that(ir.equal(own, 1) | ir.equal(own, size), f"can't expand {format_shape(x.shape)} to that shape")
+
+    def element(*i: Expr) -> Expr:
+        return x[[n if same_size(*pair) else ir.minimum(n, pair[0] - 1) for n, pair in zip(i, pairs, strict=True)]]
+
+    return compute(shape, element, "stretch", requires)
+
+
+@operator(Kind.MOVEMENT)
 def tile(x: Tensor, *, repeats: Sequence[Dim]) -> Tensor:
     if len(repeats) != x.ndim:
         raise Error(f"the repeats {format_shape(repeats)} don't match the shape {format_shape(x.shape)}")

@@ -12,6 +12,7 @@ from tilewright.ir import Expr
 from tilewright.ir.shapes import ceil_div, format_shape, same_shape
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.greedy import overlap
 from tilewright.ops.indexing import take, take_along_axis
 from tilewright.ops.movement import broadcast_to, expand_dims, squeeze
 from tilewright.ops.ordering import argsort
@@ -73,17 +74,6 @@ def unique(x: Any, *, ordered: bool = True) -> list[Any]:
     return [values, firsts, inverse, count_true(is_first), counts]
 
 
-def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    """The intersection of two boxes over their union. Each is two opposite corners."""
-    shared = own_a = own_b = ir.const(1, a[0].dtype)
-    for axis in range(2):
-        (low_a, high_a), (low_b, high_b) = ((ir.minimum(*box[axis::2]), ir.maximum(*box[axis::2])) for box in (a, b))
-        shared = shared * ir.maximum(ir.minimum(high_a, high_b) - ir.maximum(low_a, low_b), 0)
-        own_a, own_b = own_a * (high_a - low_a), own_b * (high_b - low_b)
-    union = own_a + own_b - shared
-    return ir.select(union > 0, shared / union, 0)
-
-
 def _bit(word: Expr, position: Expr) -> Expr:
     return ~(ir.binary("shr", word, position % _BITS) & 1).equal(0)
 
@@ -101,7 +91,7 @@ def rivals(boxes: Tensor, classes: Tensor, counts: Tensor, threshold: Tensor) ->
         first, count = ir.maximum(word * _BITS, box + 1), ir.clamp(ir.cast(counts[b], INT64), 0, size)
         other = te.reduce_axis(ir.maximum(ir.minimum((word + 1) * _BITS, count) - first, 0), begin=first)
         corners = ([widen(boxes[b, n, side]) for side in range(4)] for n in (box, other))
-        hit = (_overlap(*corners) >= widen(threshold[(0,) * threshold.ndim])) & classes[b, box].equal(classes[b, other])
+        hit = (overlap(*corners) >= widen(threshold[(0,) * threshold.ndim])) & classes[b, box].equal(classes[b, other])
         return reduce_by("or", ir.binary("shl", ir.cast(hit, INT64), other % _BITS), other)
 
     return compute((*classes.shape, ceil_div(size, _BITS)), element, "rivals")

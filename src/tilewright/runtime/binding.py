@@ -15,8 +15,8 @@ from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.cpu.program import Scratch
-from tilewright.runtime.device import Argument, Device, Memory, Program, get_device, transfer
-from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, View
+from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, get_device, transfer
+from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, Step, View
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.vendors import LIBRARIES
 
@@ -81,8 +81,7 @@ class Binding:
         for task in self._tasks:
             faulted = task.run(ports)
             if faulted is not None:
-                step = self._plan.steps[faulted]
-                nodes = ", ".join(map(repr, step.nodes or [step.name]))
+                nodes = _nodes(self._plan.steps[faulted])
                 raise Error(f"an index is out of range for its tensor in {nodes}; check the inputs' values")
 
     def time_steps(self, ports: Sequence[Memory]) -> list[float]:
@@ -92,6 +91,10 @@ class Binding:
             for step, duration in task.time(ports):
                 seconds[step] += duration
         return seconds
+
+
+def _nodes(step: Step) -> str:
+    return ", ".join(map(repr, step.nodes or [step.name]))
 
 
 def _unrolled(items: Iterable[Any], symbols: _Symbols) -> Iterator[tuple[Any, _Symbols]]:
@@ -123,7 +126,7 @@ class _Launches(_Task):
         ports: Sequence[int],
         scratch: Scratch,
     ) -> None:
-        self._steps = [step for step, _, _ in launches]
+        self._plan, self._steps = plan, [step for step, _, _ in launches]
         self._uses: list[tuple[int, int, int, int]] = []
         calls = []
         for number, (_, launch, symbols) in enumerate(launches):
@@ -146,7 +149,10 @@ class _Launches(_Task):
 
     def run(self, ports: Sequence[Memory]) -> int | None:
         self._attach(ports)
-        faulted = self._job.run()
+        try:
+            faulted = self._job.run()
+        except StrayAccess as stray:
+            raise Error(f"{stray}, while computing {_nodes(self._plan.steps[self._steps[stray.launch]])}") from None
         return None if faulted is None else self._steps[faulted]
 
     def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:

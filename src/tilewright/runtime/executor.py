@@ -44,20 +44,28 @@ class Executor:
         arrays = self._arrays(inputs)
         if on_device is None:
             on_device = Array in map(type, arrays)
-        workspace = self._borrow()
         try:
-            return workspace.instance(arrays).run(arrays, on_device)
+            return self.call(arrays, (), on_device)
         finally:
-            self._idle.append(workspace)
             for array in arrays if on_device else ():
                 give_back(array)
 
-    def time_steps(self, inputs: Mapping[str, Any]) -> list[float]:
-        """The seconds that each step takes in one run."""
-        arrays = self._arrays(inputs)
+    def call(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int], on_device: bool) -> list[Any]:
+        """Like `run`, for arrays that are known to be fit, and then the inputs that are numbers."""
         workspace = self._borrow()
         try:
-            return workspace.instance(arrays).time_steps(arrays)
+            return workspace.instance(arrays, numbers).run(arrays, on_device)
+        finally:
+            self._idle.append(workspace)
+
+    def time_steps(self, inputs: Mapping[str, Any]) -> list[float]:
+        """The seconds that each step takes in one run."""
+        return self.time_call(self._arrays(inputs), ())
+
+    def time_call(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int]) -> list[float]:
+        workspace = self._borrow()
+        try:
+            return workspace.instance(arrays, numbers).time_steps(arrays)
         finally:
             self._idle.append(workspace)
 
@@ -144,27 +152,31 @@ class _Workspace:
         self._loaded, self._fixed = loaded, {**constants, **allocate_images(loaded, "temporary")}
         self._arenas = {kind: Arena(device) for kind, device in loaded.devices.items()}
         self._scratch = Scratch(threads)
-        self._instances: dict[tuple[tuple[int, ...], ...], _Instance] = {}
+        self._instances: dict[Hashable, _Instance] = {}
         self.bindings: dict[Hashable, Binding] = {}
 
-    def instance(self, arrays: Sequence[np.ndarray | Array]) -> _Instance:
-        shapes = tuple([array.shape for array in arrays])
-        instance = self._instances.pop(shapes, None) or self._bind(shapes)
-        self._instances[shapes] = instance
+    def instance(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int] = ()) -> _Instance:
+        key = (*[array.shape for array in arrays], *numbers)
+        instance = self._instances.pop(key, None) or self._bind(arrays, numbers)
+        self._instances[key] = instance
         if len(self._instances) > _SHAPES_REMEMBERED:
             del self._instances[next(iter(self._instances))]
         return instance
 
-    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> _Instance:
-        symbols = {**bind_symbols(self._loaded.plan, shapes), THREADS: self._scratch.threads}
+    def _bind(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int]) -> _Instance:
+        symbols = self._symbols([*arrays, *numbers])
         return _Instance(self._loaded, symbols, self._memories(symbols, {}), self._scratch)
 
-    def bind_in_place(self, arguments: Sequence[Array | int], key: Hashable) -> Binding:
-        pairs = list(zip(self._loaded.plan.inputs, arguments, strict=True))
-        numbers = {port.symbol: word for port, word in pairs if not isinstance(word, Array)}
-        given = {port.storage: array.memory for port, array in pairs if isinstance(array, Array)}
+    def _symbols(self, arguments: Sequence[Any]) -> dict[str, int]:
+        plan = self._loaded.plan
+        numbers = {port.symbol: word for port, word in zip(plan.inputs, arguments, strict=True) if port.symbol}
         shapes = [getattr(argument, "shape", ()) for argument in arguments]
-        symbols = {**bind_symbols(self._loaded.plan, shapes, numbers), THREADS: self._scratch.threads}
+        return {**bind_symbols(plan.inputs, plan.checks, shapes, numbers), THREADS: self._scratch.threads}
+
+    def bind_in_place(self, arguments: Sequence[Array | int], key: Hashable) -> Binding:
+        pairs = zip(self._loaded.plan.inputs, arguments, strict=True)
+        given = {port.storage: array.memory for port, array in pairs if isinstance(array, Array)}
+        symbols = self._symbols(arguments)
         binding = Binding(self._loaded, symbols, self._memories(symbols, given), list(given), self._scratch)
         self.bindings[key] = binding
         if len(self.bindings) > _SHAPES_REMEMBERED:
@@ -197,14 +209,13 @@ class _Instance:
         self, loaded: LoadedPlan, symbols: Mapping[str, int], memories: Sequence[Memory], scratch: Scratch
     ) -> None:
         plan = loaded.plan
-        self._binding = Binding(
-            loaded, symbols, memories, [port.storage for port in plan.inputs + plan.outputs], scratch
-        )
+        inputs = [port for port in plan.inputs if not port.symbol]
+        self._binding = Binding(loaded, symbols, memories, [port.storage for port in (*inputs, *plan.outputs)], scratch)
 
         def staging(port: Port) -> Memory | None:
             return None if plan.storages[port.storage].device == "cpu" else memories[port.storage]
 
-        self._inputs = list(map(staging, plan.inputs))
+        self._inputs = list(map(staging, inputs))
         self._outputs = [
             (port, tuple(max(0, evaluate_size(size, symbols)) for size in port.shape), staging(port))
             for port in plan.outputs

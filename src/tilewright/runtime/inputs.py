@@ -12,7 +12,7 @@ from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import as_bytes
 from tilewright.runtime.exchange import borrow
-from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.plan import Check, Port
 from tilewright.runtime.sizes import evaluate_size, format_size
 
 
@@ -86,12 +86,15 @@ def _to_numpy(port: Port, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 def bind_symbols(
-    plan: Plan, shapes: Sequence[tuple[int, ...]], numbers: Mapping[str, int] | None = None
+    ports: Sequence[Port],
+    checks: Sequence[Check],
+    shapes: Sequence[tuple[int, ...]],
+    numbers: Mapping[str, int] | None = None,
 ) -> dict[str, int]:
     """The symbols' values for inputs of these shapes, given those of the inputs that are numbers."""
     symbols = dict(numbers or {})
-    origins = {port.symbol: port.name for port in plan.inputs}
-    for port, shape in zip(plan.inputs, shapes, strict=True):
+    origins = {port.symbol: port.name for port in ports}
+    for port, shape in zip(ports, shapes, strict=True):
         fixed_differ = any(isinstance(a, int) and a != b for a, b in zip(port.shape, shape, strict=False))
         if len(shape) != len(port.shape) or fixed_differ:
             raise Error(f"input {describe(port)} was given an array of shape {shape}")
@@ -103,13 +106,13 @@ def bind_symbols(
                 )
             origins.setdefault(str(symbol), port.name)
     sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
-    for port, shape in zip(plan.inputs, shapes, strict=True):
+    for port, shape in zip(ports, shapes, strict=True):
         if any(
             isinstance(a, tuple) and max(0, evaluate_size(a, symbols)) != b
             for a, b in zip(port.shape, shape, strict=True)
         ):
             raise Error(f"input {describe(port)} was given an array of shape {shape}, but {sizes}")
-    for check in plan.checks:
+    for check in checks:
         if not evaluate_size(check.condition, symbols):
             raise Error(f"can't run with {sizes}: {check.message}")
     return symbols

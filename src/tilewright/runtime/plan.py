@@ -45,6 +45,8 @@ class Kernel:
     """How many blocks, side by side along x, run together and reach each other's shared memory."""
     starts_early: bool = False
     """Whether it may be launched while the kernel before it runs, since it waits for that one itself."""
+    strays: tuple[str, ...] = ()
+    """In checked mode, the access outside a buffer that each value of the fault word from 2 upwards stands for."""
 
     def evaluate(self, size: Size, arguments: Sequence[int]) -> int:
         """One of the kernel's sizes, for these arguments."""

@@ -8,14 +8,17 @@ import json
 import struct
 from typing import Any
 
-from tilewright.runtime import plan
+from tilewright.parsing import parse_json
+from tilewright.runtime import flow, plan
 
 _RECORDS = {
     record.__name__: record
-    for record in vars(plan).values()
-    if isinstance(record, type) and dataclasses.is_dataclass(record) and record is not plan.Plan
+    for record in (*vars(plan).values(), *vars(flow).values())
+    if isinstance(record, type) and dataclasses.is_dataclass(record) and record not in (plan.Plan, flow.Flow)
 }
 _LENGTH = struct.Struct("<Q")
+_MOST_NESTING = 400
+"""A symbolic size nests once for each of its operators."""
 
 
 def encode(value: Any) -> bytes:
@@ -54,6 +57,6 @@ def decode(data: bytes) -> Any:
 
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-        return restore(json.loads(data[_LENGTH.size : end]))
+        return restore(parse_json(data[_LENGTH.size : end], _MOST_NESTING))
     except (KeyError, TypeError, RecursionError, struct.error) as error:
         raise ValueError(f"malformed record: {error}") from None

@@ -138,7 +138,7 @@ class _Linker:
                     f"it was built for {function.device}, but its tensors are on {device}; give that device too"
                 )
             shapes.append((math.prod(entry.shape),) if str(node.attrs.get("flatten_data")) == "1" else entry.shape)
-        return {**bind_symbols(function.plan, shapes), THREADS: self._threads}
+        return {**bind_symbols(function.plan.inputs, function.plan.checks, shapes), THREADS: self._threads}
 
     def _kernel(self, plan: Plan, number: int) -> int:
         kernel = plan.kernels[number]

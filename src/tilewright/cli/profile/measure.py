@@ -91,7 +91,7 @@ def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int
     progress("timing its kernels", 1, 3)
     time_runs(lambda: samples.append(model._executor.time_steps(inputs)), runs)
     milliseconds = (np.median(samples[1:], axis=0) * 1e3).tolist()
-    symbols = bind_symbols(plan, [inputs[port.name].shape for port in plan.inputs])
+    symbols = bind_symbols(plan.inputs, plan.checks, [inputs[port.name].shape for port in plan.inputs])
 
     def size(of: Size) -> int:
         return evaluate_size(of, symbols)

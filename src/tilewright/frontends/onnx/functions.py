@@ -96,11 +96,11 @@ class Functions:
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _subgraphs(node):
+        for graph in subgraphs(node):
             yield from nested_nodes(graph.node)
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for x in node.attribute for graph in ([x.g] if x.HasField("g") else x.graphs)]
 
 
@@ -145,7 +145,7 @@ def _bind(graph: onnx.GraphProto, absent: set[str], attributes: Mapping[str, onn
     """Leaves out the inputs that the caller left out, and puts in the caller's attributes."""
     for node in graph.node:
         node.input[:] = ["" if name in absent else name for name in node.input]
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             _bind(subgraph, absent - {x.name for x in subgraph.input}, attributes)
         for position, attribute in reversed(list(enumerate(node.attribute))):
             if attribute.ref_attr_name in attributes:

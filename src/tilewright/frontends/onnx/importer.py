@@ -2,46 +2,135 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 
 import onnx
 
-from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared, make_inputs
-from tilewright.frontends.onnx import casts, layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode
-from tilewright.frontends.onnx.reader import ModelFile, element_type, read_model
+from tilewright.frontends.onnx import casts, control, layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
+from tilewright.frontends.onnx.functions import Functions, subgraphs
+from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, declared_type, inputs_behind
+from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
+from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.graph import Graph, Value
-from tilewright.graph.nodes import name_nodes
+from tilewright.graph.containers import unwrap
+from tilewright.graph.dependence import everything, name_items
+from tilewright.graph.flow import Opaque, Statement, is_tensor, type_of
 
 _OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_DEEPEST_NESTING = 50
 
 
 def import_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Declared] | None = None
 ) -> Graph:
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
-    graph = file.model.graph
-    nodes = _needed_nodes(graph)
+    graph, importer = file.model.graph, _Importer(file)
+    nodes = needed_nodes(graph)
     _require_text(graph, nodes)
-    refuse_unsupported((_operator(node), _name(node)) for node in nodes if _operator(node) not in CONVERTERS)
-    opset, values = _opset(file.model), file.initializers()
+    opset = _opset(file.model)
+    used = importer.functions.used_by(nodes)
+    refuse_unsupported((_operator(node), node_name(node)) for node in used if not importer.supports(node, opset))
+    if not graph.output:
+        raise Error("the model has no outputs")
+    values = file.initializers()
     # Old exporters list the weights among the inputs.
-    inputs = make_inputs({x.name: _declared(x) for x in graph.input if x.name not in values}, shapes)
+    inputs = _inputs([x for x in graph.input if x.name not in values], shapes)
     values.update((x.name, x) for x in inputs)
-    for proto in nodes:
+    outputs = importer.run(graph, nodes, values, opset)
+    return Graph(inputs, [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)])
+
+
+class _Importer:
+    def __init__(self, file: ModelFile) -> None:
+        self._file, self.functions, self._depth = file, Functions(file.model), 0
+
+    def supports(self, node: onnx.NodeProto, opset: int) -> bool:
+        return _operator(node) in CONVERTERS or self.functions.can_expand(node, opset)
+
+    def run(
+        self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], scope: MutableMapping[str, Value], opset: int
+    ) -> list[Value]:
+        """The graph's outputs. `scope` holds its inputs and constants, and gains all its values."""
+        self._depth += 1
+        if self._depth > _DEEPEST_NESTING:
+            raise Error(f"subgraphs and functions are nested more than {_DEEPEST_NESTING} deep")
+        for proto in nodes:
+            scope.update(self._convert(proto, scope, opset))
+        self._depth -= 1
+        for y in graph.output:
+            if y.name not in scope:
+                raise Error(f"nothing computes the {'subgraph' if self._depth else 'model'}'s output {y.name!r}")
+        return [scope[y.name] for y in graph.output]
+
+    def _call(
+        self, outer: MutableMapping[str, Value], opset: int, graph: onnx.GraphProto, *inputs: Value
+    ) -> list[Value]:
+        own = {tensor.name: self._file.constant(tensor) for tensor in graph.initializer}
+        names = [x.name for x in graph.input if x.name not in own]
+        if len(names) != len(inputs):
+            raise Error(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+        own.update(zip(names, inputs, strict=True))
+        return self.run(graph, needed_nodes(graph), ChainMap(own, outer), opset)
+
+    def _convert(self, proto: onnx.NodeProto, scope: MutableMapping[str, Value], opset: int) -> dict[str, Value]:
+        """A node's results by their names."""
+        inputs = [scope.get(name) if name else None for name in proto.input]
         try:
-            values.update(_convert(proto, OnnxNode(proto, opset, file), values))
+            for name in (*proto.input, *outer_names(proto)):
+                if name and name not in scope:
+                    raise Error(f"nothing computes its input {name!r}")
+            if _operator(proto) in CONVERTERS and not self.functions.is_local(proto):
+                return self._apply(proto, inputs, scope, opset)
+            if not self.supports(proto, opset):
+                raise Error("the operator is not supported")
+            body = self.functions.expand(proto, opset, inputs, node_name(proto))
+            results = self.run(body.graph, needed_nodes(body.graph), body.arguments, body.opset)
+            return dict(zip(body.results, results, strict=True))
         except Error as error:
-            raise Error(f"node {_name(proto)!r} ({proto.op_type}): {error}") from None
-    missing = [y.name for y in graph.output if y.name not in values]
-    if missing or not graph.output:
-        raise Error(f"nothing computes the model's output {missing[0]!r}" if missing else "the model has no outputs")
-    return Graph(inputs, [(y.name, values[y.name]) for y in graph.output])
+            message = f"node {node_name(proto)!r} ({proto.op_type}): {error}"
+            # An operator may be unable to work with sizes that are read from the inputs.
+            given = [x for x in inputs if x]
+            needed = error.inputs if isinstance(error, NeedsValues) else _deciding_inputs(given, bool(subgraphs(proto)))
+            raise (NeedsValues(message, needed) if needed else Error(message)) from error.__cause__
+
+    def _apply(
+        self, proto: onnx.NodeProto, inputs: list[Value | None], scope: MutableMapping[str, Value], opset: int
+    ) -> dict[str, Value]:
+        if proto.op_type not in control.TAKE_OPTIONALS:
+            inputs = [x and unwrap(x) for x in inputs]
+        for name, x in zip(proto.input, inputs, strict=True):
+            if x and not is_tensor(x) and proto.op_type not in control.TAKE_SEQUENCES:
+                raise Error(f"its input {name!r} must be a tensor, but is {type_of(x)}")
+        call = functools.partial(self._call, scope, opset)
+        node = OnnxNode(proto, opset, self._file, call, [scope[name] for name in outer_names(proto)])
+        try:
+            result = CONVERTERS[_operator(proto)](node, *inputs)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = _breach_of_schema(proto, opset) or error
+            raise Error(f"its inputs or attributes are not what the operator takes ({reason})") from error
+        if node.unread:
+            raise Error(f"the attribute {min(node.unread)!r} is not supported")
+        results = [result] if isinstance(result, Value) else list(result)
+        extra = [name for name in proto.output[len(results) :] if name]
+        if extra:
+            raise Error(f"its output {extra[0]!r} is not supported")
+        name_items(results, node_name(proto), proto.op_type)
+        return {name: value for name, value in zip(proto.output, results, strict=False) if name}
+
+
+def _deciding_inputs(operands: Sequence[Value], has_subgraphs: bool) -> list[str]:
+    """The model's inputs that decide the sizes or the course of a node with these operands."""
+    read = [x for item in everything(operands) if isinstance(item, Statement) and item.symbols for x in item.inputs]
+    steering = operands[:1] if has_subgraphs else operands[1:]
+    return inputs_behind(read + [x for x in steering if x.ndim <= 1 and not x.dtype.is_float and is_tensor(x)])
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -55,73 +144,35 @@ def _opset(model: onnx.ModelProto) -> int:
     return version
 
 
-def _name(node: onnx.NodeProto) -> str:
-    return node.name or next(iter(node.output), node.op_type)
-
-
 def _operator(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
-def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, producers first, in whatever order the file has them."""
-    nodes = list(graph.node)
-    given = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-    makers: dict[str, int] = {}
-    for number, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in makers or name in given:
-                raise Error(f"the model defines the value {name!r} twice")
-            makers[name] = number
-    order: dict[int, None] = {}
-    entered: set[int] = set()
-    stack = [(makers[y.name], False) for y in reversed(graph.output) if y.name in makers]
-    while stack:
-        number, inputs_done = stack.pop()
-        if inputs_done:
-            order[number] = None
-        elif number not in order:
-            if number in entered:
-                raise Error(f"node {_name(nodes[number])!r} depends on its own result")
-            entered.add(number)
-            stack.append((number, True))
-            stack.extend((makers[name], False) for name in reversed(nodes[number].input) if name in makers)
-    return [nodes[number] for number in order]
-
-
 def _require_text(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     """Protobuf gives a name as bytes if it is not UTF-8."""
-    names = [x.name for x in (*graph.input, *graph.output)] + [_name(node) for node in nodes]
+    names = [x.name for x in (*graph.input, *graph.output)] + [node_name(node) for node in nodes]
     for name in names + [size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim]:
         if not isinstance(name, str):
             raise Error(f"the model is damaged: the name {name!r} is not text")
 
 
-def _declared(value: onnx.ValueInfoProto) -> tuple[DType, Declared | None]:
-    if not value.type.HasField("tensor_type"):
-        raise Error(f"input {value.name!r} is not a tensor; sequences, maps and optionals are not supported")
-    tensor = value.type.tensor_type
+def _inputs(declared: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Declared] | None) -> list[Value]:
+    types = {x.name: declared_type(x.type, f"input {x.name!r}") for x in declared}
+    containers = {name: kind for name, kind in types.items() if kind.sequence or kind.optional}
+    if containers and isinstance(shapes, Mapping):
+        for name in containers.keys() & shapes.keys():
+            (element,) = make_inputs({name: (types[name].dtype, types[name].shape)}, {name: shapes[name]})
+            shape = tuple(size if isinstance(size, int) else None for size in element.shape)
+            containers[name] = replace(types[name], shape=shape)
+        shapes = {name: shape for name, shape in shapes.items() if name not in containers}
+    tensors = {x.name: (types[x.name].dtype, _shape(x.type.tensor_type)) for x in declared if x.name not in containers}
+    made = {x.name: x for x in make_inputs(tensors, shapes)}
+    return [Opaque(containers[name], name=name) if name in containers else made[name] for name in types]
+
+
+def _shape(tensor: onnx.TypeProto.Tensor) -> Declared | None:
     shape = [size.dim_value if size.HasField("dim_value") else size.dim_param or None for size in tensor.shape.dim]
-    return element_type(tensor.elem_type, f"input {value.name!r}"), shape if tensor.HasField("shape") else None
-
-
-def _convert(proto: onnx.NodeProto, node: OnnxNode, values: Mapping[str, Value]) -> dict[str, Value]:
-    for name in proto.input:
-        if name and name not in values:
-            raise Error(f"nothing computes its input {name!r}")
-    try:
-        result = CONVERTERS[_operator(proto)](node, *(values.get(name) if name else None for name in proto.input))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        reason = _breach_of_schema(proto, node.opset) or error
-        raise Error(f"its inputs or attributes are not what the operator takes ({reason})") from error
-    if node.unread:
-        raise Error(f"the attribute {min(node.unread)!r} is not supported")
-    results = [result] if isinstance(result, Value) else list(result)
-    extra = [name for name in proto.output[len(results) :] if name]
-    if extra:
-        raise Error(f"its output {extra[0]!r} is not supported")
-    name_nodes(results, [_name(proto)], proto.op_type)
-    return {name: value for name, value in zip(proto.output, results, strict=False) if name}
+    return shape if tensor.HasField("shape") else None
 
 
 def _breach_of_schema(proto: onnx.NodeProto, opset: int) -> str | None:

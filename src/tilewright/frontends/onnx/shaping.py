@@ -7,16 +7,17 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes
 from tilewright.graph import Value, apply, constant
 from tilewright.graph.constants import elements
-from tilewright.ir import Dim, as_dim
+from tilewright.graph.measuring import comes_from_data, may_be_negative, measure_size, named
+from tilewright.ir import Dim, as_dim, as_index, equal, select
 from tilewright.ir.shapes import ceil_div, larger, product, same_size, smaller
 from tilewright.ops.rules import normal_axis
 
 CONVERTERS.update(
     Concat=lambda node, *parts: ops.concatenate(*parts, axis=node.attr("axis")),
-    Expand=lambda node, x, shape: ops.broadcast_to(x, shape=known_sizes(shape, "shape")),
     Gather=lambda node, x, indices: ops.take(x, indices, axis=node.attr("axis", 0)),
     GatherElements=lambda node, x, indices: ops.take_along_axis(x, indices, axis=node.attr("axis", 0)),
     GatherND=lambda node, x, indices: ops.gather_nd(x, indices, batch_axes=node.attr("batch_dims", 0)),
@@ -44,29 +45,59 @@ def _constant(node: OnnxNode) -> Value:
 @converts("ConstantOfShape")
 def _constant_of_shape(node: OnnxNode, shape: Value) -> Value:
     fill = ops.reshape(node.attr("value", constant(0, "float32")), shape=())
-    return ops.broadcast_to(fill, shape=known_sizes(shape, "shape"))
+    return ops.broadcast_to(fill, shape=tuple(map(named, known_sizes(shape, "shape"))))
+
+
+@converts("Expand")
+def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
+    sizes = known_sizes(shape, "shape")
+    if not comes_from_data(*sizes):
+        return ops.broadcast_to(x, shape=sizes)
+    # Either size of an axis may turn out to be the 1 that stretches. Repeating works for both.
+    x = ops.expand_dims(x, range(len(sizes) - x.ndim))
+    pairs = zip(x.shape, (*[1] * (x.ndim - len(sizes)), *sizes), strict=True)
+    return ops.stretch(x, shape=tuple(named(select(equal(wanted, 1), own, as_index(wanted))) for own, wanted in pairs))
+
+
+@converts("EyeLike")
+def _eye_like(node: OnnxNode, like: Value) -> Value:
+    rows, columns = (apply(ops.arange, size=size) for size in like.shape)
+    ones, code = ops.equal(ops.add(ops.expand_dims(rows, [1]), node.attr("k", 0)), columns), node.attr("dtype", None)
+    return ops.cast(ones, dtype=like.dtype if code is None else element_type(code, "its result"))
 
 
 @converts("Range")
 def _range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    found = [elements(x) for x in (start, limit, delta)]
-    first, last, step = (None if numbers is None else numbers[0] for numbers in found)
-    if first is None or last is None or not isinstance(step, int | float) or step == 0:
-        raise Error("its bounds must be known from constants and shapes, and its step a constant other than zero")
-    if not start.dtype.is_float:
-        count = ceil_div((last - first) * (1 if step > 0 else -1), abs(step))
-    elif isinstance(first, float) and isinstance(last, float):
-        count = math.ceil((last - first) / step)
+    start, limit, delta = (ops.reshape(x, shape=()) for x in (start, limit, delta))
+    first, last, step = (None if numbers is None else numbers[0] for numbers in map(elements, (start, limit, delta)))
+    if isinstance(step, int | float) and step == 0:
+        raise Error("its step can't be zero")
+    wide = "float32" if start.dtype.is_float and start.dtype.bits < 32 and node.attr("stash_type", 1) else start.dtype
+    node.ignore("stash_type")
+    if isinstance(first, float) and isinstance(last, float) and isinstance(step, float):
+        count = larger(math.ceil((last - first) / step), 0)
+    elif start.dtype.is_integer and isinstance(step, int):
+        (first,), (last,) = known_sizes(start, "start"), known_sizes(limit, "limit")
+        count = named(larger(ceil_div((last - first) * (1 if step > 0 else -1), abs(step)), 0))
     else:
-        raise Error("a range of floats must have constant bounds")
-    positions = ops.cast(apply(ops.arange, size=larger(count, 0)), dtype=start.dtype)
-    return ops.add(ops.multiply(positions, ops.reshape(delta, shape=())), ops.reshape(start, shape=()))
+        low, high, by = (ops.cast(x, dtype=wide if x.dtype.is_float else "int64") for x in (start, limit, delta))
+        backwards = ops.subtract(low, high)
+        fewest = ops.floor(ops.divide(backwards, by)) if by.dtype.is_float else ops.floor_divide(backwards, by)
+        count = measure_size(ops.maximum(ops.cast(ops.negative(fewest), dtype="int64"), 0))
+    positions, first_value, stride = (ops.cast(x, dtype=wide) for x in (apply(ops.arange, size=count), start, delta))
+    return ops.cast(ops.add(ops.multiply(positions, stride), first_value), dtype=start.dtype)
 
 
 @converts("Reshape")
 def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     sizes, copies = known_sizes(shape, "shape"), not node.attr("allowzero", 0)
-    return ops.reshape(x, shape=[x.shape[n] if copies and same_size(size, 0) else size for n, size in enumerate(sizes)])
+    wanted: list[Any] = [x.shape[n] if copies and same_size(size, 0) else size for n, size in enumerate(sizes)]
+    if may_be_negative(*wanted):  # Then any of them may turn out to be 0, for a copy, or -1, for the rest.
+        for n in range(min(len(wanted), x.ndim) if copies else 0):
+            wanted[n] = select(equal(wanted[n], 0), x.shape[n], wanted[n]) if may_be_negative(wanted[n]) else wanted[n]
+        rest = product(as_dim(select(equal(size, -1), 1, as_index(size))) for size in wanted)
+        wanted = [named(select(equal(size, -1), product(x.shape) // as_index(rest), as_index(size))) for size in wanted]
+    return ops.reshape(x, shape=wanted)
 
 
 @converts("Flatten")
@@ -88,9 +119,11 @@ def _slice(node: OnnxNode, x: Value, *inputs: Value | None) -> Value:
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[normal_axis(axis, x.ndim)]
         # Unlike Python, a backward slice that starts before the beginning takes the first element.
-        if step < 0 and isinstance(first, int) and first < -1:
+        if step < 0 and (may_be_negative(first) or (isinstance(first, int) and first < -1)):
             first = larger(first, smaller(as_dim(-size), -1))
         x = ops.slice_axis(x, axis, first, last, step)
+        if may_be_negative(first, last) and x.node:
+            x = x.node.op(*x.node.inputs, **x.node.attrs | {"size": named(x.node.attrs["size"])})
     return x
 
 

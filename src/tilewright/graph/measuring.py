@@ -1,0 +1,97 @@
+"""Sizes that come from data. Each is a symbol, which is read from its tensor while the model runs."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+from tilewright import ops
+from tilewright.dtype import INT64
+from tilewright.errors import Error
+from tilewright.graph.constants import elements
+from tilewright.graph.flow import TYPICAL_SIZE, Found, Statement, scalar
+from tilewright.graph.nodes import Node, Value, apply, producers, typical
+from tilewright.ir import Dim, Expr, as_dim
+from tilewright.ir.shapes import format_shape, is_static, size_vars
+from tilewright.ir.traverse import nodes
+
+_MOST_INTEGERS = 64
+_readings: weakref.WeakValueDictionary[int, Statement] = weakref.WeakValueDictionary()
+"""By the identity of the tensor, so that two readings of one give sizes that are known to be equal."""
+
+
+def measure_size(count: Value) -> Dim:
+    """An integer that can't be negative."""
+    symbol = Found()
+    Statement("read", [scalar(count, INT64, "a size")], symbols=[symbol])
+    return symbol
+
+
+def comes_from_data(*sizes: Any) -> bool:
+    return any(isinstance(var, Found) for var in size_vars(sizes))
+
+
+def may_be_negative(*sizes: Any) -> bool:
+    """Whether they depend on integers from data, which may be anything."""
+    return any(not var.is_size for var in size_vars(sizes))
+
+
+def named(size: Any) -> Dim:
+    """A size, as one symbol if it is a formula of integers from data. That keeps the shapes after it simple."""
+    size = as_dim(size)
+    if not may_be_negative(size):
+        return size
+    symbol = Found()
+    Statement("define", [], symbols=[symbol], sizes=[size])
+    return symbol
+
+
+def integers(value: Value) -> tuple[Dim, ...]:
+    """The elements of a short tensor of integers. As much as can be is resolved now, and only the rest is read."""
+    if not value.dtype.is_integer:
+        raise Error(f"expected integers, not {value.dtype} values")
+    if (found := _resolved(value)) is not None:
+        return found
+    if not _is_short(value):
+        raise Error(f"expected a known number of integers, at most {_MOST_INTEGERS}, not {format_shape(value.shape)}")
+
+    def is_read(x: Value) -> bool:
+        return x.node is None or not all(y.is_constant or _is_short(y) for y in x.node.operands)
+
+    twins: dict[Value, Value] = {}
+
+    def twin(x: Value) -> Value:
+        if x not in twins:
+            twins[x] = x if x.is_constant or _resolved(x) is not None else _read(x)
+        return twins[x]
+
+    for node in producers([value], lambda x: x.is_constant or is_read(x)):
+        rebuilt = Node(node.op, [x and twin(x) for x in node.inputs], node.attrs)
+        twins.update(zip(node.outputs, rebuilt.outputs, strict=True))
+    found = _resolved(twin(value))
+    return found if found is not None else _resolved(_read(value)) or ()
+
+
+def _is_short(value: Value) -> bool:
+    whole = not value.dtype.is_float
+    return whole and is_static(value.shape) and math.prod(map(typical, value.shape)) <= _MOST_INTEGERS
+
+
+def _resolved(value: Value) -> tuple[Dim, ...] | None:
+    """Sizes are computed in integers, so a formula that passes through floats is left to a kernel."""
+    found = elements(value)
+    parts = (part for size in found or () if isinstance(size, Expr) for part in nodes(size))
+    if found is None or any(part.dtype.is_float for part in parts):
+        return None
+    return tuple(map(as_dim, found)) if value.dtype.is_integer else tuple(found)
+
+
+def _read(value: Value) -> Value:
+    """An equal tensor that is made of symbols."""
+    statement = _readings.get(id(value))
+    if statement is None:
+        count = math.prod(map(typical, value.shape))
+        symbols = [Found(typical=TYPICAL_SIZE // 8, signed=True) for _ in range(count)]
+        statement = _readings[id(value)] = Statement("read", [value], symbols=symbols)
+    return ops.cast(ops.reshape(apply(ops.sizes, values=statement.symbols), shape=value.shape), dtype=value.dtype)

@@ -1,0 +1,249 @@
+"""Control flow, sequences, and sizes that depend on data, beside ONNX Runtime."""
+
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from onnx import parser
+
+import tilewright as tw
+from nets import assert_close, in_onnxruntime
+
+RNG = np.random.default_rng(0)
+
+
+def model(text, **weights):
+    proto = parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return proto
+
+
+def floats(*shape):
+    return RNG.standard_normal(shape).astype("float32")
+
+
+def ints(values):
+    return np.array(values, "int64")
+
+
+def agree(proto, *feeds, target="cpu"):
+    compiled = tw.compile(proto, target, threads=2)
+    for each in feeds:
+        assert_close(compiled.run(each), in_onnxruntime(proto, each))
+    return compiled
+
+
+GROWING = model(
+    """net (float[n, 8] x, int64 most, float limit) => (float[?, 8] rows, float[?] sums) {
+        yes = Constant <value = bool {1}> ()
+        first = Tanh(x)
+        rows, sums = Loop(most, yes, first) <body = body (int64 i, bool c, float[?, 8] held) => (bool more, float[?, 8] next, float total) {
+            two = Constant <value_int = 2> ()
+            rest = Mod(i, two)
+            odd = Cast <to = 9> (rest)
+            new = If(odd) <
+                then_branch = a () => (float[?, 8] y) { y = MatMul(first, w) },
+                else_branch = b () => (float[?, 8] z) { z = ReduceMean(held, axis) }
+            >
+            next = Concat <axis = 0> (held, new)
+            size = Abs(next)
+            total = ReduceSum <keepdims = 0> (size)
+            more = Less(total, limit)
+        }>
+    }""",
+    w=floats(8, 8),
+    axis=ints([0]),
+)
+GROWING_FEEDS = [
+    {"x": floats(n, 8), "most": ints(most), "limit": np.array(limit, "float32")}
+    for n, most, limit in [(3, 5, 1e9), (2, 100, 90), (1, 1, 0), (4, 0, 0)]
+]
+
+DETECTOR = model(
+    """net (float[b, n, 4] boxes, float[b, 3, n] logits, float[1] least) => (int64[?, 3] kept, float[?] best) {
+        scores = Sigmoid(logits)
+        kept = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, overlap, least)
+        best = GatherND(scores, kept)
+    }""",
+    most=ints([20]),
+    overlap=np.array([0.3], "float32"),
+)
+DETECTOR_FEEDS = [
+    {"boxes": RNG.uniform(1, 9, (b, n, 4)).astype("float32"), "logits": floats(b, 3, n), "least": np.float32([least])}
+    for b, n, least in [(2, 300, 0.6), (1, 17, 0), (1, 40, 2)]
+]
+
+
+def test_a_loop_whose_state_grows_saves_and_loads(tmp_path):
+    compiled = agree(GROWING, *GROWING_FEEDS)
+    assert [spec.shape for spec in compiled.outputs] == [("?", 8), ("?",)]
+    compiled.save(tmp_path / "loop.tw")
+    for copy in (tw.load(tmp_path / "loop.tw"), pickle.loads(pickle.dumps(compiled))):
+        assert_close(copy.run(GROWING_FEEDS[1]), in_onnxruntime(GROWING, GROWING_FEEDS[1]))
+    with pytest.raises(tw.Error, match="control flow"):
+        compiled.save(tmp_path / "loop.so")
+    assert not (tmp_path / "loop.so").exists()
+
+
+def test_suppression():
+    agree(DETECTOR, *DETECTOR_FEEDS)
+
+
+@pytest.mark.parametrize("kind", ["opencl", "vulkan"])
+def test_on_a_gpu(require_gpu, kind):
+    agree(GROWING, *GROWING_FEEDS, target=require_gpu(kind))
+    agree(DETECTOR, *DETECTOR_FEEDS, target=kind)
+
+
+def test_on_cuda(require_gpu):
+    agree(GROWING, *GROWING_FEEDS, target=require_gpu("cuda"))
+
+
+def test_what_is_known_while_compiling_leaves_one_plan():
+    proto = model(
+        """net (float[n, 6] x) => (float[3, n, 2] y, float[n, 2] last) {
+            parts = SplitToSequence <axis = 1> (x, two)
+            count = SequenceLength(parts)
+            start = SequenceAt(parts, back)
+            last, y = Loop(count, , start) <body = body (int64 i, bool c, float[n, 2] held) => (bool more, float[n, 2] next, float[n, 2] out) {
+                more = Identity(c)
+                part = SequenceAt(parts, i)
+                is_first = Less(i, two)
+                next = If(is_first) <
+                    then_branch = a () => (float[n, 2] p) { p = Mul(held, part) },
+                    else_branch = b () => (float[n, 2] q) { q = Sub(held, part) }
+                >
+                out = Exp(next)
+            }>
+        }""",
+        two=ints(2),
+        back=ints(-1),
+    )
+    assert agree(proto, {"x": floats(5, 6)})._plan.steps
+
+
+def test_only_the_branch_that_is_taken_runs():
+    proto = model(
+        """net (float[4] x, int64 i) => (float y) {
+            inside = Less(i, four)
+            y = If(inside) <
+                then_branch = a () => (float p) { p = Gather(x, i) },
+                else_branch = b () => (float q) { q = ReduceMax <keepdims = 0> (x) }
+            >
+        }""",
+        four=ints(4),
+    )
+    agree(proto, *({"x": floats(4), "i": ints(i)} for i in (2, 1000)))
+
+
+def test_sizes_from_values_keep_what_is_fixed():
+    proto = model(
+        """net (float[n, 4] x, int64[1] rows, int64[1] start) => (float[?, ?, 2] y, float[?, 4] tail, float[?, ?] wide) {
+            shape = Concat <axis = 0> (rows, others)
+            cut = Reshape(x, shape)
+            y = MatMul(cut, w)
+            tail = Slice(x, start, end)
+            size = Concat <axis = 0> (rows, one)
+            row = ReduceSum(x, zero)
+            wide = Expand(row, size)
+        }""",
+        others=ints([-1, 4]),
+        w=floats(4, 2),
+        end=ints([2**63 - 1]),
+        one=ints([1]),
+        zero=ints([0]),
+    )
+    cases = [(6, 3, 1), (6, 0, -2), (4, 1, -(2**63)), (2, 2, 2**63 - 1)]
+    compiled = agree(proto, *({"x": floats(n, 4), "rows": ints([r]), "start": ints([s])} for n, r, s in cases))
+    assert [spec.shape for spec in compiled.outputs] == [("?", "?", 2), ("?", 4), ("?", 4)]
+    for rows in (4, -7):
+        with pytest.raises(tw.Error, match=r"reshape|negative size"):
+            compiled(floats(6, 4), [rows], [0])
+
+
+def test_a_size_that_passes_through_floats():
+    proto = model(
+        """net (float[n] x) => (float[?] y) {
+            size = Shape(x)
+            real = Cast <to = 1> (size)
+            scaled = Mul(real, share)
+            end = Cast <to = 7> (scaled)
+            y = Slice(x, zero, end)
+        }""",
+        share=np.float32([0.7]),
+        zero=ints([0]),
+    )
+    agree(proto, *({"x": floats(n)} for n in (10, 33, 1)))
+
+
+def test_counting_operators():
+    proto = model(
+        """net (int32[a, b] x) => (int64[2, ?] at, int32[?] picked, int32[?] u, int64[?] i, int64[?] v, int64[?] c, int32[?, b] rows) {
+            at = NonZero(x)
+            pairs = Transpose(at)
+            picked = GatherND(x, pairs)
+            u, i, v, c = Unique <sorted = 0> (x)
+            wide = Cast <to = 7> (x)
+            distinct = Unique <axis = 0> (wide)
+            rows = Cast <to = 6> (distinct)
+        }"""
+    )
+    compiled = tw.compile(proto, threads=2)
+    for x in (RNG.integers(-1, 2, (40, 3)), RNG.integers(0, 50, (9, 111)), np.zeros((2, 5)), np.zeros((0, 3))):
+        at, picked, values, firsts, inverse, counts, rows = compiled(x.astype("int32"))
+        order = np.argsort(np.unique(x, return_index=True)[1])
+        expected = [each[order] for each in np.unique(x, return_index=True, return_counts=True)]
+        assert_close([at, picked, values, firsts, counts], [np.array(np.nonzero(x)), x[x != 0], *expected])
+        assert_close([values[inverse], rows], [x.reshape(-1), np.unique(x, axis=0)])
+
+
+def test_sequences_are_lists_and_optionals_may_be_left_out():
+    proto = model(
+        """net (seq(float[2, ?]) parts, int64 at, optional(float[2, 1]) extra) => (float[2, ?] y, seq(float[2, ?]) rest) {
+            given = OptionalHasElement(extra)
+            all = If(given) <
+                then_branch = a () => (seq(float[2, ?]) p) {
+                    last = OptionalGetElement(extra)
+                    p = SequenceInsert(parts, last)
+                },
+                else_branch = b () => (seq(float[2, ?]) q) { q = Identity(parts) }
+            >
+            y = ConcatFromSequence <axis = 1> (all)
+            rest = SequenceErase(parts, at)
+        }"""
+    )
+    compiled, parts, extra = tw.compile(proto), [floats(2, 3), floats(2, 0), floats(2, 5)], floats(2, 1)
+    assert [(spec.sequence, spec.optional) for spec in compiled.inputs] == [
+        (True, False),
+        (False, False),
+        (False, True),
+    ]
+    y, rest = compiled(parts, -2)
+    assert_close([y, *rest], [np.hstack(parts), parts[0], parts[2]])
+    assert not np.shares_memory(rest[0], parts[0])
+    assert_close([compiled(parts, 0, extra)[0]], [np.hstack([*parts, extra])])
+    with pytest.raises(tw.Error, match="node 'rest': there is no position 3 in a sequence of 3"):
+        compiled(parts, 3)
+    with pytest.raises(tw.Error, match="takes a list"):
+        compiled(parts[0], 0)
+    with pytest.raises(tw.Error, match=r"shape \(3, 1\)"):
+        compiled([floats(3, 1)], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            """net (float[n, 1] x, bool c) => (float y) { y = If(c) <
+                then_branch = a () => (float[n] p) { p = ReduceMax <keepdims = 0> (x) },
+                else_branch = b () => (float[n, 1] q) { q = Identity(x) } > }""",
+            r"node 'y' \(If\).*rank must be fixed",
+        ),
+        ("net (float[3, 2] x, int64[1] axes) => (float y) { y = ReduceSum(x, axes) }", "constant.*input 'axes'"),
+        ("net (seq(float[3]) s) => (float y) { y = Relu(s) }", "must be a tensor, but is a sequence of float32"),
+    ],
+)
+def test_refusals(text, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(model(text))
