@@ -38,7 +38,8 @@ GROWING = model(
     """net (float[n, 8] x, int64 most, float limit) => (float[?, 8] rows, float[?] sums) {
         yes = Constant <value = bool {1}> ()
         first = Tanh(x)
-        rows, sums = Loop(most, yes, first) <body = body (int64 i, bool c, float[?, 8] held) => (bool more, float[?, 8] next, float total) {
+        rows, sums = Loop(most, yes, first) <body = body (int64 i, bool c, float[?, 8] held)
+                => (bool more, float[?, 8] next, float total) {
             two = Constant <value_int = 2> ()
             rest = Mod(i, two)
             odd = Cast <to = 9> (rest)
@@ -106,7 +107,8 @@ def test_what_is_known_while_compiling_leaves_one_plan():
             parts = SplitToSequence <axis = 1> (x, two)
             count = SequenceLength(parts)
             start = SequenceAt(parts, back)
-            last, y = Loop(count, , start) <body = body (int64 i, bool c, float[n, 2] held) => (bool more, float[n, 2] next, float[n, 2] out) {
+            last, y = Loop(count, , start) <body = body (int64 i, bool c, float[n, 2] held)
+                    => (bool more, float[n, 2] next, float[n, 2] out) {
                 more = Identity(c)
                 part = SequenceAt(parts, i)
                 is_first = Less(i, two)
@@ -139,7 +141,8 @@ def test_only_the_branch_that_is_taken_runs():
 
 def test_sizes_from_values_keep_what_is_fixed():
     proto = model(
-        """net (float[n, 4] x, int64[1] rows, int64[1] start) => (float[?, ?, 2] y, float[?, 4] tail, float[?, ?] wide) {
+        """net (float[n, 4] x, int64[1] rows, int64[1] start)
+                => (float[?, ?, 2] y, float[?, 4] tail, float[?, ?] wide) {
             shape = Concat <axis = 0> (rows, others)
             cut = Reshape(x, shape)
             y = MatMul(cut, w)
@@ -179,7 +182,8 @@ def test_a_size_that_passes_through_floats():
 
 def test_counting_operators():
     proto = model(
-        """net (int32[a, b] x) => (int64[2, ?] at, int32[?] picked, int32[?] u, int64[?] i, int64[?] v, int64[?] c, int32[?, b] rows) {
+        """net (int32[a, b] x)
+                => (int64[2, ?] at, int32[?] picked, int32[?] u, int64[?] i, int64[?] v, int64[?] c, int32[?, b] rows) {
             at = NonZero(x)
             pairs = Transpose(at)
             picked = GatherND(x, pairs)
@@ -200,7 +204,8 @@ def test_counting_operators():
 
 def test_sequences_are_lists_and_optionals_may_be_left_out():
     proto = model(
-        """net (seq(float[2, ?]) parts, int64 at, optional(float[2, 1]) extra) => (float[2, ?] y, seq(float[2, ?]) rest) {
+        """net (seq(float[2, ?]) parts, int64 at, optional(float[2, 1]) extra)
+                => (float[2, ?] y, seq(float[2, ?]) rest) {
             given = OptionalHasElement(extra)
             all = If(given) <
                 then_branch = a () => (seq(float[2, ?]) p) {

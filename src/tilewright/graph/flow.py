@@ -58,7 +58,10 @@ class Type:
         if self.dtype is not other.dtype or self.sequence != other.sequence or lost_rank:
             raise Error(f"a value is {self} in one case and {other} in another, but its type and rank must be fixed")
         joined = Type(self.dtype, shape, self.sequence, self.optional or other.optional, self.empty and other.empty)
-        return self if str(joined) == str(self) and joined.empty == self.empty else joined
+        return self if joined._openness() == self._openness() else joined
+
+    def _openness(self) -> tuple[object, ...]:
+        return self.shape and [size is None for size in self.shape], self.optional, self.empty
 
     def outside(self, known: Iterable[Value]) -> Type:
         """Without the sizes that only a region knows, given the values that are known around it."""
@@ -173,9 +176,9 @@ def loop(
     count = scalar(count, INT64, "the number of turns") if count else constant(2**63 - 1, INT64)
     start = scalar(start, BOOL, "the condition") if start else constant(True)
     turns = known_scalar(count)
-    if turns is not None and 0 < turns <= _MOST_UNROLLED and known_scalar(start):
-        if (unrolled := _unroll(body, state, turns)) is not None:
-            return unrolled
+    is_short = turns is not None and 0 < turns <= _MOST_UNROLLED and known_scalar(start)
+    if is_short and (unrolled := _unroll(body, state, turns or 0)) is not None:
+        return unrolled
     types = list(map(type_of, state))
     while True:  # until the state's types also hold what the body makes of it
         turn, *held = parameters = tuple(map(Opaque, [Type(INT64, ()), *types]))

@@ -1,4 +1,4 @@
-"""Operators whose results' sizes depend on their operands' values. Each counts, measures the count, and then gathers."""
+"""Operators whose results' sizes depend on their operands' values. Each counts first, and then gathers."""
 
 from __future__ import annotations
 
@@ -69,8 +69,8 @@ def distinct(x: Value, axis: int | None = None, *, ordered: bool = True) -> list
 def suppress(boxes: Value, scores: Value, most: Value, overlap: Value, least_score: Value | None) -> Value:
     """Greedy non-maximum suppression of `boxes[batch, box]`, each two opposite corners, by `scores[batch, class, box]`.
 
-    It gives a row of batch, class and box for each that stays: at most `most` to a class, and the best first. A box goes
-    if it overlaps a better one by more than `overlap`, or scores no more than `least_score`.
+    It gives a row of batch, class and box for each that stays: at most `most` to a class, and the best first. A box
+    goes if it overlaps a better one by more than `overlap`, or scores no more than `least_score`.
     """
     if boxes.ndim != 3 or scores.ndim != 3:
         raise Error(

@@ -7,6 +7,7 @@ import os
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import onnx
 
@@ -161,7 +162,8 @@ def _inputs(declared: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Declar
     containers = {name: kind for name, kind in types.items() if kind.sequence or kind.optional}
     if containers and isinstance(shapes, Mapping):
         for name in containers.keys() & shapes.keys():
-            (element,) = make_inputs({name: (types[name].dtype, types[name].shape)}, {name: shapes[name]})
+            own = cast("Declared | None", types[name].shape)
+            (element,) = make_inputs({name: (types[name].dtype, own)}, {name: shapes[name]})
             shape = tuple(size if isinstance(size, int) else None for size in element.shape)
             containers[name] = replace(types[name], shape=shape)
         shapes = {name: shape for name, shape in shapes.items() if name not in containers}
