@@ -110,8 +110,13 @@ class _Prepared(BackendRep):
         self._fixed = [*self._fixed, *added]
 
     def _array(self, name: str, value: Any) -> np.ndarray:
-        declared = next(x.type.tensor_type.elem_type for x in self._model.graph.input if x.name == name)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared)
+        """An input that becomes a constant is checked here, since the compiled model never sees it."""
+        declared = next(x.type.tensor_type for x in self._model.graph.input if x.name == name)
+        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type), np.shape(value)
+        sizes = [size.dim_value if size.HasField("dim_value") else -1 for size in declared.shape.dim]
+        misfit = len(sizes) != len(shape) or any(0 <= a != b for a, b in zip(sizes, shape, strict=False))
+        if misfit and declared.HasField("shape"):
+            raise Error(f"input {name!r} was given an array of shape {shape}, which the model doesn't declare")
         if getattr(value, "dtype", dtype) != dtype:
             raise Error(f"input {name!r} was given {value.dtype} values; convert them to {dtype}")
         return np.asarray(value, dtype)
