@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from tilewright.api import compile
     from tilewright.compiler.build import build, lower
     from tilewright.model import Model, TensorSpec, load
+    from tilewright.tuner import tune
+    from tilewright.tuning.report import Tuning
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "TensorSpec", "build", "compile", "load", "lower", "te"]
+__all__ = ["Error", "Model", "TensorSpec", "Tuning", "build", "compile", "load", "lower", "te", "tune"]
 
 # Imported at their first use: running a saved model needs neither the compiler nor onnx.
 _HOMES = {
@@ -28,6 +30,8 @@ _HOMES = {
     "TensorSpec": "model",
     "load": "model",
     "te": "te",
+    "tune": "tuner",
+    "Tuning": "tuning.report",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
@@ -14,6 +15,7 @@ from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.mxnet import import_checkpoint, is_checkpoint
 from tilewright.frontends.onnx import import_onnx
+from tilewright.frontends.pytorch import import_pytorch, is_pytorch
 from tilewright.graph import Graph
 from tilewright.model import Model
 from tilewright.runtime.cpu.host import thread_count
@@ -21,11 +23,15 @@ from tilewright.target import parse_target
 from tilewright.tuning.ledger import LoggedChoices
 from tilewright.tuning.log import read as read_log
 
+if TYPE_CHECKING:
+    import torch
+
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
     target: str = "cpu",
     *,
+    example_inputs: Any = None,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     precision: str = "float32",
@@ -33,8 +39,9 @@ def compile(
     log: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
-    """Compiles an ONNX model, or an MXNet checkpoint given by its `<prefix>-symbol.json`.
+    """Compiles an ONNX model, a PyTorch module, exported program or .pt2 file, or an MXNet `<prefix>-symbol.json`.
 
+    `example_inputs` are what a PyTorch module is called with: a tensor, a tuple of arguments, or a dictionary of them.
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
     `precision` lets a float32 model compute with less: "float16", "bfloat16", or on NVIDIA's GPUs "tf32".
@@ -44,7 +51,8 @@ def compile(
     """
     parsed, count = parse_target(target), thread_count(threads)
     parsed, narrow = parse_precision(precision, parsed)
-    choices, graph = None if log is None else LoggedChoices(read_log(log)), read_model(model, shapes)
+    choices = None if log is None else LoggedChoices(read_log(log))
+    graph = read_model(model, shapes, example_inputs)
     placed = parse_placement(graph, parsed, placement or {})
     compiled = compile_model(graph, placed, count, progress, narrow=narrow, choices=choices)
     if choices and (complaint := choices.complaint()):
@@ -52,7 +60,14 @@ def compile(
     return Model(compiled, count)
 
 
-def read_model(model: object, shapes: Mapping[str, Sequence[int | str | None]] | None = None) -> Graph:
+def read_model(
+    model: object, shapes: Mapping[str, Sequence[int | str | None]] | None = None, example_inputs: Any = None
+) -> Graph:
+    if is_pytorch(model):
+        return import_pytorch(model, shapes, example_inputs)
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
-        raise Error(f"expected the path of an ONNX file or an onnx.ModelProto, not a {type(model).__name__}")
+        kinds = "the path of an ONNX file or an onnx.ModelProto, or a PyTorch module or exported program"
+        raise Error(f"expected {kinds}, not a {type(model).__name__}")
+    if example_inputs is not None:
+        raise Error("example_inputs are only for a PyTorch module; shapes fixes the open sizes of any other model")
     return import_checkpoint(model, shapes) if is_checkpoint(model) else import_onnx(model, shapes)

@@ -1,6 +1,7 @@
 """The `tilewright` command."""
 
 import sys
+import warnings
 
 from tilewright.errors import Error
 
@@ -11,7 +12,9 @@ def main(*command: str) -> None:
     from tilewright.cli.terminal import printable
 
     try:
-        app([*command, *sys.argv[1:]], prog_name="tilewright")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print("warning:", printable(str(message)), file=sys.stderr)
+            app([*command, *sys.argv[1:]], prog_name="tilewright")
     except Error as error:
         print("error:", "\n".join(printable(line) for line in str(error).split("\n")), file=sys.stderr)
         sys.exit(1)

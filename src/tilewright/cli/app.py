@@ -41,6 +41,7 @@ Runs = Annotated[
 Remote = Annotated[
     str | None, typer.Option(metavar="[KEY@]HOST:PORT", help="Run on an RPC server; with KEY@, one from that tracker.")
 ]
+Log = Annotated[Path | None, typer.Option(metavar="FILE", help="Use the kernels that 'tune' found, from its log.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 
 
@@ -76,13 +77,14 @@ def compile_model(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    log: Log = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Compile an ONNX model to a .tw file, or to a library for C."""
     from tilewright.cli import commands
 
-    commands.compile_model(model, output, commands.Settings(target, threads, shapes, precision), as_json)
+    commands.compile_model(model, output, commands.Settings(target, threads, shapes, precision, log=log), as_json)
 
 
 @app.command()
@@ -95,6 +97,7 @@ def run(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    log: Log = None,
     threads: Threads = None,
     remote: Remote = None,
     as_json: Json = False,
@@ -102,7 +105,9 @@ def run(
     """Run a model once, on arrays from .npy or .npz files."""
     from tilewright.cli import commands
 
-    commands.run(model, inputs or [], output, commands.Settings(target, threads, shapes, precision, remote), as_json)
+    commands.run(
+        model, inputs or [], output, commands.Settings(target, threads, shapes, precision, remote, log), as_json
+    )
 
 
 @app.command()
@@ -113,6 +118,7 @@ def bench(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    log: Log = None,
     threads: Threads = None,
     remote: Remote = None,
     as_json: Json = False,
@@ -120,7 +126,9 @@ def bench(
     """Time a model. Inputs that aren't given are made up."""
     from tilewright.cli import commands
 
-    commands.bench(model, inputs or [], runs, commands.Settings(target, threads, shapes, precision, remote), as_json)
+    commands.bench(
+        model, inputs or [], runs, commands.Settings(target, threads, shapes, precision, remote, log), as_json
+    )
 
 
 @app.command()
@@ -138,14 +146,39 @@ def profile(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    log: Log = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Time each kernel of a model against the measured roofline."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes, precision)
+    settings = commands.Settings(target, threads, shapes, precision, log=log)
     commands.profile(model, inputs or [], runs, settings, trace=trace, html=html, in_order=in_order, as_json=as_json)
+
+
+@app.command()
+def tune(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    inputs: InputFiles = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="How long to tune, such as 90s, 5m or 1h.")] = "5m",
+    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop sooner, after so many trials.")] = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The log to resume and add to; by default MODEL.tune.log.")
+    ] = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    remote: Remote = None,
+    cluster: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Run the trials on a Ray cluster.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure other kernels for a model, and log those that make it faster."""
+    from tilewright.cli import commands, tune
+
+    settings = commands.Settings(target, threads, shapes, precision, remote, log)
+    tune.tune(model, inputs or [], settings, budget=budget, trials=trials, cluster=cluster, as_json=as_json)
 
 
 @app.command()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
+from tilewright.compiler.choices import Choices
 from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Progress, Stage, Stager
 from tilewright.compiler.textures import use_textures
@@ -32,11 +33,12 @@ def compile_graph(
     late_weights: bool = False,
     narrow: DType | None = None,
     functions: dict[str, Function] | None = None,
+    choices: Choices | None = None,
 ) -> Plan:
     """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too.
 
     `narrow` is the 16-bit type that stands in for float32 where it safely can. `functions` is filled with what each
-    kernel was compiled from, by the kernel's name.
+    kernel was compiled from, by the kernel's name. `choices` holds what tuning found, and notes what could be tuned.
     """
     report = progress or (lambda stage, done, total: None)
     placement = target if isinstance(target, Placement) else Placement.on(target)
@@ -55,7 +57,7 @@ def compile_graph(
     def device_of(value: Value) -> str:
         return devices.get(value, placement.fallback)
 
-    stages = Stager(placement, threads).stages(graph, device_of, apart=level <= 0, report=report)
+    stages = Stager(placement, threads, choices).stages(graph, device_of, apart=level <= 0, report=report)
     for each in placement.targets.values():
         if isinstance(each, GpuTarget) and each.texture_limit:
             use_textures(graph, stages, each)

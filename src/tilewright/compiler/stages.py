@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tilewright import kernels, ops
+from tilewright.compiler.choices import Choices
 from tilewright.compiler.placement import Placement
 from tilewright.graph import Graph, Value
 from tilewright.graph.chaining import chain
@@ -63,8 +64,8 @@ class Stage:
 class Stager:
     """Groups that differ only in their names share their kernels."""
 
-    def __init__(self, placement: Placement, threads: int) -> None:
-        self._placement, self._threads = placement, threads
+    def __init__(self, placement: Placement, threads: int, choices: Choices | None = None) -> None:
+        self._placement, self._threads, self._choices = placement, threads, choices
         self._recipes: dict[Hashable, Recipe] = {}
 
     def stages(
@@ -93,11 +94,13 @@ class Stager:
         results = [_location(y, layout) for y in group.outputs]
         if group.anchor.op is device_copy:
             return Stage(group, device, None, {x: _location(x, layout) for x in group.inputs}, results)
-        key = (device, group_key(group, layout))
+        key, target = (device, group_key(group, layout)), self._placement.targets[device]
         if key not in self._recipes:
-            fused = Fused(group, layout)
-            kernels.build(fused, self._placement.targets[device], self._threads)
+            fused = Fused(group, layout, self._choices and self._choices.chooser(group, layout, target, self._threads))
+            kernels.build(fused, target, self._threads)
             self._recipes[key] = fused.recipe()
+        if self._choices:
+            self._choices.note(group, layout, target, self._threads)
         return Stage(group, device, self._recipes[key], _locate(group, self._recipes[key], layout), results)
 
     def _prepare(self, stage: Stage) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.compiler.build import cpu_source
+from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
 from tilewright.compiler.placement import Placement, device_kind
 from tilewright.graph import Graph
@@ -70,6 +71,7 @@ def build_graph(
     opt_level: int = 2,
     mod_name: str = "default",
     shares_copies: bool = True,
+    choices: Choices | None = None,
 ) -> GraphExecutorFactoryModule:
     """Named constants come back as parameters. Weights that are inputs are packed whenever they are set."""
     for value in graph.inputs:
@@ -81,7 +83,9 @@ def build_graph(
     where = placement_for(target, target_host, placement, fallback_device, shares_copies)
     functions: dict[str, Function] = {}
     threads = thread_count(requested_threads())
-    plan = compile_graph(graph, where, threads, level=opt_level, late_weights=True, functions=functions)
+    plan = compile_graph(
+        graph, where, threads, level=opt_level, late_weights=True, functions=functions, choices=choices
+    )
 
     def source(kernels: Sequence[Kernel], fmt: str) -> str:
         return cpu_source([functions[kernel.name] for kernel in kernels], where.host, fmt)

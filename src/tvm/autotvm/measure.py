@@ -11,18 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.build import build
-from tilewright.runtime.module import Module
-from tilewright.te import Schedule
 from tilewright.tuning import measure as core
 from tilewright.tuning.log import Outcome, Record
 from tvm._modules import missing_attribute
-from tvm._views import native
-from tvm.autotvm.task.space import ConfigEntity, InstantiationError
+from tvm.autotvm.task.space import ConfigEntity
 from tvm.autotvm.task.task import Task
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime.threads import requested_threads
-from tvm.target import Target
 
 
 class MeasureErrorNo:
@@ -123,27 +118,17 @@ def measure_option(builder: Any, runner: Any) -> dict[str, Any]:
 def _experiment(runner: LocalRunner | RPCRunner, task: Task) -> core.Experiment:
     if min(runner.number, runner.repeat) < 1:
         raise InvalidValue(f"number and repeat must be positive, not {runner.number} and {runner.repeat}")
-    expected = _reference(task, runner.ref_input) if runner.check_correctness else None
+    expected = _reference(task, runner.ref_input) if runner.check_correctness or task.is_kernel else None
     batches = runner.number, runner.repeat, runner.min_repeat_ms
     return core.Experiment(*batches, requested_threads(), runner.ref_input, expected)
 
 
 def _reference(task: Task, given: Sequence[np.ndarray] | None) -> list[np.ndarray]:
-    """The arguments after the template's computation has run on the CPU, with no schedule."""
-    with task.target:
-        schedule, tensors = task.instantiate(task.config_space.get(0))
-    module = build(Schedule(schedule.native.outputs), native(tensors), "cpu")
+    """The arguments after a run of the reference."""
+    module = task.build_reference()
     arrays = [np.array(each) for each in (core.sample_arguments(module) if given is None else given)]
     module(*arrays)
     return arrays
-
-
-def _build(task: Task, config: ConfigEntity) -> Module:
-    with Target(task.target):
-        schedule, tensors = task.instantiate(config)
-    if not config.valid():
-        raise InstantiationError("; ".join(config.errors))
-    return build(schedule.native, native(tensors), task.target.spec)
 
 
 @contextlib.contextmanager
@@ -160,8 +145,8 @@ def measuring(
         stack.callback(builders.close)
 
         def measure(configs: Sequence[ConfigEntity]) -> Iterator[MeasureResult]:
-            candidates = [functools.partial(_build, sent, config) for config in configs]
-            return map(as_result, core.measure(candidates, builders, runner, task.func.__module__))
+            candidates = [functools.partial(sent.build, config) for config in configs]
+            return map(as_result, core.measure(candidates, builders, runner, task.func and task.func.__module__))
 
         yield measure, builders.count
 

@@ -42,7 +42,8 @@ class Tuner:
         return not self.search.is_exhausted
 
     def next_batch(self, batch_size: int) -> list[ConfigEntity]:
-        return [self.space.get(index) for index in self.search.propose(batch_size)]
+        """A model's kernel tries its default first, so that there is something to beat."""
+        return [self.space.get(index) for index in self.search.propose(batch_size, first=[0] * self.task.is_kernel)]
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
         if hasattr(self, "search"):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.choices import Choices
 from tilewright.graph import constant
 from tvm._graph.build import build_graph
 from tvm.error import TVMError
@@ -52,9 +54,20 @@ def build(
     """A factory of graph executors, which also unpacks as (graph, library, params)."""
     if getattr(executor, "name", "graph") != "graph" or getattr(runtime, "name", "cpp") != "cpp":
         raise TVMError('relay.build makes modules for the "graph" executor and the "cpp" runtime only')
-    if dispatcher := sys.modules.get("tvm.autotvm.task.dispatcher"):  # or no log can be in force
-        dispatcher.report_skipped_records()
-    module, context = _module(mod if ir_mod is None else ir_mod), PassContext.current()
+    dispatcher = sys.modules.get("tvm.autotvm.task.dispatcher")  # without it, no log can be in force
+    with dispatcher.logged_choices() if dispatcher else contextlib.nullcontext() as choices:
+        return build_with(choices, mod if ir_mod is None else ir_mod, target, target_host, params, mod_name)
+
+
+def build_with(
+    choices: Choices | None,
+    mod: Any,
+    target: Any,
+    target_host: Any,
+    params: Mapping[str, Any] | None,
+    mod_name: str = "default",
+) -> Any:
+    module, context = _module(mod), PassContext.current()
     main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.functions)
     args = [lowering.parameter(param) for param in main.params]
     return build_graph(
@@ -65,6 +78,7 @@ def build(
         fallback_device=context.fallback_device or context.config.get("relay.fallback_device_type"),
         opt_level=context.opt_level,
         mod_name=mod_name,
+        choices=choices,
     )
 
 

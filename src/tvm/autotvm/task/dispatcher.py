@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
+from tilewright.compiler.choices import Choices
 from tilewright.tuning import log
 from tilewright.tuning.history import History, hardware
+from tilewright.tuning.ledger import TASK_NAMES, LoggedChoices
 from tilewright.tuning.space import frozen
 from tvm._modules import missing_attribute
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
@@ -105,11 +108,14 @@ class ApplyHistoryBest(DispatchContext):
     def __init__(self, records: Any) -> None:
         super().__init__()
         self.history, self.has_log, self.was_reported = History(), False, False
+        self.kernel_records: list[log.Record] = []
         if records is not None:
             self.load(records)
 
     def load(self, records: Any) -> None:
-        self.history.add(records_in(records))
+        read = list(records_in(records))
+        self.history.add(read)
+        self.kernel_records += [record for record in read if record.workload[0] in TASK_NAMES]
         self.has_log = True
 
     def _query_inside(self, target: Any, workload: Any) -> Any:
@@ -124,18 +130,26 @@ class ApplyHistoryBest(DispatchContext):
         return config
 
 
-def report_skipped_records() -> None:
-    """Says once for each log in force that a model's kernels don't come from the templates that it names."""
-    logs = [each for each in DispatchContext._entered if isinstance(each, ApplyHistoryBest) and not each.was_reported]
-    names = sorted({record.workload[0] for each in logs for record in each.history.records()})
-    for each in logs:
-        each.was_reported = True
-    if names:
-        warnings.warn(
+@contextlib.contextmanager
+def logged_choices() -> Iterator[Choices | None]:
+    """For building a model: what the logs in force say of its kernels. Each log is complained of once at most."""
+    logs = [each for each in DispatchContext._entered if isinstance(each, ApplyHistoryBest)]
+    records = [record for each in logs for record in each.kernel_records]
+    choices = LoggedChoices(records) if records else None
+    yield choices
+    new = [each for each in logs if not each.was_reported]
+    problems = []
+    if names := sorted({record.workload[0] for each in new for record in each.history.records()} - set(TASK_NAMES)):
+        problems.append(
             f"relay.build skips the log's records for {', '.join(names)}: a model's kernels are Tilewright's own, "
-            "which need no tuning, and don't come from TVM's templates",
-            stacklevel=3,
+            "and don't come from templates; extract_from_program gives their tasks"
         )
+    if new and choices and (complaint := choices.complaint()):
+        problems.append(f"the log {complaint}")
+    if problems:
+        for each in new:
+            each.was_reported = True
+        warnings.warn(". Also, ".join(problems), stacklevel=4)
 
 
 __getattr__ = missing_attribute(__name__)

@@ -8,15 +8,18 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from tilewright.compiler.build import build
 from tilewright.ir import Expr, Var
 from tilewright.ir.expr import Cast, Select
+from tilewright.runtime.module import Module
+from tilewright.te import Schedule
 from tilewright.te.reduction import Reduce
 from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
 from tvm import te
 from tvm._modules import missing_attribute
-from tvm._views import plain
+from tvm._views import native, plain
 from tvm.autotvm.task.dispatcher import ApplyConfig, DispatchContext
-from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity
+from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity, InstantiationError
 from tvm.error import InvalidValue
 from tvm.target import Target
 
@@ -75,6 +78,9 @@ def get_config() -> Any:
 class Task:
     """One that was read from a log has only a name and arguments."""
 
+    is_kernel = False
+    """Whether it is a model's kernel rather than a user's template."""
+
     def __init__(self, name: str, args: Sequence[Any]) -> None:
         self.name, self.args, self.func = name, serialize_args(args), _templates.get(name)
         self.kwargs: dict[str, Any] = {}
@@ -98,6 +104,19 @@ class Task:
         if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], te.Schedule)):
             raise InvalidValue(f"the template {self.name!r} must return a schedule and its tensors, not {made!r}")
         return made[0], made[1]
+
+    def build(self, config: Any) -> Module:
+        with Target(self.target):
+            schedule, tensors = self.instantiate(config)
+        if not config.valid():
+            raise InstantiationError("; ".join(config.errors))
+        return build(schedule.native, native(tensors), self.target.spec)
+
+    def build_reference(self) -> Module:
+        """The same computation for this machine's CPU, with no schedule."""
+        with self.target:
+            schedule, tensors = self.instantiate(self.config_space.get(0))
+        return build(Schedule(schedule.native.outputs), native(tensors), "cpu")
 
     def __repr__(self) -> str:
         return f"Task(func_name={self.name}, args={self.args}, kwargs={self.kwargs}, workload={self.workload})"
