@@ -14,11 +14,12 @@ def parse_shapes(options: Iterable[str]) -> Shapes:
     shapes: Shapes = {}
     for option in options:
         name, _, sizes = option.rpartition("=")
-        if not name or not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", sizes):
+        parts = re.split(r"\s*[xX\u00d7,]\s*", sizes.strip("()[], "))
+        if not name or not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
             raise Error(f"--shape takes an input's name and sizes, as in input=1x3x224x224, but got {option!r}.")
         if name in shapes:
             raise Error(f"--shape is given twice for {name!r}.")
-        shapes[name] = tuple(int(size) for size in re.split("[x,]", sizes))
+        shapes[name] = tuple(map(int, parts))
     return shapes
 
 

@@ -14,6 +14,7 @@ import time
 from typing import Any, TypeAlias
 
 from tilewright.errors import Error
+from tilewright.parsing import parse_json
 
 LOOPBACK = "127.0.0.1"
 STALL_SECONDS = 10.0
@@ -95,8 +96,8 @@ class Channel:
 
     def read_json(self, patient: bool = False) -> Any:
         try:
-            return json.loads(self.read_text(patient))
-        except (ValueError, RecursionError):
+            return parse_json(self.read_text(patient))
+        except ValueError:
             raise Broken("the peer sent a message that is not JSON") from None
 
     def has_hung_up(self) -> bool:

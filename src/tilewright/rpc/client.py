@@ -6,19 +6,19 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
 import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.dtype import UINT8
 from tilewright.errors import Error
+from tilewright.parsing import parse_json
 from tilewright.rpc import wire
 from tilewright.rpc.channel import Address, Broken, Channel, show
 from tilewright.rpc.security import open_channel, require_answer
@@ -31,6 +31,7 @@ from tilewright.runtime.plan import Host, Kernel
 # A server may be a slow board, or busy starting the session's process.
 _STALL_SECONDS = 60.0
 _session_numbers = itertools.count()
+_Reply = TypeVar("_Reply")
 
 
 def connect(address: Address, key: str, time_limit: float, secret: str, patient: bool = True) -> Session:
@@ -45,7 +46,7 @@ def connect(address: Address, key: str, time_limit: float, secret: str, patient:
         try:
             answer = channel.read_integer(patient)
         except Broken as error:
-            raise Broken(f"{show(address)} didn't answer as an RPC server: {error}") from None
+            raise Broken(f"{show(address)} didn't answer as an RPC server (is it a tracker?): {error}") from None
         if answer in (wire.KEY_IN_USE, wire.KEY_MISMATCH):
             raise Broken(f"the server at {show(address)} doesn't take the key {key!r}; if it has a tracker, ask that")
         require_answer(answer, wire.SERVER_MAGIC, address, "an RPC server")
@@ -86,13 +87,27 @@ class Session:
         return self._devices.setdefault(place, RemoteDevice(self, place))
 
     def find_function(self, name: str) -> Function | None:
-        handle = self.request(Code.GET_FUNCTION, name)
-        return Function(self, handle.number, Tag.FUNCTION) if handle and handle.number else None
+        handle = self.expect(Handle, self.request(Code.GET_FUNCTION, name) or Handle(0))
+        return Function(self, handle.number, Tag.FUNCTION) if handle.number else None
 
     def function(self, name: str) -> Function:
         if (found := self.find_function(name)) is None:
             raise Error(f"the server at {show(self.address)} has no function {name!r}")
         return found
+
+    def expect(self, kind: type[_Reply], reply: Any) -> _Reply:
+        if not isinstance(reply, kind):
+            raise self.unexpected(reply)
+        return reply
+
+    def expect_json(self, reply: Any) -> Any:
+        try:
+            return parse_json(self.expect(str, reply))
+        except ValueError:
+            raise self.unexpected(reply) from None
+
+    def unexpected(self, reply: Any) -> Error:
+        return Error(f"the server at {show(self.address)} gave an answer that doesn't fit the request: {reply!r:.200}")
 
     def request(self, code: Code, *values: Any) -> Any:
         return next(iter(self.exchange(wire.packet(code, values))), None)
@@ -203,7 +218,7 @@ class RemoteDevice(Device):
     @functools.cached_property
     def limits(self) -> Limits:  # type: ignore[override]
         found = {name: self._attribute(number) for number, name in wire.LIMITS.items()}
-        found["max_block"] = tuple(json.loads(found["max_block"] or "[]"))
+        found["max_block"] = tuple(self.session.expect(list, self.session.expect_json(found["max_block"] or "[]")))
         return Limits(**found)
 
     def _attribute(self, number: int) -> Any:
@@ -211,7 +226,7 @@ class RemoteDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         handle = self.session.request(Code.ALLOCATE, self.place, max(nbytes, 1), ALIGNMENT, wire.TypeValue(UINT8))
-        release = wire.packet(Code.FREE_DATA, [self.place, handle])
+        release = wire.packet(Code.FREE_DATA, [self.place, self.session.expect(Handle, handle)])
         return Memory(self, _Block(self.session, handle.number, release), 0, nbytes)
 
     def _span(self, memory: Memory, nbytes: int) -> Tensor:

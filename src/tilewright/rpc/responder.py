@@ -125,7 +125,7 @@ class Responder:
 
     def _span(self, tensor: Tensor, nbytes: int) -> Memory:
         memory = self._get(tensor.data)
-        if not isinstance(memory, Memory) or min(tensor.shape, default=0) < 0 or tensor.offset + nbytes > memory.nbytes:
+        if not isinstance(memory, Memory) or tensor.offset + nbytes > memory.nbytes:
             raise Error(f"{nbytes:,} bytes at offset {tensor.offset:,} are no part of an array of this session")
         return memory.view(tensor.offset, nbytes)
 

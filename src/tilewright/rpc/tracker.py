@@ -114,11 +114,21 @@ class Tracker:
                 for queue in self._queues.values():
                     queue.offers = [offer for offer in queue.offers if offer.peer is not peer]
                     queue.requests = [request for request in queue.requests if request.peer is not peer]
+                self._forget_idle_keys()
             channel.close()
+
+    def _forget_idle_keys(self) -> None:
+        """A key stays while a server has it, even a busy one."""
+        served = {peer.info.get("key") for peer in self._peers}
+        for key, queue in list(self._queues.items()):
+            if not (queue.offers or queue.requests or f"server:{key}" in served):
+                del self._queues[key]
 
     def _answer(self, peer: _Peer, message: Any) -> Any:
         match message:
-            case [Ask.REQUEST, str(key), _, int(priority) | float(priority)] if len(key) <= MAX_KEY_LENGTH:
+            case [Ask.REQUEST, str(key), _, int(priority) | float(priority)] if (
+                len(key) <= MAX_KEY_LENGTH and abs(priority) < math.inf
+            ):
                 offer = self._wait_for_server(peer, key, priority)
                 return [0, [offer.host, offer.port, offer.match_key]]
         with self._lock:
@@ -188,9 +198,18 @@ class TrackerClient:
 def summary(address: Address, secret: str) -> dict[str, Any]:
     with contextlib.closing(TrackerClient(address, secret)) as tracker:
         match tracker.ask(Ask.SUMMARY):
-            case [0, {"queue_info": dict(), "server_info": list()} as found]:
-                return found
+            case [0, {"queue_info": dict(queues), "server_info": list(servers)} as found]:
+                if all(map(_is_queue, queues.values())) and all(map(_is_server, servers)):
+                    return found
     raise Error(f"the tracker at {show(address)} gave no summary")
+
+
+def _is_queue(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), int) for key in ("free", "pending"))
+
+
+def _is_server(entry: Any) -> bool:
+    return isinstance(entry, dict) and "key" in entry and isinstance(entry.get("addr", []), list)
 
 
 def format_summary(found: dict[str, Any]) -> list[str]:

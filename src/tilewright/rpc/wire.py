@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import numbers
 import struct
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ MAX_PACKET_BYTES = 1 << 31
 """An array's bytes don't count: they go straight to the array, and must fit that."""
 MAX_VALUES, MAX_RANK = 4096, 64
 _SMALL_BYTES = 1 << 16
+_MOST_ELEMENTS = 1 << 46
 
 DEVICE_CODES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9, "rocm": 10, "ext_dev": 12}
 DEVICE_CODES |= {"webgpu": 15}
@@ -222,6 +224,8 @@ class Reader:
         if not 0 <= rank <= MAX_RANK:
             raise Broken(f"a packet is malformed: it has a tensor of rank {rank}")
         *shape, offset = self.numbers(f"<{rank}qQ")
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+            raise Error(f"no tensor can have the shape {tuple(shape)}")
         return Tensor(data, Place(code, number), _dtype(*dtype), tuple(shape), offset)
 
     def values(self) -> list[Any]:

@@ -21,6 +21,7 @@ from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe
 from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.validate import validate
 
 _MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 1
 _HEADER = struct.Struct("<8sII")
@@ -102,6 +103,7 @@ class Module:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Module:
         plan = Plan(**{**record["plan"], "constants": aligned_copy(record["plan"]["constants"])})
+        validate(plan)
         return cls(**{**record, "plan": plan})
 
     def to_bytes(self) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.parsing import parse_json
+
+_MOST_CHARACTERS = 16384
 
 
 @dataclass(frozen=True)
@@ -109,22 +111,26 @@ def parse_spec(spec: Any) -> TargetSpec:
         return spec
     if not isinstance(spec, str | Mapping):
         raise Error(f"a target is a string such as 'cpu' or 'cuda', or a dictionary, not {spec!r}")
+    if len(spec) > _MOST_CHARACTERS:
+        raise Error(f"a target has at most {_MOST_CHARACTERS:,} characters, not {len(spec):,}")
     try:
         if isinstance(spec, Mapping):
             return _from_mapping(spec)
         if spec in _TAGS:
             return parse_spec(f"{_TAGS[spec]} -tag={spec}")
         if spec.lstrip().startswith("{"):
-            return _from_mapping(json.loads(spec))
+            return _from_mapping(parse_json(spec))
         kind, *words = shlex.split(spec) or [""]
         return _checked(kind, _pairs(words))
+    except RecursionError:
+        raise Error("can't read the target: a host can't have a host of its own") from None
     except ValueError as error:
         raise Error(f"can't read the target {spec!r}: {error}") from None
 
 
 def _from_mapping(members: Mapping[str, Any]) -> TargetSpec:
     options = {key: value for key, value in members.items() if key not in ("kind", "features") and value is not None}
-    if "kind" not in members and members.get("tag") in _TAGS:
+    if "kind" not in members and str(members.get("tag")) in _TAGS:
         tagged = parse_spec(members["tag"])
         return _checked(tagged.kind, {**tagged.options, **options}.items())
     return _checked(str(members.get("kind", "")), options.items())
@@ -165,7 +171,9 @@ def _vulkan_option(key: str) -> type | None:
 
 def _convert(key: str, value: Any, expected: type) -> Any:
     if key == "host":
-        return parse_spec(value)
+        if "host" in (host := parse_spec(value)).options:
+            raise ValueError("a host can't have a host of its own")
+        return host
     if expected is list and isinstance(value, str | list | tuple):
         return tuple(filter(None, value.split(",") if isinstance(value, str) else map(str, value)))
     if expected is str and isinstance(value, str):

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
+from tilewright.parsing import parse_json
 from tilewright.runtime.plan import Image
 from tilewright.runtime.textures import image_of
 from tvm.error import InvalidValue
@@ -95,8 +96,8 @@ def read_document(text: Any) -> dict[str, Any]:
     if not isinstance(text, str | bytes | bytearray):
         raise InvalidValue(f"expected a graph's JSON text, not a {type(text).__name__}")
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = parse_json(text)
+    except ValueError as error:
         raise InvalidValue(f"the graph is not JSON text, or is cut short: {error}") from None
     require(isinstance(document, dict), "it is not an object")
     for key in ("nodes", "arg_nodes", "heads"):

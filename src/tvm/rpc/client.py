@@ -59,16 +59,21 @@ class RPCSession:
         self.get_function(f"{PREFIX}upload")(os.fspath(target), data)
 
     def download(self, path: str) -> bytearray:
-        return bytearray(self.get_function(f"{PREFIX}download")(os.fspath(path)))
+        return bytearray(self._ask("download", path, bytes, bytearray))
 
     def remove(self, path: str) -> None:
         self.get_function(f"{PREFIX}remove")(os.fspath(path))
 
     def listdir(self, path: str = ".") -> list[str]:
-        return list(filter(None, self.get_function(f"{PREFIX}listdir")(os.fspath(path)).split(",")))
+        return list(filter(None, self._ask("listdir", path, str).split(",")))
 
     def load_module(self, path: str) -> Module:
-        return self.get_function(f"{PREFIX}load_module")(os.fspath(path))
+        return self._ask("load_module", path, Module)
+
+    def _ask(self, name: str, path: str, *kinds: type) -> Any:
+        if not isinstance(reply := self.get_function(PREFIX + name)(os.fspath(path)), kinds):
+            raise self.native.unexpected(reply)
+        return reply
 
     def system_lib(self) -> Module:
         return self.get_function("runtime.SystemLib")()

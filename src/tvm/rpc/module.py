@@ -90,8 +90,15 @@ class RemoteModule(Module):
         """Timed by the server, so the network doesn't count."""
         place = self._place(either_device(dev, ctx, more_hints.get("device")))
         common = self, func_name, *place, number, repeat, math.ceil(min_repeat_ms)
-        evaluator = _first_accepted(self._global("runtime.RPCTimeEvaluator"), common)
-        return lambda *args: BenchmarkResult(struct.unpack(f"<{repeat}d", evaluator(*args)))
+        session = self.held.session
+        evaluator = session.expect(RemoteFunction, _first_accepted(self._global("runtime.RPCTimeEvaluator"), common))
+
+        def measure(*args: Any) -> BenchmarkResult:
+            if len(times := session.expect(bytearray, evaluator(*args))) != 8 * repeat:
+                raise session.unexpected(times)
+            return BenchmarkResult(struct.unpack(f"<{repeat}d", times))
+
+        return measure
 
 
 def _first_accepted(create: RemoteFunction, common: tuple[Any, ...]) -> Any:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.parsing import impostor
 from tilewright.runtime import records
 
 MAGIC = b"\x89TWmodule\r\n\x1a\n\0\xfe\xff"
@@ -39,7 +40,8 @@ def read_descriptions(path: str | os.PathLike[str]) -> list[Any]:
         raise Error(f"can't read '{path}': {error.strerror or error}") from None
     found, position = [], content.find(MAGIC)
     if position < 0:
-        raise Error(f"'{path}' holds no module that Tilewright exported; one that TVM built must be built again")
+        reason = impostor(content[:256]) or "one that TVM built must be built again"
+        raise Error(f"'{path}' holds no module that Tilewright exported; {reason}")
     while position >= 0:
         try:
             _, version, checksum, length = _HEADER.unpack_from(content, position)

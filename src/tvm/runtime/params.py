@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dtype import as_dtype
 from tilewright.files import atomic_write
+from tilewright.parsing import MOST_ARRAYS, impostor
 from tilewright.rpc.wire import TYPE_CODES, TYPE_NAMES
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime import ndarray
@@ -108,8 +109,10 @@ def read_params(content: bytes | bytearray | memoryview) -> dict[str, np.ndarray
         raise InvalidValue(f"expected the bytes of a parameter file, not a {type(content).__name__}")
     reader = _Reader(content)
     if not struct.pack("<Q", _FILE_MAGIC).startswith(reader.rest[:8]):
-        raise InvalidValue("these are not parameters that save_param_dict wrote (MXNet's .params are another format)")
+        reason = impostor(bytes(reader.rest[:256])) or "MXNet's .params are another format"
+        raise InvalidValue(f"these are not parameters that save_param_dict wrote ({reason})")
     count = reader.numbers(_FILE)[2]
+    reader.require(count <= MOST_ARRAYS, f"they claim {count:,} arrays, and the limit is {MOST_ARRAYS:,}")
     reader.place = "the names"
     names = [reader.name() for _ in range(count)]
     reader.require(reader.numbers("<Q") == (count,) and len(set(names)) == count, "the names and arrays don't match")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import json
 import math
 import os
 import struct
@@ -16,11 +15,13 @@ from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.frontends.arrays import read_array
 from tilewright.graph import Value, lazy_constant
+from tilewright.parsing import MOST_ARRAYS, impostor, parse_json
 
 _TYPE_FLAGS = "float32 float64 float16 uint8 int32 int8 int64 bool int16 uint16 uint32 uint64 bfloat16".split()  # noqa: SIM905
 _LIST_MAGIC = 0x112
 _RECORD_VERSIONS = {0xF993FAC8: 1, 0xF993FAC9: 2, 0xF993FACA: 3}
 _MOST_AXES = 32
+_LONGEST_LITERAL = 4096
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class SymbolNode:
 def parse_symbol(text: str | bytes) -> tuple[list[SymbolNode], list[tuple[int, int]]]:
     """The nodes, producers first, and the outputs."""
     try:
-        document = json.loads(text)
+        document = parse_json(text)
         nodes = [_node(entry) for entry in document["nodes"]]
         heads = [(int(head[0]), int(head[1])) for head in document["heads"]]
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise Error(f"this is not an MXNet symbol, or is cut short ({type(error).__name__}: {error})") from None
     for number, inputs in enumerate([*(node.inputs for node in nodes), heads]):
         if not all(0 <= source < number and output >= 0 for source, output in inputs):
@@ -57,6 +58,8 @@ def _node(entry: Any) -> SymbolNode:
 
 def _value(text: str) -> Any:
     """Every attribute is stored as text."""
+    if len(text) > _LONGEST_LITERAL:
+        return text
     try:
         value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text.replace("L", "")))
     except (MemoryError, SyntaxError, ValueError):
@@ -74,13 +77,18 @@ def read_params(path: Path) -> dict[str, Value]:
     """By name, without the prefixes `arg:` and `aux:`. The arrays stay on disk until they are needed."""
     try:
         with open(path, "rb") as file:
+            if mistake := impostor(file.peek(256)):
+                raise Error(mistake)
             magic, _, count = _unpack(file, "QQQ")
             if magic != _LIST_MAGIC:
                 raise Error("it is not a file of MXNet parameters")
-            arrays = [_record(file, path.resolve()) for _ in range(count)]
-            names = [_take(file, *_unpack(file, "Q")).decode(errors="replace") for _ in range(*_unpack(file, "Q"))]
-            if len(names) != count:
+            if count > MOST_ARRAYS:
+                raise Error(f"it claims {count:,} arrays, and the limit is {MOST_ARRAYS:,}")
+            location = path.resolve()
+            arrays = [_record(file, location) for _ in range(count)]
+            if _unpack(file, "Q") != (count,):
                 raise Error("its arrays have no names")
+            names = [_take(file, *_unpack(file, "Q")).decode(errors="replace") for _ in range(count)]
     except (Error, OSError) as error:
         raise Error(f"can't read '{path}': {getattr(error, 'strerror', None) or error}") from None
     for name, array in zip(names, arrays, strict=True):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import math
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +22,10 @@ from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.frontends.onnx.elements import element_type, packed_bytes, to_array, unpack
 from tilewright.graph import Value, lazy_constant
+from tilewright.parsing import impostor
 
 _LARGE_BYTES = 4096
+_MOST_FIELDS, _MOST_AXES, _MOST_ELEMENTS = 2_000_000, 32, 2**56
 _LENGTH_DELIMITED = 2
 # Field numbers of onnx.proto.
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
@@ -35,8 +41,7 @@ class _Span:
 @dataclass
 class ModelFile:
     model: onnx.ModelProto
-    folder: Path | None = None
-    """Where external data lies."""
+    path: Path | None = None
     left_on_disk: dict[int, _Span] = field(default_factory=dict)
     """The data of the main graph's initializers, by their position."""
 
@@ -46,7 +51,9 @@ class ModelFile:
 
     def constant(self, tensor: onnx.TensorProto, span: _Span | None = None) -> Value:
         dtype, shape = element_type(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims)
-        if min(shape, default=0) < 0:
+        if len(shape) > _MOST_AXES:
+            raise Error(f"tensor {tensor.name!r} has {len(shape):,} axes, and the limit is {_MOST_AXES}")
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
             raise Error(f"tensor {tensor.name!r} has the impossible shape {shape}")
         nbytes = packed_bytes(dtype, shape)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -60,19 +67,33 @@ class ModelFile:
     def _external(self, tensor: onnx.TensorProto, nbytes: int) -> _Span:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, what = entries.get("location", ""), f"the external data of tensor {tensor.name!r}"
-        if self.folder is None:
+        if self.path is None:
             raise Error(f"{what} is in {location!r}, which can't be found from a ModelProto; pass the model's path")
-        # By its spelling, not by where links lead: download caches link a model's files to a store elsewhere.
-        if not location or "\0" in location or os.path.isabs(location) or ".." in Path(location).parts:
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise Error(f"{what} is in {location!r}, which is not the name of a file")
+        relative = Path(location.replace("\\", "/"))  # as a model from Windows spells it
+        if relative.is_absolute() or ".." in relative.parts:
             raise Error(f"{what} is in {location!r}, which is outside the model's folder")
-        if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
+        offset, length = str(entries.get("offset", 0)), str(entries.get("length", nbytes))
+        if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise Error(f"{what} has an offset or a length that is not a number")
-        span = _Span(self.folder / location, int(entries.get("offset", 0)), int(entries.get("length", nbytes)))
-        if not span.path.is_file():
+        span = _Span(self.path.parent / relative, int(offset), int(length))
+        if not os.path.isfile(span.path):
             raise Error(f"{what} is missing: there is no file '{span.path}'")
+        # A download cache links the model and its data into one store.
+        homes, real = (self.path.parent.resolve(), self.path.resolve().parent), span.path.resolve()
+        if not any(map(real.is_relative_to, homes)):
+            raise Error(f"{what} is in {location!r}, a link that leads outside the model's folder; copy the file there")
         if span.path.stat().st_size < span.offset + span.length:
-            raise Error(f"{what} is missing: '{span.path}' is cut short")
+            raise Error(f"{what} is missing: '{span.path}' is cut short{_why_short(span.path)}")
         return span
+
+
+def _why_short(path: Path) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if mistake := impostor(file.read(256)):
+            return f" ({mistake})"
+    return ""
 
 
 def _decode(tensor: onnx.TensorProto, dtype: DType) -> np.ndarray:
@@ -108,16 +129,15 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
         raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}") from None
     if not model.HasField("graph"):
         raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}")
-    return ModelFile(model, location.parent, spans)
+    return ModelFile(model, location, spans)
 
 
 def _diagnose(start: bytes) -> str:
     """What a file that isn't a model seems to be."""
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; fetch the real file with 'git lfs pull'"
-    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "it is a web page; download the file that the page shows"
+    if mistake := impostor(start):
+        return mistake
+    if start.lstrip().startswith(b"{"):
+        return "it is JSON; an MXNet symbol's name must end in -symbol.json"
     if start.startswith(b"\x89TWM"):
         return "it is a compiled model; open it with load()"
     if start.startswith((b"PK\x03\x04", b"\x1f\x8b")):
@@ -127,10 +147,16 @@ def _diagnose(start: bytes) -> str:
 
 def _without_large_tensors(content: mmap.mmap, path: Path, spans: dict[int, _Span]) -> bytes:
     """The serialised model without the data of its large initializers, whose places go into `spans`."""
-    count = 0
+    count, seen = 0, itertools.count(1)
+
+    def fields(start: int, end: int) -> Iterator[tuple[int, int, int | None, int]]:
+        for each in _fields(content, start, end):
+            if next(seen) > _MOST_FIELDS:
+                raise Error(f"'{path}' has more than the limit of {_MOST_FIELDS:,} nodes, tensors and other entries")
+            yield each
 
     def tensor(start: int, end: int) -> Iterator[bytes]:
-        for number, first, payload, last in _fields(content, start, end):
+        for number, first, payload, last in fields(start, end):
             if number == _TENSOR_RAW_DATA and payload is not None and last - payload >= _LARGE_BYTES:
                 spans[count] = _Span(path, payload, last - payload)
             else:
@@ -138,16 +164,17 @@ def _without_large_tensors(content: mmap.mmap, path: Path, spans: dict[int, _Spa
 
     def graph(start: int, end: int) -> Iterator[bytes]:
         nonlocal count
-        for number, first, payload, last in _fields(content, start, end):
+        for number, first, payload, last in fields(start, end):
             if number == _GRAPH_INITIALIZER and payload is not None:
-                yield _message(number, b"".join(tensor(payload, last)))
+                is_small = last - payload < _LARGE_BYTES
+                yield content[first:last] if is_small else _message(number, b"".join(tensor(payload, last)))
                 count += 1
             else:
                 yield content[first:last]
 
     return b"".join(
         _message(number, b"".join(graph(payload, last))) if number == _MODEL_GRAPH and payload else content[first:last]
-        for number, first, payload, last in _fields(content, 0, len(content))
+        for number, first, payload, last in fields(0, len(content))
     )
 
 
