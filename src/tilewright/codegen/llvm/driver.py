@@ -41,8 +41,12 @@ def emit(
         options = llvm.create_pipeline_tuning_options(speed_level=3 if transform_loops else 1)
         options.loop_vectorization = options.slp_vectorization = transform_loops
         options.loop_unrolling = options.loop_interleaving = transform_loops
-        with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+        with llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
             passes.run(module, builder)
+            # llvmlite's `close` finds the empty `_dispose` of another base class, and would leak every pass.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
         return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 

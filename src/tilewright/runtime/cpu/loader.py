@@ -14,12 +14,14 @@ import llvmlite.binding as llvm
 from tilewright.errors import Error
 from tilewright.runtime.callbacks import SYMBOLS
 
+_LIBRARIES_IN_A_JIT = 16
 _serials = itertools.count()
 _lock = threading.Lock()
 
 
-@functools.cache
-def _jit() -> Any:
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """A JIT keeps 10 KiB of each library that it ever had, so each serves only a few. It ends with the last of them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -38,7 +40,8 @@ class Library:
             builder.export_symbol(symbol)
         try:
             with _lock:
-                self._tracker = builder.link(_jit(), f"tilewright{next(_serials)}")
+                generation, number = divmod(next(_serials), _LIBRARIES_IN_A_JIT)
+                self._tracker = builder.link(_jit(generation), f"tilewright{number}")
         except RuntimeError as error:
             raise Error(f"can't load compiled code; does it call a function that this process lacks? {error}") from None
 
