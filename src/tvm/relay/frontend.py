@@ -69,6 +69,24 @@ def _traced(block: Any, inputs: list[str]) -> tuple[Any, dict[str, Any]]:
     return mxnet.sym.Group(list(outputs)) if isinstance(outputs, list | tuple) else outputs, arrays
 
 
+def from_pytorch(
+    script_module: Any,
+    input_infos: Any,
+    custom_convert_map: Any = None,
+    default_dtype: str = "float32",
+    use_parser_friendly_name: bool = False,
+    keep_quantized_weight: bool = False,
+    export_renamed_c_graph_path: Any = None,
+    preserve_pytorch_scopes: bool = False,
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """Takes a traced module, and for each input `(name, shape)` or `(name, (shape, dtype))`."""
+    from tilewright.frontends.pytorch.script import import_script
+
+    if custom_convert_map:
+        raise TVMError("custom_convert_map is not supported; write the operator in terms of PyTorch's own")
+    return module_of(import_script(script_module, input_infos, default_dtype))
+
+
 def from_oneflow(graph: Any, model_dir_path: str | os.PathLike[str]) -> tuple[IRModule, dict[str, NDArray]]:
     """Takes an `nn.Graph` that has been compiled or called, and the folder with its module's saved `state_dict()`."""
     job = getattr(graph, "_graph_proto", None)

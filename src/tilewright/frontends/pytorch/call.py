@@ -1,0 +1,103 @@
+"""An ATen operator's call as its converter sees it, and the table of converters.
+
+A converter takes the operator's own arguments: a tensor is a `Value`, and a symbolic size an expression. If it has the
+keyword `out`, it is also told what PyTorch has inferred of the result, so that no rule for types or shapes is repeated.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright import ops
+from tilewright.dtype import DType, as_dtype
+from tilewright.errors import Error
+from tilewright.frontends.converters import Converters
+from tilewright.frontends.pytorch.sizes import Sizes, as_tensor, text_of
+from tilewright.graph import Value, constant, lazy_constant
+from tilewright.ir.shapes import Shape, same_shape
+
+# Where and how a tensor is stored is our own choice, and `out` has the type.
+CONVERTERS = Converters(["out", "dtype", "device", "layout", "memory_format", "non_blocking", "pin_memory"])
+"""By an overload's name, such as "aten.max.dim", or for all that have none of their own, "aten.max"."""
+converts = CONVERTERS.converts
+
+TRAINING = "only inference is supported, but the model is in training mode; call its eval() first"
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return as_dtype(name)
+    except Error:
+        raise Error(f"the element type {name} is not supported") from None
+
+
+def tensor_constant(tensor: torch.Tensor, name: str = "") -> Value:
+    if tensor.is_meta or tensor.layout != torch.strided or type(tensor.detach()) is not torch.Tensor:
+        kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__} with the layout {tensor.layout}"
+        raise Error(f"the weight {name!r} is {kind}; only dense tensors with values are supported")
+    dtype = element_type(tensor.dtype)
+
+    def load() -> np.ndarray:
+        # NumPy lacks some of PyTorch's types, so the bits are passed.
+        bits = tensor.detach().cpu().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.bytes])
+        return np.from_dlpack(bits).view(dtype.numpy)
+
+    return lazy_constant(dtype, tensor.shape, load, name)
+
+
+class Result:
+    """What PyTorch has inferred of a node's first result."""
+
+    def __init__(self, node: torch.fx.Node, sizes: Sizes) -> None:
+        self.node, self._sizes = node, sizes
+        example = node.meta.get("val")
+        self.example: Any = example[0] if isinstance(example, tuple | list) and example else example
+
+    @property
+    def dtype(self) -> DType:
+        return element_type(self.example.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes(self.example.shape)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its shape follows from what came before."""
+        return not any(self._sizes.unbound(text_of(size)) for size in self.example.shape)
+
+    def sizes(self, numbers: Any) -> Shape:
+        return tuple(self._sizes(text_of(number)) for number in numbers)
+
+    @property
+    def operands(self) -> list[Any]:
+        """PyTorch's stand-in for each argument."""
+        return [x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in self.node.args]
+
+    @property
+    def viewed_shape(self) -> Shape:
+        """The shape that its only reader gives it."""
+        readers = list(self.node.users)
+        views = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+        return Result(readers[0], self._sizes).shape if len(readers) == 1 and readers[0].target in views else self.shape
+
+
+def converted(x: Any, dtype: DType | str) -> Value:
+    """A tensor or a number, as a tensor of that type."""
+    if isinstance(x, int | float):
+        with np.errstate(all="ignore"):
+            return constant(np.asarray(x).astype(as_dtype(dtype).numpy))
+    x = as_tensor(x)
+    return x if x.dtype == dtype else ops.cast(x, dtype=dtype)
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    return x if same_shape(x.shape, shape) else ops.reshape(x, shape=tuple(shape))
+
+
+def expanded(x: Value, shape: Shape) -> Value:
+    return x if same_shape(x.shape, shape) else ops.broadcast_to(x, shape=tuple(shape))

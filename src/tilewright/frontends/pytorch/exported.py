@@ -1,0 +1,322 @@
+"""Modules and exported programs. A module is exported, and a program is decomposed into what has converters."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from tilewright.errors import Error
+from tilewright.frontends.inputs import Declared, make_inputs
+from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
+from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
+from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, text_of
+from tilewright.graph import Graph, Symbol, Value
+from tilewright.ops.rules import Requirements
+
+
+def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is not a container, each named by the keys that lead to it."""
+    if isinstance(tree, Mapping):
+        items: Iterable[tuple[Any, Any]] = tree.items()
+    elif isinstance(tree, tuple | list):
+        items = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        items = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
+    else:
+        yield name, tree
+        return
+    for key, child in items:
+        yield from leaves(child, f"{name}_{key}" if name else str(key))
+
+
+def output_names(tree: Any) -> list[str]:
+    has_keys = isinstance(tree, Mapping) or hasattr(tree, "_fields") or dataclasses.is_dataclass(tree)
+    return [name for name, _ in leaves(tree, "" if has_keys else "output")]
+
+
+@dataclass(frozen=True)
+class Promise:
+    """The inputs for which a program was exported. A size is a number, or a formula of its symbols."""
+
+    names: Sequence[str]
+    """Of all its inputs, also those that are not tensors."""
+    tensors: Mapping[str, tuple[torch.dtype, Sequence[int | str], Sequence[int]]]
+    """The type, the shape, and the example's shape."""
+    ranges: Mapping[str, tuple[float, float]]
+    guards: Sequence[str]
+
+    def inputs(self, shapes: Mapping[str, Declared] | None) -> list[Value]:
+        labels: dict[str, str] = {}
+        declared = {
+            name: (
+                element_type(dtype),
+                [
+                    size if isinstance(size, int) else labels.setdefault(size, f"{name}[{n}]")
+                    for n, size in enumerate(shape)
+                ],
+            )
+            for name, (dtype, shape, _) in self.tensors.items()
+        }
+        inputs = make_inputs(declared, shapes)
+        _expect(inputs, [example for _, _, example in self.tensors.values()])
+        return inputs
+
+    def requirements(self, inputs: Sequence[Value]) -> Requirements:
+        sizes = _bound([shape for _, shape, _ in self.tensors.values()], inputs)
+        for text, (least, most) in self.ranges.items():
+            # PyTorch traces with sizes from 2 on, and takes the result to hold for 0 and 1 too.
+            for condition in [f"{text} >= {least}"] * (least > 2) + [f"{text} <= {most}"] * (most < math.inf):
+                sizes.require(condition)
+        for guard in self.guards:
+            sizes.require(re.sub(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]", self._size_in_guard, guard))
+        return sizes.requires
+
+    def _size_in_guard(self, match: re.Match[str]) -> str:
+        """A guard spells a size as in L['batch']['image'].size()[0]."""
+        keys = [(key or field).strip("'\"") for key, field in re.findall(r"\[([^\]]+)\]|\.(\w+)", match[1])]
+        flat = [self.names[int(keys[1])]] if keys[0] == "flat_args" else []
+        for name in (*flat, "_".join(keys), "_".join(keys[1:])):
+            if name in self.tensors:
+                return f"({self.tensors[name][1][int(match[2])]})"
+        raise Error(f"the program has a condition on {match[0]}, which is not the size of any of its inputs")
+
+
+def _expect(inputs: Sequence[Value], examples: Sequence[Sequence[int]]) -> None:
+    """Tiles are chosen for the examples' sizes."""
+    for x, example in zip(inputs, examples, strict=True):
+        for size, typical in zip(x.shape, example, strict=True):
+            if isinstance(size, Symbol):
+                size.typical = max(typical, 1)
+
+
+def _bound(shapes: Sequence[Sequence[int | str]], inputs: Sequence[Value]) -> Sizes:
+    sizes = Sizes()
+    sizes.bind_inputs(
+        (theirs, ours, f"axis {axis} of {x.name!r}")
+        for shape, x in zip(shapes, inputs, strict=True)
+        for axis, (theirs, ours) in enumerate(zip(shape, x.shape, strict=True))
+    )
+    return sizes
+
+
+@contextlib.contextmanager
+def _tracing(what: str) -> Iterator[None]:
+    """Tracing runs the user's code, which may raise anything."""
+    try:
+        with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+            warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")  # PyTorch's, of itself
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), "")
+        raise Error(f"PyTorch can't {what}: {type(error).__name__}: {reason}") from error
+
+
+def _user_inputs(program: ExportedProgram) -> list[Any]:
+    """PyTorch's stand-in for each."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | None) -> Graph:
+    signature: Any = program.module_call_graph[0].signature
+    arguments, keywords = pytree.tree_unflatten(range(signature.in_spec.num_leaves), signature.in_spec)
+    names = input_names(signature.forward_arg_names, arguments, keywords)
+    tensors = {}
+    for name, x in zip(names, _user_inputs(program), strict=True):
+        if isinstance(x, SYMBOLIC):
+            raise Error(f"input {name!r} is a number that may vary; export the program with it fixed, or in a tensor")
+        if isinstance(x, torch.Tensor):
+            example = [size if isinstance(size, int) else size.node.hint or 1 for size in x.shape]
+            tensors[name] = (x.dtype, list(map(text_of, x.shape)), example)
+    ranges = {
+        str(text_of(size)): (int(max(limits.lower, 0)), int(limits.upper) if limits.upper.is_Integer else math.inf)
+        for size, limits in program.range_constraints.items()
+        if limits.is_int
+    }
+    promise = Promise(names, tensors, ranges, getattr(program, "_guards_code", []))
+    inputs = promise.inputs(shapes)
+    outputs = output_names(pytree.tree_unflatten(range(signature.out_spec.num_leaves), signature.out_spec))
+    return build_graph(program, inputs, outputs, promise.requirements(inputs))
+
+
+def input_names(parameters: Sequence[str] | None, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
+    named = [
+        *zip(parameters or [f"input_{n}" for n in range(len(arguments))], arguments, strict=False),
+        *keywords.items(),
+    ]
+    names = [name for parameter, argument in named for name, _ in leaves(argument, parameter)]
+    return _distinct(names, "inputs")
+
+
+def _distinct(names: list[str], what: str) -> list[str]:
+    if len(set(names)) < len(names):
+        raise Error(f"two of the model's {what} would both be called {max(names, key=names.count)!r}; rename one")
+    return names
+
+
+def build_graph(
+    program: ExportedProgram,
+    inputs: Sequence[Value],
+    outputs: Sequence[str],
+    requires: Iterable[Any] = (),
+    rename: Callable[[str], str] = str,
+) -> Graph:
+    """`inputs` stand for those of the program's that are tensors. `rename` gives the user's names for its parts."""
+    with _tracing("decompose the program"):
+        program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
+    examples = [x for x in _user_inputs(program) if isinstance(x, torch.Tensor)]
+    sizes = _bound([list(map(text_of, x.shape)) for x in examples], inputs)
+    for size in [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)][:1]:
+        for guard in size.node.shape_env.guards:
+            sizes.require(str(text_of(guard.expr)))
+
+    values: dict[torch.fx.Node, Any] = {}
+    remaining, weights = iter(inputs), {**program.constants, **program.state_dict}
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            values[node] = next(remaining) if isinstance(node.meta.get("val"), torch.Tensor) else None
+        elif node.users and isinstance(weight := weights.get(str(spec.target)), torch.Tensor):
+            values[node] = tensor_constant(weight, rename(str(spec.target)))
+        elif node.users:
+            raise Error(f"the program uses {rename(spec.target or node.name)!r}, which is not a tensor")
+
+    for output in program.graph_signature.output_specs:
+        if output.kind is OutputKind.USER_INPUT_MUTATION:
+            name = next(x.name for node, x in values.items() if node.name == output.target)
+            raise Error(f"the model changes its input {name!r} in place; let it work on a clone, and return that")
+        if output.kind is not OutputKind.USER_OUTPUT:
+            name = rename(output.target or output.arg.name)
+            raise Error(f"the model changes its {name!r} as it runs; call its eval(), or pass that state in and out")
+    named = {n: y for n, y in zip(_distinct(list(outputs), "outputs"), results_of(program.graph_module), strict=True)}
+    named = {name: y for name, y in named.items() if isinstance(y, torch.fx.Node | int | float)}
+    if not named:
+        raise Error("the model returns no tensor")
+    importer = Importer(sizes, rename)
+    importer.check(named.values())
+    results = importer.convert(list(named.values()), values)
+    return Graph(inputs, list(zip(named, results, strict=True)), [*requires, *sizes.requires])
+
+
+def export_for(module: torch.nn.Module, inputs: Sequence[Value], examples: Sequence[torch.Tensor]) -> ExportedProgram:
+    """Of a module that takes one list of tensors, with the axes open that are so in `inputs`."""
+    open_axes = [
+        {n: torch.export.Dim.AUTO for n, size in enumerate(x.shape) if isinstance(size, Symbol)} for x in inputs
+    ]
+    with _tracing("export the model"):
+        return torch.export.export(module, (list(examples),), dynamic_shapes=(open_axes,), strict=False)
+
+
+def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """Only shapes are traced. PyTorch would take a size of 1 to be fixed."""
+    shape = [max(size.typical, 2) if isinstance(size, Symbol) else size for size in x.shape]
+    return torch.empty(shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+class _Flattened(torch.nn.Module):
+    """A module from a list of tensors to a list of tensors."""
+
+    def __init__(self, inner: torch.nn.Module, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.inner = inner
+        given, structure = pytree.tree_flatten((tuple(arguments), dict(keywords)))
+        names: list[str] = []
+
+        def call(tensors: Iterator[torch.Tensor]) -> list[Any]:
+            filled = [next(tensors) if isinstance(x, torch.Tensor) else x for x in given]
+            arguments, keywords = pytree.tree_unflatten(filled, structure)
+            result = inner(*arguments, **keywords)
+            names[:] = output_names(result)
+            for name, (_, y) in zip(names, leaves(result), strict=True):
+                if not isinstance(y, (torch.Tensor, *SYMBOLIC, int, float, str, type(None))):
+                    hint = " (for a model of transformers, pass use_cache=False)" * ("Cache" in type(y).__name__)
+                    raise Error(f"the model's output {name!r} is a {type(y).__name__}, not a tensor{hint}")
+            return [y for _, y in leaves(result)]
+
+        # In a closure, since exporting resets a module's attributes and takes its tensors for weights.
+        self._call, self.output_names = call, lambda: names
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
+        return self._call(iter(tensors))
+
+
+def _parameter_names(
+    module: torch.nn.Module, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[str] | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
+    signature = inspect.signature(module.forward)
+    try:
+        bound = signature.bind(*arguments, **keywords).arguments
+    except TypeError as error:
+        raise Error(
+            f"example_inputs don't fit the model's forward({', '.join(signature.parameters)}): {error}"
+        ) from None
+    names = []
+    for name, value in bound.items():
+        spread = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}_{n}" for n in range(len(value))] if spread else [name]
+    return names
+
+
+def import_module(
+    module: torch.nn.Module,
+    example_inputs: Any,
+    shapes: Mapping[str, Declared] | None,
+    parameters: Sequence[str] | None = None,
+) -> Graph:
+    """`parameters` name the positional arguments, if not as `forward` does."""
+    module = getattr(module, "_orig_mod", module)  # that of torch.compile
+    if example_inputs is None:
+        raise Error("a PyTorch module needs example_inputs: a tensor, a tuple of arguments, or a dictionary of them")
+    # A graph has its mode traced into it, whatever its flag says. Dropout and batch norms are then refused as nodes.
+    if getattr(module, "training", False) and not isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
+        raise Error(TRAINING)
+    if isinstance(example_inputs, Mapping):
+        given = (), dict(example_inputs)
+    else:
+        given = tuple(example_inputs) if type(example_inputs) in (tuple, list) else (example_inputs,), {}  # type: ignore[assignment]
+    arguments, keywords = pytree.tree_map_only(np.ndarray, torch.tensor, given)
+    names = input_names(parameters or _parameter_names(module, arguments, keywords), arguments, keywords)
+    flat = pytree.tree_leaves((arguments, keywords))
+    if len(flat) != len(names):
+        raise Error("example_inputs hold a dataclass that PyTorch doesn't know; see torch.export.register_dataclass")
+    for name, x in zip(names, flat, strict=True):
+        if "Cache" in type(x).__name__:
+            raise Error(f"input {name!r} is a {type(x).__name__}; wrap the model in one that takes its tensors")
+    tensors = {name: x for name, x in zip(names, flat, strict=True) if isinstance(x, torch.Tensor)}
+    inputs = make_inputs(
+        {name: (element_type(x.dtype), _declared(x, name, shapes)) for name, x in tensors.items()}, shapes
+    )
+    _expect(inputs, [x.shape for x in tensors.values()])
+
+    flattened = _Flattened(module, arguments, keywords)
+    examples = [example_for(x, tensor.dtype, tensor.device) for x, tensor in zip(inputs, tensors.values(), strict=True)]
+    program = export_for(flattened, inputs, examples)
+    for x, traced in zip(inputs, _user_inputs(program), strict=True):
+        for size, found in zip(x.shape, map(text_of, traced.shape), strict=True):
+            if isinstance(size, Symbol) and isinstance(found, int):
+                raise Error(f"the size {size.name!r} of {x.name!r} can't vary: the model's code fixes it at {found}")
+    return build_graph(program, inputs, flattened.output_names(), rename=lambda path: path.partition(".")[2])
+
+
+def _declared(example: torch.Tensor, name: str, shapes: Mapping[str, Declared] | None) -> Declared:
+    """The example's shape, but open wherever `shapes` says something."""
+    wanted: Any = shapes.get(name) if isinstance(shapes, Mapping) else None
+    if not hasattr(wanted, "__len__") or len(wanted) != example.ndim:
+        return example.shape
+    return [size if choice is None else None for size, choice in zip(example.shape, wanted, strict=True)]

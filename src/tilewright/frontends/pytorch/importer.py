@@ -1,0 +1,156 @@
+"""Walks a functional FX graph of ATen operators, and builds ours."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tilewright.errors import Error
+from tilewright.frontends.converters import refuse_unsupported
+from tilewright.frontends.pytorch import indexing, layers, maths, products, recurrent, shaping  # noqa: F401  (they fill CONVERTERS)
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
+from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
+from tilewright.graph import Value, flow
+
+_ITEM = torch.ops.aten._local_scalar_dense.default
+_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+
+
+def _converter_name(target: Any) -> str | None:
+    """An operator that PyTorch would write as others anyway is kept whole only by its overload's own name."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    if str(target) in CONVERTERS:
+        return str(target)
+    composite = torch._C._dispatch_has_kernel(target.name()) and target.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+    family = str(target.overloadpacket)
+    return family if family in CONVERTERS and not composite and not target._schema.is_mutable else None
+
+
+def decompositions(table: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Those of PyTorch's decompositions that are of operators which have no converter."""
+    return {target: rule for target, rule in table if _converter_name(target) is None}
+
+
+def is_number(node: fx.Node) -> bool:
+    """Whether it is arithmetic on sizes, whose meaning PyTorch has already written down."""
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)) and node.target is not _ITEM
+
+
+def results_of(module: fx.GraphModule) -> list[Any]:
+    (results,) = module.graph.output_node().args
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def needed(results: Iterable[Any]) -> list[fx.Node]:
+    """In the graph's order. Assertions are left out, since nothing needs them."""
+    stack = [node for node in results if isinstance(node, fx.Node)]
+    found = set(stack)
+    while stack:
+        operands = [node for node in stack.pop().all_input_nodes if node not in found]
+        found.update(operands)
+        stack += operands
+    return sorted(found)
+
+
+def module_path(node: fx.Node) -> str:
+    """The innermost module that a node came from, as `named_modules` spells it."""
+    path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    path = re.sub(r"^L\['\w+'\]|\._modules(?=\[)", "", path)
+    return re.sub(r"\['?(\w+)'?\]", r".\1", path).strip(".")
+
+
+class Importer:
+    """`rename` turns the path of a module or a weight into the user's."""
+
+    def __init__(self, sizes: Sizes, rename: Callable[[str], str] = str) -> None:
+        self._sizes, self._rename = sizes, rename
+
+    def check(self, results: Iterable[Any]) -> None:
+        refuse_unsupported(self._unsupported(results))
+
+    def _unsupported(self, results: Iterable[Any]) -> Iterator[tuple[str, str]]:
+        for node in needed(results):
+            if node.op == "get_attr" and isinstance(inner := _attribute(node), fx.GraphModule):
+                yield from self._unsupported(results_of(inner))
+            known = node.op != "call_function" or node.target in (operator.getitem, *_FLOW) or is_number(node)
+            if not known and _converter_name(node.target) is None:
+                yield str(node.target).removesuffix(".default"), self._name(node)
+
+    def _name(self, node: fx.Node) -> str:
+        path = self._rename(module_path(node))
+        return f"{path}/{node.name}" if path else node.name
+
+    def convert(self, results: Sequence[Any], given: Mapping[fx.Node, Any]) -> list[Value]:
+        """The results, which are nodes or numbers, from what the placeholders stand for."""
+        values = dict(given)
+        for node in needed(results):
+            if node not in values:
+                arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = self._convert(node, arguments, keywords)
+                self._learn_sizes(node.meta.get("val"), values[node])
+        return [as_tensor(values[y] if isinstance(y, fx.Node) else y) for y in results]
+
+    def _convert(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
+        example = node.meta.get("val")
+        if is_number(node):
+            return self._sizes(text_of(example)) if isinstance(example, SYMBOLIC) else example
+        if node.op == "get_attr":
+            attribute = _attribute(node)
+            return tensor_constant(attribute) if isinstance(attribute, torch.Tensor) else attribute
+        if node.target is operator.getitem:
+            results, index = arguments
+            if index >= len(results):
+                source: Any = node.args[0]
+                raise Error(f"node {self._name(source)!r} ({source.target}): its result {index} is not supported")
+            return results[index]
+        if node.target is _ITEM:
+            return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
+        if node.target in _FLOW:
+            return (self._branch if node.target is _FLOW[0] else self._loop)(*arguments)
+        attributes = {**keywords, "out": Result(node, self._sizes)}
+        results = CONVERTERS.convert(str(_converter_name(node.target)), self._name(node), arguments, attributes)
+        return results if isinstance(example, tuple | list) else results[0]
+
+    def _item(self, x: Value, text: int | str) -> Any:
+        number = maths.item(x)
+        for name in self._sizes.unbound(text):
+            self._sizes.bind(name, number)
+        return number
+
+    def _learn_sizes(self, example: Any, result: Any) -> None:
+        """PyTorch has a new symbol for each size that comes from data."""
+        if isinstance(example, torch.Tensor):
+            for theirs, ours in zip(example.shape, result.shape, strict=True):
+                self._sizes.bind(text_of(theirs), ours)
+
+    def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
+        return self.convert(
+            results_of(module), dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        )
+
+    def _branch(self, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        branches = (lambda: self._call(then, operands)), (lambda: self._call(otherwise, operands))
+        return flow.branch(converted(condition, "bool"), *branches, [x for x in operands if isinstance(x, Value)])
+
+    def _loop(self, test: fx.GraphModule, body: fx.GraphModule, state: Sequence[Any], others: Sequence[Any]) -> Any:
+        if not all(isinstance(x, Value) for x in state):
+            raise Error("a while_loop may carry only tensors")
+
+        def turn(_: Value, held: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+            results = self._call(body, [*held, *others])
+            return self._call(test, [*results, *others])[0], results
+
+        (starts,) = self._call(test, [*state, *others])
+        return flow.loop(turn, state, None, starts, [x for x in others if isinstance(x, Value)])
+
+
+def _attribute(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)

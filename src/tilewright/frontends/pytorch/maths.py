@@ -1,0 +1,290 @@
+"""Converters for elementwise operators and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright import ops
+from tilewright.dtype import FLOAT32, INT64, DType
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, element_type, reshaped
+from tilewright.graph import Value
+from tilewright.graph.measuring import integers
+from tilewright.ir.shapes import product
+from tilewright.ops.rules import accumulator, normal_axes
+
+_SAME_NAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
+    exp expm1 fmod log log10 log1p log2 maximum minimum reciprocal relu rsqrt sigmoid sign sin sinh sqrt tan tanh"""
+# These compute in the type of their result.
+_PROMOTING: dict[str, Callable[..., Value]] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    "atan2": ops.atan2,
+    "copysign": ops.copysign,
+    "exp2": lambda x: ops.power(2, x),
+    "abs": ops.absolute,
+    "neg": ops.negative,
+    "remainder": ops.floor_mod,
+    "logical_and": ops.bitwise_and,
+    "logical_or": ops.bitwise_or,
+    "logical_xor": ops.bitwise_xor,
+    "logical_not": ops.logical_not,
+    "bitwise_left_shift": ops.left_shift,
+    "bitwise_right_shift": ops.right_shift,
+    "__lshift__": ops.left_shift,
+    "__rshift__": ops.right_shift,
+    "mul": lambda a, b: (ops.bitwise_and if a.dtype.is_bool else ops.multiply)(a, b),
+    "floor": lambda x: ops.floor(x) if x.dtype.is_float else x,
+    "ceil": lambda x: ops.ceil(x) if x.dtype.is_float else x,
+    "trunc": lambda x: ops.trunc(x) if x.dtype.is_float else x,
+    "round.default": lambda x: ops.round_even(x) if x.dtype.is_float else x,
+    "silu": lambda x: ops.multiply(x, ops.sigmoid(x)),
+    "mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
+    "hardsigmoid": ops.hard_sigmoid,
+    "hardswish": lambda x: ops.multiply(x, ops.hard_sigmoid(x)),
+    "hardtanh": lambda x, low=-1, high=1: ops.minimum(ops.maximum(x, low), high),
+    "leaky_relu": lambda x, slope=0.01: ops.prelu(x, slope),
+    "_prelu_kernel": ops.prelu,
+}
+_COMPARISONS = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
+}
+
+
+def _in_type(dtype: DType, operands: Sequence[Any]) -> list[Value]:
+    """PyTorch doesn't round a number to a narrow float, which matters if it is out of that type's range."""
+
+    def misfits(x: Any) -> bool:
+        return isinstance(x, int | float) and 0 < abs(x) < math.inf and not 2**-14 <= abs(x) <= 65504
+
+    wide = dtype == "float16" and any(map(misfits, operands))
+    return [converted(x, FLOAT32 if wide else dtype) for x in operands]
+
+
+def _promoting(formula: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands, out: converted(formula(*_in_type(out.dtype, operands)), out.dtype)
+
+
+def _comparing(op: ops.Operator) -> Callable[..., Value]:
+    def compare(a: Value, b: Any, *, out: Result) -> Value:
+        dtype = element_type(torch.result_type(*map(_stand_in, out.operands)))
+        return op(converted(a, dtype), converted(b, dtype))
+
+    return compare
+
+
+def _stand_in(x: Any) -> Any:
+    """Something plain that promotes as `x` does."""
+    if isinstance(x, torch.Tensor):
+        return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta")
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
+
+
+CONVERTERS.update({f"aten.{name}": _promoting(formula) for name, formula in _PROMOTING.items()})
+CONVERTERS.update({f"aten.{name}": _comparing(op) for name, op in _COMPARISONS.items()})
+CONVERTERS.update(
+    {
+        "aten.isnan": lambda x: ops.isnan(x),
+        "aten.isinf": lambda x: ops.isinf(x),
+        "aten.gelu": lambda x, *, approximate="none": ops.gelu(x, approximate=approximate == "tanh"),
+        "aten.where": lambda c, a, b, *, out: ops.where(
+            converted(c, "bool"), *(converted(x, out.dtype) for x in (a, b))
+        ),
+        "aten.masked_fill": lambda x, mask, fill: ops.where(mask, converted(fill, x.dtype), x),
+    }
+)
+
+
+def scaled(x: Value, factor: Any) -> Value:
+    return x if isinstance(factor, int | float) and factor == 1 else ops.multiply(x, converted(factor, x.dtype))
+
+
+def _summing(op: ops.Operator) -> Callable[..., Value]:
+    def convert(a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1, out: Result) -> Value:
+        a, b = _in_type(out.dtype, (a, b))
+        return converted((ops.bitwise_or if out.dtype.is_bool else op)(a, scaled(scaled(b, factor), alpha)), out.dtype)
+
+    return convert
+
+
+CONVERTERS.update({"aten.add": _summing(ops.add), "aten.sub": _summing(ops.subtract)})
+
+
+@converts("aten.div")
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None, out: Result) -> Value:
+    a, b = _in_type(out.dtype, (a, b))
+    if not out.dtype.is_float:
+        return (ops.floor_divide if rounding_mode == "floor" else ops.divide)(a, b)
+    if rounding_mode == "floor":  # as in Python, 1 // 0.1 is 9 although 1 / 0.1 is 10
+        whole = ops.round_even(ops.divide(ops.subtract(a, ops.floor_mod(a, b)), b))
+        return converted(ops.where(ops.isfinite(whole), whole, ops.floor(ops.divide(a, b))), out.dtype)
+    return converted(ops.trunc(ops.divide(a, b)) if rounding_mode else ops.divide(a, b), out.dtype)
+
+
+@converts("aten.pow")
+def _power(base: Any, exponent: Any, *, out: Result) -> Value:
+    base = converted(base, out.dtype)
+    if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5) and out.dtype.is_float:
+        return ops.rsqrt(base) if exponent == -0.5 else ops.integer_power(base, exponent=int(exponent))
+    return ops.power(base, converted(exponent, accumulator(out.dtype)))
+
+
+@converts("aten.clamp")
+def _clamp(x: Value, low: Any = None, high: Any = None, *, out: Result) -> Value:
+    x = converted(x, out.dtype)
+    for op, bound in ((ops.maximum, low), (ops.minimum, high)):
+        x = x if bound is None else op(x, converted(bound, out.dtype))
+    return x
+
+
+@converts("aten.elu")
+def _elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Value:
+    y = ops.elu(scaled(x, input_scale), alpha=float(alpha))
+    return scaled(y if input_scale == 1 else ops.where(ops.greater(x, 0), x, y), scale)
+
+
+@converts("aten.softplus")
+def _softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    y = scaled(ops.softplus(scaled(x, beta)), 1 / beta)
+    # From 20 on, the two differ by less than float32 can tell.
+    return y if threshold >= 20 and x.dtype.bits <= 32 else ops.where(ops.greater(scaled(x, beta), threshold), x, y)
+
+
+def item(x: Value) -> Any:
+    """A float stays a tensor, but an integer may be wanted as a size."""
+    x = reshaped(x, ())
+    return converted(x, "float64") if x.dtype.is_float else integers(converted(x, INT64))[0]
+
+
+def _axes(x: Value, axes: Any) -> tuple[int, ...]:
+    """None and the empty list both stand for all, and a scalar may be reduced along axis 0."""
+    return normal_axes(axes if x.ndim and axes not in (None, [], ()) else None, x.ndim)
+
+
+def _reducing(op: ops.Operator) -> Callable[..., Value]:
+    def reduce(x: Value, axes: Any = None, keepdim: bool = False, *, out: Result) -> Value:
+        x = converted(converted(x, out.dtype), "uint8" if out.dtype.is_bool else out.dtype)
+        return converted(op(x, axes=_axes(x, axes), keepdims=keepdim) if x.ndim else x, out.dtype)
+
+    return reduce
+
+
+CONVERTERS.update(
+    {
+        "aten.sum": _reducing(ops.reduce_sum),
+        "aten.mean": _reducing(ops.reduce_mean),
+        "aten.prod": _reducing(ops.reduce_prod),
+        **dict.fromkeys(("aten.amax", "aten.max.default"), _reducing(ops.reduce_max)),
+        **dict.fromkeys(("aten.amin", "aten.min.default"), _reducing(ops.reduce_min)),
+    }
+)
+
+
+@converts("aten.any")
+def _any(x: Value, axes: Any = None, keepdim: bool = False, *, out: Result) -> Value:
+    truths = converted(converted(x, "bool"), "int32")
+    most = truths if axes == [] or not x.ndim else ops.reduce_max(truths, axes=_axes(x, axes), keepdims=keepdim)
+    return converted(ops.greater(most, 0), out.dtype)
+
+
+def _position_of(largest: bool) -> Callable[..., Value]:
+    def position(x: Value, axis: int | None = None, keepdim: bool = False, *, out: Result) -> Value:
+        if axis is None or not x.ndim:
+            x, axis = ops.reshape(x, shape=(product(x.shape),)), 0
+        x = converted(x, "uint8") if x.dtype.is_bool else x
+        return reshaped(ops.arg_extreme(x, axis=axis, largest=largest, keepdims=keepdim), out.shape)
+
+    return position
+
+
+def _with_position(name: str) -> Callable[..., list[Value]]:
+    return lambda *arguments, out: [CONVERTERS[f"aten.{part}{name}"](*arguments, out=out) for part in ("a", "arg")]
+
+
+CONVERTERS.update({"aten.argmax": _position_of(True), "aten.argmin": _position_of(False)})
+CONVERTERS.update({f"aten.{name}.dim": _with_position(name) for name in ("max", "min")})
+
+
+@converts("aten.var_mean")
+def _variance_and_mean(
+    x: Value, axes: Any = None, *, correction: Any = None, keepdim: bool = False, out: Result
+) -> Any:
+    wide, axes = converted(x, accumulator(x.dtype)), _axes(x, axes)
+    mean = ops.reduce_mean(wide, axes=axes, keepdims=True)
+    squares = ops.reduce_sum(ops.integer_power(ops.subtract(wide, mean), exponent=2), axes=axes, keepdims=keepdim)
+    count = converted(product(x.shape[axis] for axis in axes), wide.dtype)
+    freedom = ops.maximum(ops.subtract(count, 1 if correction is None else correction), 0)
+    return [converted(reshaped(y, out.shape), x.dtype) for y in (ops.divide(squares, freedom), mean)]
+
+
+@converts("aten.var")
+def _variance(x: Value, axes: Any = None, *, correction: Any = None, keepdim: bool = False, out: Result) -> Value:
+    return _variance_and_mean(x, axes, correction=correction, keepdim=keepdim, out=out)[0]
+
+
+@converts("aten.linalg_vector_norm")
+def _norm(x: Value, order: float = 2, axes: Any = None, keepdim: bool = False, *, out: Result) -> Value:
+    x = converted(x, accumulator(out.dtype))
+    along = {"axes": _axes(x, axes), "keepdims": keepdim}
+    if order == 2:
+        y = ops.sqrt(ops.reduce_sum(ops.integer_power(x, exponent=2), **along))
+    elif math.isinf(order):
+        y = (ops.reduce_max if order > 0 else ops.reduce_min)(ops.absolute(x), **along)
+    elif order == 0:
+        y = ops.reduce_sum(converted(ops.not_equal(x, 0), x.dtype), **along)
+    else:
+        y = ops.power(ops.reduce_sum(ops.power(ops.absolute(x), order), **along), 1 / order)
+    return converted(y, out.dtype)
+
+
+def _along_axis(op: ops.Operator) -> Callable[..., Value]:
+    def convert(x: Value, axis: int, _: Any = None, *, out: Result) -> Value:
+        return reshaped(op(reshaped(converted(x, out.dtype), x.shape or (1,)), axis=axis), x.shape)
+
+    return convert
+
+
+CONVERTERS.update({f"aten.{name}": _along_axis(getattr(ops, name)) for name in ("cumsum", "cumprod")})
+CONVERTERS.update({f"aten._{name}": _along_axis(getattr(ops, name)) for name in ("softmax", "log_softmax")})
+
+
+@converts("aten._safe_softmax")
+def _safe_softmax(x: Value, axis: int, _: Any = None, *, out: Result) -> Value:
+    """Attention's own, for which a row that is wholly masked gives zeros."""
+    weights = ops.softmax(converted(x, out.dtype), axis=axis)
+    return ops.where(ops.isnan(weights), 0, weights)
+
+
+@converts("aten.sort")
+def _sort(
+    x: Value, axis: int = -1, reverse: bool = False, *, stable: Any = None, dim: Any = None, descending: Any = None
+) -> Any:
+    axis = axis if dim is None else dim
+    order = ops.argsort(x, axis=axis, descending=bool(reverse or descending))
+    return ops.take_along_axis(x, order, axis=axis), order
+
+
+@converts("aten.topk")
+def _top_k(x: Value, k: Any, axis: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
+    return ops.top_k(x, k=k, axis=axis, largest=largest)
+
+
+@converts("aten.searchsorted.Tensor")
+def _search(
+    ordered: Value, x: Value, *, out_int32: bool = False, right: bool = False, side: Any = None, out: Result
+) -> Value:
+    dtype = element_type(torch.promote_types(*(operand.dtype for operand in out.operands)))
+    places = ops.searchsorted(converted(ordered, dtype), converted(x, dtype), right=right or side == "right")
+    return converted(places, out.dtype)
+
+
+@converts("aten.bucketize.Tensor")
+def _bucketize(x: Value, boundaries: Value, *, out_int32: bool = False, right: bool = False, out: Result) -> Value:
+    return _search(boundaries, x, right=right, out=out)

@@ -1,0 +1,122 @@
+"""Converters for matrix products and attention, whether they come whole or as PyTorch has taken them apart."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.frontends.pytorch.call import CONVERTERS, TRAINING, Result, converted, converts, expanded, reshaped
+from tilewright.frontends.pytorch.maths import scaled
+from tilewright.frontends.pytorch.shaping import positions
+from tilewright.graph import Value
+from tilewright.ir import as_dim
+from tilewright.ir.shapes import Shape, is_one, same_shape, same_size
+
+CONVERTERS.update(
+    {
+        "aten.matmul.default": lambda a, b: ops.dot(a, b),
+        "aten.einsum.default": lambda equation, operands, *, path=None: ops.einsum(equation, *operands),
+        "aten._int_mm": lambda a, b: ops.matmul(a, b, out_dtype="int32"),
+    }
+)
+
+
+@converts("aten.linear.default")
+def _linear(x: Value, w: Value, bias: Value | None = None) -> Value:
+    y = ops.dot(x, ops.swap_last_axes(w) if w.ndim > 1 else w)
+    return y if bias is None else ops.add(y, bias)
+
+
+def _unflattened(x: Value, shape: Shape) -> Value:
+    """`x` in that shape, or what it was broadcast from."""
+    if x.node and x.node.op is ops.reshape and same_shape(x.node.operands[0].shape, shape):
+        x = x.node.operands[0]
+    x = reshaped(x, shape)
+    if x.node and x.node.op is ops.broadcast_to and same_shape(x.node.operands[0].shape[-2:], shape[-2:]):
+        return x.node.operands[0]
+    return x
+
+
+def _product(a: Value, b: Value, shape: Shape) -> Value:
+    """PyTorch flattens the batch axes around a product. Putting them back lets it fuse with its neighbours."""
+    if b.ndim == 2:
+        return expanded(ops.matmul(_unflattened(a, (*shape[:-1], a.shape[-1])), b), shape)
+    return expanded(ops.matmul(*(_unflattened(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))), shape)
+
+
+def _whole_shape(out: Result) -> Shape:
+    viewed, kept = out.viewed_shape, len(out.shape) - 1
+    return viewed if len(viewed) > len(out.shape) and same_shape(viewed[-kept:], out.shape[-kept:]) else out.shape
+
+
+@converts("aten.mm.default", "aten.bmm.default")
+def _matrix_product(a: Value, b: Value, *, out: Result) -> Value:
+    return reshaped(_product(a, b, _whole_shape(out)), out.shape)
+
+
+@converts("aten.addmm.default")
+def _add_product(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1, out: Result) -> Value:
+    shape = _whole_shape(out) if bias.ndim <= 1 else out.shape
+    y = scaled(_product(a, b, shape), alpha)
+    return reshaped(y if isinstance(beta, int | float) and beta == 0 else ops.add(y, scaled(bias, beta)), out.shape)
+
+
+@converts("aten.scaled_dot_product_attention.default")
+def _attention(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Value | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout:
+        raise Error(TRAINING)
+    if scale is None:
+        depth = queries.shape[-1]
+        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else ops.rsqrt(converted(depth, "float32"))
+    if not isinstance(scale, int | float):
+        queries, scale = scaled(queries, scale), 1.0
+    keys, values = (_for_each_head(x, queries) for x in (keys, values))
+    blocked, open_ = converted(-math.inf, queries.dtype), converted(0, queries.dtype)
+    may_block_a_row = mask is not None
+    if mask is not None and mask.dtype.is_bool:
+        mask = ops.where(mask, open_, blocked)
+    if is_causal:
+        seen = ops.less_equal(positions(keys.shape[-2]), ops.expand_dims(positions(queries.shape[-2]), [1]))
+        mask = ops.where(seen, converted(mask, queries.dtype) if mask else open_, blocked)
+    return ops.attention(queries, ops.swap_last_axes(keys), values, mask, scale=float(scale), zero_nans=may_block_a_row)
+
+
+def _for_each_head(x: Value, queries: Value) -> Value:
+    """Several heads of queries may share one of keys and values."""
+    if min(x.ndim, queries.ndim) < 3 or is_one(queries.shape[-3]) or is_one(x.shape[-3]):
+        return x
+    heads, wanted = x.shape[-3], queries.shape[-3]
+    return x if same_size(heads, wanted) else ops.repeat(x, as_dim(wanted // heads), -3)
+
+
+@converts("aten._scaled_dot_product_flash_attention_for_cpu", "aten._scaled_dot_product_flash_attention")
+def _flash_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *_: Any,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> list[Value]:
+    return [_attention(q, k, v, attn_mask, dropout, is_causal, scale=scale)]
+
+
+@converts("aten._scaled_dot_product_efficient_attention", "aten._scaled_dot_product_cudnn_attention")
+def _efficient_attention(
+    q: Value, k: Value, v: Value, mask: Any, _log_sums: bool, *rest: Any, scale: Any = None
+) -> list[Value]:
+    return [_attention(q, k, v, mask, *rest[:2], scale=scale)]
