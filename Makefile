@@ -7,13 +7,17 @@ BIN := $(VENV)/bin
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint
+.PHONY: demo test slow-tests lint
 
 demo: $(VENV)/.core-installed
 	$(BIN)/tilewright demo
 
 test: $(VENV)/.$(EXTRAS)-installed
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_ARGS)
+
+# The ONNX standard's node tests, a Ray cluster, and models of gigabytes.
+slow-tests: $(VENV)/.$(EXTRAS)-installed
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.$(EXTRAS)-installed
 	$(BIN)/ruff check .

@@ -91,14 +91,13 @@ def test_suppression():
     agree(DETECTOR, *DETECTOR_FEEDS)
 
 
-@pytest.mark.parametrize("kind", ["opencl", "vulkan"])
-def test_on_a_gpu(require_gpu, kind):
-    agree(GROWING, *GROWING_FEEDS, target=require_gpu(kind))
-    agree(DETECTOR, *DETECTOR_FEEDS, target=kind)
+def test_a_loop_on_a_gpu(gpu):
+    agree(GROWING, *GROWING_FEEDS, target=gpu)
 
 
-def test_on_cuda(require_gpu):
-    agree(GROWING, *GROWING_FEEDS, target=require_gpu("cuda"))
+@pytest.mark.slow
+def test_suppression_on_a_gpu(require_gpu):
+    agree(DETECTOR, *DETECTOR_FEEDS, target=require_gpu("opencl"))
 
 
 def test_what_is_known_while_compiling_leaves_one_plan():

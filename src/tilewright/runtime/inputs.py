@@ -50,11 +50,11 @@ def as_input(port: Port, value: Any) -> np.ndarray | Array:
 
 
 def _eludes_numpy(port: Port, value: Any) -> bool:
-    """Through DLPack, NumPy takes neither a GPU's tensors nor bfloat16."""
+    """Through DLPack, NumPy takes neither a GPU's tensors nor bfloat16 and float8."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return False
     try:
-        return port.dtype == "bfloat16" or value.__dlpack_device__()[0] != 1
+        return port.dtype.startswith(("bfloat16", "float8")) or value.__dlpack_device__()[0] != 1
     except (BufferError, RuntimeError, TypeError, ValueError):
         return False  # and reading it on the host will say what is wrong
 
