@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.graph.fusion import Group
-from tilewright.kernels import cpu, gpu, nvidia, vendor
+from tilewright.kernels import cpu, gpu, nvidia, transposed, vendor
 from tilewright.kernels.fused import Fused
 from tilewright.target import CpuTarget, Target
 
@@ -17,7 +17,13 @@ def build(fused: Fused, target: Target, threads: int) -> None:
     """Adds the group's launches to `fused`."""
     if library := vendor.choose(fused, target):
         vendor.build(fused, target, threads, library)
-    elif isinstance(target, CpuTarget):
+    else:
+        for part in transposed.parts(fused) if transposed.applies(fused) else [fused]:
+            _build_own(part, target, threads)
+
+
+def _build_own(fused: Fused, target: Target, threads: int) -> None:
+    if isinstance(target, CpuTarget):
         cpu.build(fused, cpu.Machine(target, threads))
     elif target.kind == "cuda":
         nvidia.build(fused, target)

@@ -223,7 +223,7 @@ class Fused:
 
     def pieces(self) -> list[Piece]:
         """The anchor by its definition: tensors to compute one after another, each by a launch."""
-        anchor = self._group.anchor
+        anchor = self.anchor
         given: dict[Tensor | None, Operand | None] = dict(zip(anchor.definition.inputs, self.operands, strict=True))
         pieces = []
         for stage in stored_stages(anchor.definition.outputs):

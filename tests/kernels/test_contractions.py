@@ -1,0 +1,36 @@
+"""Transposed, 1-D and 3-D convolutions and Einsum: their values, and that they get the fast families."""
+
+import pytest
+
+from nets import Net, check, in_onnxruntime
+
+
+def families(model):
+    return [step.name for step in model._plan.steps]
+
+
+def transposed(net, x, weights, **attributes):
+    bias = net.random(weights[1] * attributes.get("group", 1))
+    return net.Relu(net.ConvTranspose(x, net.random(*weights), bias, **attributes))
+
+
+def test_transposed_convolutions():
+    net = Net()
+    image, line = net.input(2, 6, 5, 4), net.input("n", 4, "length")
+    outputs = [
+        transposed(net, image, (6, 17, 3, 2), strides=[2, 2], pads=[1, 0, 1, 0], output_padding=[1, 0]),
+        transposed(net, image, (6, 3, 4, 4), strides=[2, 2], pads=[1, 1, 1, 1], group=2),
+        transposed(net, line, (4, 16, 3), strides=[4], dilations=[2], pads=[3, 1]),
+        transposed(net, net.input(1, 3, 2, 3, 2), (3, 5, 2, 2, 2), strides=[2, 2, 2]),
+        net.ConvTranspose(line, net.input(4, 2, 6), strides=[3], auto_pad="SAME_UPPER"),
+        transposed(net, image, (6, 1, 4, 1), strides=[2, 1], group=6),
+    ]
+    model = check(net, *outputs, reference=in_onnxruntime, sizes=[{"n": 1, "length": 1}, {"n": 2, "length": 23}])
+    assert families(model) == ["conv"] * 5 + ["depthwise"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_transposed_convolutions_on_a_gpu(require_gpu, dtype):
+    net = Net(dtype=dtype)
+    y = transposed(net, net.input(1, 8, 3, 4), (8, 3, 4, 3), strides=[2, 2], pads=[1, 1, 1, 1])
+    assert families(check(net, y, target=require_gpu("cuda"))) == ["conv"]
