@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto
 
 from nets import Net, assert_close, check, in_float64, in_onnxruntime, run
+from tilewright.frontends.onnx.functions import Functions
 from tilewright.frontends.onnx.node import CONVERTERS
 
 NEWEST = onnx.defs.onnx_opset_version()
@@ -203,7 +204,11 @@ def test_float16_mean_overflows_only_if_its_result_does():
     check(net, net.Mean(net.feed([60_000]), net.feed([50_000])))
 
 
-def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
-    section = manual.split("## ONNX operators")[1].split("### Limits")[0]
-    assert {name.split(".")[-1] for name in CONVERTERS} - set(re.findall(r"\w+", section)) == set()
+def test_the_manual_names_what_is_refused_and_what_is_not_standard():
+    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text("utf-8")
+    named = {part.split("\n")[0]: set(re.findall(r"\w+", part)) for part in manual.split("\n## ")}
+    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    functions = Functions(onnx.ModelProto())
+    refused = {x for x in standard - set(CONVERTERS) if not functions.can_expand(onnx.NodeProto(op_type=x), NEWEST)}
+    assert refused == named["Refused"] & standard - {"Dropout"}
+    assert {name.split(".")[-1] for name in CONVERTERS if "." in name} <= named["Operators of ONNX Runtime"]
