@@ -4,13 +4,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 from nets import Net, assert_close, in_onnxruntime, run
 from tilewright.frontends.onnx import import_onnx
 from tilewright.graph.constants import evaluate_graph
+from tilewright.ops.gguf import BLOCK_FORMATS
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
+from tilewright.te import evaluate
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
@@ -291,6 +294,35 @@ def test_weights_quantised_in_blocks():
     assert_close(tw.compile(model).run(feeds), in_onnxruntime(model, feeds))
 
 
+def test_large_weights_fold_in_slabs(monkeypatch):
+    monkeypatch.setattr(evaluate, "_TERMS_AT_ONCE", 1000)
+    net = Net()
+    weights, scale = net.rng.choice(every("int4"), (3, 70, 50)), net.random(70)
+    y = net.DequantizeLinear(net.Transpose(weights, perm=[2, 1, 0]), scale)
+    assert_same(run(net, y), [weights.T.astype("float32") * scale[:, None]])
+
+
+def check_gguf_blocks(target):
+    net, outputs = Net(29), []
+    for name, form in BLOCK_FORMATS.items():
+        x = net.feed(net.rng.integers(0, 256, 200 * form.nbytes), "uint8")
+        outputs.append(net.DequantizePacked(x, format=f"gguf:{name}", shape=[100, 2 * form.elements]))
+    model, feeds = net.model(*outputs), net.feeds()
+    for name, ours, theirs in zip(
+        BLOCK_FORMATS, tw.compile(model, target).run(feeds), ReferenceEvaluator(model).run(None, feeds), strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs, name)
+
+
+def test_gguf_blocks():
+    check_gguf_blocks("cpu")
+
+
+@pytest.mark.slow
+def test_gguf_blocks_on_gpus(gpu):
+    check_gguf_blocks(gpu)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -299,6 +331,8 @@ def test_weights_quantised_in_blocks():
         (lambda n: n.BitCast(n.feed(every("int4")), to=TensorProto.INT8), "int4 has 4 bits, but int8 has 8"),
         (lambda n: n.Cast(n.input(2), to=24, round_mode="sideways"), "unknown rounding mode 'sideways'"),
         (lambda n: n.QuantizeLinear(n.input(2), 1.0, np.int8(0), output_dtype=22), "zero point is int8"),
+        (lambda n: n.DequantizePacked(n.input(50, dtype="uint8"), format="gguf:iq1_s", shape=[256]), "not supported"),
+        (lambda n: n.DequantizePacked(n.input(19, dtype="uint8"), format="gguf:q4_0", shape=[32]), "19"),
         (lambda n: n.Constant(value=TensorProto(data_type=22, dims=[5], raw_data=b"ab")), "doesn't fill its shape"),
     ],
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from pathlib import Path
+from typing import Any
 
 from tilewright.deploy.unit import Unit
 from tilewright.files import atomic_write
@@ -43,8 +44,8 @@ def write_apart(folder: str, triple: str, weights: memoryview) -> list[str]:
         flags, _, size = _SECTION_HEADER.unpack_from(head, position)
         if (flags, size) == (_READ_ONLY_DATA, 1):
             struct.pack_into("<QQ", head, position + _EXTENT_AT, len(head), len(weights))
-    files = {"weights.o": [head, weights], "weights.ld": [_SCRIPT.encode()]}
+    files: dict[str, list[Any]] = {"weights.o": [head, weights], "weights.ld": [_SCRIPT.encode()]}
     for name, parts in files.items():
         with atomic_write(Path(folder, name), durable=False) as file:
-            file.writelines(parts)  # type: ignore[arg-type]
+            file.writelines(parts)
     return [str(Path(folder, "weights.o")), "-T", str(Path(folder, "weights.ld"))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluate import Evaluator, evaluate
 from tilewright.ir.expr import Binary
 from tilewright.ir.shapes import same_size
+from tilewright.ir.traverse import nodes
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import Reduce
 from tilewright.te.tensor import Axis, ComputeOp, Operation, Read, Tensor, operations
@@ -70,6 +72,12 @@ def _run_scan(
                 arrays[tensor][step] = value
 
 
+def _has_many_temporaries(body: Sequence[Expr]) -> bool:
+    """As dequantising has. Each is an array as large as the result."""
+    steps = [node for node in nodes(*body) if node.is_data and not isinstance(node, Read)]
+    return len(steps) > 3 and not any(isinstance(node, Reduce) for node in nodes(*body))
+
+
 class _Grid:
     """All the points of an operation's axes at once."""
 
@@ -85,8 +93,21 @@ class _Grid:
     def compute(self, body: Sequence[Expr]) -> list[np.ndarray]:
         if 0 in self.shape:
             return [np.empty(self.shape, value.dtype.numpy) for value in body]
+        if math.prod(self.shape) > _TERMS_AT_ONCE and _has_many_temporaries(body):
+            return self._in_slabs(body)
         evaluator = Evaluator(self.points, self._read)
         return [np.broadcast_to(evaluator(value), self.shape) for value in body]
+
+    def _in_slabs(self, body: Sequence[Expr]) -> list[np.ndarray]:
+        results = [np.empty(self.shape, value.dtype.numpy) for value in body]
+        longest = int(np.argmax(self.shape))
+        axis, step = self.axes[longest], max(self.shape[longest] * _TERMS_AT_ONCE // math.prod(self.shape), 1)
+        for start in range(0, self.shape[longest], step):
+            slab, part = copy.copy(self), (*[slice(None)] * longest, slice(start, start + step))
+            slab.shape, slab.points = results[0][part].shape, {**self.points, axis: self.points[axis][part]}
+            for result, value in zip(results, map(Evaluator(slab.points, slab._read), body), strict=True):
+                result[part] = value
+        return results
 
     def _read(self, node: Expr, evaluator: Evaluator) -> Any:
         if isinstance(node, Reduce):
@@ -113,7 +134,7 @@ class _Grid:
         strided, start = offset.partition(lambda atoms, _: len(atoms) == 1 and atoms[0] in self.axes)
         if any(atom.is_data or not atom.free_vars.isdisjoint(self.axes) for atom in start.atoms()):
             return None
-        origin = Evaluator({**evaluator.values, **dict.fromkeys(self.axes, 0)})
+        origin = Evaluator({**evaluator.values, **{axis: self.points[axis].flat[0] for axis in self.axes}})
         first = array[(*(slice(int(origin(index)), None) for index in read.operands),)]
         strides = [strided.terms.get((axis,), 0) for axis in self.axes]
         shape = [size if stride else 1 for size, stride in zip(self.shape, strides, strict=True)]

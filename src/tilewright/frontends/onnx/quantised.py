@@ -6,6 +6,7 @@ A QLinear operator is its float one between conversions. The graph's passes then
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tilewright.frontends.onnx.layers import convolution_window
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
 from tilewright.graph import Value, constant
 from tilewright.ir.shapes import is_one
+from tilewright.ops.gguf import BLOCK_FORMATS, dequantize_blocks
 from tilewright.ops.rules import normal_axis
 
 _MICROSOFT = "com.microsoft."
@@ -210,3 +212,18 @@ def _gather_blocks(node: OnnxNode, x: Value, indices: Value, scale: Value, zero:
     block = node.attr("block_size", 128)
     table = _from_packed(x, scale, zero, bits, axis, block) if x.dtype is UINT8 else _real(x, scale, zero, axis, block)
     return ops.take(table, indices, axis=node.attr("gather_axis", 0))
+
+
+@converts("DequantizePacked")
+def _dequantize_packed(node: OnnxNode, x: Value) -> Value:
+    names = {f"gguf:{name}": name for name in BLOCK_FORMATS}
+    given, shape, dtype = node.attr("format"), node.attr("shape"), _type_attribute(node, "output_dtype", FLOAT32)
+    if given not in names:
+        raise Error(f"the format {given!r} is not supported; use one of {', '.join(names)}")
+    form = BLOCK_FORMATS[names[given]]
+    if x.dtype is not UINT8 or not dtype.is_float:
+        raise Error(f"it turns uint8 into floats, not {x.dtype} into {dtype}")
+    if min(shape) < 0 or shape[-1] % form.elements:
+        raise Error(f"the shape {shape} doesn't have rows of whole blocks of {form.elements}")
+    blocks = ops.reshape(x, shape=(math.prod(shape) // form.elements, form.nbytes))
+    return _converted(ops.reshape(dequantize_blocks(blocks, name=names[given]), shape=shape), dtype)

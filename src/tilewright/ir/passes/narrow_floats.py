@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.ir.coded import round_to_odd
-from tilewright.ir.expr import Binary, Call, Cast, Expr, cast, select
+from tilewright.ir.expr import Binary, Call, Cast, Expr, cast, constant_value, select
 from tilewright.ir.gpu import Instruction
 from tilewright.ir.intrinsics import EXTRACT, REINTERPRET, isnan, reinterpret
 from tilewright.ir.stmt import Function
@@ -28,10 +28,9 @@ def widen_narrow_floats(function: Function, dtypes: Collection[DType], unconvert
             return convert(convert(value, FLOAT32), dtype)
         if dtype in dtypes and source is not FLOAT32:
             return convert(round_to_odd(value), dtype)
-        plain = cast(value, dtype)
-        if isinstance(plain, Cast) and (source in unconvertible or dtype in unconvertible):
+        if constant_value(value) is None and (source in unconvertible or dtype in unconvertible):
             return _CONVERSIONS[source, dtype](value)
-        return plain
+        return cast(value, dtype)
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Cast):
