@@ -81,7 +81,7 @@ def tune_on(
         raise Error(f"trials must be a positive whole number, not {trials!r}")
     if not isinstance(inputs or {}, Mapping):
         raise Error(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
-    graph = read()
+    graph, ledger = read(), Ledger(log)
     sizes = {symbol.name: typical(symbol) for symbol in size_vars(size for x in graph.inputs for size in x.shape)}
     with opened as stations, contextlib.closing(Builders(None, _BUILD_SECONDS, [Excerpt.__module__])) as builders:
         target, narrow = parse_precision(precision, stations.target)
@@ -91,7 +91,7 @@ def tune_on(
             ),
             stations,
             builders,
-            Ledger(log),
+            ledger,
             progress or (lambda stage, done, total: None),
             seconds,
             trials or math.inf,

@@ -16,6 +16,7 @@ from tilewright.tuning.log import Status
 from tuning_templates import conv2d_no_batching, matmul
 from tvm import autotvm, relay, rpc, te
 from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity
+from tvm.contrib import graph_executor
 
 
 def quickly(**runner):
@@ -33,8 +34,10 @@ def task():
     return autotvm.task.create("tests/matmul", args=(4, 6, 8), target="llvm")
 
 
-@pytest.mark.parametrize("kind", ["opencl", "rocm"])
+@pytest.mark.parametrize("kind", ["opencl", "rocm", "cuda"])
 def test_a_convolution_is_tuned_logged_and_rebuilt(kind, require_gpu, tmp_path):
+    if kind == "cuda" and not tvm.cuda().exist:
+        pytest.skip("there is no NVIDIA GPU, and ROCm's case covers the emulator")
     args, path = (1, 4, 4, 4, 2, 3, 3, (1, 1), (1, 1)), str(tmp_path / "conv2d.log")
     task = autotvm.task.create(conv2d_no_batching, args=args, target=require_gpu(kind))
     tuner = autotvm.tuner.RandomTuner(task, seed=0)
@@ -185,6 +188,34 @@ def test_relay_skips_the_records_of_built_in_templates_with_one_warning(task):
     assert len(caught) == 1 and "conv2d_nchw.cuda, dense.x86" in str(caught[0].message)
 
 
+def test_relay_builds_with_the_records_of_its_extracted_tasks(tmp_path):
+    x, w, v = relay.var("x", shape=(1, 8, 6, 6)), relay.var("w", shape=(16, 8, 1, 1)), relay.var("v", shape=(4, 576))
+    y = relay.nn.dense(relay.nn.batch_flatten(relay.nn.relu(relay.nn.conv2d(x, w))), v)
+    main, params = relay.Function([x, w, v], y), {"w": floats(16, 8, 1, 1), "v": floats(4, 576)}
+    assert [each.args[0] for each in autotvm.task.extract_from_program(main, params, "llvm")] == ["conv", "matmul"]
+    [task] = autotvm.task.extract_from_program(main, target="llvm", params=params, ops=[relay.op.get("nn.conv2d")])
+    autotvm.tuner.RandomTuner(task, seed=0).tune(
+        2, quickly(), callbacks=[autotvm.callback.log_to_file(tmp_path / "log")]
+    )
+    pairs = list(autotvm.record.load_from_file(tmp_path / "log"))
+    assert [(given.config.index > 0, result.error_no) for given, result in pairs] == [(False, 0), (True, 0)]
+
+    def built(records):
+        with warnings.catch_warnings(), autotvm.apply_history_best(records), tvm.transform.PassContext(opt_level=3):
+            warnings.simplefilter("error")
+            return relay.build(main, "llvm", params=params)
+
+    last = len(task.config_space) - 1
+    default, faster, slower = (
+        built(each) for each in (None, [trial(task, last)], [trial(task, 0), trial(task, last, 2)])
+    )
+    assert default.lib.get_source() == slower.lib.get_source() != faster.lib.get_source()
+    module, data = graph_executor.GraphModule(faster["default"](tvm.cpu())), floats(1, 8, 6, 6)
+    module.run(x=data)
+    expected = np.maximum(conv2d_nchw_python(data, params["w"], 1, 0), 0).reshape(1, -1) @ params["v"].T
+    tvm.testing.assert_allclose(module.get_output(0).numpy(), expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "count"),
     [
@@ -228,7 +259,7 @@ def test_fallback_splits(length, bounds, size):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: autotvm.task.extract_from_program, "left out"),
+        (lambda: autotvm.graph_tuner, "left out"),
         (lambda: autotvm.task.create("conv2d_nchw.cuda", (), "cuda"), "no template named"),
         (lambda: autotvm.callback.log_to_file("log", protocol="pickle"), "pickled logs are refused"),
         (lambda: autotvm.apply_history_best("no/such.log"), "can't read the log"),
