@@ -138,6 +138,11 @@ def test_deformable_convolution():
     check(net, net.DeformConv(*operands, net.input(2, 12, 3, 3), group=2, offset_group=2))
 
 
+def in_microsofts_domain(net):
+    for node in net.nodes:
+        node.domain = "com.microsoft"
+
+
 def test_operators_that_onnxruntime_fuses():
     net = Net(17, n=3)
     x, (scale, shift, bias) = net.input(2, "n", 8), net.random(3, 8)
@@ -150,9 +155,33 @@ def test_operators_that_onnxruntime_fuses():
         net.FusedGemm(net.input("n", 8), net.random(8, 3), activation="LeakyRelu", activation_alpha=0.2),
         net.FusedConv(net.input(1, 2, 4, 4), net.random(3, 2, 3, 3), activation="Clip", activation_params=[0.0, 1.0]),
     ]
-    for node in net.nodes:
-        node.domain = "com.microsoft"
+    in_microsofts_domain(net)
     check(net, *outputs, net.SimplifiedLayerNormalization(x, scale), reference=in_onnxruntime)
+
+
+def test_encoder_that_onnxruntime_optimised():
+    net = Net(17)
+    words, segments, mask = (net.feed(x, "int32") for x in ([[1, 4, 0]] * 2, [[0, 1, 1]] * 2, [[1, 1, 0], [1, 1, 1]]))
+    x, lengths = net.EmbedLayerNormalization(words, segments, *net.random(3, 5, 8), *net.random(2, 8), mask, outputs=2)
+    y = net.Attention(x, net.random(8, 20) / 4, net.random(20), lengths, num_heads=2, qkv_hidden_sizes=[8, 8, 4])
+    q = net.RotaryEmbedding(x, net.feed([4], "int64"), *net.random(2, 9, 2), interleaved=1)
+    z = net.MultiHeadAttention(q, x, y, net.random(20), mask, num_heads=2, unidirectional=1)
+    in_microsofts_domain(net)
+    check(net, y, z, reference=in_onnxruntime)
+
+
+def test_grouped_attention_with_a_cache_that_grows_or_has_room():
+    net = Net(17)
+    steering = net.input(1, dtype="int32", name="last"), net.input(dtype="int32", name="total")
+    caches, options = [net.input(1, 2, "p", 16) for _ in range(2)], dict(do_rotary=1, local_window_size=3, outputs=3)
+    operands = net.input(1, "s", 128), None, None, *caches, *steering, *net.random(2, 12, 8)
+    outputs = net.GroupQueryAttention(*operands, num_heads=4, kv_num_heads=2, **options)
+    in_microsofts_domain(net)
+    model = net.model(*outputs)
+    compiled = tw.compile(model, threads=2)
+    for s, p, total in [(5, 0, 5), (1, 6, 7), (2, 9, 5)]:
+        feeds = net.feeds(s=s, p=p) | {"last": np.int32([total - 1]), "total": np.array(total, "int32")}
+        assert_close(compiled.run(feeds), in_onnxruntime(model, feeds))
 
 
 def test_log_softmax_keeps_a_tiny_result():

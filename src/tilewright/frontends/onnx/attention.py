@@ -42,8 +42,9 @@ def _attention(
     # Without these, each query sees the first key or its own.
     may_see_nothing = mask or lengths or node.attr("left_window_size", -1) >= 0
     blind = ops.equal(ops.reduce_max(bias, axes=-1, keepdims=True), -math.inf) if may_see_nothing else None
-    y, scores = _attend(node, q, k, v, bias, blind)
-    return [ops.join_heads(y) if packed else y, k, v, scores]
+    exact = node.attr("softmax_precision", 0) == onnx.TensorProto.DOUBLE
+    y, *scores = attend(q, k, v, bias, node.attr("scale", None), node.attr("softcap", 0.0), blind, in_float64=exact)
+    return [ops.join_heads(y) if packed else y, k, v, dict(enumerate(scores))[node.attr("qk_matmul_output_mode", 0)]]
 
 
 def _bias(node: OnnxNode, q: Value, k: Value, mask: Value | None, lengths: Value | None, past: Dim) -> Any:
@@ -57,17 +58,29 @@ def _bias(node: OnnxNode, q: Value, k: Value, mask: Value | None, lengths: Value
     return apply(ops.attention_bias, mask, lengths, dtype=q.dtype, **sizes)
 
 
-def _attend(node: OnnxNode, q: Value, k: Value, v: Value, bias: Any, blind: Any) -> tuple[Value, Value]:
-    """The result, and the scores at the stage that the node asks for. They are computed only if they are used."""
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Any,
+    scale: Any,
+    cap: float = 0.0,
+    blind: Any = None,
+    *,
+    in_float64: bool = False,
+) -> list[Value]:
+    """The result, then the scores as they are, capped, biased, and as weights. Only those that are used are computed.
+
+    All have the axes (batch, heads, length, size). A query for which `blind` is true gives zeros.
+    """
     batch, heads, count, size = q.shape
     groups, dtype = k.shape[1], q.dtype
     if isinstance(heads, int) and isinstance(groups, int) and heads % groups:
         raise Error(f"its {heads} heads of queries can't share {groups} heads of keys")
-    scale, cap = node.attr("scale", None), node.attr("softcap", 0.0)
     if scale is None and not isinstance(size, int):
         raise Error(f"it needs a scale, since the size of a head in {format_shape(q.shape)} is symbolic")
-    scale = float(size**-0.5 if scale is None else scale)  # type: ignore[operator]
-    wide = "float64" if node.attr("softmax_precision", 0) == onnx.TensorProto.DOUBLE else accumulator(dtype)
+    scale = float(size**-0.5 if scale is None else scale)
+    wide = "float64" if in_float64 else accumulator(dtype)
     common = dtype if v.dtype is dtype and wide == accumulator(dtype) else wide
 
     def grouped(x: Any) -> Any:
@@ -91,21 +104,25 @@ def _attend(node: OnnxNode, q: Value, k: Value, v: Value, bias: Any, blind: Any)
         y = ops.matmul(weights, ops.cast(v, dtype=wide))
     else:
         y = unless_blind(ops.attention(q, k, v, bias, scale=scale))
-    stages = dict(enumerate((raw, capped, biased, weights)))
-    return finished(y), finished(stages[node.attr("qk_matmul_output_mode", 0)])
+    return list(map(finished, (y, raw, capped, biased, weights)))
+
+
+def rotated(x: Value, cos: Value, sin: Value, positions: Value | None, size: Dim, interleaved: bool) -> Value:
+    """Turns the first `size` elements of each head. The tables have a row for each position, or else for each token."""
+
+    def angles(table: Value) -> Value:
+        rows = ops.take(table, positions) if positions else table
+        return ops.reshape(rows, shape=(rows.shape[0], 1, rows.shape[1], size // 2))
+
+    return ops.rotate_pairs(x, angles(cos), angles(sin), interleaved=interleaved)
 
 
 @converts("RotaryEmbedding")
 def _rotary_embedding(node: OnnxNode, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
     heads = ops.split_heads(x, node.attr("num_heads")) if x.ndim == 3 else x
     node.ignore("num_heads")
-    turned = node.attr("rotary_embedding_dim", 0) or heads.shape[-1]
-
-    def angles(table: Value) -> Value:
-        rows = ops.take(table, positions) if positions else table
-        return ops.reshape(rows, shape=(rows.shape[0], 1, rows.shape[1], turned // 2))
-
-    y = ops.rotate_pairs(heads, angles(cos), angles(sin), interleaved=bool(node.attr("interleaved", 0)))
+    size = node.attr("rotary_embedding_dim", 0) or heads.shape[-1]
+    y = rotated(heads, cos, sin, positions, size, bool(node.attr("interleaved", 0)))
     return ops.join_heads(y) if x.ndim == 3 else y
 
 
