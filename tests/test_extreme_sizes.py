@@ -30,6 +30,7 @@ def test_empty_tensors():
     check_empty_tensors("cpu")
 
 
+@pytest.mark.slow
 def test_empty_tensors_on_gpus(gpu):
     check_empty_tensors(gpu)
 
