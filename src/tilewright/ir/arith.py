@@ -237,14 +237,15 @@ class Analyzer:
         if factored is not None:
             return factored
         quotient, remainder = self._divmod_atoms(a, b, dtype)
-        inner = a.atom
+        inner = (a - a.offset).atom
         if isinstance(inner, Binary) and isinstance(inner.b, Const) and inner.b.value > 0 and inner.dtype is dtype:
             x, first = self.polynomial(inner.a), inner.b.value
             if not self._is_exact(x, dtype):
                 return quotient, remainder
             if inner.op == "floordiv" and first * divisor <= dtype.highest:
-                return self._divmod(x, b * first, dtype)[0], remainder
-            if inner.op == "floormod" and first % divisor == 0:
+                if self._is_exact(shifted := x + a.offset * first, dtype):
+                    return self._divmod(shifted, b * first, dtype)[0], remainder
+            elif inner.op == "floormod" and first % divisor == 0 and not a.offset:
                 whole, part = self._divmod(x, b, dtype)
                 return self._divmod(whole, Polynomial.of(first // divisor), dtype)[1], part
         return quotient, remainder

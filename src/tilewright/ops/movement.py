@@ -37,10 +37,17 @@ def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     message = f"can't reshape {format_shape(x.shape)} to {format_shape(sizes)}"
     free = [axis for axis, size in enumerate(sizes) if same_size(size, -1)]
     if free:
-        rest = product(size for size in sizes if not same_size(size, -1))
-        if len(free) > 1 or same_size(rest, 0):
+        whole, rest = list(x.shape), []
+        for size in (size for size in sizes if not same_size(size, -1)):
+            # Equal factors cancel, which a division of their multiplied-out products may not show.
+            twin = next((n for n, old in enumerate(whole) if isinstance(old, Expr) and old is size), None)
+            if twin is None:
+                rest.append(size)
+            else:
+                del whole[twin]
+        if len(free) > 1 or same_size(product(rest), 0):
             raise Error(message)
-        sizes[free[0]] = as_dim(product(x.shape) // rest)
+        sizes[free[0]] = as_dim(product(whole) // product(rest))
     requires.equal(product(x.shape), product(sizes), message)
     return compute(sizes, lambda *i: x[reshape_indices(i, sizes, x.shape)], "reshape", requires)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.dtype import FLOAT32, DType
 from tilewright.errors import Error
-from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, cast, equal, simplify
+from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, cast, equal, prove, simplify
 from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
 from tilewright.te.tensor import Requirement, Tensor
 
@@ -30,7 +31,10 @@ class Requirements(list[Requirement]):
         return min(a, b, key=lambda size: (0,) if isinstance(size, int) else (1, not isinstance(size, Var), size.order))
 
     def broadcast(self, *shapes: Shape) -> Shape:
-        """NumPy's rule, except that a symbolic size never stretches: it must equal its partner."""
+        """NumPy's rule, except that a symbolic size stretches only if it can't exceed 1, as that of x[-1:] can't.
+
+        Any other must equal its partner. Kernels can then read both at fixed steps, and later shapes stay simple.
+        """
         rank = max(map(len, shapes))
         result: list[Dim] = [1] * rank
         for shape in shapes:
@@ -39,14 +43,32 @@ class Requirements(list[Requirement]):
                     result[axis] = size
                 elif not (is_one(size) or same_size(size, result[axis])):
                     message = f"the shapes {' and '.join(map(format_shape, shapes))} don't broadcast together"
-                    result[axis] = self.equal(result[axis], size, message)
+                    result[axis] = self._broadcast_sizes(result[axis], size, message)
         return tuple(result)
+
+    def _broadcast_sizes(self, a: Dim, b: Dim, message: str) -> Dim:
+        for small, other in ((b, a), (a, b)):
+            if _stretches(small):
+                self.that(equal(small, 1) | equal(small, other), message)
+                return other
+        if isinstance(a, Expr) or isinstance(b, Expr):
+            message += "; a size of 1 stretches only if it is fixed in the model or in `shapes` when compiling"
+        return self.equal(a, b, message)
+
+
+def _stretches(size: Dim) -> bool:
+    return size == 1 if isinstance(size, int) else _at_most_one(size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_most_one(size: Expr) -> bool:
+    return prove(size <= 1)
 
 
 def broadcast_indices(shape: Sequence[Dim], indices: Sequence[Any]) -> tuple[Any, ...]:
     """Where in a tensor of `shape` the element at `indices` of its broadcast comes from."""
     own = indices[len(indices) - len(shape) :]
-    return tuple(0 if is_one(size) else index for size, index in zip(shape, own, strict=True))
+    return tuple(0 if _stretches(size) else index for size, index in zip(shape, own, strict=True))
 
 
 def normal_axis(axis: int, rank: int) -> int:

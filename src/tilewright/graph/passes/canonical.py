@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilewright import ops
 from tilewright.graph.constants import scalar_value, uniform_value
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value, constant
 from tilewright.graph.passes.matching import New, either_order, made_by
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import is_empty, same_shape, same_size
@@ -19,7 +19,8 @@ def canonicalise(graph: Graph) -> Graph:
         if same is not None and same.dtype is node.output.dtype and same_shape(same.shape, node.output.shape):
             return new(same)
         rewrite = _REWRITES.get(node.op)
-        return rewrite(node, new) if rewrite else None
+        found = rewrite(node, new) if rewrite else None
+        return found or (_broadcast_later(node, new) if node.op.kind is ops.Kind.ELEMENTWISE else None)
 
     return graph.rewrite(rule)
 
@@ -27,7 +28,7 @@ def canonicalise(graph: Graph) -> Graph:
 def _unchanged_operand(node: Node) -> Value | None:
     """The operand that the result equals, provided that it has the same type and shape."""
     op, attrs = node.op, node.attrs
-    if op in (ops.add, ops.multiply):
+    if op in (ops.add, ops.multiply) or (op is ops.bitwise_and and node.output.dtype.is_bool):
         neutral = 0 if op is ops.add else 1
         return next((x for x, other in either_order(node) if uniform_value(other) == neutral), None)
     does_nothing = (
@@ -39,6 +40,46 @@ def _unchanged_operand(node: Node) -> Value | None:
         or (op in (ops.max_pool, ops.average_pool) and all(slide == ops.Slide(1) for slide in attrs["window"]))
     )
     return node.operands[0] if does_nothing else None
+
+
+def _unbroadcast(value: Value) -> Value:
+    while inner := made_by(value, ops.broadcast_to):
+        value = inner.operands[0]
+    return value
+
+
+def _broadcast_later(node: Node, new: New) -> Value | None:
+    """Each element is then computed once, and a mask that is the same for all queries stays one row."""
+    given = [x and new(x) for x in node.inputs]
+    small = [x and _unbroadcast(x) for x in given]
+    if small == given:
+        return None
+    result = node.op(*small, **node.attrs)
+    return result if same_shape(result.shape, node.output.shape) else ops.broadcast_to(result, shape=node.output.shape)
+
+
+def _bitwise_and(node: Node, new: New) -> Value | None:
+    kept = _unchanged_operand(node)
+    return kept and ops.broadcast_to(new(kept), shape=node.output.shape)
+
+
+def _greater_equal(node: Node, new: New) -> Value | None:
+    """A position is never negative. Exporters spell a mask that hides nothing so."""
+    x, bound = node.operands
+    view = made_by(x, ops.reshape)
+    if made_by(view.operands[0] if view else x, ops.arange) and scalar_value(bound) == 0:
+        return ops.broadcast_to(constant(True), shape=node.output.shape)
+    return None
+
+
+def _attention(node: Node, new: New) -> Value | None:
+    """It broadcasts its mask itself."""
+    *given, mask = (x and new(x) for x in node.inputs)
+    if mask is None or (_unbroadcast(mask) is mask and uniform_value(mask) != 0):
+        return None
+    small = _unbroadcast(mask)
+    result = ops.attention(*given, None if uniform_value(small) == 0 else small, **node.attrs)
+    return result if same_shape(result.shape, node.output.shape) else None
 
 
 def _reshape(node: Node, new: New) -> Value | None:
@@ -117,4 +158,7 @@ _REWRITES = {
     ops.divide: _inverse,
     ops.reciprocal: _inverse,
     ops.conv: _conv,
+    ops.bitwise_and: _bitwise_and,
+    ops.greater_equal: _greater_equal,
+    ops.attention: _attention,
 }

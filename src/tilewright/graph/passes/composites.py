@@ -1,4 +1,4 @@
-"""Recovers norms, GELU and attention from exports that arrive in pieces."""
+"""Recovers norms, GELU, softmax and attention from exports that arrive in pieces."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def recover_composites(graph: Graph) -> Graph:
     def rule(node: Node, new: New) -> Value | None:
         if not node.output.dtype.is_float:
             return None
-        found = _standardize(node) or _gelu(node) or _attention(node, graph)
+        found = _standardize(node) or _gelu(node) or _softmax(node) or _attention(node, graph)
         if found is None:
             return None
         op, inputs, attrs = found
@@ -76,6 +76,26 @@ def _gelu(node: Node) -> _Found | None:
         if argument is x and math.isclose(scale, math.sqrt(0.5), rel_tol=2.0 ** -(22 if x.dtype.bits > 16 else 9)):
             return (ops.gelu, [x], {}) if x.dtype.bits <= 32 else None
     return None
+
+
+def _softmax(node: Node) -> _Found | None:
+    """exp(s) / sum(exp(s)), or its logarithm s - log(sum(exp(s))), where s is x - max(x) along the same axis."""
+    if node.op not in (ops.divide, ops.subtract):
+        return None
+    top, bottom = node.operands
+    logarithm = made_by(bottom, ops.log) if node.op is ops.subtract else None
+    total = made_by(logarithm.operands[0] if logarithm else bottom, ops.reduce_sum)
+    powers = total and made_by(total.operands[0], ops.exp)
+    shift = powers and made_by(powers.operands[0], ops.subtract)
+    peak = shift and made_by(shift.operands[1], ops.reduce_max)
+    if not (total and powers and shift and peak and peak.operands[0] is shift.operands[0]):
+        return None
+    x = shift.operands[0]
+    axes, other = (normal_axes(n.attrs.get("axes"), x.ndim) if n.attrs.get("keepdims") else () for n in (peak, total))
+    wanted = (ops.subtract, shift.output) if logarithm else (ops.divide, powers.output)
+    if len(axes) != 1 or axes != other or (node.op, top) != wanted:
+        return None
+    return ops.log_softmax if logarithm else ops.softmax, [x], {"axis": axes[0]}
 
 
 def _attention(node: Node, graph: Graph) -> _Found | None:

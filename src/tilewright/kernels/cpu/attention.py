@@ -5,6 +5,8 @@ The lanes run over queries. The softmax is then elementwise, and the keys are re
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +14,11 @@ from typing import Any
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, cast, const, minimum, select
+from tilewright.ir import Buffer, Builder, Expr, as_index, cast, const, minimum, prove, select, simplify
 from tilewright.ir.intrinsics import isnan
 from tilewright.ir.passes.approximate import exp_of_nonpositive
 from tilewright.ir.shapes import ceil_div, product, smaller, unravel
-from tilewright.kernels.cpu import nest
+from tilewright.kernels.cpu import decoding, nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine, Spans, share
@@ -47,12 +49,20 @@ def build(fused: Fused, machine: Machine) -> None:
     parts = smaller(blocks, _parts(typical(product(heads)), typical(blocks), machine.threads))
     with b.parallel(product([*heads, parts])) as task:
         *head, part = unravel(task, [*heads, parts])
-        values = kernel.pack_values(b, head)
-        first, count = share(blocks, parts, part)
-        with b.loop(count, "block") as offset:
-            weights, inverse = kernel.softmax(b, *kernel.scores(b, head, first + offset))
-            kernel.weigh_values(b, head, first + offset, weights, inverse, values)
+        few = as_index(kernel.query_count) <= decoding.MOST_QUERIES
+        few = simplify(few & decoding.applies(kernel.keys, kernel.lanes))
+        if not prove(~few):
+            with b.if_(few), b.loop(kernel.query_count, "query") as query:
+                read = functools.partial(_read, head)
+                decoding.attend(b, fused, kernel.keys, read, head, query, kernel.lanes)
+        if not prove(few):
+            with contextlib.nullcontext() if prove(~few) else b.if_(~few):
+                kernel.attend(b, head, *share(blocks, parts, part))
     fused.launch(b, "attention", tiled=True)
+
+
+def _read(head: Sequence[Expr], operand: Operand, *indices: Any) -> Expr:
+    return cast(operand[broadcast_indices(operand.shape, [*head, *indices])], FLOAT32)
 
 
 def _parts(heads: int, blocks: int, threads: int) -> int:
@@ -97,8 +107,12 @@ class _Attention:
         )
         return sorted(pairs, key=cycles)
 
-    def _read(self, operand: Operand, head: Sequence[Expr], *indices: Any) -> Expr:
-        return cast(operand[broadcast_indices(operand.shape, [*head, *indices])], FLOAT32)
+    def attend(self, b: Builder, head: Sequence[Expr], first: Expr, count: Expr) -> None:
+        """For `count` blocks of queries."""
+        values = self.pack_values(b, head)
+        with b.loop(count, "block") as offset:
+            weights, inverse = self.softmax(b, *self.scores(b, head, first + offset))
+            self.weigh_values(b, head, first + offset, weights, inverse, values)
 
     def _query(self, block: Expr, position: Expr) -> Expr:
         """Positions past the last query repeat it."""
@@ -110,14 +124,14 @@ class _Attention:
         packed = b.allocate("values", FLOAT32, [self.panels, self.key_count, tile.vectors, tile.lanes])
         with b.loops([self.key_count, self.panels]) as (key, panel), b.unroll(tile.vectors) as vector:
             with self.columns.vector(b, panel * tile.vectors + vector) as (column, lane):
-                b.store(packed[panel, key, vector, lane], self._read(self.values, head, key, column))
+                b.store(packed[panel, key, vector, lane], _read(head, self.values, key, column))
         return packed
 
     def scores(self, b: Builder, head: Sequence[Expr], block: Expr) -> tuple[Buffer, Buffer]:
         """By key and query, and the largest for each query."""
         tile, queries = self.score_tile, b.allocate("queries", FLOAT32, [self.depth, self.block])
         with b.loops([self.block, self.depth]) as (column, k):
-            element = self._read(self.queries, head, self._query(block, column), k)
+            element = _read(head, self.queries, self._query(block, column), k)
             b.store(queries[k, column], element * self.fused.attrs["scale"])
         scores, largest = b.allocate("scores", FLOAT32, [self.key_count, self.block]), self._filled(b, -math.inf)
         with b.loop(ceil_div(self.key_count, tile.rows), "tile") as number:
@@ -132,13 +146,13 @@ class _Attention:
                 tile,
                 _FLOATS,
                 [self.depth],
-                lambda row, k: self._read(self.keys, head, k[0], key(row)),
+                lambda row, k: _read(head, self.keys, k[0], key(row)),
                 lambda k, vector, lane: queries[k[0], vector * self.lanes + lane],
             )
             with micro.each_sum(b, tile) as (row, vector, lane):
                 position, score = vector * self.lanes + lane, sums[row, vector, lane]
                 if self.mask:
-                    score = b.let(score + self._read(self.mask, head, self._query(block, position), key(row)))
+                    score = b.let(score + _read(head, self.mask, self._query(block, position), key(row)))
                 b.store(scores[key(row), position], score)
                 # A NaN need not win here: it makes its own weight NaN, and so the total.
                 b.store(largest[position], select(score > largest[position], score, largest[position]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 from tilewright import ops
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, minimum
+from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, as_index, cast, equal, minimum
 from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, unravel
 from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
@@ -19,10 +20,12 @@ from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
 from tilewright.kernels.cpu.machine import Machine, Spans, share
 from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
+_MOST_STREAMS = 4
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,50 @@ class Loops:
         first_tile, tile_count = share(self.row_tiles, self.row_splits, row_split)
         first_row, end_row = self._row(first_tile, 0), minimum((first_tile + tile_count) * tile.rows, problem.rows)
         left = problem.left(b, Rows(batch, first_row, end_row - first_row, blocking.block_tiles * tile.rows))
+        if not self._may_be_one_row():
+            self._multiply(b, batch, left, first_tile, tile_count, column_split)
+            return
+        with b.if_(equal(problem.rows, 1)):
+            self._stream_row(b, batch, left, column_split)
+        with b.else_():
+            self._multiply(b, batch, left, first_tile, tile_count, column_split)
+
+    def _may_be_one_row(self) -> bool:
+        """Whether a dense layer has a symbolic number of rows, which is no multiple of anything."""
+        rows, dense = self.problem.rows, self.problem.fused.op is ops.matmul and self.weights is not None
+        return dense and isinstance(rows, Expr) and math.gcd(*Analyzer().polynomial(rows).terms.values()) == 1
+
+    def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Any) -> None:
+        """One row only waits for the weights. They come fastest as several streams, so it takes some panels at once."""
+        assert self.weights is not None
+        problem, tile, (counts, weights) = self.problem, self.tile, self.weights
+        fit = (problem.machine.target.registers - 4) // tile.vectors
+        streams = max(1, min(_MOST_STREAMS, fit, typical(self.panels) // (2 * problem.machine.threads)))
+        wide = Tile(1, streams * tile.vectors, tile.lanes)
+        first, count = share(ceil_div(self.panels, streams), self.blocking.column_splits, column_split)
+        with b.loop(count, "panels") as offset:
+
+            def panel(vector: Expr) -> Expr:
+                return minimum((first + offset) * streams + vector // tile.vectors, self.panels - 1)
+
+            def left_at(row: Expr, k: Sequence[Expr]) -> Expr:
+                return left(as_index(0), [*k[:-1], k[-1] * problem.arithmetic.terms])
+
+            def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
+                start = ravel([*problem.right_batch(batch), panel(vector)], counts) * self.panel_words
+                return weights[
+                    start + ravel(k, problem.steps) * tile.columns + vector % tile.vectors * tile.lanes + lane
+                ]
+
+            sums = micro.spill(b, wide, micro.multiply(b, wide, problem.arithmetic, problem.steps, left_at, right_at))
+            with b.loop(wide.vectors, "vector") as vector:
+                with self.spans.vector(b, panel(vector) * tile.vectors + vector % tile.vectors) as (column, lane):
+                    problem.store(b, batch, as_index(0), column, sums[0, vector, lane])
+
+    def _multiply(
+        self, b: Builder, batch: Sequence[Expr], left: Left, first_tile: Expr, tile_count: Expr, column_split: Any
+    ) -> None:
+        problem, blocking, tile = self.problem, self.blocking, self.tile
 
         def compute_tile(number: Expr, panel: Expr, right: Buffer, start: Expr) -> None:
             def left_at(row: Expr, k: Sequence[Expr]) -> Expr:
@@ -155,7 +202,10 @@ class Loops:
 
             ahead = None
             if self.weights is not None and blocking.rows_inside:
-                ahead = micro.stream(right, start, product(problem.steps), tile, number, blocking.block_tiles)
+                if isinstance(problem.rows, int):
+                    ahead = micro.stream(right, start, product(problem.steps), tile, number, blocking.block_tiles)
+                else:
+                    ahead = micro.varying_stream(b, right, start, product(problem.steps), tile, number, tile_count)
             micro.finish(
                 b, tile, micro.multiply(b, tile, problem.arithmetic, problem.steps, left_at, right_at, ahead), finish
             )

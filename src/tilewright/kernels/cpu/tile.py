@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import DType
-from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, minimum
 from tilewright.ir.expr import Call, address
 from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ravel
@@ -64,7 +64,9 @@ class Stream:
 
     buffer: Buffer
     start: Expr
-    stride: int
+    stride: Dim
+    lines: int
+    """How many lines of the cache that takes."""
 
 
 def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: int) -> Stream | None:
@@ -72,7 +74,16 @@ def stream(weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, c
     if count == 1:
         return None  # the weights are then one steady stream, which the hardware fetches best by itself
     stride = math.ceil(tile.columns / count)
-    return Stream(weights, start + depth * tile.columns + number * depth * stride, stride)
+    lines = math.ceil(stride * weights.dtype.bytes / CACHE_LINE)
+    return Stream(weights, start + depth * tile.columns + number * depth * stride, stride, lines)
+
+
+def varying_stream(
+    b: Builder, weights: Buffer, start: Expr, depth: Dim, tile: Tile, number: Expr, count: Expr
+) -> Stream:
+    """The same for a `count` that is known only when the model runs. A tile fetches at most a line for each step."""
+    stride = b.let(minimum((tile.columns + count - 1) // count, CACHE_LINE // weights.dtype.bytes), "stride")
+    return Stream(weights, start + depth * tile.columns + number * depth * stride, stride, 1)
 
 
 def uncrowded(length: Dim, dtype: DType) -> Dim:
@@ -97,7 +108,8 @@ def multiply(
     # Unrolled, LLVM would keep the values that neighbouring steps share, and run out of registers.
     with b.loops(depth, "k") as k:
         if ahead is not None:
-            for offset in range(0, ahead.stride, CACHE_LINE // ahead.buffer.dtype.bytes):
+            for line in range(ahead.lines):
+                offset = line * CACHE_LINE // ahead.buffer.dtype.bytes
                 b.evaluate(prefetch(address(ahead.buffer, ahead.start + ravel(k, depth) * ahead.stride + offset), 2))
         with each_sum(b, tile) as (row, vector, lane):
             b.store(
@@ -126,7 +138,12 @@ def finish(
     if not any(isinstance(node, Call) for node in block_nodes(short.block())):
         b.emit(*short.block())
         return
+    emit(b, spill(b, tile, sums), Loop.SERIAL)
+
+
+def spill(b: Builder, tile: Tile, sums: Buffer) -> Buffer:
+    """A copy in memory, which a rolled loop can index while the sums themselves stay in registers."""
     spilled = b.allocate("spilled", sums.dtype, sums.shape)
     with each_sum(b, tile) as at:
         b.store(spilled[at], sums[at])
-    emit(b, spilled, Loop.SERIAL)
+    return spilled
