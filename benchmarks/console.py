@@ -49,9 +49,9 @@ def cpu_name() -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
-def print_conditions(models: list[Model], threads: int) -> None:
+def print_conditions(models: list[Model], threads: int, precision: str = "float32") -> None:
     network = "loopback only" if can_isolate() else "NOT isolated (tools/loopback-only doesn't work here)"
-    print(f"{cpu_name()}, {threads} threads, float32. Network: {network}.")
+    print(f"{cpu_name()}, {threads} threads, {precision}. Network: {network}.")
     weights = {model.name: model.facts().weights for model in models}
     if published := [f"{name} ({source})" for name, source in weights.items() if source != "seeded"]:
         print(f"Published weights: {', '.join(published)}.")

@@ -57,13 +57,17 @@ def load_tilewright(model: Model, inputs: Inputs, threads: int) -> Run:
     return compile_tilewright(model, inputs, threads).run
 
 
-def onnxruntime_session(source: Path | bytes, threads: int = 0, sizes: dict[str, int] | None = None) -> Any:
+def onnxruntime_session(
+    source: Path | bytes, threads: int = 0, sizes: dict[str, int] | None = None, optimised: bool = True
+) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for symbol, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(symbol, size)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -31,6 +31,8 @@ SUITES = {
     "int8": ("resnet50-int8", "minilm-int8"),
 }
 NAMES = tuple(name for suite in SUITES.values() for name in suite)
+TRANSFORMERS = ("bert-base", "vit-b16", "detr", "whisper-encoder", "whisper-decoder", "distilgpt2")
+"""Exported with symbolic sizes, by `benchmarks.transformer_export`."""
 
 
 def cache_folder() -> Path:
@@ -74,11 +76,11 @@ class Model:
         return Facts(**json.loads(self.file(".json").read_text()))
 
 
-def export_missing(models: list[Model]) -> None:
+def export_missing(models: list[Model], exporter: str = "benchmarks.export") -> None:
     """Exports in a child process, so that PyTorch's memory and threads are gone before anything is timed."""
     missing = [model.name for model in models if not model.is_exported]
     if not missing:
         return
-    export = subprocess.run([sys.executable, "-m", "benchmarks.export", *missing], cwd=ROOT, stdout=sys.stderr)
+    export = subprocess.run([sys.executable, "-m", exporter, *missing], cwd=ROOT, stdout=sys.stderr)
     if export.returncode:
         sys.exit("Exporting failed. It needs the packages of the extra 'bench': pip install -e '.[bench]'")

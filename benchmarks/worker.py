@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.decoding import generate
 from benchmarks.engines import ENGINES, OURS, Inputs, Run, compile_tilewright, onnxruntime_session
 from benchmarks.memory import PeakMemory
 from benchmarks.models import Model
@@ -62,17 +63,23 @@ class Service:
     def save(self, model: Model, threads: int, path: Path) -> None:
         compile_tilewright(model, model.inputs(), threads).save(path)
 
-    def load_symbolic(self, engine_name: str, model: Model, threads: int) -> None:
-        """Loads without telling the engine any sizes."""
+    def load_symbolic(self, engine_name: str, model: Model, threads: int, settings: dict | None = None) -> None:
+        """Loads without telling the engine any sizes. `settings` are for our compiler."""
         self.inputs = model.inputs()
         if engine_name == OURS:
-            self.run = importlib.import_module(OURS).compile(model.onnx, threads=threads).run
+            self.run = importlib.import_module(OURS).compile(model.onnx, threads=threads, **settings or {}).run
         else:
             session = onnxruntime_session(model.onnx, threads)
             self.run = lambda inputs: session.run(None, inputs)
 
     def outputs(self, inputs: Inputs) -> list[np.ndarray]:
         return self.run(inputs)
+
+    def start_generating(self) -> np.ndarray:
+        """Gives a decoder's tokens. From now on, a run generates them all."""
+        step = self.run
+        self.run = lambda prompt: [generate(step, prompt)]
+        return self.run(self.inputs)[0]
 
 
 def main() -> None:
