@@ -34,3 +34,31 @@ def test_transposed_convolutions_on_a_gpu(require_gpu, dtype):
     net = Net(dtype=dtype)
     y = transposed(net, net.input(1, 8, 3, 4), (8, 3, 4, 3), strides=[2, 2], pads=[1, 1, 1, 1])
     assert families(check(net, y, target=require_gpu("cuda"))) == ["conv"]
+
+
+def test_long_and_deep_convolutions_between_planes():
+    net = Net()
+    line, volume = net.input(2, 19, "length"), net.input(1, 17, 3, 5, 6)
+    outputs = [
+        net.Conv(line, net.random(21, 19, 3), dilations=[2], pads=[2, 2]),
+        net.Conv(line, net.random(19, 1, 18), group=19, strides=[2], pads=[9, 8]),
+        net.Relu(net.Conv(volume, net.random(16, 17, 2, 3, 3), pads=[1, 1, 1, 0, 1, 1])),
+        net.Resize(volume, None, [1.0, 1.0, 1.0, 1.0, 2.0], mode="linear"),
+    ]
+    model = check(net, *outputs, reference=in_onnxruntime, sizes=[{"length": 3}, {"length": 141}])
+    assert families(model) == ["conv", "depthwise", "conv", "map"]
+
+
+def test_einsum_multiplies_the_cheapest_pair_first():
+    net = Net()
+    tall, wide, weights = net.input(50, 4), net.input(60, 3), net.random(4, 3)
+    model = check(net, net.Einsum(tall, wide, weights, equation="ik,jl,kl->ji"))
+    assert families(model) == ["matmul", "matmul"]
+    assert sum(step.flops for step in model._plan.steps) < 3 * 50 * 60 * 4
+
+
+def test_products_with_a_vector_take_lanes_along_the_depth():
+    net = Net()
+    x = net.input(2, 5, 70)
+    outputs = net.Einsum(x, net.input(2, 70), equation="bnd,bd->bn"), net.Einsum(x, x, equation="bnd,bnd->nb")
+    assert families(check(net, *outputs)) == ["reduce", "reduce"]

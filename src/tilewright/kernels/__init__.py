@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tilewright.graph.fusion import Group
 from tilewright.kernels import cpu, gpu, nvidia, transposed, vendor
 from tilewright.kernels.fused import Fused
@@ -17,15 +19,15 @@ def build(fused: Fused, target: Target, threads: int) -> None:
     """Adds the group's launches to `fused`."""
     if library := vendor.choose(fused, target):
         vendor.build(fused, target, threads, library)
+    elif isinstance(target, CpuTarget):
+        machine = cpu.Machine(target, threads)
+        with cpu.planes.turned(fused, machine) as whole:
+            for part in _parts(whole):
+                cpu.build(part, machine)
     else:
-        for part in transposed.parts(fused) if transposed.applies(fused) else [fused]:
-            _build_own(part, target, threads)
+        for part in _parts(fused):
+            (nvidia if target.kind == "cuda" else gpu).build(part, target)
 
 
-def _build_own(fused: Fused, target: Target, threads: int) -> None:
-    if isinstance(target, CpuTarget):
-        cpu.build(fused, cpu.Machine(target, threads))
-    elif target.kind == "cuda":
-        nvidia.build(fused, target)
-    else:
-        gpu.build(fused, target)
+def _parts(fused: Fused) -> Iterable[Fused]:
+    return transposed.parts(fused) if transposed.applies(fused) else [fused]

@@ -128,6 +128,8 @@ class Scatter:
     Updates that differ in `outer` or `inner` never meet. With `in_slices`, `inner` doesn't change their destination.
     """
 
+    outer: Dim
+
     def __init__(self, fused: Fused, launch: Callable[[Piece], None]) -> None:
         self._fused, self._launch = fused, launch
         x, self._indices, self._updates = fused.operands

@@ -1,4 +1,4 @@
-"""A part of a group's result, restated as another operator, so that the family for that one can compute it."""
+"""A part of the image that a group computes, restated as another operator, so that the family for that one can compute it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.graph import Node, Value
+from tilewright.graph.layout import channels_last
 from tilewright.ir import Buffer, Builder, Expr, as_index
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops import Operator
@@ -38,6 +39,8 @@ class Part(Fused):
         vars(self).update(vars(whole))
         self.anchor = Node(op, [x.value for x in operands], attrs)
         self.op, self.attrs, self.operands, self.shape = op, dict(attrs), list(operands), self.anchor.output.shape
+        self.order = channels_last(len(self.shape))
+        self._orders = [self.order]
         self.choose, self._store = whole.choose if is_tuned else lambda candidates: candidates[0], store
 
     def store(self, b: Builder, indices: Sequence[Any], value: Expr, result: int = 0) -> None:

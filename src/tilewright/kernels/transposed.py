@@ -15,6 +15,7 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.graph import constant
+from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, all_of, as_dim, const
 from tilewright.ir.shapes import ceil_div, is_empty, is_static, same_size, unravel
 from tilewright.kernels.fused import Fused, Operand
@@ -68,7 +69,7 @@ def parts(fused: Fused) -> Iterator[Part]:
 
 def _phases(slide: Slide, extent: Dim, size: Dim, apart: bool, overhanging: bool) -> Iterator[_Phases]:
     """Phase r holds the outputs at q * stride + r, counted before the padding is cut, and reads the input at q - lag."""
-    stride, before = slide.stride, as_dim(slide.before)
+    stride, before = slide.stride, typical(slide.before)
 
     def taps(phase: int) -> list[int]:
         return [tap for tap in reversed(range(slide.size)) if tap * slide.dilation % stride == phase]

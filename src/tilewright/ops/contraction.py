@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +21,9 @@ from tilewright.te import Tensor, compute
 
 __all__ = ["einsum", "tensordot"]
 
+_SYMBOLIC_SIZE = 128
+"""What a symbolic size counts for, when products are put in order."""
+
 
 @operator(Kind.MOVEMENT)
 def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
@@ -31,15 +36,32 @@ def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
 
 
 def einsum(equation: str, *operands: Any) -> Any:
-    """NumPy's einsum. The operands are multiplied from left to right."""
+    """NumPy's einsum. Of several operands, the two that are cheapest to multiply go first."""
     terms, wanted = _parse(equation, [x.ndim for x in operands])
-    result, labels = operands[0], terms[0]
-    for n in range(1, len(operands)):
-        later = {label for term in (wanted, *terms[n + 1 :]) for label in term}
-        left = _summed(result, labels, later.union(terms[n]))
-        right = _summed(operands[n], terms[n], later.union(labels))
-        result, labels = _contracted(*left, *right, later)
-    return _arranged(*_summed(result, labels, set(wanted)), wanted)
+    factors = list(zip(operands, terms, strict=True))
+
+    def needed_after(*taken: int) -> set[str]:
+        return set(wanted).union(*(labels for n, (_, labels) in enumerate(factors) if n not in taken))
+
+    def cost(pair: tuple[int, int]) -> int:
+        """The terms of their product, and its elements."""
+        sizes: dict[str, int] = {}
+        for x, labels in (factors[n] for n in pair):
+            for label, size in zip(labels, x.shape, strict=True):
+                sizes[label] = max(sizes.get(label, 0), size if isinstance(size, int) else _SYMBOLIC_SIZE)
+        return math.prod(sizes.values()) + math.prod(sizes[label] for label in needed_after(*pair) & set(sizes))
+
+    factors = [_summed(*factor, needed_after(n)) for n, factor in enumerate(factors)]
+    while len(factors) > 1:
+        pair = min(itertools.combinations(range(len(factors)), 2), key=cost)
+        # Kernels pack the right operand, and their lanes run along its own axes.
+        left, right = sorted(
+            (factors[n] for n in pair),
+            key=lambda factor: (getattr(factor[0], "is_constant", False), not set(wanted[-1:]).isdisjoint(factor[1])),
+        )
+        result = _contracted(*left, *right, needed_after(*pair))
+        factors = [result, *(factor for n, factor in enumerate(factors) if n not in pair)]
+    return _arranged(*factors[0], wanted)
 
 
 def tensordot(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int]) -> Any:

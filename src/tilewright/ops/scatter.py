@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tilewright import ir, te
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_index
 from tilewright.ir.shapes import format_shape, product, unravel
+from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.indexing import has_elements, position
-from tilewright.ops.rules import Requirements, normal_axis, one_of, replaced, same_dtype, widen
+from tilewright.ops.rules import Requirements, accumulator, normal_axis, one_of, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import reduce_by
 
-__all__ = ["one_hot", "scatter_along_axis", "scatter_nd", "set_diagonals", "strided_set"]
+__all__ = ["one_hot", "scatter_along_axis", "scatter_mean", "scatter_nd", "set_diagonals", "strided_set"]
 
 
 def _updated(
@@ -80,6 +82,20 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, combine: str = "r
         return _updated(x[i], product(outer), lands, lambda k: updates[(*unravel(k, outer), *i[depth:])], combine)
 
     return compute(x.shape, element, "scatter_nd", requires)
+
+
+def scatter_mean(scatter: Callable[..., Any], x: Any, indices: Any, updates: Any, **attrs: Any) -> Any:
+    """By either scatter, the mean of each element and its updates. That of integers is rounded down."""
+    if same_dtype(x, updates).is_bool:
+        raise Error("booleans have no mean")
+    wide = accumulator(x.dtype) if x.dtype.is_float or x.dtype.bits == 64 else "int64"
+    x_wide, updates = pw.cast(x, dtype=wide), pw.cast(updates, dtype=wide)
+    total = scatter(x_wide, indices, updates, combine="add", **attrs)
+    count = scatter(_ones(x_wide), indices, _ones(updates), combine="add", **attrs)
+    return pw.cast((pw.divide if x.dtype.is_float else pw.floor_divide)(total, count), dtype=x.dtype)
+
+
+_ones = pw.elementwise(lambda x: ir.const(1, x.dtype), "ones")
 
 
 @operator(Kind.MOVEMENT)

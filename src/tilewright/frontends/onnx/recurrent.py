@@ -30,7 +30,7 @@ def _recurrent(node: OnnxNode, x: Value, w: Value, r: Value, bias: Value | None 
     def swapped(value: Any) -> Any:
         return ops.transpose(value, axes=(1, 0, 2)) if batch_first and value is not None else value
 
-    lengths, hidden, memory, peepholes = (*more, *[None] * (4 - len(more)))
+    lengths, hidden, memory, peepholes = more + (None,) * (4 - len(more))
     options = {"lengths": lengths, "hidden": swapped(hidden), "clip": node.attr("clip", None)}
     options |= {"direction": node.attr("direction", "forward"), "activations": _activations(node)}
     if node.op_type == "LSTM":

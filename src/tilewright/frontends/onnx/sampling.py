@@ -21,7 +21,7 @@ CONVERTERS.update(
         x, lengths, axis=node.attr("time_axis", 0), batch_axis=node.attr("batch_axis", 1)
     ),
     Einsum=lambda node, *operands: ops.einsum(node.attr("equation"), *operands),
-    ScatterND=lambda node, *inputs: ops.scatter_nd(*inputs, combine=_COMBINATIONS[node.attr("reduction", "none")]),
+    ScatterND=lambda node, *inputs: _scatter(node, ops.scatter_nd, *inputs),
 )
 
 
@@ -100,8 +100,14 @@ def _top_k(node: OnnxNode, x: Value, k: Value | None = None) -> Any:
 
 @converts("ScatterElements", "Scatter")
 def _scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
-    combine = _COMBINATIONS[node.attr("reduction", "none")]
-    return ops.scatter_along_axis(x, indices, updates, axis=node.attr("axis", 0), combine=combine)
+    return _scatter(node, ops.scatter_along_axis, x, indices, updates, axis=node.attr("axis", 0))
+
+
+def _scatter(node: OnnxNode, op: ops.Operator, *inputs: Value, **attrs: Any) -> Value:
+    reduction = node.attr("reduction", "none")
+    if reduction == "mean":
+        return ops.scatter_mean(op, *inputs, **attrs)
+    return op(*inputs, combine=_COMBINATIONS[reduction], **attrs)
 
 
 @converts("OneHot")

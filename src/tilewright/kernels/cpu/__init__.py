@@ -7,15 +7,15 @@ from typing import Any
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
-from tilewright.kernels.cpu import attention, chain, contraction, nest, recurrent, scan, sort, window, winograd
+from tilewright.kernels.cpu import attention, chain, contraction, nest, planes, recurrent, scan, sort, window, winograd
 from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
-from tilewright.kernels.cpu.matmul import Matmul
+from tilewright.kernels.cpu.matmul import Matmul, gives_dot_products
 from tilewright.kernels.fused import Fused
 from tilewright.ops.recurrent import recur
 
-__all__ = ["Machine", "build"]
+__all__ = ["Machine", "build", "planes"]
 
 
 def build(fused: Fused, machine: Machine) -> None:
@@ -37,7 +37,7 @@ def build(fused: Fused, machine: Machine) -> None:
         nest.build(fused, machine)
     elif window.applies(fused.anchor):
         window.build(fused, machine)
-    elif fused.op is ops.matmul:
+    elif fused.op is ops.matmul and not gives_dot_products(fused, machine):
         product = Matmul(fused, machine)
         contraction.build(product, fused.choose(product.candidates()))
     elif fused.op is ops.conv:

@@ -9,12 +9,25 @@ from tilewright import ops
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr
-from tilewright.ir.shapes import is_one, product, unravel
+from tilewright.ir.shapes import is_one, product, same_size, unravel
 from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.rules import broadcast_indices
+
+
+def gives_dot_products(fused: Fused, machine: Machine) -> bool:
+    """Whether lanes are better along the depth: a tile would use one lane, or pack the right operand for one row."""
+    (x, w), lanes = fused.operands, machine.lanes(fused.dtype)
+    thin = is_one(fused.shape[-1]) or (is_one(fused.shape[-2]) and not w.is_constant and _rows_are_apart(fused))
+    if not (thin and fused.dtype.is_float and typical(x.shape[-1]) >= 4 * lanes):
+        return False
+    return is_one((x.strides() or [0])[-1]) and is_one((w.strides() or [0, 0])[-2])
+
+
+def _rows_are_apart(fused: Fused) -> bool:
+    return same_size(product(fused.operands[1].shape[:-2]), product(fused.shape[:-2]))
 
 
 class Matmul(Contraction):

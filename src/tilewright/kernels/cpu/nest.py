@@ -51,7 +51,7 @@ def _map(b: Builder, machine: Machine, piece: Piece, dtype: DType) -> None:
     shape = piece.shape
     axes = [axis for axis in piece.order if not is_one(shape[axis])]
     merged = min(1, len(axes))
-    while merged < len(axes) and _is_contiguous(piece, axes[-merged - 1 :]):
+    while merged < len(axes) and is_contiguous(piece, axes[-merged - 1 :]):
         merged += 1
     outer, inner = axes[: len(axes) - merged], axes[len(axes) - merged :]
     spans = Spans.of(product(shape[axis] for axis in inner), machine.lanes(dtype))
@@ -62,7 +62,7 @@ def _map(b: Builder, machine: Machine, piece: Piece, dtype: DType) -> None:
             piece.store(b, at, piece.element(at))
 
 
-def _is_contiguous(piece: Piece, axes: Sequence[int]) -> bool:
+def is_contiguous(piece: Piece, axes: Sequence[int]) -> bool:
     """Whether one loop over all of `axes` would need no division."""
     shape, analyzer, position = piece.shape, Analyzer(), Var("position")
     indices: list[Expr] = []

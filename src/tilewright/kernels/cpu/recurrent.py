@@ -40,7 +40,7 @@ def build(fused: Fused, machine: Machine) -> None:
     layer = Recurrence(fused, launch)
     layer.begin()
     b, products = Builder(), _Products(fused, machine, layer)
-    members, tiles = products.parts.count, ceil_div(layer.batch, _TALLEST)
+    members, tiles = ceil_div(layer.units, products.parts.width), ceil_div(layer.batch, _TALLEST)
     wanted = smaller(as_dim(tiles // min(members, 2)), ceil_div(machine.threads, layer.directions))
     blocks = larger(ceil_div(tiles, _BLOCK_TILES), wanted)
     # For each team, the ticks at which each part has been taken, and the parts done. Each has a cache line to itself.

@@ -24,7 +24,7 @@ def build_scan(fused: Fused, machine: Machine) -> None:
                 scan.advance(b, running, scan.at(row, step, 0))
     else:
         spans = Spans.of(scan.inner, machine.lanes(scan.identity.dtype))
-        most = _STRIP // spans.width
+        most = _STRIP * (4 if machine.threads == 1 else 1) // spans.width
         cycles = as_dim(2 * scan.length * smaller(spans.count, most))
         with parallel_loops(b, [scan.outer, ceil_div(spans.count, most)], machine, cycles) as (outer, strip):
             totals = b.allocate("running", scan.identity.dtype, [most, spans.width])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import ops
@@ -13,7 +13,7 @@ from tilewright.graph.layout import channels_last
 from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_then_else, maximum, minimum
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, same_size
 from tilewright.kernels.cpu import nest
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import pack_columns
 from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused, Operand
@@ -22,6 +22,9 @@ from tilewright.ops.windows import Slide, averaged_count, inside
 
 _WIDEST_WINDOW = 15
 _WIDEST_TILE = 8
+_TAPS_AT_ONCE = 4
+"""Of a window that is too wide to write out."""
+_SHARED_CHANNELS = 64
 
 
 def applies(node: Node) -> bool:
@@ -31,7 +34,7 @@ def applies(node: Node) -> bool:
             return False
     elif node.op not in (ops.max_pool, ops.average_pool):
         return False
-    return not is_one(node.output.shape[1]) and node.attrs["window"][-1].size <= _WIDEST_WINDOW
+    return not is_one(node.output.shape[1]) and (node.op is ops.conv or node.attrs["window"][-1].size <= _WIDEST_WINDOW)
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,13 @@ def build(fused: Fused, machine: Machine) -> None:
     if not is_one((x.strides() or (0, 0))[1]):
         x = nest.stored(fused, machine, x, channels_last(len(x.shape)))
     b, lines = Builder(), Lines(fused, machine, fused.choose(candidates(fused, machine)))
-    with parallel_loops(b, [fused.shape[0], *fused.shape[2:-1]], machine, lines.cycles) as (image, *line):
-        lines.emit(b, x, image, line)
+    if len(fused.shape) > 3:
+        with parallel_loops(b, [fused.shape[0], *fused.shape[2:-1]], machine, lines.cycles) as (image, *line):
+            lines.emit(b, x, image, line)
+    else:  # there is one line, so threads share its channels
+        parts = ceil_div(fused.shape[1], _SHARED_CHANNELS * 4 if machine.threads == 1 else _SHARED_CHANNELS)
+        with parallel_loops(b, [fused.shape[0], parts], machine, ceil_div(lines.cycles, parts)) as (image, part):
+            lines.emit(b, x, image, [], share(lines.channels.count, parts, part))
     fused.launch(b, lines.name, tiled=True)
 
 
@@ -86,9 +94,13 @@ class Lines:
         window = ops.squeeze(ops.transpose(ops.cast(weights, dtype=self.dtype), axes=(*range(1, weights.ndim), 0)), [0])
         return pack_columns(window, window.ndim - 1, 1, self.channels.width)
 
-    def emit(self, b: Builder, x: Operand, image: Expr, line: Sequence[Expr]) -> None:
+    def emit(
+        self, b: Builder, x: Operand, image: Expr, line: Sequence[Expr], spans: tuple[Any, Any] | None = None
+    ) -> None:
+        """`spans` are the first and the number of the vectors of channels to compute, if not all."""
+        first_span, span_count = spans or (0, self.channels.count)
         for first, checked in self._column_tiles(b):
-            with b.loop(self.channels.count, "span") as span, self.channels.vector(b, span) as (channel, lane):
+            with b.loop(span_count, "span") as n, self.channels.vector(b, span := first_span + n) as (channel, lane):
                 totals = b.allocate("totals", self.dtype, [self.columns.width])
                 with b.unroll(self.columns.width) as column:
                     b.store(totals[column], self.padding)
@@ -96,20 +108,33 @@ class Lines:
                 with b.loops([count for _, count in ranges], "tap") as offsets:
                     taps = [start + offset for (start, _), offset in zip(ranges, offsets, strict=True)]
                     at = [slide.source(p, tap) for slide, p, tap in zip(self.leading, line, taps, strict=True)]
-                    for step, uses in self.slide.shared_sources(self.columns.width):
+                    for step, uses in self._sources(b):
                         source = self.slide.source(first, 0) + step
                         valid = inside([source], self.extents[-1:]) if checked else True
                         value = b.let(
                             if_then_else(valid, cast(x[(image, channel, *at, source)], self.dtype), self.padding)
                         )
-                        for column, tap in uses:
+                        for offset, tap in uses:
                             b.store(
-                                totals[column], self._combine(totals[column], value, (span, *taps, tap, 0, lane, 0))
+                                totals[offset], self._combine(totals[offset], value, (span, *taps, tap, 0, lane, 0))
                             )
                 width = self.columns.extent
                 with b.unroll(self.columns.width) as column, b.if_(isinstance(width, int) or first + column < width):
                     position = [*line, first + column]
                     self.fused.store(b, [image, channel, *position], self._result(totals[column], position))
+
+    def _sources(self, b: Builder) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
+        """The slide's `shared_sources`. For a wide one, this opens a loop that takes a few taps in each turn."""
+
+        def some(first: Any, count: int) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
+            for step, uses in replace(self.slide, size=count).shared_sources(self.columns.width) if count else ():
+                yield first * self.slide.dilation + step, [(column, first + tap) for column, tap in uses]
+
+        turns = self.slide.size // _TAPS_AT_ONCE if self.slide.size > _WIDEST_WINDOW else 0
+        if turns:
+            with b.loop(turns, "turn") as turn:
+                yield from some(turn * _TAPS_AT_ONCE, _TAPS_AT_ONCE)
+        yield from some(turns * _TAPS_AT_ONCE, self.slide.size - turns * _TAPS_AT_ONCE)
 
     def _combine(self, total: Expr, value: Expr, weight: tuple[Any, ...]) -> Expr:
         if self.weights is not None:
@@ -162,7 +187,8 @@ def _vectors(fused: Fused, machine: Machine) -> int:
 
 def _tile_width(width: Dim, slide: Slide, registers: int) -> int:
     """As wide as the registers allow beside one row of weights, and as even a part of the line as can be."""
-    return _even_part(width, max(2, min(registers - slide.size - 1, _WIDEST_TILE)))
+    taps = slide.size if slide.size <= _WIDEST_WINDOW else _TAPS_AT_ONCE
+    return _even_part(width, max(2, min(registers - taps - 1, _WIDEST_TILE)))
 
 
 def _even_part(width: Dim, most: int) -> int:

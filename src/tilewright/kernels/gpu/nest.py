@@ -14,6 +14,7 @@ from tilewright.ir.traverse import nodes
 from tilewright.kernels.fused import Fused, Piece
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.grid import Team
+from tilewright.kernels.gpu.spread import spread
 from tilewright.kernels.gpu.tiles import core_of
 from tilewright.kernels.reductions import memory_steps
 from tilewright.target import GpuTarget
@@ -33,9 +34,13 @@ def build(fused: Fused, target: GpuTarget) -> None:
         launch(fused, target, piece)
 
 
-def launch(fused: Fused, target: GpuTarget, piece: Piece) -> None:
+def launch(fused: Fused, target: GpuTarget, piece: Piece, *, may_spread: bool = True) -> None:
     b, axes = Builder(), [Var(f"i{n}") for n in range(len(piece.shape))]
     value = piece.element([0 if is_one(size) else axis for axis, size in zip(axes, piece.shape, strict=True)])
+    if may_spread and has_reductions(value) and _can_share(value):
+        plainly = functools.partial(launch, fused, target, may_spread=False)
+        if rest := spread(fused, target, piece, axes, value, plainly):
+            return plainly(rest)
     if has_reductions(value):
         _reduce(b, target, piece, axes, value)
     else:

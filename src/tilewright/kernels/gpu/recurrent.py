@@ -49,7 +49,7 @@ def _phase(target: GpuTarget, layer: Recurrence, step: Expr, gates: range) -> Bu
         adding = make_reducer("sums", lambda x, y: list(map(Expr.__add__, x, y)), [const(0, layer.dtype)] * len(each))
         for total, value in zip(each, team.combine(b, adding, [b.let(total) for total in each]), strict=True):
             b.store(total, value)
-        with b.if_(number < product(shape)), team.share(b, rows) as row, b.if_(tile * rows + row < layer.batch):
-            at = [direction, tile * rows + row, unit]
-            layer.advance(b, step, gates, at, [sums[row, gate] for gate in range(len(gates))])
+        with b.if_(number < product(shape)), team.share(b, rows) as own, b.if_(tile * rows + own < layer.batch):
+            at = [direction, tile * rows + own, unit]
+            layer.advance(b, step, gates, at, [sums[own, gate] for gate in range(len(gates))])
     return b
