@@ -113,3 +113,22 @@ def test_a_crowd_while_servers_are_killed():
     command = [sys.executable, "-m", "benchmarks.rpc_crowd", "--clients=6", "--servers=1", "--kills=1"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_server_stops_even_if_the_interrupt_is_lost():
+    script = """
+import os, signal
+from tilewright.rpc import process, server
+
+def lose_it(self, is_free):
+    server.Server._keep_listed = lambda self, is_free: None
+    try:
+        os.kill(os.getpid(), signal.SIGTERM)
+        signal.pause()
+    except KeyboardInterrupt:
+        pass
+
+server.Server._keep_listed = lose_it
+process.serve("server", ("127.0.0.1", 0, 0), False, True, service="tilewright.rpc.service:Service")
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

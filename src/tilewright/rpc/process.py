@@ -35,9 +35,19 @@ def _exposure(role: str, host: str, secret: str) -> str | None:
 
 
 def _serve(role: str, listener: socket.socket, options: dict[str, Any], on_ready: Callable[[], None]) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    def stop(number: int, frame: object) -> None:
+        # Code that cleans up may turn the exception into another, which is handled. A closed listener stays closed.
+        listener.close()
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
     with contextlib.suppress(KeyboardInterrupt), listener:
-        _ROLES[role](listener, **options).serve(on_ready)
+        try:
+            _ROLES[role](listener, **options).serve(on_ready)
+        except OSError:
+            if listener.fileno() >= 0:
+                raise
 
 
 def serve(role: str, where: tuple[str, int, int], insecure: bool, silent: bool, **options: Any) -> None:

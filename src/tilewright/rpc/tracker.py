@@ -84,7 +84,7 @@ class Tracker:
 
     def serve(self, on_ready: Callable[[], None]) -> None:
         on_ready()
-        while True:
+        while self._listener.fileno() >= 0:
             try:
                 connection, address = self._listener.accept()
             except OSError as error:
