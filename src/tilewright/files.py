@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,16 @@ def as_path(path: object) -> str:
     if name is None or "\0" in name:
         raise Error(f"expected the path of a file, not {path!r}")
     return name
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A temporary folder. A failure to make it or to write in it, as on a full disk, is an `Error`."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except OSError as error:
+        raise Error(f"can't use a temporary file (TMPDIR says where): {error}") from None
 
 
 @contextlib.contextmanager

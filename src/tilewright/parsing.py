@@ -12,7 +12,7 @@ MOST_ARRAYS = 1_000_000
 
 
 def parse_json(text: str | bytes | bytearray, most_nesting: int = MOST_NESTING) -> Any:
-    """In any of Unicode's encodings. Raises ValueError, also for nesting that later code might overflow its stack on."""
+    """In any of Unicode's encodings. Raises ValueError, also for nesting that could overflow a later recursion."""
     if len(text) > MOST_JSON_BYTES:
         raise ValueError(f"it is longer than the limit of {MOST_JSON_BYTES >> 20} MiB")
     too_deep = ValueError(f"it is nested deeper than the limit of {most_nesting} levels")

@@ -128,6 +128,7 @@ def test_names_stay_out_of_the_header(library, folder):
     assert [library.model_size_name(n) for n in (-1, 0, 1, 2)] == [None, b"n", b"width", None]
     assert not re.search("picks|width|#error", (folder / "model.h").read_text())
     names = {"a/my-net.v2.so": "my_net_v2", "3d.so": "model_3d", "pthread.so": "model_pthread", "é*/.so": "model__so"}
+    names |= {"timer.so": "model_timer", "timers.so": "timers"}
     assert {path: prefix_for(path) for path in names} == names
 
 

@@ -1,5 +1,6 @@
 """The `tilewright` command."""
 
+import io
 import sys
 import warnings
 
@@ -11,10 +12,12 @@ def main(*command: str) -> None:
     from tilewright.cli.app import app
     from tilewright.cli.terminal import printable
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the terminal lacks
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print("warning:", printable(str(message)), file=sys.stderr)
             app([*command, *sys.argv[1:]], prog_name="tilewright")
-    except Error as error:
+    except (Error, OSError) as error:
         print("error:", "\n".join(printable(line) for line in str(error).split("\n")), file=sys.stderr)
         sys.exit(1)

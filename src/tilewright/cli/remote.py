@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.files import scratch_folder
 from tilewright.model import Model
 from tilewright.rpc.channel import parse_address, show
 from tilewright.rpc.client import Session, connect
@@ -43,7 +43,7 @@ def server_cpu(session: Session) -> tuple[str, str, list[str], int]:
 class RemoteModel(Model):
     def __init__(self, session: Session, plan: Plan | Flow, threads: int) -> None:
         super().__init__(plan, threads)
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             self.save(path := Path(folder, "model.tw"))
             session.function(f"{PREFIX}upload")(path.name, path.read_bytes())
         self._served = session.function("tilewright.v1.load")(path.name, threads)

@@ -12,13 +12,12 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tilewright.deploy.unit import Unit
 from tilewright.errors import Error
-from tilewright.files import atomic_write
+from tilewright.files import atomic_write, scratch_folder
 from tilewright.runtime.cpu import host
 
 _GLIBC = ("libc.so.6", "libm.so.6", "libpthread.so.0")
@@ -79,7 +78,7 @@ def link_shared(
 ) -> None:
     """`exports` are the only symbols that the library shows; by default it shows all."""
     linker = linker or find_linker(triple)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         nothing = write_objects(folder, [Unit(triple).emit()])
         needed = [os.path.join(folder, name) for name in (_BIONIC if "android" in triple else _GLIBC)]
         for path in needed:
@@ -102,7 +101,7 @@ def link(program: str, output: str, objects: Iterable[str], options: Iterable[st
 
 @contextlib.contextmanager
 def _replacing(output: str) -> Iterator[str]:
-    with atomic_write(output) as file, tempfile.TemporaryDirectory() as folder:
+    with atomic_write(output) as file, scratch_folder() as folder:
         linked = os.path.join(folder, Path(output).name)
         yield linked
         with open(linked, "rb") as source:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from tilewright.deploy.processor import has_features
 from tilewright.deploy.unit import Unit, has_wide_pointers
 from tilewright.dtype import FLOAT64, HANDLE, INT32, INT64, VOID, as_dtype
 from tilewright.errors import Error
-from tilewright.files import atomic_write
+from tilewright.files import atomic_write, scratch_folder
 from tilewright.ir import (
     Buffer,
     Expr,
@@ -81,7 +80,7 @@ def save_library(plan: Plan, threads: int, path: str) -> None:
     names = [f"{prefix}_{function.name}" for function in functions]
     for name, function in zip(names, functions, strict=True):
         unit.add(Function(name, function.params, function.body, function.attributes))
-    with atomic_write(header_path(path)) as header, tempfile.TemporaryDirectory() as folder:
+    with atomic_write(header_path(path)) as header, scratch_folder() as folder:
         header.write(header_text(plan, prefix).encode())
         objects = linker.write_objects(folder, [unit.emit(), plan.host.pool, *(kernel.code for kernel in plan.kernels)])
         options = weights.write_apart(folder, plan.host.triple, plan.constants.data) if weights.lie_apart(plan) else []

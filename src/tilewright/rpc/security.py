@@ -12,12 +12,12 @@ import hashlib
 import hmac
 import os
 import secrets
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.files import scratch_folder
 from tilewright.rpc.channel import STALL_SECONDS, Address, Broken, Channel, dial, show
 from tilewright.runtime.device import import_extra
 
@@ -147,7 +147,7 @@ def _throw_away_identity() -> tuple[Any, bytes]:
     # The ssl module reads keys only from files, so this one touches the disk under a password that doesn't.
     password, context = secrets.token_hex().encode(), _context(True)
     locked = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.BestAvailableEncryption(password))
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         (file := Path(folder, "identity.pem")).write_bytes(locked + certificate.public_bytes(forms.Encoding.PEM))
         context.load_cert_chain(file, password=password)
     context.num_tickets = 0

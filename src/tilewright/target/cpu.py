@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,13 @@ _X86_PROCESSORS = {
         "sapphirerapids emeraldrapids graniterapids znver4 znver5": (*_V4, "avx512vnni"),
     }.items()
     for name in names.split()
+}
+# Little-endian CPUs, as weights are packed for those. For many other targets LLVM would end the process.
+_ARCHITECTURES = r"x86_64|i[3-6]86|aarch64|(arm|thumb)(v\d\w*)?(?<!eb)|riscv(32|64)|(ppc|powerpc)64le|wasm32|hexagon"
+# As it would for a RISC-V processor that it doesn't know to be of that width.
+_RISCV_PROCESSORS = {
+    "riscv32": ("generic", "generic-rv32"),
+    "riscv64": ("generic", "generic-rv64", "rocket-rv64", "sifive-u54", "sifive-u74", "sifive-p550", "spacemit-x60"),
 }
 _X86_FEATURES = (*_V4, "avxvnni", "avx512vnni")
 _ARM_FEATURES = ("neon", "dotprod", "fullfp16")
@@ -124,10 +132,14 @@ def reported_cpu(triple: str, name: str, features: Iterable[str]) -> CpuTarget:
 
 
 def _named_cpu(triple: str, name: str) -> CpuTarget:
-    if host.architecture(triple) != "x86_64":
-        return CpuTarget(triple, name, frozenset(["neon"] if host.architecture(triple) == "aarch64" else []))
-    if name not in _X86_PROCESSORS:
-        raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(_X86_PROCESSORS)}")
+    architecture = host.architecture(triple)
+    if not re.fullmatch(_ARCHITECTURES, architecture):
+        raise Error(f"can't generate code for -mtriple={triple}; use a little-endian CPU, such as aarch64-linux-gnu")
+    known = {"x86_64": _X86_PROCESSORS, **_RISCV_PROCESSORS}.get(architecture, [name])
+    if name not in known:
+        raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(known)}")
+    if architecture != "x86_64":
+        return CpuTarget(triple, name, frozenset(["neon"] if architecture == "aarch64" else []))
     features = frozenset(_X86_PROCESSORS[name])
     return CpuTarget(triple, name, features, l2_bytes=(1024 if "avx512f" in features else 512) << 10)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import importlib
 import os
 import statistics
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.files import atomic_write
+from tilewright.files import atomic_write, scratch_folder
 from tilewright.runtime.timing import time_batches
 from tvm.contrib import cc, tar
 from tvm.error import InvalidValue, TVMError
@@ -154,7 +153,7 @@ class Module:
 
         link = fcompile or (tar.tar if os.fspath(file_name).endswith(".tar") else cc.linker_for(self.triple))
         record = archive.object_file(self._description(), self.triple)
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             paths = write_objects(workspace_dir or folder, [record, *object_files(self._all_built(), self.triple)])
             return link(os.fspath(file_name), [*paths, *(addons or ())], **kwargs)
 
