@@ -243,6 +243,18 @@ def test_a_scan_reads_nothing_before_its_first_step(gpu):
     check(plain(sums), {X: numbers(3, 2), order: np.arange(3, dtype="int32")}, {sums: numbers(3, 2).cumsum(0)}, gpu)
 
 
+def test_a_scan_never_reads_the_step_that_its_kernel_writes(gpu):
+    """Each thread computes all steps of `previous`. Asking for the next one shows which it read for that."""
+    X, state, order = te.placeholder((2, 6)), te.placeholder((2, 6)), te.placeholder((2,), "int32")
+    previous = te.compute((3, 6), lambda t, i: state[t - 1, 5 - i])
+    update = te.compute(X.shape, lambda t, i: previous[order[t], i] + X[t, i])
+    sums = te.scan(te.compute((1, 6), lambda _, i: X[0, i]), update, state)
+    s, x = plain(sums), numbers(2, 6)
+    s[update].bind(update.op.axis[1], te.thread_axis("threadIdx.x"))
+    s[previous].compute_at(s[update], update.op.axis[1])
+    check(s, {X: x, order: np.int32([0, 2])}, {sums: [x[0], x[1] + x[0, ::-1]]}, gpu)
+
+
 def test_a_scan_checks_its_parts():
     state, X = te.placeholder((4, 3)), te.placeholder((4, 3))
     with pytest.raises(Error, match="must fit the state"):

@@ -41,6 +41,7 @@ class Bounds:
         self.states = self._placement.states
         self._threads: dict[tuple[Nest, str, Dim], Var] = {}
         self._inline = self._inliner(lambda stage: stage.inlined)
+        self._steps_written: dict[Stage, dict[Tensor, Expr]] = {}
         for stage in reversed(schedule.stages):
             self._add(stage)
 
@@ -73,15 +74,23 @@ class Bounds:
             nest.levels.append(self._level(op.scan_axis, wide(op.scan_axis.extent)))
             for place, *views in zip(nest.places, op.init, op.update, op.state, strict=True):
                 self.places.update((self.schedule.original(view), place) for view in views)
+            step = nest.levels[-1].var + as_index(op.scan_axis.begin)
+            for update, state in zip(op.update, op.state, strict=True):
+                self._steps_written.setdefault(self.schedule[update], {})[state] = step
 
-    def _inliner(self, is_inlined: Callable[[Stage], bool]) -> Callable[[Expr], Expr]:
+    def _inliner(
+        self, is_inlined: Callable[[Stage], bool], written: Mapping[Tensor, Expr] | None = None
+    ) -> Callable[[Expr], Expr]:
+        """`written` gives the step of each state that the kernel writes."""
+
         def read(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
             stage = self.schedule[tensor]
             if is_inlined(stage):
                 return inline(element(stage.op.outputs[tensor.value_index], indices))
             if tensor in self.states:
-                # A box that is too wide may hold the first step, before which there is nothing to read.
-                return tensor[[clamp(indices[0], 0, tensor.shape[0] - 1), *indices[1:]]]
+                # A box that is too wide may reach before the first step, or to the one that other threads are writing.
+                end = (written or {}).get(tensor, tensor.shape[0])
+                return tensor[[clamp(indices[0], 0, end - 1), *indices[1:]]]
             return tensor[tuple(indices)]
 
         inline = inliner(read)
@@ -112,7 +121,8 @@ class Bounds:
             if nest.kernel is not None or tensor not in self.places:
                 self.places[tensor] = self._allocate(nest, tensor, box)
             nest.places.append(self.places[tensor])
-        self._loops(nest, box, self._inline)
+        written = self._steps_written.get(nest.root.stage)
+        self._loops(nest, box, self._inliner(lambda each: each.inlined, written) if written else self._inline)
 
     # Storage
 
