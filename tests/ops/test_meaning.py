@@ -1,11 +1,13 @@
 """Values at the edges, written out by hand. Each must come out the same whether it is run or folded."""
 
+import platform
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 import tilewright as tw
-from nets import Net, run
+from nets import Net, check, run
 
 NAN, INF = np.nan, np.inf
 LOWEST = -(2**31)
@@ -53,6 +55,11 @@ CASES = {
         [np.float16([1.5, 2]), np.array([True, False])],
         [1.5, 0],
     ),
+    "one bfloat16 against a vector": (
+        lambda n, a, b: n.Add(a, b),
+        [np.array([0.5], "bfloat16"), np.ones(64, "bfloat16")],
+        [1.5] * 64,
+    ),
     "division truncates": (lambda n, a, b: n.Div(a, b), [ints(-7, 7, LOWEST), ints(2, -2, -1)], [-3, -3, LOWEST]),
     "division by zero": (lambda n, a, b: n.Div(a, b), [ints(5, -5), ints(0, 0)], [0, 0]),
     "remainder": (lambda n, a, b: n.Mod(a, b), [ints(-7, 7, LOWEST, 5), ints(2, -2, -1, 0)], [1, -1, 0, 0]),
@@ -79,6 +86,12 @@ def test_value(name, folded):
     (result,) = run(net, build(net, *map(net.weight if folded else net.feed, arrays)))
     assert result.shape == np.shape(expected)
     np.testing.assert_array_equal(result, expected)
+
+
+def test_float16_on_a_cpu_that_cannot_convert_it():
+    net = Net(dtype="float16")
+    y = net.Mul(net.Add(net.input(1), net.input(64)), net.Cast(net.input(64, dtype="bool"), to=TensorProto.FLOAT16))
+    check(net, y, target="llvm -mcpu=x86-64" if platform.machine() == "x86_64" else "cpu")
 
 
 @pytest.mark.parametrize("shape", [(0,), (4, 0)])

@@ -1,4 +1,7 @@
-"""Random computations under random legal schedules equal NumPy. TILEWRIGHT_TEST_SCHEDULES sets how many."""
+"""Random computations under random legal schedules equal NumPy, and stay inside their buffers.
+
+TILEWRIGHT_TEST_SCHEDULES sets how many.
+"""
 
 import contextlib
 import os
@@ -6,6 +9,7 @@ import random
 import re
 
 import numpy as np
+import pytest
 
 from schedules import argmax
 from tilewright import te
@@ -255,6 +259,11 @@ def check(seed, target):
     assert np.array_equal(result.numpy(), expected), "\n".join(
         [f"seed {seed}", *scheduler.log, str(lower(schedule, args))]
     )
+
+
+@pytest.fixture(autouse=True)
+def checked_mode(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CHECKED", "1")
 
 
 def test_on_a_cpu():
