@@ -35,7 +35,7 @@ class Interpreted:
 
     def run(self, feeds):
         plan = self.compiled._plan
-        symbols = bind_symbols(plan, [feeds[port.name].shape for port in plan.inputs])
+        symbols = bind_symbols(plan.inputs, plan.checks, [feeds[port.name].shape for port in plan.inputs])
 
         def size(of):
             return evaluate_size(of, symbols)

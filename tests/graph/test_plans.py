@@ -1,14 +1,8 @@
 """Fusion, layout and memory: what a Plan is made of, and the places where they are easy to get wrong."""
 
 import numpy as np
-import pytest
 
-import tilewright as tw
 from nets import Net, assert_close, check, run
-from random_nets import RandomNet
-from tilewright.compiler.model import compile_graph
-from tilewright.frontends.onnx import import_onnx
-from tilewright.target import parse_target
 
 
 def pointwise(net, x, channels_in, channels_out):
@@ -75,7 +69,8 @@ def test_concatenation_of_one_tensor_and_of_two_hundred():
 def test_a_concatenation_as_indices():
     net = Net()
     indices = net.Concat(net.feed([[0], [-1]], "int64"), net.feed([[2], [1]], "int64"), axis=1)
-    check(net, net.GatherND(net.input(2, 3), indices))
+    x = net.input(2, 3)
+    check(net, net.GatherND(x, indices), net.ScatterND(x, indices, net.input(2)))
 
 
 def test_a_strided_slice_of_channels():
@@ -113,11 +108,3 @@ def test_values_that_are_read_at_several_places_are_not_computed_for_each():
     for _ in range(30):
         x = net.Sub(net.Slice(x, [1], [99]), net.Slice(x, [0], [-1]))
     check(net, x)
-
-
-@pytest.mark.parametrize("seed", range(100, 102))
-def test_level_zero_agrees(seed):
-    net = RandomNet(seed)
-    model, feeds = net.model(*net.outputs), net.feeds()
-    plain = tw.Model(compile_graph(import_onnx(model), parse_target("cpu"), 2, level=0), 2)
-    assert_close(tw.compile(model).run(feeds), plain.run(feeds))

@@ -7,8 +7,7 @@ import pytest
 import tilewright as tw
 from interpreted import Interpreted
 from kernel_cases import CASES, MODELS
-from nets import assert_close, check, in_onnxruntime
-from random_nets import RandomNet
+from nets import assert_close, check
 from tilewright.compiler.model import compile_graph
 from tilewright.frontends.onnx import import_onnx
 from tilewright.target import CpuTarget, host_cpu
@@ -68,21 +67,6 @@ def test_no_stray_access(name):
     model = Interpreted(net.model(y))
     for feeds in (net.feeds(**sizes) for sizes in case.sizes):
         assert_close(model.run(feeds), case.reference(net.model(y), feeds))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_graph(seed):
-    symbolic = seed % 4 == 0
-    net = RandomNet(seed, symbolic=symbolic)
-    sizes = [{"n": 1, "s": 1}, {"n": 3, "s": 19}] if symbolic else [{}]
-    check(net, *net.outputs, reference=in_onnxruntime, sizes=sizes, threads=(1, 2, 5)[seed % 3])
-
-
-@pytest.mark.parametrize("seed", range(20, 28))
-def test_no_stray_access_in_a_random_graph(seed):
-    net = RandomNet(seed, steps=6, symbolic=seed % 4 == 0, most_elements=150)
-    model, feeds = net.model(*net.outputs), net.feeds()
-    assert_close(Interpreted(model, threads=(1, 2, 5)[seed % 3]).run(feeds), in_onnxruntime(model, feeds))
 
 
 class Wide(CpuTarget):

@@ -37,7 +37,7 @@ def link(plans, folder):
 
 
 def emulate(program, names, plan, feeds):
-    symbols = bind_symbols(plan, [feeds[port.name].shape for port in plan.inputs])
+    symbols = bind_symbols(plan.inputs, plan.checks, [feeds[port.name].shape for port in plan.inputs])
     sizes = [evaluate_size(storage.nbytes, symbols) for storage in plan.storages]
     starts = [0, *itertools.accumulate(map(align, sizes))]
     memory = np.full(starts[-1], 0xFF, np.uint8)

@@ -6,12 +6,11 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 
 import tvm
-from nets import Net, assert_close, in_float64, in_onnxruntime
-from random_nets import RandomNet
+from nets import Net, assert_close, in_float64
+from random_graphs import Case, random_case
 from tilewright.frontends.onnx import import_onnx
 from tvm import relay
 from tvm._graph.build import build_graph
@@ -315,19 +314,20 @@ def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(kind, req
 
 def check_random_graph(seed, gpu=None):
     """Most of its weights are inputs, and with a GPU about half of its nodes run there."""
-    net = RandomNet(seed)
-    for weight in [
-        w for w in net.weights if w.data_type == onnx.TensorProto.FLOAT and w.dims and net.rng.random() < 0.7
-    ]:
-        net.feed(onnx.numpy_helper.to_array(weight), name=weight.name)
-        net.weights.remove(weight)
-    model, feeds, kinds = net.model(*net.outputs), net.feeds(), ["cpu", gpu] if gpu else ["cpu"]
-    placement = {node.name: net.pick(kinds) for node in net.nodes}
+    case, rng = random_case(seed, symbolic=False, most_elements=3000), np.random.default_rng(seed)
+    weights = [x for x in case.tensors if x.is_weight and x.is_float and x.rank]
+    case = Case(case.outputs, frozenset(x for x in weights if rng.random() < 0.7))
+    model, kinds = case.model(), ["cpu", gpu] if gpu else ["cpu"]
+    placement = {node.name: str(rng.choice(kinds)) for node in model.graph.node}
     factory = build_graph(import_onnx(model, None), gpu or "llvm", placement=placement, opt_level=seed % 3)
     module = graph_executor.GraphModule(factory["default"](*map(tvm.device, kinds)))
-    module.run(**feeds)
-    module.run()
-    assert_close([module.get_output(n).numpy() for n in range(len(net.outputs))], in_onnxruntime(model, feeds))
+
+    def run(feeds):
+        module.run(**feeds)
+        module.run()
+        return [module.get_output(n).numpy() for n in range(len(case.outputs))]
+
+    case.check(run)
 
 
 @pytest.mark.parametrize("seed", range(6))
