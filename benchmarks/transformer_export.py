@@ -1,4 +1,4 @@
-"""Exports transformers with symbolic sizes, and PyTorch's own results: `python -m benchmarks.transformer_export detr`."""
+"""Exports transformers with symbolic sizes, and PyTorch's results: `python -m benchmarks.transformer_export detr`."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
-from tilewright.runtime.cpu.program import Scratch
+from tilewright.runtime.cpu.program import CpuJob, Scratch
+from tilewright.runtime.cpu.resizing import Resizer
 from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, get_device, transfer
 from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, Step, View
 from tilewright.runtime.sizes import evaluate_size
@@ -61,11 +63,12 @@ class Binding:
         steps: range | None = None,
     ) -> None:
         plan = self._plan = loaded.plan
-        self._fixed = {number: memory for number, memory in enumerate(memories) if number not in ports}
-        self._ports = tuple(ports)
+        self._ports = {storage: place for place, storage in reversed(list(enumerate(ports)))}
+        self._fixed = {number: memory for number, memory in enumerate(memories) if number not in self._ports}
         self._tasks: list[_Task] = []
         steps = range(len(plan.steps)) if steps is None else steps
         items = [(n, *item) for n in steps for item in _unrolled(plan.steps[n].launches, symbols)]
+        self._repeats = any(isinstance(item, Repeat) for n in steps for item in plan.steps[n].launches)
 
         def device_of(item: tuple[int, Any, _Symbols]) -> str | None:
             return plan.kernels[item[1].kernel].device if isinstance(item[1], Launch) else None
@@ -75,6 +78,19 @@ class Binding:
                 self._tasks += [_HostTask(*item, self._fixed, self._ports, loaded.devices.values()) for item in run]
             else:
                 self._tasks.append(_Launches(plan, loaded.programs[kind], list(run), memories, self._ports, scratch))
+
+    def resized(self, symbols: _Symbols, memories: Sequence[Memory]) -> Binding | None:
+        """A binding for other sizes, made far sooner than a new one; or None, unless all is one job on a CPU.
+
+        The memories of the ports must be empty. The caller keeps the others alive.
+        """
+        if self._repeats or len(self._tasks) != 1 or not isinstance(task := self._tasks[0], _Launches):
+            return None
+        if (launches := task.resized(symbols, memories)) is None:
+            return None
+        other = copy.copy(self)
+        other._fixed, other._tasks = {}, [launches]
+        return other
 
     def run(self, ports: Sequence[Memory]) -> None:
         """Work on a GPU may still be under way when this returns."""
@@ -123,11 +139,14 @@ class _Launches(_Task):
         program: Program,
         launches: Sequence[tuple[int, Launch, _Symbols]],
         memories: Sequence[Memory],
-        ports: Sequence[int],
+        ports: Mapping[int, int],
         scratch: Scratch,
     ) -> None:
         self._plan, self._steps = plan, [step for step, _, _ in launches]
-        self._uses: list[tuple[int, int, int, int]] = []
+        self._launches = [launch for _, launch, _ in launches]
+        self._resizer: Resizer | None = None
+        self._uses: list[tuple[int, int, int]] = []
+        self._offsets: list[int] = []
         calls = []
         for number, (_, launch, symbols) in enumerate(launches):
             arguments: list[Argument] = []
@@ -135,16 +154,29 @@ class _Launches(_Task):
                 if not isinstance(argument, Pointer):
                     arguments.append(evaluate_size(argument, symbols))
                     continue
-                offset = evaluate_size(argument.offset, symbols)
-                arguments.append(memories[argument.storage].view(offset))
+                whole, offset = memories[argument.storage], evaluate_size(argument.offset, symbols)
+                arguments.append(whole.view(offset) if offset else whole)
                 if argument.storage in ports:
-                    self._uses.append((number, position, ports.index(argument.storage), offset))
+                    self._uses.append((number, position, ports[argument.storage]))
+                    self._offsets.append(offset)
             calls.append((plan.kernels[launch.kernel], arguments))
         self._job = program.job(calls, scratch.threads, scratch)
 
+    def resized(self, symbols: _Symbols, memories: Sequence[Memory]) -> _Launches | None:
+        if not isinstance(self._job, CpuJob):
+            return None
+        self._resizer = self._resizer or Resizer(self._launches, self._plan.kernels)
+        if (job := self._resizer.resize(self._job, symbols, memories)) is None:
+            return None
+        other = copy.copy(self)
+        other._job = job
+        # A port's memory is at address zero until a run gives it, so the pointers into it are their offsets.
+        other._offsets = [job.arguments[job.slot(launch, position)] for launch, position, _ in self._uses]
+        return other
+
     def _attach(self, ports: Sequence[Memory]) -> None:
         point = self._job.point
-        for launch, position, port, offset in self._uses:
+        for (launch, position, port), offset in zip(self._uses, self._offsets, strict=True):
             point(launch, position, ports[port].view(offset) if offset else ports[port])
 
     def run(self, ports: Sequence[Memory]) -> int | None:
@@ -169,7 +201,7 @@ class _HostTask(_Task):
         item: Copy | PythonCall | LibraryCall,
         symbols: _Symbols,
         fixed: Mapping[int, Memory],
-        ports: Sequence[int],
+        ports: Mapping[int, int],
         devices: Iterable[Device],
     ) -> None:
         self._step, self._item, self._symbols = step, item, symbols
@@ -195,7 +227,7 @@ class _HostTask(_Task):
         return [(self._step, time.perf_counter() - start)]
 
     def _memory(self, pointer: Pointer, ports: Sequence[Memory]) -> Memory:
-        whole = self._fixed.get(pointer.storage) or ports[self._ports.index(pointer.storage)]
+        whole = self._fixed.get(pointer.storage) or ports[self._ports[pointer.storage]]
         return whole.view(evaluate_size(pointer.offset, self._symbols))
 
     def _argument(self, argument: View | Scalar | float | str, ports: Sequence[Memory]) -> Any:

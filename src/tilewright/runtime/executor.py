@@ -20,6 +20,7 @@ from tilewright.runtime.plan import THREADS, Plan, Port
 from tilewright.runtime.sizes import evaluate_size
 
 _SHAPES_REMEMBERED = 64
+_MOST_SPARE_BYTES = 64 << 20
 _GPU_ALIGNMENT = 256
 _WIDEST_GPU_ACCESS = 16
 
@@ -105,11 +106,14 @@ class Arena:
         return sum(align(size, self._alignment) for size in sizes.values())
 
     def cut(self, sizes: Mapping[int, int]) -> dict[int, Memory]:
-        if self._total(sizes) > self._device.limits.max_allocation:
+        total, most = self._total(sizes), self._device.limits.max_allocation
+        if total > most:
             return {number: self._device.allocate(size) for number, size in sizes.items()}
-        if not self.holds(sizes):
+        if total > self._block.nbytes:
+            # Sizes that creep up, as a decoder's do, would otherwise need a new block each time.
+            roomy = min(max(total, self._block.nbytes * 3 // 2), total + _MOST_SPARE_BYTES, most)
             self._block = self._device.allocate(0)  # so that the old block is free first
-            self._block = self._device.allocate(self._total(sizes))
+            self._block = self._device.allocate(roomy)
         parts, offset = {}, 0
         for number, size in sizes.items():
             parts[number] = self._block.view(offset, size)
@@ -153,7 +157,19 @@ class _Workspace:
         self._arenas = {kind: Arena(device) for kind, device in loaded.devices.items()}
         self._scratch = Scratch(threads)
         self._instances: dict[Hashable, _Instance] = {}
+        self._latest: Binding | None = None
         self.bindings: dict[Hashable, Binding] = {}
+        # A CPU works on the caller's arrays, but a GPU needs a place for those that come from the host.
+        self._in_arenas = {
+            kind: {
+                number: storage.nbytes
+                for number, storage in enumerate(loaded.plan.storages)
+                if storage.device == kind
+                and storage.kind in (("temporary",) if kind == "cpu" else ("temporary", "input", "output"))
+                and number not in self._fixed
+            }
+            for kind in self._arenas
+        }
 
     def instance(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int] = ()) -> _Instance:
         key = (*[array.shape for array in arrays], *numbers)
@@ -165,7 +181,13 @@ class _Workspace:
 
     def _bind(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int]) -> _Instance:
         symbols = self._symbols([*arrays, *numbers])
-        return _Instance(self._loaded, symbols, self._memories(symbols, {}), self._scratch)
+        plan, memories = self._loaded.plan, self._memories(symbols, {})
+        binding = self._latest and self._latest.resized(symbols, memories)
+        if binding is None:
+            ports = [port.storage for port in (*plan.inputs, *plan.outputs) if not port.symbol]
+            binding = Binding(self._loaded, symbols, memories, ports, self._scratch)
+        self._latest = binding
+        return _Instance(plan, binding, symbols, memories)
 
     def _symbols(self, arguments: Sequence[Any]) -> dict[str, int]:
         plan = self._loaded.plan
@@ -184,42 +206,36 @@ class _Workspace:
         return binding
 
     def _memories(self, symbols: Mapping[str, int], given: Mapping[int, Memory]) -> list[Memory]:
-        plan = self._loaded.plan
-        # A CPU works on the caller's arrays, but a GPU needs a place for those that come from the host.
-        unplaced = Memory(get_device("cpu"), None, 0, 0)
-        memories = {**self._fixed, **given}
+        memories = [Memory(get_device("cpu"), None, 0, 0)] * len(self._loaded.plan.storages)
         for kind, arena in self._arenas.items():
-            roles = ("temporary",) if kind == "cpu" else ("temporary", "input", "output")
             sizes = {
-                number: max(0, evaluate_size(storage.nbytes, symbols))
-                for number, storage in enumerate(plan.storages)
-                if storage.device == kind and storage.kind in roles and number not in memories
+                n: max(0, evaluate_size(size, symbols)) for n, size in self._in_arenas[kind].items() if n not in given
             }
             if not arena.holds(sizes):
                 self._instances.clear()
                 self.bindings.clear()
-            memories |= arena.cut(sizes)
-        return [memories.get(number, unplaced) for number in range(len(plan.storages))]
+                self._latest = None
+            for number, memory in arena.cut(sizes).items():
+                memories[number] = memory
+        for number, memory in (*self._fixed.items(), *given.items()):
+            memories[number] = memory
+        return memories
 
 
 class _Instance:
     """A Plan with its symbols known. Only where the inputs and outputs lie changes from run to run."""
 
-    def __init__(
-        self, loaded: LoadedPlan, symbols: Mapping[str, int], memories: Sequence[Memory], scratch: Scratch
-    ) -> None:
-        plan = loaded.plan
+    def __init__(self, plan: Plan, binding: Binding, symbols: Mapping[str, int], memories: Sequence[Memory]) -> None:
         inputs = [port for port in plan.inputs if not port.symbol]
-        self._binding = Binding(loaded, symbols, memories, [port.storage for port in (*inputs, *plan.outputs)], scratch)
+        self._binding, self._memories = binding, memories
 
         def staging(port: Port) -> Memory | None:
             return None if plan.storages[port.storage].device == "cpu" else memories[port.storage]
 
         self._inputs = list(map(staging, inputs))
-        self._outputs = [
-            (port, tuple(max(0, evaluate_size(size, symbols)) for size in port.shape), staging(port))
-            for port in plan.outputs
-        ]
+        declared = {port.shape for port in plan.outputs}
+        shapes = {shape: tuple([max(0, evaluate_size(size, symbols)) for size in shape]) for shape in declared}
+        self._outputs = [(port, shapes[port.shape], staging(port)) for port in plan.outputs]
 
     def run(self, inputs: Sequence[np.ndarray | Array], on_device: bool) -> list[Any]:
         ports = list(map(_delivered, inputs, self._inputs))

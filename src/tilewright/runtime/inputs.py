@@ -94,7 +94,10 @@ def bind_symbols(
     """The symbols' values for inputs of these shapes, given those of the inputs that are numbers."""
     symbols = dict(numbers or {})
     origins = {port.symbol: port.name for port in ports}
+    distinct: dict[Any, tuple[Port, tuple[int, ...]]] = {}  # a decoder's many caches are all alike
     for port, shape in zip(ports, shapes, strict=True):
+        distinct.setdefault((port.shape, tuple(shape)), (port, shape))
+    for port, shape in distinct.values():
         fixed_differ = any(isinstance(a, int) and a != b for a, b in zip(port.shape, shape, strict=False))
         if len(shape) != len(port.shape) or fixed_differ:
             raise Error(f"input {describe(port)} was given an array of shape {shape}")
@@ -106,7 +109,7 @@ def bind_symbols(
                 )
             origins.setdefault(str(symbol), port.name)
     sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
-    for port, shape in zip(ports, shapes, strict=True):
+    for port, shape in distinct.values():
         if any(
             isinstance(a, tuple) and max(0, evaluate_size(a, symbols)) != b
             for a, b in zip(port.shape, shape, strict=True)

@@ -39,7 +39,43 @@ def evaluate_size(size: Size, symbols: Mapping[str, int]) -> int:
         return size
     if isinstance(size, str):
         return symbols[size]
-    return int(OPERATORS[size[0]](*(evaluate_size(operand, symbols) for operand in size[1:])))
+    return int(OPERATORS[size[0]](*[evaluate_size(operand, symbols) for operand in size[1:]]))
+
+
+def substitute_size(size: Size, symbols: Mapping[str, Size]) -> Size:
+    if isinstance(size, tuple):
+        return (size[0], *(substitute_size(operand, symbols) for operand in size[1:]))
+    return symbols[size] if isinstance(size, str) else size
+
+
+class Formulas:
+    """Sizes that are evaluated together, with each part that they share computed once."""
+
+    def __init__(self) -> None:
+        self._places: dict[Size, int] = {}
+        self._numbers: list[int] = []
+        self._symbols: list[tuple[int, str]] = []
+        self._steps: list[tuple[int, Callable[..., Any], Callable[[list[int]], Any]]] = []
+
+    def add(self, size: Size) -> int:
+        """Gives the size's place among the results."""
+        if size not in self._places:
+            operands = list(map(self.add, size[1:])) if isinstance(size, tuple) else []
+            place = self._places[size] = len(self._numbers)
+            self._numbers.append(size if isinstance(size, int) else 0)
+            if isinstance(size, str):
+                self._symbols.append((place, size))
+            elif isinstance(size, tuple):
+                self._steps.append((place, OPERATORS[size[0]], operator.itemgetter(*operands)))
+        return self._places[size]
+
+    def evaluate(self, symbols: Mapping[str, int]) -> list[int]:
+        values = list(self._numbers)
+        for place, name in self._symbols:
+            values[place] = symbols[name]
+        for place, function, operands in self._steps:
+            values[place] = function(*operands(values))
+        return values
 
 
 def format_size(size: Size, nested: bool = False) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 from collections.abc import Sequence
+
+import numpy as np
 
 from tilewright.runtime import memory
 from tilewright.runtime.cpu import host, layout
@@ -59,6 +62,18 @@ class CpuJob(Job):
         self._job = _words([0] * layout.JOB_WORDS)
         self._job[layout.JOB_LAUNCHES], self._job[layout.JOB_COUNT] = ctypes.addressof(self._table), len(launches)
         self._address = ctypes.addressof(self._job)
+
+    def with_arguments(self, words: np.ndarray, tasks: np.ndarray, scratch_bytes: int) -> CpuJob:
+        """The same kernels with other `arguments`, and so many tasks each."""
+        other = copy.copy(self)
+        other.arguments = type(self.arguments).from_buffer_copy(words.data)
+        other._table, other._job = (type(old).from_buffer_copy(old) for old in (self._table, self._job))
+        rows = np.frombuffer(memoryview(other._table), np.int64).reshape(-1, layout.LAUNCH_WORDS)
+        rows[:, layout.LAUNCH_ARGUMENTS] += ctypes.addressof(other.arguments) - ctypes.addressof(self.arguments)
+        rows[:, layout.LAUNCH_TASKS] = tasks
+        other._job[layout.JOB_LAUNCHES], other._address = ctypes.addressof(other._table), ctypes.addressof(other._job)
+        self._scratch.reserve(scratch_bytes)
+        return other
 
     def slot(self, launch: int, position: int) -> int:
         return self._starts[launch] + 1 + position
