@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.cli.rpc import rpc_app
 
 app = typer.Typer(
-    help="Compile ONNX models to fast native code, and run them.",
+    help="Compile ONNX and PyTorch models to fast native code, and run them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(rpc_app, name="rpc")
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a .tw file made by 'compile'.")]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, or a .tw file from 'compile'.")]
 InputFiles = Annotated[
     list[str] | None,
     typer.Argument(metavar="INPUT", help="A .npz of named arrays, NAME=FILE.npy, or .npy files in input order."),
@@ -70,7 +70,7 @@ def demo(target: Target = None, threads: Threads = None, as_json: Json = False) 
 
 @app.command("compile")
 def compile_model(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .tw file, by default beside MODEL, or a .so.")
     ] = None,
@@ -81,7 +81,7 @@ def compile_model(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Compile an ONNX model to a .tw file, or to a library for C."""
+    """Compile a model to a .tw file, or to a library for C."""
     from tilewright.cli import commands
 
     commands.compile_model(model, output, commands.Settings(target, threads, shapes, precision, log=log), as_json)
@@ -159,7 +159,7 @@ def profile(
 
 @app.command()
 def tune(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")],
     inputs: InputFiles = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="How long to tune, such as 90s, 5m or 1h.")] = "5m",
     trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop sooner, after so many trials.")] = None,
