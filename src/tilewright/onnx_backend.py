@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,8 @@ def run_node(
 
 class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, target: str, options: Mapping[str, Any]) -> None:
-        self._model, self._compile = model, functools.partial(compile, target=target, **options)
+        self._model = model
+        self._compile: Callable[[onnx.ModelProto], Model] = functools.partial(compile, target=target, **options)
         weights = {tensor.name for tensor in model.graph.initializer}
         declared = [x for x in model.graph.input if x.name not in weights]
         self._names = [x.name for x in declared]

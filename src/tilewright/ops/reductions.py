@@ -115,10 +115,13 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     wide = _widened(x)
     shifted = pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True))
-    # The peak's own 1 is kept out of the sum, or a likely class's small logarithm would be rounded to zero.
-    at_peak = pw.cast(pw.equal(shifted, 0), dtype=wide.dtype)
-    peaks, others = (reduce_sum(y, axes=axis, keepdims=True) for y in (at_peak, pw.subtract(pw.exp(shifted), at_peak)))
-    return _narrowed(pw.subtract(shifted, pw.log1p(pw.add(others, pw.subtract(peaks, 1)))), x)
+
+    def log_of_sum(value: Expr, k: list[Axis]) -> Expr:
+        """The peak's own 1 is kept out of the sum, or a likely class's small logarithm would be rounded to zero."""
+        others = te.sum(ir.select(value.equal(0), 0, intrinsics.exp(value)), k)
+        return intrinsics.log1p(others + (te.sum(ir.cast(value.equal(0), value.dtype), k) - 1))
+
+    return _narrowed(pw.subtract(shifted, _along(shifted, axis, True, "log_of_sum", log_of_sum)), x)
 
 
 @operator(Kind.HEAVY)

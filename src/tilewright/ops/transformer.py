@@ -10,7 +10,7 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr
 from tilewright.ir.intrinsics import checked_index
-from tilewright.ir.shapes import format_shape, is_one, same_size
+from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.movement import reshape, transpose
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axis, replaced, same_dtype, widen
@@ -50,7 +50,7 @@ def attention_bias(
     follow `past` keys. Each sees at most `behind` keys before its own and `ahead` after it.
     """
     requires, real = Requirements(), as_dtype(dtype)
-    shapes = [(1, 1, 1 if behind is ahead is None else queries, keys)]
+    shapes: list[Shape] = [(1, 1, 1 if behind is ahead is None else queries, keys)]
     if lengths is not None:
         requires.that(lengths.ndim == 1, f"the lengths must be a vector, not of shape {format_shape(lengths.shape)}")
         shapes.append((lengths.shape[0], 1, 1, 1))

@@ -233,7 +233,7 @@ class Expressions:
             lanes = [[intrinsics.extract(x, lane) for x in operands] for lane in range(node.dtype.lanes)]
             return self.value(pack([call(intrinsic, node.dtype.scalar, *lane) for lane in lanes]))
         libm_name = intrinsic.name + ("f" if node.dtype.bits == 32 else "")
-        return out.call(libm_name, result, list(map(self.typed, operands)), pure=True)
+        return out.call_maths(libm_name, result, list(map(self.typed, operands)))
 
     def _report(self, wrong: Expr, word: int) -> None:
         """Sets the fault word if `wrong` holds in a lane that counts."""

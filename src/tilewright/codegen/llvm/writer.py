@@ -108,6 +108,12 @@ class Writer:
             return ""
         return self.pure(instruction) if pure else self.effect(instruction)
 
+    def call_maths(self, name: str, result: str, arguments: Sequence[tuple[str, Value]]) -> str:
+        """Calls a function of libm. LLVM lifts it out of a loop only if told that errno doesn't matter."""
+        kinds = ", ".join(kind for kind, _ in arguments)
+        self._declarations.setdefault(name, f"declare {result} @{name}({kinds}) nounwind willreturn memory(none)")
+        return self.call(name, result, arguments, pure=True)
+
     def splat(self, value: Value, dtype: DType) -> str:
         """A vector of `dtype` with `value` in every lane."""
         vector, scalar = register_type(dtype), register_type(dtype.scalar)

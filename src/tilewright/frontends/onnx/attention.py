@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import OnnxNode, converts
 from tilewright.graph import Value, apply
 from tilewright.ir import Dim, as_dim
-from tilewright.ir.shapes import format_shape, is_one
+from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size
 from tilewright.ops.rules import accumulator
 
 
@@ -55,7 +56,15 @@ def _bias(node: OnnxNode, q: Value, k: Value, mask: Value | None, lengths: Value
     if mask is lengths is behind is ahead is None:
         return None
     sizes = {"queries": q.shape[2], "keys": k.shape[2], "past": past, "behind": behind, "ahead": ahead}
+    if mask is lengths is None and is_static((q.shape[2], k.shape[2], past)):
+        return _fixed_bias(dtype=q.dtype, **sizes)
     return apply(ops.attention_bias, mask, lengths, dtype=q.dtype, **sizes)
+
+
+@functools.lru_cache(maxsize=16)
+def _fixed_bias(**attrs: Any) -> Value:
+    """A constant, which all layers share so that it is stored once."""
+    return apply(ops.attention_bias, None, None, **attrs)
 
 
 def attend(
@@ -77,16 +86,19 @@ def attend(
     groups, dtype = k.shape[1], q.dtype
     if isinstance(heads, int) and isinstance(groups, int) and heads % groups:
         raise Error(f"its {heads} heads of queries can't share {groups} heads of keys")
-    if scale is None and not isinstance(size, int):
-        raise Error(f"it needs a scale, since the size of a head in {format_shape(q.shape)} is symbolic")
-    scale = float(size**-0.5 if scale is None else scale)
+    if scale is None:
+        if not isinstance(size, int):
+            raise Error(f"it needs a scale, since the size of a head in {format_shape(q.shape)} is symbolic")
+        scale = 1 / math.sqrt(size)
     wide = "float64" if in_float64 else accumulator(dtype)
     common = dtype if v.dtype is dtype and wide == accumulator(dtype) else wide
 
     def grouped(x: Any) -> Any:
         """The heads that share keys get an axis of their own, along which the keys broadcast."""
+        if same_size(heads, groups) or same_shape(x.shape[:2], (1, 1)):
+            return x
         parts = (1, 1) if is_one(x.shape[1]) else (groups, as_dim(x.shape[1] // groups))
-        return x if heads == groups else ops.reshape(x, shape=(x.shape[0], *parts, *x.shape[2:]))
+        return ops.reshape(x, shape=(x.shape[0], *parts, *x.shape[2:]))
 
     def finished(x: Value) -> Value:
         return ops.cast(ops.reshape(x, shape=(batch, heads, count, x.shape[-1])), dtype=dtype)

@@ -13,7 +13,7 @@ from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
 from tilewright.graph import Value
 from tilewright.ops.rules import accumulator, same_dtype
 
-_PLAIN = {
+_PLAIN: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
     "Acos": ops.acos,
     "Acosh": ops.acosh,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
@@ -13,7 +14,12 @@ from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import format_shape, is_one, larger, same_size
 
 
-def _refuse(node: OnnxNode, *attributes: str, inputs: tuple[Value | None, ...] = (), first: int = 0) -> None:
+def _filled(inputs: Sequence[Value | None], count: int) -> list[Any]:
+    """At least `count` inputs, with None for those that are left out."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
+def _refuse(node: OnnxNode, *attributes: str, inputs: Sequence[Value | None] = (), first: int = 0) -> None:
     """For attributes that are fine only while they are off, and for the inputs from position `first` on."""
     for name in attributes:
         if node.attr(name, 0) > 0:
@@ -50,8 +56,8 @@ def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value 
 
 @converts("com.microsoft.Attention")
 def _projected_attention(node: OnnxNode, x: Value, weights: Value, *optional: Value | None) -> list[Value]:
-    shift, mask, past, bias, *others = (*optional, *[None] * 4)
-    _refuse(node, "do_rotary", "past_present_share_buffer", "rotary_embedding_dim", inputs=tuple(others), first=6)
+    shift, mask, past, bias, *others = _filled(optional, 4)
+    _refuse(node, "do_rotary", "past_present_share_buffer", "rotary_embedding_dim", inputs=others, first=6)
     projected = ops.add(ops.dot(x, weights), shift) if shift else ops.dot(x, weights)
     parts = ops.split(projected, 2, node.attr("qkv_hidden_sizes", [weights.shape[1] // 3] * 3))
     q, k, v = (ops.split_heads(part, node.attr("num_heads")) for part in parts)
@@ -63,9 +69,9 @@ def _projected_attention(node: OnnxNode, x: Value, weights: Value, *optional: Va
 
 
 @converts("com.microsoft.MultiHeadAttention")
-def _multi_head_attention(node: OnnxNode, q: Value, *optional: Any) -> list[Value]:
-    k, v, shifts, mask, bias, past_keys, past_values, *others = (*optional, *[None] * 7)
-    _refuse(node, inputs=tuple(others), first=8)
+def _multi_head_attention(node: OnnxNode, q: Value, *optional: Value | None) -> list[Value]:
+    k, v, shifts, mask, bias, past_keys, past_values, *others = _filled(optional, 7)
+    _refuse(node, inputs=others, first=8)
     if k is None or v is None:
         raise Error("packed queries, keys and values are not supported")
 
@@ -84,10 +90,10 @@ def _multi_head_attention(node: OnnxNode, q: Value, *optional: Any) -> list[Valu
 
 
 @converts("com.microsoft.GroupQueryAttention")
-def _group_query_attention(node: OnnxNode, q: Value, *optional: Any) -> list[Value]:
+def _group_query_attention(node: OnnxNode, q: Value, *optional: Value | None) -> list[Value]:
     """The caches grow to the total length, unless they are longer already. Each sequence fills them from the start."""
-    k, v, past_keys, past_values, lasts, total, cos, sin, *others = (*optional, *[None] * 8)
-    _refuse(node, "smooth_softmax", "qk_output", "sliding_window_cache", inputs=tuple(others), first=9)
+    k, v, past_keys, past_values, lasts, total, cos, sin, *others = _filled(optional, 8)
+    _refuse(node, "smooth_softmax", "qk_output", "sliding_window_cache", inputs=others, first=9)
     heads, groups, count = node.attr("num_heads"), node.attr("kv_num_heads"), q.shape[1]
     if k is None:
         q, k, v = ops.split(ops.split_heads(q, heads + 2 * groups), 1, [heads, groups, groups])
@@ -122,7 +128,7 @@ def _rotary_embedding(node: OnnxNode, x: Value, positions: Value, cos: Value, si
     if node.attr("scale", 1.0) != 1:
         raise Error("a scale other than 1 is not supported")
     size = node.attr("rotary_embedding_dim", 0) or 2 * cos.shape[1]
-    count = node.attr("num_heads", 0) or x.shape[-1] // size
+    count: Any = node.attr("num_heads", 0) or x.shape[-1] // size
     heads = ops.split_heads(x, count) if x.ndim == 3 else x
     if positions.ndim < 2:  # only the first is given
         positions = _counting_from(ops.reshape(positions, shape=(1,)), heads.shape[2])
@@ -131,8 +137,8 @@ def _rotary_embedding(node: OnnxNode, x: Value, positions: Value, cos: Value, si
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
-def _embed_layer_norm(node: OnnxNode, words: Value, segments: Value | None, *rest: Any) -> list[Value]:
-    word_table, position_table, segment_table, scale, shift, mask, positions = (*rest, None, None)[:7]
+def _embed_layer_norm(node: OnnxNode, words: Value, segments: Value | None, *rest: Value | None) -> list[Value]:
+    word_table, position_table, segment_table, scale, shift, mask, positions = _filled(rest, 7)
     node.ignore("mask_index_type")  # it concerns the inference of shapes
     places = ops.take(position_table, positions or apply(ops.arange, size=words.shape[1]))
     total = ops.add(ops.take(word_table, words), places)
