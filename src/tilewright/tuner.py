@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
@@ -33,17 +33,21 @@ from tilewright.tuning.measure import Builders
 from tilewright.tuning.report import Tuning
 from tilewright.tuning.stations import LocalStation, Stations
 
+if TYPE_CHECKING:
+    import torch
+
 _UNITS = {"h": 3600, "m": 60, "min": 60, "s": 1}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(h|min|m|s)\s*"
 _BUILD_SECONDS = 120
 
 
 def tune(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
     target: str = "cpu",
     *,
     budget: str | float = "5m",
     log: str | os.PathLike[str] | None = None,
+    example_inputs: Any = None,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     precision: str = "float32",
@@ -60,7 +64,10 @@ def tune(
     `cluster` is the address of a Ray cluster, whose devices then run the trials.
     `progress` is told what is going on, the seconds so far, and the budget. The other options are those of `compile`.
     """
-    read, stations = functools.partial(read_model, model, shapes), open_stations(target, threads, cluster)
+    read, stations = (
+        functools.partial(read_model, model, shapes, example_inputs),
+        open_stations(target, threads, cluster),
+    )
     return tune_on(stations, read, log_path(model, log), budget, precision, inputs, trials, progress)
 
 

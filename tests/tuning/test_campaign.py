@@ -43,7 +43,7 @@ def labelled(*names):
 
 
 class Machine:
-    """Builds and runs. A candidate goes by its width, which is 6 by default, and takes 1 unless it is told otherwise."""
+    """Builds and runs. Candidates go by their widths. The default's is 6, and each takes 1 unless told otherwise."""
 
     count = 1
 

@@ -27,6 +27,7 @@ LINE = log.encode(record()).encode()
         b"\n  \r\n# caf\xe9\n" + LINE + b"\n\n",
         LINE + b"\n" + LINE[:57],
         LINE + b"\n{",
+        b"// old Mac\r" + LINE + b"\r" + LINE[:57],
     ],
 )
 def test_untidy_logs_load_and_can_be_added_to(tmp_path, content):

@@ -43,6 +43,7 @@ _FAR_BYTES = 64 << 20
 _BATCH_BYTES = 128 << 20
 _TURN_SECONDS = 0.008
 _FIRST_TIMEOUT = 600
+_CONFIRMING_LAPS = 3
 
 
 @dataclass(eq=False)
@@ -93,12 +94,10 @@ class Campaign:
         self._profile(inputs, sizes)
         while self._kernels:
             # Confirming now and then leaves a usable log if the run is stopped, and tells the gain so far.
-            left, span, reserve = self._budget - self._elapsed, max(30, 20 * self._lap), 3 * self._lap
-            now, span = self._elapsed, (left if left < 2 * span else span) - reserve
-            progressed = [self._try_alone(until=now + span * _ALONE_SHARE), self._try_in_model(until=now + span)]
+            stretch = max(30, 20 * self._lap)
+            self._explore(until=self._elapsed + stretch if self._left > 2 * stretch else self._budget)
             self._confirm()
-            is_done = not any(progressed) or not (self._next_batch(peek=True) or self._contenders())
-            if is_done or self._budget - self._elapsed < 2 * reserve:
+            if not self._has_work() or self._left < (_CONFIRMING_LAPS + 2) * self._lap:
                 break
         return self._result()
 
@@ -106,8 +105,25 @@ class Campaign:
     def _elapsed(self) -> float:
         return time.monotonic() - self._began
 
+    @property
+    def _left(self) -> float:
+        return max(0, self._budget - self._elapsed)
+
+    def _has_work(self) -> bool:
+        untried = any(not (kernel.is_broken or kernel.search.is_exhausted) for kernel in self._kernels)
+        return (untried and self._trials < self._most_trials) or bool(self._contenders())
+
+    def _explore(self, until: float) -> None:
+        """Leaves the time to confirm by `until`. However little there is, it makes one trial of each kind."""
+        while True:
+            end = until - _CONFIRMING_LAPS * self._lap
+            self._try_alone(until=self._elapsed + (end - self._elapsed) * _ALONE_SHARE)
+            self._try_in_model(until=end)
+            if not self._has_work() or self._elapsed + 2 * self._lap > end:
+                break
+
     def _tell(self, doing: str) -> None:
-        minutes, seconds = divmod(round(max(0, self._budget - self._elapsed)), 60)
+        minutes, seconds = divmod(round(self._left), 60)
         gain, expected = self._speedup - 1, self._expected_speedup() - 1
         hope = f" ({expected:.1%} in sight)" if expected > gain + 0.001 else ""
         text = f"{doing}: {self._trials} trials, {gain:.1%} faster{hope}, {minutes}:{seconds:02} left"
@@ -155,7 +171,7 @@ class Campaign:
                 if logged.get(key) in set(site.candidates) - {kernel.start}:
                     self._chosen[kernel] = logged[key]
 
-    def _next_batch(self, peek: bool = False) -> list[tuple[_Kernel, str]]:
+    def _next_batch(self) -> list[tuple[_Kernel, str]]:
         """Each kernel gets time in proportion to what it now takes of the model's."""
         spent = {k: self._ledger.durations(k.site) for k in self._kernels if not k.is_broken}
         batch: list[tuple[_Kernel, str]] = []
@@ -164,8 +180,6 @@ class Campaign:
             if not (left := [kernel for kernel in spent if not kernel.search.is_exhausted]):
                 break
             kernel = max(left, key=lambda k: k.seconds * min(k.search.seconds.values()) / (sum(spent[k]) + 0.1))
-            if peek:
-                return [(kernel, kernel.start)]
             batch += [(kernel, kernel.site.candidates[index]) for index in kernel.search.propose(1)]
             spent[kernel].append(statistics.fmean(spent[kernel] or [0.3]))
         return batch
@@ -174,8 +188,7 @@ class Campaign:
         built = self._builders.build([pack(functools.partial(k.excerpt.build, name)) for k, name in wanted])
         return [(code if isinstance(code, Failure) else Module.from_bytes(code).plan, took) for code, took in built]
 
-    def _try_alone(self, until: float) -> bool:
-        """Makes one batch of trials at least. Tells whether there were any to make."""
+    def _try_alone(self, until: float) -> None:
         for done in itertools.count():
             if (done and self._elapsed > until) or not (batch := self._next_batch()):
                 break
@@ -197,7 +210,6 @@ class Campaign:
             for number, result, duration in self._stations.run(races):
                 kernel, candidate, building = entered[number]
                 self._note_alone(kernel, candidate, result, building + duration)
-        return done > 0
 
     def _kernel_race(self, kernel: _Kernel, plan: Plan) -> Race:
         assert kernel.reference is not None
@@ -248,13 +260,12 @@ class Campaign:
         names = {kernel.site.key: picks.get(kernel, kernel.start) for kernel in self._kernels}
         return self._compile(Choices(names.get))
 
-    def _try_in_model(self, until: float) -> bool:
+    def _try_in_model(self, until: float) -> None:
         for done in itertools.count():
             if (done and self._elapsed + self._lap > until) or not (picks := self._contenders()):
                 break
             self._tell("trying the best in the model")
             self._race_in_model(picks)
-        return done > 0
 
     def _race_in_model(self, picks: _Picks) -> dict[_Kernel, float]:
         """One variant of the model tries a candidate of every kernel, since each step is timed."""
@@ -266,7 +277,7 @@ class Campaign:
         trials = list(picks.items())
         if len(trials) == 1:
             self._fail(IN_MODEL, *trials[0], result)
-        if len(trials) == 1 or self._elapsed > self._budget:
+        if len(trials) == 1 or not self._left:
             return {}
         return self._race_in_model(dict(trials[::2])) | self._race_in_model(dict(trials[1::2]))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.parsing import parse_json
 from tilewright.tuning.space import ANNOTATION, KINDS, ORDER, SPLIT, Setting, frozen
 
 _FAILED_COSTS = (1e9,)
@@ -83,12 +84,14 @@ def decode(line: str) -> Record:
     if not line.startswith("{") and (line.count("\t") >= 3 or line.startswith("\ufffd")):
         raise Error(PICKLE_REFUSAL)
     try:
-        return _record(json.loads(line))
-    except json.JSONDecodeError as error:
-        raise Error(f"it is not JSON ({error.msg} at column {error.colno})") from None
+        members = parse_json(line)
+    except ValueError as error:
+        raise Error(f"it is not JSON ({str(error).replace(': line 1 column', ' at column')})") from None
+    try:
+        return _record(members)
     except KeyError as error:
         raise Error(f"it is no record of a trial, since it has no member {error}") from None
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise Error(f"it is no record of a trial: {error}") from None
 
 
@@ -127,7 +130,7 @@ def _setting(name: Any, kind: Any, value: Any) -> Setting:
 
 def _is_torn(line: str) -> bool:
     """Whether a writer was stopped in the middle of this line."""
-    if line.endswith("\n") or not line.startswith("{"):
+    if line.endswith(("\n", "\r")) or not line.startswith("{"):
         return False
     try:
         json.loads(line)
@@ -139,7 +142,7 @@ def _is_torn(line: str) -> bool:
 def parse(lines: Iterable[str | bytes], name: str) -> Iterator[Record]:
     for number, raw in enumerate(lines, 1):
         line = (raw.decode(errors="replace") if isinstance(raw, bytes) else raw).lstrip("\ufeff")
-        if line.strip() and not line.lstrip().startswith("#") and not _is_torn(line):
+        if line.strip() and not line.lstrip().startswith(("#", "//")) and not _is_torn(line):
             try:
                 yield decode(line)
             except Error as error:
@@ -149,11 +152,12 @@ def parse(lines: Iterable[str | bytes], name: str) -> Iterator[Record]:
 def read(path: str | os.PathLike[str]) -> list[Record]:
     try:
         with open(as_path(path), "rb") as file:
-            is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            lines = file.read().decode("utf-16", "replace").splitlines(keepends=True) if is_wide else file
-            return list(parse(lines, as_path(path)))
+            content = file.read()
     except OSError as error:
         raise Error(f"can't read the log '{path}': {error.strerror or error}") from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", "replace").encode()
+    return list(parse(content.splitlines(keepends=True), as_path(path)))
 
 
 def append(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
@@ -176,7 +180,7 @@ def _close_last_line(path: str | os.PathLike[str]) -> str:
         if file.read(1) == b"\n":
             return ""
         file.seek(0)
-        last = file.read().rpartition(b"\n")[2].removeprefix(codecs.BOM_UTF8)
+        last = file.read().splitlines(keepends=True)[-1].removeprefix(codecs.BOM_UTF8)
         if _is_torn(last.decode(errors="replace")):
             file.seek(-len(last), os.SEEK_END)
             file.write(b"#")

@@ -125,7 +125,7 @@ def _take_turns(race: Race, entrants: Sequence[Entrant]) -> np.ndarray:
                 entrant.time()
             own.append(entrant.time_steps() if race.by_step else [entrant.time()])
         first, last = (min(map(sum, own)) for own in (times[0], times[-1]))
-        if (done >= race.rounds and time.monotonic() > end) or (done >= 2 and last > first * race.hopeless):
+        if (done >= race.rounds and time.monotonic() > end) or (done >= 3 and last > first * race.hopeless):
             break
     return np.array(times)
 

@@ -144,6 +144,8 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
             )
             row_tasks, threads = problem.batch * row_splits, machine.threads
             orders = {False: max(1, min(threads / row_tasks, column_splits)), True: min(threads, column_splits)}
+            if threads == 1 or column_splits == 1:
+                del orders[True]  # it would make no difference
             for columns_first, column_ways in orders.items():
                 total = with_weights(cycles, panels * panel_bytes, row_tasks, column_ways, threads)
                 total += exchange_cycles(left_bytes, result_bytes, column_ways, threads)
