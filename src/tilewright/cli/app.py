@@ -182,6 +182,27 @@ def tune(
 
 
 @app.command()
+def inspect(
+    model: ModelFile,
+    compiles: Annotated[
+        bool, typer.Option("--compile", help="Also compile it, and list its fused steps and its arena.")
+    ] = False,
+    source: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also write the generated source of its kernels there.")
+    ] = None,
+    shapes: Shapes = None,
+    target: Target = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """List a model's inputs, outputs and operators, or what it compiles to."""
+    from tilewright.cli import commands, inspection
+
+    inspection.inspect(model, commands.Settings(target, threads, shapes or None, precision), compiles, source, as_json)
+
+
+@app.command()
 def devices(as_json: Json = False) -> None:
     """List the devices that models can run on here."""
     from tilewright.cli import commands

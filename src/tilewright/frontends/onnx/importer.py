@@ -16,13 +16,14 @@ from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared, make_inputs
 from tilewright.frontends.onnx import casts, control, layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
 from tilewright.frontends.onnx.functions import Functions, subgraphs
-from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, declared_type, inputs_behind
+from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Subgraph, declared_type, inputs_behind
 from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
 from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.graph import Graph, Value
 from tilewright.graph.containers import unwrap
 from tilewright.graph.dependence import everything, name_items
-from tilewright.graph.flow import Opaque, Statement, is_tensor, type_of
+from tilewright.graph.measuring import stretched
+from tilewright.graph.statements import Opaque, Statement, is_tensor, type_of
 
 _OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -36,9 +37,11 @@ def import_onnx(
     graph, importer = file.model.graph, _Importer(file)
     nodes = needed_nodes(graph)
     _require_text(graph, nodes)
-    opset = _opset(file.model)
-    used = importer.functions.used_by(nodes)
-    refuse_unsupported((_operator(node), node_name(node)) for node in used if not importer.supports(node, opset))
+    used = list(importer.functions.used_by(nodes))
+    version = _version(file.model)
+    assumed = version or onnx.defs.onnx_opset_version()
+    refuse_unsupported((_operator(node), node_name(node)) for node in used if not importer.supports(node, assumed))
+    opset = _opset(version, used)
     if not graph.output:
         raise Error("the model has no outputs")
     values = file.initializers()
@@ -47,6 +50,18 @@ def import_onnx(
     values.update((x.name, x) for x in inputs)
     outputs = importer.run(graph, nodes, values, opset)
     return Graph(inputs, [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)])
+
+
+def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
+    """Each needed node's operator and name, and whether it is supported; in subgraphs and functions too."""
+    importer, nodes = _Importer(file), needed_nodes(file.model.graph)
+    _require_text(file.model.graph, nodes)
+    opset, used = _version(file.model) or onnx.defs.onnx_opset_version(), importer.functions.used_by(nodes)
+    return [(str(_operator(node)), str(node_name(node)), importer.supports(node, opset)) for node in used]
+
+
+def _version(model: onnx.ModelProto) -> int | None:
+    return next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
 
 
 class _Importer:
@@ -71,15 +86,22 @@ class _Importer:
                 raise Error(f"nothing computes the {'subgraph' if self._depth else 'model'}'s output {y.name!r}")
         return [scope[y.name] for y in graph.output]
 
-    def _call(
-        self, outer: MutableMapping[str, Value], opset: int, graph: onnx.GraphProto, *inputs: Value
-    ) -> list[Value]:
-        own = {tensor.name: self._file.constant(tensor) for tensor in graph.initializer}
-        names = [x.name for x in graph.input if x.name not in own]
-        if len(names) != len(inputs):
-            raise Error(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-        own.update(zip(names, inputs, strict=True))
-        return self.run(graph, needed_nodes(graph), ChainMap(own, outer), opset)
+    def _subgraph(self, outer: MutableMapping[str, Value], opset: int, graph: onnx.GraphProto) -> Subgraph:
+        """Its constants are read once, so that the turns of an unrolled loop share them."""
+        constants = {tensor.name: self._file.constant(tensor) for tensor in graph.initializer}
+        names, nodes = [x.name for x in graph.input if x.name not in constants], []
+        for proto in needed_nodes(graph):
+            if _operator(proto) == "Constant":
+                constants.update(self._convert(proto, constants, opset))
+            else:
+                nodes.append(proto)
+
+        def call(*inputs: Value) -> list[Value]:
+            if len(names) != len(inputs):
+                raise Error(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+            return self.run(graph, nodes, ChainMap(dict(zip(names, inputs, strict=True)), constants, outer), opset)
+
+        return call
 
     def _convert(self, proto: onnx.NodeProto, scope: MutableMapping[str, Value], opset: int) -> dict[str, Value]:
         """A node's results by their names."""
@@ -110,8 +132,10 @@ class _Importer:
         for name, x in zip(proto.input, inputs, strict=True):
             if x and not is_tensor(x) and proto.op_type not in control.TAKE_SEQUENCES:
                 raise Error(f"its input {name!r} must be a tensor, but is {type_of(x)}")
-        call = functools.partial(self._call, scope, opset)
-        node = OnnxNode(proto, opset, self._file, call, [scope[name] for name in outer_names(proto)])
+        if proto.op_type in control.BROADCAST and inputs and all(inputs):
+            inputs = list(stretched([x for x in inputs if x]))
+        read_graph = functools.partial(self._subgraph, scope, opset)
+        node = OnnxNode(proto, opset, self._file, read_graph, [scope[name] for name in outer_names(proto)])
         try:
             result = CONVERTERS[_operator(proto)](node, *inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -134,15 +158,18 @@ def _deciding_inputs(operands: Sequence[Value], has_subgraphs: bool) -> list[str
     return inputs_behind(read + [x for x in steering if x.ndim <= 1 and not x.dtype.is_float and is_tensor(x)])
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    version = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
+def _opset(version: int | None, nodes: Sequence[onnx.NodeProto]) -> int:
+    """An opset before our oldest will do if none of the model's operators has changed since."""
     if version is None:
         raise Error("the model doesn't say which ONNX opset it uses; it may be cut short or damaged")
-    if version < _OLDEST_OPSET:
-        raise Error(
-            f"the model uses opset {version}; convert it to {_OLDEST_OPSET} or newer with onnx.version_converter"
-        )
-    return version
+    if version >= _OLDEST_OPSET:
+        return version
+    for name in {node.op_type for node in nodes if node.domain in _STANDARD_DOMAINS}:
+        if not onnx.defs.has(name, _OLDEST_OPSET) or onnx.defs.get_schema(name, _OLDEST_OPSET).since_version > version:
+            raise Error(
+                f"the model uses opset {version}; convert it to {_OLDEST_OPSET} or newer with onnx.version_converter"
+            )
+    return _OLDEST_OPSET
 
 
 def _operator(node: onnx.NodeProto) -> str:

@@ -1,0 +1,202 @@
+"""`tilewright inspect`: what a model holds, and what it was compiled to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import tilewright as tw
+from tilewright.cli.commands import SAVED_SUFFIX, Settings
+from tilewright.cli.shapes import format_shape
+from tilewright.cli.terminal import progress_bar, report
+from tilewright.codegen.gpu.source import identifier
+from tilewright.files import atomic_write
+from tilewright.runtime.plan import Kernel, Launch, Plan, Port, Repeat
+from tilewright.runtime.saved import load_plan
+from tilewright.runtime.sizes import Size, format_size
+
+Facts: TypeAlias = dict[str, Any]
+Lines: TypeAlias = list[tuple[str, str]]
+
+_SUFFIXES = {"cuda": ".cu", "rocm": ".hip", "opencl": ".cl", "vulkan": ".wgsl", "metal": ".wgsl"}
+_NAMES_SHOWN = 6
+
+
+def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None, as_json: bool) -> None:
+    facts: Facts = {}
+    model, texts = None, {}
+    if path.suffix.lower() == SAVED_SUFFIX:
+        if settings != Settings():
+            raise tw.Error(f"{path} is already compiled, so options for compiling can't apply.")
+        model = tw.Model(load_plan(path), 1)  # its code is not loaded, so it may be for any machine
+    else:
+        facts = _survey(path, settings)
+        if compiles or folder or settings.target or settings.precision or settings.threads:
+            model, texts = _compile(path, settings, keeps_source=folder is not None)
+    if model:
+        facts |= {"inputs": list(map(_spec, model.inputs)), "outputs": list(map(_spec, model.outputs))}
+        facts |= {"target": model.target, "plans": list(map(_plan, model._plans))}
+        if folder:
+            facts["files"] = _write_sources(folder, [kernel for plan in model._plans for kernel in plan.kernels], texts)
+    report(_lines(facts), facts, as_json)
+
+
+def _survey(path: Path, settings: Settings) -> Facts:
+    """An ONNX file is described even if it can't be imported. Another framework's must be imported to be seen."""
+    from tilewright.api import read_model
+    from tilewright.frontends.mxnet import is_checkpoint
+    from tilewright.frontends.onnx.survey import survey
+    from tilewright.frontends.pytorch import is_pytorch
+
+    shapes = settings.shapes or None
+    if is_pytorch(path) or is_checkpoint(path):
+        graph = read_model(path, shapes)
+        named = zip(graph.output_names, graph.outputs, strict=True)
+        kinds = Counter(kind for kind, _ in {(node.kind, node.origin) for node in graph.nodes})
+        return {
+            "inputs": [_tensor(x.name, x.dtype, x.shape) for x in graph.inputs],
+            "outputs": [_tensor(name, y.dtype, y.shape) for name, y in named],
+            "operators": dict(sorted(kinds.items())),
+            "unsupported": {},
+            "problem": None,
+        }
+    found = survey(path, shapes)
+    return {
+        "opset": found.opset,
+        "inputs": [_tensor(*x) for x in found.inputs],
+        "outputs": [_tensor(*y) for y in found.outputs],
+        "operators": dict(sorted(found.operators.items())),
+        "unsupported": found.unsupported,
+        "problem": found.problem,
+    }
+
+
+def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Model, dict[str, str]]:
+    """The model, and the LLVM IR of each CPU kernel, which a compiled model doesn't keep."""
+    from tilewright.api import read_model
+    from tilewright.codegen import kernel_source
+    from tilewright.compiler.flow import compile_model
+    from tilewright.compiler.placement import parse_placement
+    from tilewright.compiler.precision import parse_precision
+    from tilewright.runtime.cpu.host import thread_count
+    from tilewright.target import CpuTarget, parse_target
+
+    target, narrow = parse_precision(settings.precision or "float32", parse_target(settings.target or "cpu"))
+    threads, functions = thread_count(settings.threads), dict[str, Any]()
+    with progress_bar("reading the model") as progress:
+        graph = read_model(path, settings.shapes or None)
+        placement = parse_placement(graph, target, {})
+        compiled = compile_model(graph, placement, threads, progress, narrow=narrow, functions=functions)
+    wanted = functions if keeps_source and isinstance(target, CpuTarget) else {}
+    return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}
+
+
+def _write_sources(folder: Path, kernels: Sequence[Kernel], texts: Mapping[str, str]) -> list[str]:
+    """Kernels that were compiled together share a file."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise tw.Error(f"can't make the folder '{folder}': {error.strerror}") from None
+    files: dict[bytes, Path] = {}
+    for kernel in kernels:
+        if kernel.name in texts:
+            content, suffix = texts[kernel.name].encode(), ".ll"
+        elif kernel.device == "cpu":
+            content, suffix = kernel.code, ".o"
+        else:
+            content, suffix = kernel.source, _SUFFIXES.get(kernel.device, ".txt")
+        files.setdefault(content, folder / f"{len(files):03}_{identifier(kernel.name)}{suffix}")
+    for content, file in files.items():
+        with atomic_write(file, durable=False) as output:
+            output.write(content)
+    return list(map(str, files.values()))
+
+
+def _tensor(name: str, dtype: object, shape: Sequence[object]) -> Facts:
+    return {
+        "name": name,
+        "dtype": str(dtype),
+        "shape": [size if isinstance(size, int) else str(size) for size in shape],
+    }
+
+
+def _spec(spec: tw.TensorSpec) -> Facts:
+    return _tensor(spec.name, "optional " * spec.optional + "sequence of " * spec.sequence + spec.dtype, spec.shape)
+
+
+def _size(size: Size) -> int | str:
+    return size if isinstance(size, int) else format_size(size)
+
+
+def _plan(plan: Plan) -> Facts:
+    slots = {number: storage for number, storage in enumerate(plan.storages) if storage.kind == "temporary"}
+    places = {number: place for place, number in enumerate(slots)}
+
+    def kernels(items: Sequence[Any]) -> list[str]:
+        names = [plan.kernels[item.kernel].name for item in items if isinstance(item, Launch)]
+        return names + [name for item in items if isinstance(item, Repeat) for name in kernels(item.body)]
+
+    def written(port: Port) -> Facts:
+        return _tensor(port.name, port.dtype, list(map(_size, port.shape))) | {"slot": places.get(port.storage)}
+
+    return {
+        "kernels": len(plan.kernels),
+        "constant_bytes": len(plan.constants),
+        "arena": [{"device": storage.device, "bytes": _size(storage.nbytes)} for storage in slots.values()],
+        "steps": [
+            {
+                "name": step.name,
+                "kernels": kernels(step.launches),
+                "nodes": list(step.nodes),
+                "writes": list(map(written, step.writes)),
+            }
+            for step in plan.steps
+        ],
+    }
+
+
+def _lines(facts: Facts) -> Lines:
+    lines = [(kind, f"{x['name']}: {_type(x)}") for kind in ("input", "output") for x in facts[kind + "s"]]
+    if facts.get("opset"):
+        lines.append(("opset", str(facts["opset"])))
+    if "operators" in facts:
+        lines += [("operator", f"{operator} x {count}") for operator, count in facts["operators"].items()]
+        lines += [("unsupported", f"{operator}: {_some(nodes)}") for operator, nodes in facts["unsupported"].items()]
+        if facts["problem"]:
+            lines.append(("problem", facts["problem"]))
+        elif not facts["unsupported"]:
+            lines.append(("unsupported", "nothing"))
+    if "plans" in facts:
+        lines.append(("target", facts["target"]))
+        for number, plan in enumerate(facts["plans"]):
+            lines += [("piece", f"{number + 1} of {len(facts['plans'])}")] * (len(facts["plans"]) > 1)
+            lines += _plan_lines(plan)
+    return lines + [("source", file) for file in facts.get("files", ())]
+
+
+def _plan_lines(plan: Facts) -> Lines:
+    def written(tensor: Facts) -> str:
+        return _type(tensor) + (f" in {tensor['name']}" if tensor["slot"] is None else f" in slot {tensor['slot']}")
+
+    sizes = [slot["bytes"] for slot in plan["arena"]]
+    total = f"{sum(sizes):,} bytes in " if all(isinstance(size, int) for size in sizes) else ""
+    return [
+        ("kernels", f"{plan['kernels']}, for {len(plan['steps'])} steps"),
+        *(
+            (f"  step {number}", f"{step['name']}({_some(step['nodes'])}) -> {', '.join(map(written, step['writes']))}")
+            for number, step in enumerate(plan["steps"])
+        ),
+        ("constants", f"{plan['constant_bytes']:,} bytes"),
+        ("arena", f"{total}{len(sizes)} slot{'s' * (len(sizes) != 1)}"),
+        *((f"  slot {n}", f"{slot['bytes']} bytes on {slot['device']}") for n, slot in enumerate(plan["arena"])),
+    ]
+
+
+def _type(tensor: Facts) -> str:
+    return f"{tensor['dtype']} {format_shape(tensor['shape'])}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)

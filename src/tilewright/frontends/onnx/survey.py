@@ -1,0 +1,84 @@
+"""Describes an ONNX model, whether or not it can be imported."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import onnx
+
+from tilewright.errors import Error
+from tilewright.frontends.inputs import Declared
+from tilewright.frontends.onnx.elements import element_type
+from tilewright.frontends.onnx.importer import import_onnx, used_operators
+from tilewright.frontends.onnx.reader import read_model
+from tilewright.graph import Value
+from tilewright.graph.flow import Found, is_tensor
+from tilewright.ir.shapes import size_vars
+
+Described: TypeAlias = tuple[str, str, Sequence[object]]
+"""A name, a type and a shape."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    opset: int | None
+    inputs: list[Described]
+    outputs: list[Described]
+    operators: Counter[str]
+    unsupported: dict[str, list[str]]
+    """The names of the nodes, by their operator."""
+    problem: str | None
+    """What else stops the import, such as an attribute."""
+
+
+def survey(path: str | os.PathLike[str], shapes: Mapping[str, Declared] | None = None) -> Survey:
+    file = read_model(path)
+    graph, weights = file.model.graph, {tensor.name for tensor in file.model.graph.initializer}
+    inputs = [_declared(x) for x in graph.input if x.name not in weights]
+    outputs, used = list(map(_declared, graph.output)), used_operators(file)
+    unsupported: dict[str, list[str]] = {}
+    for operator, name, supported in used:
+        if not supported:
+            unsupported.setdefault(operator, []).append(name)
+    problem = None
+    try:
+        if not unsupported:
+            imported = import_onnx(path, shapes)
+            inputs, outputs = (
+                list(map(_inferred, inputs, imported.inputs)),
+                list(map(_inferred, outputs, imported.outputs)),
+            )
+    except Error as error:
+        problem = str(error)
+    opset = next((entry.version for entry in file.model.opset_import if entry.domain in ("", "ai.onnx")), None)
+    return Survey(opset, inputs, outputs, Counter(operator for operator, _, _ in used), unsupported, problem)
+
+
+def _inferred(declared: Described, value: Value) -> Described:
+    if not is_tensor(value):
+        return declared
+    shape = ["?" if any(isinstance(var, Found) for var in size_vars([size])) else size for size in value.shape]
+    return declared[0], str(value.dtype), shape
+
+
+def _declared(value: onnx.ValueInfoProto) -> Described:
+    kind, words = value.type, ""
+    while (case := kind.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        kind, words = (
+            getattr(kind, case).elem_type,
+            words + ("optional " if case == "optional_type" else "sequence of "),
+        )
+    if case != "tensor_type":
+        return str(value.name), words + (case or "unknown").removesuffix("_type"), ["..."]
+    tensor = kind.tensor_type
+    try:
+        dtype = str(element_type(tensor.elem_type, ""))
+    except Error:
+        known = tensor.elem_type in onnx.TensorProto.DataType.values()
+        dtype = onnx.TensorProto.DataType.Name(tensor.elem_type).lower() if known else "unknown"
+    shape = [size.dim_value if size.HasField("dim_value") else size.dim_param or "?" for size in tensor.shape.dim]
+    return str(value.name), words + dtype, shape if tensor.HasField("shape") else ["..."]
