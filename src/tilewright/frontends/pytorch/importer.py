@@ -80,7 +80,7 @@ class Importer:
         for node in needed(results):
             if node.op == "get_attr" and isinstance(inner := _attribute(node), fx.GraphModule):
                 yield from self._unsupported(results_of(inner))
-            known = node.op != "call_function" or node.target in (operator.getitem, *_FLOW) or is_number(node)
+            known = node.op != "call_function" or node.target in (operator.getitem, _ITEM, *_FLOW) or is_number(node)
             if not known and _converter_name(node.target) is None:
                 yield str(node.target).removesuffix(".default"), self._name(node)
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
+from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import CONVERTERS, converted, converts, expanded, reshaped
-from tilewright.frontends.pytorch.shaping import positions
+from tilewright.frontends.pytorch.shaping import positions, transposed_back
 from tilewright.graph import Value, varying
 from tilewright.graph.measuring import measure_size
-from tilewright.ir.shapes import Shape, is_one
+from tilewright.ir.shapes import Shape, is_one, product
 from tilewright.ops.rules import Requirements
 
 _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -50,8 +51,20 @@ def _repeated_positions(counts: Value, *, output_size: Any = None) -> Value:
     return converted(ops.searchsorted(ends, positions(size), right=True), counts.dtype)
 
 
+@converts("aten.histc")
+def _histogram(x: Value, bins: int = 100, low: float = 0, high: float = 0) -> Value:
+    if low >= high:
+        raise Error("it needs the range of its bins")
+    flat = converted(reshaped(x, (product(x.shape),)), "float64" if x.dtype == "float64" else "float32")
+    inside = ops.bitwise_and(ops.greater_equal(flat, low), ops.less_equal(flat, high))
+    places = ops.divide(ops.multiply(ops.subtract(flat, low), bins), high - low)
+    places = converted(ops.where(inside, ops.minimum(places, bins - 1), 0), "int64")
+    counts = _scatter_add(expanded(converted(0, "int32"), (bins,)), 0, places, inside)
+    return converted(counts, x.dtype)
+
+
 class _Selection:
-    """NumPy's advanced indexing. With the indexed axes moved to the front by `order`, `points` are positions in them."""
+    """NumPy's advanced indexing. `order` moves the indexed axes to the front, and `points` are positions in them."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
         spread: list[Value | None] = []
@@ -76,10 +89,6 @@ class _Selection:
         return ops.stack(columns, axis=len(self.shape))
 
 
-def _undone(x: Value, order: Sequence[int]) -> Value:
-    return ops.transpose(x, axes=tuple(map(order.index, range(len(order)))))
-
-
 @converts("aten.index", "aten._unsafe_index")
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     chosen = _Selection(x, indices)
@@ -99,9 +108,11 @@ def _index_put(x: Value, indices: Sequence[Value | None], values: Value, accumul
     moved = ops.transpose(x, axes=chosen.order)
     wanted = (*chosen.shape, *moved.shape[len(chosen.indices) :])
     values = reshaped(values, values.shape[max(values.ndim - len(wanted), 0) :])
-    updates = _undone(expanded(values, tuple(wanted[axis] for axis in chosen.result_order)), chosen.result_order)
+    updates = transposed_back(
+        expanded(values, tuple(wanted[axis] for axis in chosen.result_order)), chosen.result_order
+    )
     combine = ("max" if x.dtype.is_bool else "add") if accumulate else "replace"
-    return _undone(ops.scatter_nd(moved, chosen.points, updates, combine=combine), chosen.order)
+    return transposed_back(ops.scatter_nd(moved, chosen.points, updates, combine=combine), chosen.order)
 
 
 @converts("aten.scatter")

@@ -136,6 +136,13 @@ def _power(base: Any, exponent: Any, *, out: Result) -> Value:
     return ops.power(base, converted(exponent, accumulator(out.dtype)))
 
 
+@converts("aten.round.decimals")
+def _round(x: Value, *, decimals: int) -> Value:
+    shift, back = (ops.multiply, ops.divide) if decimals > 0 else (ops.divide, ops.multiply)
+    factor = 10.0 ** abs(decimals)
+    return converted(back(ops.round_even(shift(converted(x, accumulator(x.dtype)), factor)), factor), x.dtype)
+
+
 @converts("aten.clamp")
 def _clamp(x: Value, low: Any = None, high: Any = None, *, out: Result) -> Value:
     x = converted(x, out.dtype)

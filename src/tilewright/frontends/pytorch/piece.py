@@ -68,7 +68,7 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
 def _stamper(weight: torch.Tensor) -> Callable[[torch.Tensor], Any]:
     """Gives a function whose result changes with the weight's values.
 
-    PyTorch counts changes, but not those made through `.data`, to running statistics, or to tensors from inference mode.
+    PyTorch counts changes, but not those through `.data`, to running statistics, or to tensors from inference mode.
     On the CPU, a sample from the middle shows nearly all of those.
     """
     counted, width = not weight.is_inference(), weight.element_size()

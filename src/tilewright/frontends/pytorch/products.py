@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright.frontends.pytorch.call import CONVERTERS, TRAINING, Result, conv
 from tilewright.frontends.pytorch.maths import scaled
 from tilewright.frontends.pytorch.shaping import positions
 from tilewright.graph import Value
+from tilewright.graph.measuring import measure_size
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import Shape, is_one, same_shape, same_size
 
@@ -61,6 +63,19 @@ def _add_product(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any =
     shape = _whole_shape(out) if bias.ndim <= 1 else out.shape
     y = scaled(_product(a, b, shape), alpha)
     return reshaped(y if isinstance(beta, int | float) and beta == 0 else ops.add(y, scaled(bias, beta)), out.shape)
+
+
+@converts("aten._grouped_mm", "transformers.grouped_mm_fallback")
+def _grouped_product(x: Value, weights: Value, ends: Value | None = None, bias: Any = None, _: Any = None) -> Value:
+    """A mixture of experts: each run of rows has its own matrix. The runs' lengths are read back, so no work is lost."""
+    if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3) or not isinstance(weights.shape[0], int):
+        raise Error("only the rows of one matrix may be grouped, by offsets, for a fixed number of groups")
+    bounds = [0, *(measure_size(ops.slice_axis(ends, 0, n, n + 1)) for n in range(weights.shape[0]))]
+    parts = []
+    for n, (start, end) in enumerate(itertools.pairwise(bounds)):
+        rows = ops.strided_view(x, axis=0, start=start, size=as_dim(end - start))
+        parts.append(ops.matmul(rows, ops.squeeze(ops.slice_axis(weights, 0, n, n + 1), [0])))
+    return ops.pad(ops.concatenate(*parts, axis=0), widths=[(0, as_dim(x.shape[0] - bounds[-1])), (0, 0)])
 
 
 @converts("aten.scaled_dot_product_attention.default")

@@ -191,17 +191,44 @@ def _unfold(x: Value, axis: int, size: Dim, step: Dim, *, out: Result) -> Value:
     return ops.transpose(windows, axes=(*(n for n in range(windows.ndim) if n != axis + 1), axis + 1))
 
 
-@converts("aten.as_strided")
-def _as_strided(x: Value, shape: Sequence[Dim], strides: Sequence[Dim], offset: Any = None, *, out: Result) -> Value:
-    """It speaks of PyTorch's storage, so `x` must fill that."""
-    own, (start,) = out.sizes(out.operands[0].stride()), out.sizes([out.operands[0].storage_offset()])
-    shift = 0 if offset is None else as_dim(offset - start)
-    if same_shape(x.shape, shape) and same_size(shift, 0):
-        if all(is_one(size) or same_size(a, b) for size, a, b in zip(shape, own, strides, strict=True)):
-            return x
+def _storage_order(x: Value, example: Any, out: Result) -> tuple[int, ...]:
+    """The axes from the outermost in. Strides speak of PyTorch's storage, so `x` must fill that."""
+    strides, (start,) = out.sizes(example.stride()), out.sizes([example.storage_offset()])
     order, step = [axis for axis, size in enumerate(x.shape) if is_one(size)], as_dim(1)
-    while found := [axis for axis in range(x.ndim) if axis not in order and same_size(own[axis], step)]:
+    while found := [axis for axis in range(x.ndim) if axis not in order and same_size(strides[axis], step)]:
         order, step = [found[0], *order], as_dim(step * x.shape[found[0]])
     if len(order) < x.ndim or not same_size(start, 0):
         raise Error("its operand is a part of a larger tensor; give it a contiguous copy")
-    return ops.take(reshaped(ops.transpose(x, axes=tuple(order)), (step,)), lattice(shape, strides, shift), axis=0)
+    return tuple(order)
+
+
+def transposed_back(x: Value, order: Sequence[int]) -> Value:
+    return ops.transpose(x, axes=tuple(map(order.index, range(len(order)))))
+
+
+@converts("aten.as_strided")
+def _as_strided(x: Value, shape: Sequence[Dim], strides: Sequence[Dim], offset: Any = None, *, out: Result) -> Value:
+    example = out.operands[0]
+    own, (start,) = out.sizes(example.stride()), out.sizes([example.storage_offset()])
+    same_steps = all(is_one(size) or same_size(a, b) for size, a, b in zip(shape, own, strides, strict=False))
+    if same_shape(x.shape, shape) and same_steps and (offset is None or same_size(offset, start)):
+        return x
+    stored = reshaped(ops.transpose(x, axes=_storage_order(x, example, out)), (product(x.shape),))
+    return ops.take(stored, lattice(shape, strides, 0 if offset is None else offset), axis=0)
+
+
+@converts("aten.as_strided_scatter")
+def _set_strided(x: Value, part: Value, shape: Any, strides: Any, offset: Any = None, *, out: Result) -> Value:
+    order = _storage_order(x, out.operands[0], out)
+    stored = ops.transpose(x, axes=order)
+    places = ops.expand_dims(lattice(shape, strides, 0 if offset is None else offset), [-1])
+    changed = ops.scatter_nd(reshaped(stored, (product(x.shape),)), places, converted(part, x.dtype))
+    return transposed_back(reshaped(changed, stored.shape), order)
+
+
+@converts("aten.diagonal_scatter")
+def _set_diagonal(x: Value, part: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    first, second = normal_axis(first, x.ndim), normal_axis(second, x.ndim)
+    order = (*(axis for axis in range(x.ndim) if axis not in (first, second)), first, second)
+    changed = ops.set_diagonals(ops.transpose(x, axes=order), converted(part, x.dtype), band=(offset, offset))
+    return transposed_back(changed, order)

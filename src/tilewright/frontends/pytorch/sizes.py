@@ -140,8 +140,9 @@ def _parse(text: str) -> ast.expr:
 
 @functools.lru_cache(maxsize=4096)
 def _symbols_in(text: str) -> set[str]:
-    names = {node.id for node in ast.walk(_parse(text)) if isinstance(node, ast.Name)}
-    return names - _FUNCTIONS.keys() - {"math", "torch"}
+    nodes = list(ast.walk(_parse(text)))
+    functions = [node.func for node in nodes if isinstance(node, ast.Call)]
+    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in functions} - {"math", "torch"}
 
 
 def _evaluate(text: str, symbols: dict[str, Any]) -> Any:
@@ -258,6 +259,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": _rounding(ceil_div, ops.ceil),
     "trunc": _rounding(_towards_zero, ops.trunc),
     "round": lambda number: integers(ops.cast(ops.round_even(_real(number)), dtype="int64"))[0],
-    **{name: lambda number, op=getattr(ops, name): op(_real(number)) for name in ("sqrt", "log2", "sin", "cos")},  # type: ignore[misc]
+    "sqrt": lambda number: ops.sqrt(_real(number)),
+    "log2": lambda number: ops.log2(_real(number)),
 }
 _FUNCTIONS.update(sym_float=_FUNCTIONS["float"], _sym_sqrt=_FUNCTIONS["sqrt"])
