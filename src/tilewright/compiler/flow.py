@@ -12,8 +12,8 @@ from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Progress
 from tilewright.graph import Graph, Node, Value, graph_input
 from tilewright.graph.dependence import Item, in_order, is_straight, sources
-from tilewright.graph.flow import Found, Opaque, Region, Statement, type_of
 from tilewright.graph.nodes import producers
+from tilewright.graph.statements import Found, Opaque, Region, Statement, type_of
 from tilewright.ir import Dim
 from tilewright.ir.shapes import size_vars
 from tilewright.runtime.flow import ANY_SIZE, ANY_SIZES, Block, Flow, Instruction, Slot

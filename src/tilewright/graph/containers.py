@@ -8,8 +8,10 @@ from dataclasses import replace
 from tilewright import ops
 from tilewright.dtype import BOOL, INT64
 from tilewright.errors import Error
-from tilewright.graph.flow import Opaque, Statement, Type, is_tensor, known_scalar, loop, scalar, sequence_of, type_of
+from tilewright.graph.flow import known_scalar, loop, scalar, sequence_of
 from tilewright.graph.nodes import Value, constant
+from tilewright.graph.statements import Opaque, Statement, Type, type_of
+from tilewright.ir import Dim
 from tilewright.ops.rules import normal_axis
 
 
@@ -23,7 +25,14 @@ def optional(value: Value) -> Value:
 
 
 def nothing(kind: Type) -> Value:
-    return Statement("optional", [], [replace(kind, optional=True)]).outputs[0]
+    return Statement("optional", [], [replace(kind, optional=True, empty=True)]).outputs[0]
+
+
+def expecting(value: Value, shape: tuple[Dim | None, ...] | None) -> Value:
+    """A sequence that is known to be empty, as one of tensors of that shape. Any other value is itself."""
+    if _made_of(value, "sequence") != ():
+        return value
+    return Statement("sequence", [], [replace(type_of(value), shape=shape)]).outputs[0]
 
 
 def is_present(value: Value) -> Value:
@@ -38,10 +47,9 @@ def unwrap(value: Value) -> Value:
     """What an optional holds. Any other value is itself."""
     if not type_of(value).optional:
         return value
-    contents = _made_of(value, "optional")
-    return (
-        contents[0] if contents else Statement("unwrap", [value], [replace(type_of(value), optional=False)]).outputs[0]
-    )
+    if contents := _made_of(value, "optional"):
+        return contents[0]
+    return Statement("unwrap", [value], [replace(type_of(value), optional=False)]).outputs[0]
 
 
 def _sequence(value: Value) -> tuple[Type, list[Value] | None]:
@@ -115,19 +123,18 @@ def concatenate(sequence: Value, axis: int) -> Value:
     return _first_axis_to(_joined("concatenate", sequence, _shape(type_of(sequence))[1:]), axis)
 
 
-def _shape(kind: Type) -> tuple:
+def _shape(kind: Type) -> tuple[Dim | None, ...]:
     if kind.shape is None:
         raise Error("the tensors of the sequence must have one known rank")
     return kind.shape
 
 
-def _joined(how: str, sequence: Value, rest: tuple) -> Value:
+def _joined(how: str, sequence: Value, rest: tuple[Dim | None, ...]) -> Value:
     when_empty = [0, *(0 if size is None else size for size in rest)]
     return Statement(how, [sequence], [Type(sequence.dtype, (None, *rest))], sizes=when_empty).outputs[0]
 
 
 def _first_axis_to(x: Value, axis: int) -> Value:
-    assert is_tensor(x)
     order = list(range(1, x.ndim))
     order.insert(normal_axis(axis, x.ndim), 0)
     return ops.transpose(x, axes=tuple(order)) if order[0] else x

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from tilewright.errors import Error
-from tilewright.graph.flow import Found, Opaque, Statement
 from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.statements import Found, Opaque, Statement
 from tilewright.ir.shapes import size_vars
 
 Item: TypeAlias = Node | Statement

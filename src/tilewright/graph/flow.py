@@ -1,140 +1,23 @@
-"""Control flow: what a graph does besides applying operators. The compiler splits a graph at these statements.
-
-Like a node, a statement hangs off its results, and runs only if they are needed.
-"""
+"""Branches and loops. What is known of their course while importing leaves no trace."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tilewright import ops
 from tilewright.dtype import BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.graph.constants import elements
-from tilewright.graph.nodes import Symbol, Value, constant
-from tilewright.ir import Dim
-from tilewright.ir.shapes import format_shape, same_size, size_vars
+from tilewright.graph.dependence import in_order
+from tilewright.graph.nodes import Node, Value, constant
+from tilewright.graph.statements import Opaque, Region, Statement, Type, is_tensor, type_of
 
-TYPICAL_SIZE = 64
-_MOST_UNROLLED = 16
-_serials = itertools.count(1)
-
-
-class Found(Symbol):
-    """An integer that is found while the model runs: by a statement, or on entering a loop's body."""
-
-    __slots__ = ("statement",)
-
-    def __init__(self, *, typical: int = TYPICAL_SIZE, signed: bool = False) -> None:
-        super().__init__(f"size#{next(_serials)}", typical)
-        self.is_size = not signed
-        self.statement: Statement | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Type:
-    """Of a tensor, or of a sequence's tensors. A size of None may be any, and with no shape, so may the rank."""
-
-    dtype: DType
-    shape: tuple[Dim | None, ...] | None
-    sequence: bool = False
-    optional: bool = False
-    empty: bool = False
-    """Whether it certainly holds no tensor, so that its shape says nothing."""
-
-    def join(self, other: Type) -> Type:
-        """The type that holds both: this very one, if it does."""
-        a, b = (other.shape if self.empty else self.shape), (self.shape if other.empty else other.shape)
-        if a is None or b is None or len(a) != len(b):
-            shape = None
-        else:
-            shape = tuple(
-                x if x is not None and y is not None and same_size(x, y) else None for x, y in zip(a, b, strict=True)
-            )
-        lost_rank = shape is None and not self.sequence and not (self.empty and other.empty)
-        if self.dtype is not other.dtype or self.sequence != other.sequence or lost_rank:
-            raise Error(f"a value is {self} in one case and {other} in another, but its type and rank must be fixed")
-        joined = Type(self.dtype, shape, self.sequence, self.optional or other.optional, self.empty and other.empty)
-        return self if joined._openness() == self._openness() else joined
-
-    def _openness(self) -> tuple[object, ...]:
-        return self.shape and [size is None for size in self.shape], self.optional, self.empty
-
-    def outside(self, known: Iterable[Value]) -> Type:
-        """Without the sizes that only a region knows, given the values that are known around it."""
-        shared = set(size_vars(size for value in known for size in type_of(value).shape or ()))
-
-        def leaves(size: Dim | None) -> bool:
-            return all(var in shared or not isinstance(var, Found) for var in size_vars([size]))
-
-        return replace(self, shape=self.shape and tuple(size if leaves(size) else None for size in self.shape))
-
-    def __str__(self) -> str:
-        shape = "" if self.shape is None else format_shape(["?" if size is None else size for size in self.shape])
-        return f"{'an optional ' * self.optional}{'a sequence of ' * self.sequence}{self.dtype}{shape}"
-
-
-class Opaque(Value):
-    """A statement's result, a parameter of a loop's body, or an input that is not a plain tensor.
-
-    `found` are the axes whose sizes become known only with the tensor itself.
-    """
-
-    __slots__ = ("found", "statement", "type")
-
-    def __init__(self, kind: Type, statement: Statement | None = None, name: str = "") -> None:
-        plain = not (kind.sequence or kind.optional)
-        if plain and kind.shape is None:
-            raise Error(f"the rank of this {kind.dtype} tensor is not fixed; give the shapes of the model's inputs")
-        sizes = (kind.shape or ()) if plain else ()
-        self.found = {axis: Found() for axis, size in enumerate(sizes) if size is None}
-        super().__init__(kind.dtype, [self.found[n] if size is None else size for n, size in enumerate(sizes)], name)
-        self.type, self.statement = Type(self.dtype, self.shape) if plain else kind, statement
-        for symbol in self.found.values():
-            symbol.statement = statement
-
-
-def type_of(value: Value) -> Type:
-    return value.type if isinstance(value, Opaque) else Type(value.dtype, value.shape)
-
-
-def is_tensor(value: Value) -> bool:
-    return not (isinstance(value, Opaque) and (value.type.sequence or value.type.optional))
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    parameters: tuple[Opaque, ...]
-    results: tuple[Value, ...]
-
-
-class Statement:
-    """`kind` names an instruction of `runtime/flow.py`, where its meaning is given.
-
-    `captured` are computed before it, for its regions to use. They compute whatever else they need themselves.
-    """
-
-    def __init__(
-        self,
-        kind: str,
-        inputs: Sequence[Value],
-        types: Iterable[Type] = (),
-        *,
-        symbols: Sequence[Found] = (),
-        sizes: Sequence[Dim] = (),
-        regions: Sequence[Region] = (),
-        captured: Sequence[Value] = (),
-    ) -> None:
-        self.kind, self.inputs, self.symbols, self.sizes = kind, tuple(inputs), tuple(symbols), tuple(sizes)
-        self.regions, self.captured = tuple(regions), tuple(captured)
-        self.outputs = tuple(Opaque(each, self) for each in types)
-        self.origin = ""
-        """The user's name of the node that it stands for."""
-        for symbol in symbols:
-            symbol.statement = self
+_MOST_TURNS_UNROLLED = 16
+_MOST_NODES_UNROLLED = 4096
+_NODES_IN_A_REGION = 256
+"""What a region counts as. Each copy of one is compiled apart, and holds its own weights."""
 
 
 def scalar(value: Value, dtype: DType, what: str) -> Value:
@@ -145,8 +28,8 @@ def scalar(value: Value, dtype: DType, what: str) -> Value:
 
 
 def known_scalar(value: Value) -> int | None:
-    found = elements(value)
-    return int(found[0]) if found and isinstance(found[0], int) else None
+    found = elements(value) or []
+    return int(found[0]) if len(found) == 1 and isinstance(found[0], int) else None
 
 
 Branch: TypeAlias = Callable[[], Sequence[Value]]
@@ -176,8 +59,8 @@ def loop(
     count = scalar(count, INT64, "the number of turns") if count else constant(2**63 - 1, INT64)
     start = scalar(start, BOOL, "the condition") if start else constant(True)
     turns = known_scalar(count)
-    is_short = turns is not None and 0 < turns <= _MOST_UNROLLED and known_scalar(start)
-    if is_short and (unrolled := _unroll(body, state, turns or 0)) is not None:
+    is_short = turns is not None and 0 < turns <= _MOST_TURNS_UNROLLED and known_scalar(start)
+    if is_short and (unrolled := _unroll(body, state, turns or 0, captured)) is not None:
         return unrolled
     types = list(map(type_of, state))
     while True:  # until the state's types also hold what the body makes of it
@@ -200,15 +83,23 @@ def _turn(body: Body, turn: Value, state: Sequence[Value]) -> tuple[Value, Seque
     return scalar(goes_on, BOOL, "the body's condition") if goes_on else constant(True), results
 
 
-def _unroll(body: Body, state: Sequence[Value], turns: int) -> list[Value] | None:
+def _unroll(body: Body, state: Sequence[Value], turns: int, captured: Sequence[Value]) -> list[Value] | None:
     rows = []
     for turn in range(turns):
         goes_on, results = _turn(body, constant(turn, INT64), state)
         if not known_scalar(goes_on) and turn + 1 < turns:
             return None
+        if turn == 0 and (turns - 1) * _bulk(results, [*state, *captured]) > _MOST_NODES_UNROLLED:
+            return None
         state = results[: len(state)]
         rows.append(results[len(state) :])
     return [*state, *(sequence_of(column, column[0].dtype) for column in zip(*rows, strict=True))]
+
+
+def _bulk(results: Sequence[Value], given: Sequence[Value]) -> int:
+    """About how many nodes there are to compile between some values and their results."""
+    added = set(in_order(results)) - set(in_order(given))
+    return sum(not x.is_constant if isinstance(x, Node) else len(x.regions) * _NODES_IN_A_REGION for x in added)
 
 
 def sequence_of(tensors: Sequence[Value], dtype: DType) -> Value:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import INT64
 from tilewright.errors import Error
 from tilewright.graph.constants import elements
-from tilewright.graph.flow import TYPICAL_SIZE, Found, Statement, scalar
+from tilewright.graph.flow import scalar
 from tilewright.graph.nodes import Node, Value, apply, producers, typical
-from tilewright.ir import Dim, Expr, as_dim
-from tilewright.ir.shapes import format_shape, is_static, size_vars
+from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement
+from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
+from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size, size_vars
 from tilewright.ir.traverse import nodes
 
 _MOST_INTEGERS = 64
@@ -40,11 +43,38 @@ def may_be_negative(*sizes: Any) -> bool:
 def named(size: Any) -> Dim:
     """A size, as one symbol if it is a formula of integers from data. That keeps the shapes after it simple."""
     size = as_dim(size)
-    if not may_be_negative(size):
-        return size
+    return _defined(size) if may_be_negative(size) else size
+
+
+def _defined(size: Dim) -> Dim:
     symbol = Found()
     Statement("define", [], symbols=[symbol], sizes=[size])
     return symbol
+
+
+def stretched(operands: Sequence[Value]) -> list[Value]:
+    """Operands that are to be broadcast together, where a size that comes from data may turn out to be 1.
+
+    No other symbolic size stretches, but the user can fix those.
+    """
+    shapes = [list(x.shape) for x in operands]
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
+        if all(same_size(size, sizes[0]) for size in sizes):
+            continue
+        fixed = [size for size in sizes if not comes_from_data(size)]
+        whole = fixed[0] if fixed else _defined(functools.reduce(_unless_one, sizes))
+        for shape in shapes:
+            if len(shape) >= -axis and comes_from_data(shape[axis]):
+                shape[axis] = whole
+    return [
+        x if same_shape(x.shape, shape) else ops.stretch(x, shape=tuple(shape))
+        for x, shape in zip(operands, shapes, strict=True)
+    ]
+
+
+def _unless_one(size: Dim, other: Dim) -> Dim:
+    return as_dim(select(equal(size, 1), as_index(other), as_index(size)))
 
 
 def integers(value: Value) -> tuple[Dim, ...]:

@@ -11,6 +11,7 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, declared_type, known_sizes
 from tilewright.graph import Value, apply, constant, containers, flow, varying
 from tilewright.graph.measuring import measure_size
+from tilewright.graph.statements import is_tensor
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.ops.rules import normal_axis, replaced
@@ -19,6 +20,10 @@ TAKE_OPTIONALS = frozenset(["Identity", "Loop", "OptionalHasElement"])
 """All other operators are given what an optional holds."""
 TAKE_SEQUENCES = TAKE_OPTIONALS | {"ConcatFromSequence", "Optional", "OptionalGetElement"}
 TAKE_SEQUENCES |= {"SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap"}
+BROADCAST = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"}
+BROADCAST |= {"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
+BROADCAST |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+"""The operators that broadcast all their inputs against each other."""
 _MOST_PARTS = 1024
 
 CONVERTERS.update(
@@ -50,13 +55,20 @@ def _number(size: Dim) -> Value:
 def _loop(node: OnnxNode, count: Value | None = None, start: Value | None = None, *state: Value) -> list[Value]:
     if count is None and start is None:
         raise Error("it has neither a number of turns nor a condition, so it would never end")
-    graph = node.graph("body")
+    graph, declared = node.graph("body"), [x.type for x in node.attr("body").input]
+    # The body may take the turn and the condition as vectors of one element.
+    shapes = [(1,) * len(kind.tensor_type.shape.dim) for kind in declared[:2]]
 
     def body(turn: Value, held: Sequence[Value]) -> tuple[Value | None, Sequence[Value]]:
-        goes_on, *results = graph(turn, constant(True), *held)
+        steering = zip((turn, constant(True)), shapes, strict=True)
+        goes_on, *results = graph(*(ops.reshape(x, shape=shape) if shape else x for x, shape in steering), *held)
         return goes_on if start else None, results
 
-    results = flow.loop(body, state, count, start, node.outer)
+    first = list(state)
+    for n, kind in enumerate(declared[2 : 2 + len(state)]):
+        if kind.sequence_type.elem_type.tensor_type.HasField("shape"):
+            first[n] = containers.expecting(state[n], declared_type(kind, "the body's input").shape)
+    results = flow.loop(body, first, count, start, node.outer)
     return [*results[: len(state)], *map(containers.stack, results[len(state) :])]
 
 
@@ -103,7 +115,7 @@ def _sequence_map(node: OnnxNode, *inputs: Value) -> Sequence[Value]:
     graph = node.graph("body")
 
     def body(turn: Value, _: Sequence[Value]) -> tuple[None, Sequence[Value]]:
-        return None, graph(*(x if flow.is_tensor(x) else containers.element(x, turn) for x in inputs))
+        return None, graph(*(x if is_tensor(x) else containers.element(x, turn) for x in inputs))
 
     return flow.loop(body, [], containers.length(inputs[0]), None, [*node.outer, *inputs])
 

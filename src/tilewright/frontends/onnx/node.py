@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,14 +13,17 @@ from tilewright.frontends.onnx.reader import ModelFile
 from tilewright.graph import Node, Value
 from tilewright.graph.constants import elements
 from tilewright.graph.dependence import everything
-from tilewright.graph.flow import Opaque, Type
 from tilewright.graph.measuring import integers
+from tilewright.graph.statements import Opaque, Type
 from tilewright.ir import Dim, Expr
 
 _REQUIRED: Any = object()
 
 Converter = Callable[..., Any]
 """Takes the node and then its inputs, with None for one that is left out. Gives a value, or a sequence of them."""
+
+Subgraph = Callable[..., list[Value]]
+"""From its inputs to its outputs. Each call adds its nodes anew."""
 
 CONVERTERS: dict[str, Converter] = {}
 
@@ -49,15 +51,19 @@ class OnnxNode:
     """
 
     def __init__(
-        self, proto: onnx.NodeProto, opset: int, file: ModelFile, call: Callable[..., Any], outer: Sequence[Value]
+        self,
+        proto: onnx.NodeProto,
+        opset: int,
+        file: ModelFile,
+        read_graph: Callable[[onnx.GraphProto], Subgraph],
+        outer: Sequence[Value],
     ) -> None:
         self.op_type, self.opset, self.output_count, self._file = proto.op_type, opset, len(proto.output), file
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
-        self.unread, self._call, self.outer = set(self._attributes), call, outer
+        self.unread, self._read_graph, self.outer = set(self._attributes), read_graph, outer
 
-    def graph(self, name: str) -> Callable[..., list[Value]]:
-        """A subgraph, as a function from its inputs to its outputs."""
-        return functools.partial(self._call, self.attr(name))
+    def graph(self, name: str) -> Subgraph:
+        return self._read_graph(self.attr(name))
 
     def attr(self, name: str, default: Any = _REQUIRED) -> Any:
         """Text comes as str, a list as a tuple, and a tensor as a constant."""
