@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtype import INT32, VOID
+from tilewright.dtype import INT32
 from tilewright.errors import Error
 from tilewright.ir.expr import Expr, ExprLike, Intrinsic, call, cast
 from tilewright.ir.stmt import Block, For, Function, Loop
@@ -49,12 +49,6 @@ SHUFFLE = _shuffle("shuffle", lambda _, lane: lane)
 SHUFFLE_DOWN = _shuffle("shuffle_down", lambda lane, distance: lane + distance)
 SHUFFLE_XOR = _shuffle("shuffle_xor", lambda lane, mask: lane ^ mask)
 SHUFFLES = (SHUFFLE, SHUFFLE_DOWN, SHUFFLE_XOR)
-FENCE = Instruction("fence", lambda: None)
-
-
-def fence() -> Expr:
-    """Has all threads see this one's earlier writes before its later ones. On a GPU, atomics alone don't."""
-    return call(FENCE, VOID)
 
 
 def shuffle(value: Expr, lane: ExprLike) -> Expr:

@@ -125,10 +125,6 @@ def format_expr(expr: Expr) -> str:
     return Printer().expr(expr)
 
 
-def format_block(block: Block) -> str:
-    return "\n".join(Printer().block(block))
-
-
 def format_function(function: Function) -> str:
     printer = Printer()
     params = ", ".join(map(printer.declaration, function.params))

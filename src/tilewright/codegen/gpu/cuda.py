@@ -119,8 +119,8 @@ class Cuda(Dialect):
 
     def instruction(self, node: Call, operands: Sequence[Sequence[Code]]) -> Sequence[Code]:
         intrinsic, values = node.intrinsic, [lanes[0] for lanes in operands]
-        if intrinsic in (intrinsics.BARRIER, gpu.FENCE):
-            self.out.line("__syncthreads();" if intrinsic is intrinsics.BARRIER else "__threadfence();")
+        if intrinsic is intrinsics.BARRIER:
+            self.out.line("__syncthreads();")
             return []
         if intrinsic in gpu.SHUFFLES:
             return [self.shuffle(intrinsic.name.replace("shuffle", "__shfl"), *values)]

@@ -103,9 +103,8 @@ class OpenCl(Dialect):
         return apply("get_local_id" if axis in gpu.THREAD_AXES else "get_group_id", str("xyz".index(axis[-1])))
 
     def instruction(self, node: Call, operands: Sequence[Sequence[Code]]) -> Sequence[Code]:
-        if node.intrinsic in (intrinsics.BARRIER, gpu.FENCE):
-            function = "barrier" if node.intrinsic is intrinsics.BARRIER else "mem_fence"
-            self.out.line(f"{function}(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
+        if node.intrinsic is intrinsics.BARRIER:
+            self.out.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
             return []
         if node.intrinsic is intrinsics.ATOMIC_ADD and node.dtype.bits == 32:
             place, arguments = node.operands[0], [lanes[0] for lanes in operands]

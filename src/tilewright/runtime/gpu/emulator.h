@@ -85,7 +85,6 @@ template <class T, class U> TW_INLINE T tw_pun(U value) {
 // Threads. They switch only at barriers and shuffles, so everything between is atomic.
 
 TW_INLINE void __syncthreads() { tw->barrier(); }
-TW_INLINE void __threadfence() {}
 template <class T> TW_INLINE T atomicAdd(Pointer<T> p, T amount) {
   T old = p[0];
   p[0] = old + amount;
