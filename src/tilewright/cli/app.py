@@ -94,6 +94,12 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npz for all outputs, or a .npy if there is only one.")
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Compare with ONNX's reference, and name the first node that differs.")
+    ] = False,
+    tolerance: Annotated[
+        float | None, typer.Option(metavar="X", help="For --check: a part of each tensor's largest magnitude.")
+    ] = None,
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
@@ -106,7 +112,13 @@ def run(
     from tilewright.cli import commands
 
     commands.run(
-        model, inputs or [], output, commands.Settings(target, threads, shapes, precision, remote, log), as_json
+        model,
+        inputs or [],
+        output,
+        commands.Settings(target, threads, shapes, precision, remote, log),
+        as_json,
+        check=check,
+        tolerance=tolerance,
     )
 
 

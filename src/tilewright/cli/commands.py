@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -155,12 +156,25 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
 
 
-def run(path: Path, input_files: list[str], output: Path | None, settings: Settings, as_json: bool) -> None:
+def run(
+    path: Path,
+    input_files: list[str],
+    output: Path | None,
+    settings: Settings,
+    as_json: bool,
+    *,
+    check: bool = False,
+    tolerance: float | None = None,
+) -> None:
+    if tolerance is not None and not (check and tolerance >= 0):
+        raise tw.Error("--tolerance takes a number that is not negative, and goes with --check.")
+    if check and (settings.remote or path.suffix.lower() == SAVED_SUFFIX):
+        raise tw.Error("--check needs the model's ONNX file, and runs it on this machine.")
     given = arrays.read_inputs(input_files)
     model = open_model(path, settings)
     if output:
         arrays.check_output_file(output, model.outputs)
-    inputs = arrays.name_inputs(given, model.inputs)
+    inputs = complete_inputs(given, model, settings) if check else arrays.name_inputs(given, model.inputs)
     check_shapes(settings, inputs)
     results = {spec.name: array for spec, array in zip(model.outputs, model.run(inputs), strict=True)}
     if output:
@@ -168,7 +182,15 @@ def run(path: Path, input_files: list[str], output: Path | None, settings: Setti
 
     outputs = [describe(name, array) for name, array in results.items()]
     lines = [*tensor_lines("output", outputs), ("saved", str(output or "nothing: --output names a file"))]
-    report(lines, {"outputs": outputs, "file": str(output) if output else None}, as_json)
+    facts: dict[str, Any] = {"outputs": outputs, "file": str(output) if output else None}
+    if check:
+        from tilewright.cli.check import check_model
+
+        recompile = functools.partial(compile_with_progress, settings=settings)
+        verdict = check_model(path, model, inputs, results, recompile, settings.precision, tolerance)
+        lines.append(("checked", f"error {verdict.error:.1e} against ONNX's reference (limit {verdict.tolerance:.0e})"))
+        facts |= asdict(verdict)
+    report(lines, facts, as_json)
 
 
 def complete_inputs(given: arrays.GivenArrays, model: tw.Model, settings: Settings) -> arrays.Arrays:
