@@ -23,7 +23,7 @@ def test_on_a_gpu(gpu):
 @pytest.mark.parametrize("seed", range(20, 26))
 def test_on_the_interpreter(seed):
     """There, memory that was never written shows."""
-    case = random_case(seed, most_elements=150)
+    case = random_case(seed, branches=False, most_elements=150)
     case.check(Interpreted(case.model(), threads=(1, 2, 5)[seed % 3]).run, trials=1)
 
 

@@ -1,6 +1,6 @@
 """Seeded random graphs, in which operators meet in ways that nobody planned. `tools/fuzz-graphs` runs thousands.
 
-The rules in `pointwise`, `movement` and `layers` share no code with Tilewright: each gives its right values by NumPy.
+The rules in this package share no code with Tilewright: each gives its right values by NumPy.
 """
 
 import contextlib
@@ -8,29 +8,31 @@ import math
 
 import numpy as np
 
-from random_graphs import layers, movement, pointwise
+from random_graphs import flow, layers, movement, pointwise
 from random_graphs.bounded import Unsuitable, require
 from random_graphs.case import MODES, Case, faults
-from random_graphs.graph import SIZES, TRIALS, TYPES, Graph
+from random_graphs.graph import SIZES, TRIALS, Graph
 
-RULES = pointwise.RULES | movement.RULES | layers.RULES
+RULES = pointwise.RULES | movement.RULES | layers.RULES | flow.RULES
 """Each with how often it is tried."""
 _CHANCES = np.array(list(RULES.values())) / sum(RULES.values())
-_LACKING = {"vulkan": ["float64"], "metal": ["float64"]}  # they refuse most functions of it
+# WGSL has few functions of float64, and lets a driver assume that no value is NaN or infinite.
+_LACKING = dict.fromkeys(["vulkan", "metal"], ("float64", "nan"))
 
 
-def random_case(seed, *, symbolic=True, most_elements=None, without=()):
-    """`without` names types to leave out."""
-    g = Graph(seed, most_elements or (40_000 if seed % 5 == 3 else 3000), [x for x in TYPES if x not in without])
+def random_case(seed, *, symbolic=True, branches=True, most_elements=None, without=()):
+    """`branches` allows the rules in `flow`, and `without` names types to leave out, or "nan" for all but numbers."""
+    g = Graph(seed, most_elements or (40_000 if seed % 5 == 3 else 3000), without)
     g.pool.append(g.source(_first_shape(g, symbolic), g.pick(*g.types), weight=0.03))
     steps = g.pick(2, 4, 6, 8, 12)
     while steps:
         rule = list(RULES)[g.rng.choice(len(RULES), p=_CHANCES)]
         with contextlib.suppress(Unsuitable):
+            require(branches or rule not in flow.RULES)
             made = rule(g, g.pick(*g.pool[-g.pick(1, 1, 2, 5) :]))
             g.pool += made if isinstance(made, list) else [made]
             steps -= 1
-    read = {x for node in Case(g.pool).nodes for x in node.operands}
+    read = {x for node in Case(g.pool).nodes for x in node.operands + node.captured}
     return Case([y for y in g.pool if (y.node and y not in read) or g.chance(0.1)])
 
 

@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 import tilewright as tw
 from random_graphs.bounded import disagreement
 from random_graphs.graph import OPSET, TRIALS, element_type, is_static
-from tilewright.compiler.model import compile_graph
+from tilewright.compiler.flow import compile_model
+from tilewright.compiler.placement import Placement
 from tilewright.frontends.onnx import import_onnx
 from tilewright.target import parse_target
 
@@ -34,7 +35,7 @@ class Case:
 
         def visit(x):
             if x is not None and x not in found:
-                for operand in x.node.operands if x.node and x not in self.fed else ():
+                for operand in x.node.operands + x.node.captured if x.node and x not in self.fed else ():
                     visit(operand)
                 found[x] = None
 
@@ -80,7 +81,7 @@ class Case:
     def compiled(self, target="cpu", level=2, threads=2, checked=False):
         """The kernels are made for so many `threads`, though two at most run them."""
         with mock.patch.dict(os.environ, TILEWRIGHT_CHECKED=str(int(checked))):
-            plan = compile_graph(import_onnx(self.model()), parse_target(target), threads, level=level)
+            plan = compile_model(import_onnx(self.model()), Placement.on(parse_target(target)), threads, level=level)
         return tw.Model(plan, min(threads, 2))
 
     def failure(self, **settings):

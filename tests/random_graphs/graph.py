@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from random_graphs.bounded import UNITS, Unsuitable, exact, require
+from random_graphs.bounded import UNITS, exact, require
 
 OPSET = 22
 TRIALS = 3
@@ -24,6 +24,8 @@ class Node:
     operator: str
     operands: list
     attributes: dict
+    captured: list
+    """What its subgraphs read."""
     results: list = field(default_factory=list)
 
 
@@ -84,10 +86,11 @@ class Graph:
     The meaning is given the values of the operands that are tensors. Any other is None, or becomes an int64 weight.
     """
 
-    def __init__(self, seed, most_elements, types):
-        self.rng, self.most_elements, self.types = np.random.default_rng(seed), most_elements, types
+    def __init__(self, seed, most_elements, without):
+        self.rng, self.most_elements = np.random.default_rng(seed), most_elements
+        self.types, self._only_finite = [dtype for dtype in TYPES if dtype not in without], "nan" in without
         self.pool, self._prefix, self._count = [], f"g{seed}_", 0
-        self.has_nan = self.chance(0.1)
+        self.has_nan = self.chance(0.1) and not self._only_finite
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -102,7 +105,7 @@ class Graph:
     def spelt(self, axis, x):
         return self.pick(axis, axis - x.rank)
 
-    def _name(self, stem):
+    def name(self, stem):
         self._count += 1
         return f"{self._prefix}{stem}{self._count}"
 
@@ -118,7 +121,7 @@ class Graph:
         return self.rng.integers(max(limits.min, -9), 10, shape)
 
     def weight(self, values, dtype):
-        return Tensor(self._name("w"), [exact(np.asarray(values).astype(dtype))] * TRIALS, is_weight=True)
+        return Tensor(self.name("w"), [exact(np.asarray(values).astype(dtype))] * TRIALS, is_weight=True)
 
     def source(self, shape, dtype, make=None, *, weight=0.6, scale=1):
         """A new weight with that probability, if its shape allows, or an input. `make` gives values for a shape."""
@@ -135,7 +138,7 @@ class Graph:
 
         if is_static(*shape) and self.chance(weight):
             return self.weight(values(shape), dtype)
-        return Tensor(self._name("x"), [exact(values(each)) for each in shapes])
+        return Tensor(self.name("x"), [exact(values(each)) for each in shapes])
 
     def operand(self, shape, dtype, scale=1):
         """An earlier tensor, or a new one."""
@@ -167,18 +170,18 @@ class Graph:
             raise AttributeError(operator)
         return functools.partial(self.apply, operator)
 
-    def apply(self, operator, *operands, meaning, **attributes):
-        given = [x for x in operands if isinstance(x, Tensor)]
+    def apply(self, operator, *operands, meaning, captured=(), **attributes):
+        given = [x for x in (*operands, *captured) if isinstance(x, Tensor)]
         operands = [x if x is None or isinstance(x, Tensor) else self.weight(x, "int64") for x in operands]
         require(all(x is None or _accepts(operator, position, x.dtype) for position, x in enumerate(operands)))
         with np.errstate(all="ignore"):
             trials = [meaning(*(x.trials[trial] for x in given)) for trial in range(TRIALS)]
         several = isinstance(trials[0], list)
-        node = Node(operator, operands, attributes)
+        node = Node(operator, operands, attributes, list(captured))
         for values in zip(*trials, strict=True) if several else [trials]:
             for each in values:
                 largest = (each.size - each.error).max(initial=1e-3)
-                if each.value.size > self.most_elements or not each.error.max(initial=0) <= WIDEST_BOUND * largest:
-                    raise Unsuitable
-            node.results.append(Tensor(self._name(operator.lower()), list(values), node))
+                require(each.value.size <= self.most_elements and each.error.max(initial=0) <= WIDEST_BOUND * largest)
+                require(each.is_finite or not self._only_finite)
+            node.results.append(Tensor(self.name(operator.lower()), list(values), node))
         return node.results if several else node.results[0]

@@ -315,6 +315,24 @@ def transposed_convolution(g, x):
     return g.ConvTranspose(x, weights, meaning=meaning, **window.attributes)
 
 
+def interpolate(g, x):
+    require(x.rank == 4 and x.is_float and is_static(*x.shape[2:]) and all(map(least, x.shape)))
+    sizes = [g.pick(1, 3, 2 * size, size + 3) for size in x.shape[2:]]
+
+    def matrix(old, new):
+        places = (np.arange(new) + 0.5) * old / new - 0.5
+        return np.array([np.interp(places, range(old), row) for row in np.eye(old)])
+
+    def meaning(a, _):
+        require(a.is_finite)
+        rows, columns = map(matrix, x.shape[2:], sizes)
+        y = total(lambda v: rows.T @ v @ columns, a.widened(), 8)
+        # Each weight is what is left of a rounded position.
+        return y.rounded(8 * sum(x.shape[2:]), a.size.max((2, 3), keepdims=True)).narrowed(a.dtype)
+
+    return g.Resize(x, None, None, g.sizes(g.size(x, 0), g.size(x, 1), *sizes), meaning=meaning, mode="linear")
+
+
 def pool(g, x):
     window, counts_padding = Window(g, x, (1, 2, 2, 3, 3)), g.pick(0, 1)
 
@@ -341,4 +359,4 @@ def pool(g, x):
 
 RULES = {reduce: 5, arg_extreme: 1, top_k: 1, running_sum: 1, softmax: 2, layer_norm: 1, layer_norm_written_out: 1}
 RULES |= {channel_norm: 3, matmul: 5, gemm: 3, einsum: 1, attention: 2, convolution: 9, depthwise: 4, block: 3, pool: 5}
-RULES |= {quantised_layer: 1, integer_product: 3, transposed_convolution: 1}
+RULES |= {quantised_layer: 1, integer_product: 3, transposed_convolution: 2, interpolate: 2}

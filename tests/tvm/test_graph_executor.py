@@ -314,7 +314,7 @@ def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(kind, req
 
 def check_random_graph(seed, gpu=None):
     """Most of its weights are inputs, and with a GPU about half of its nodes run there."""
-    case, rng = random_case(seed, symbolic=False, most_elements=3000), np.random.default_rng(seed)
+    case, rng = random_case(seed, symbolic=False, branches=False, most_elements=3000), np.random.default_rng(seed)
     weights = [x for x in case.tensors if x.is_weight and x.is_float and x.rank]
     case = Case(case.outputs, frozenset(x for x in weights if rng.random() < 0.7))
     model, kinds = case.model(), ["cpu", gpu] if gpu else ["cpu"]
