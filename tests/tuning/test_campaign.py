@@ -21,7 +21,7 @@ from tilewright.tuning.campaign import Campaign
 from tilewright.tuning.ledger import Ledger, LoggedChoices
 from tilewright.tuning.log import Status
 from tilewright.tuning.measure import Failure
-from tilewright.tuning.race import wins
+from tilewright.tuning.race import ratios, wins
 from tilewright.tuning.stations import StationLost, Stations
 
 
@@ -158,7 +158,13 @@ def test_a_lost_device_costs_no_trial_until_none_is_left():
 
 def test_a_win_must_be_too_regular_for_chance():
     assert wins([0.9] * 8 + [1.5], 0.01)
-    assert not any(wins(ratios, 0.01) for ratios in ([0.5] * 6 + [1.01] * 3, [0.5] * 3, [0.995] * 20, []))
+    assert not any(wins(each, 0.01) for each in ([0.5] * 6 + [1.01] * 3, [0.5] * 3, [0.995] * 20, []))
+
+
+def test_interruptions_do_not_hide_a_gain():
+    seconds, reference = np.full(14, 0.9), np.ones(14)
+    seconds[::3], reference[1::5] = 20, 20
+    assert ratios(seconds, reference) == [0.9] * 7
 
 
 def test_budgets():

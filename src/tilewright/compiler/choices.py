@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -32,11 +33,15 @@ class Site:
     layout: Layout
     target: Target
     threads: int
-    candidates: list[str]
-    """Their names, best predicted first."""
+    offered: Sequence[Any]
     taken: str
     steps: set[tuple[str, ...]] = field(default_factory=set)
     """The user's nodes in each group with this key, as a Plan's steps list them."""
+
+    @functools.cached_property
+    def candidates(self) -> list[str]:
+        """Their names, best predicted first."""
+        return list(dict.fromkeys(map(_name, self.offered)))
 
 
 class Choices:
@@ -48,13 +53,11 @@ class Choices:
 
     def chooser(self, group: Group, layout: Layout, target: Target, threads: int) -> Callable[[Sequence[Any]], Any]:
         def choose(candidates: Sequence[Any]) -> Any:
-            key, named = _key(group, layout, target, threads), dict[str, Any]()
-            for candidate in candidates:
-                named.setdefault(" ".join(_settings(candidate)), candidate)
+            key = _key(group, layout, target, threads)
             wanted = self.wanted(key)
-            taken = wanted if wanted is not None and wanted in named else next(iter(named))
-            self.sites.setdefault(key, Site(key, group, layout, target, threads, list(named), taken))
-            return named[taken]
+            taken = next((each for each in candidates if not wanted or _name(each) == wanted), candidates[0])
+            self.sites.setdefault(key, Site(key, group, layout, target, threads, candidates, _name(taken)))
+            return taken
 
         return choose
 
@@ -88,6 +91,10 @@ def _key(group: Group, layout: Layout, target: Target, threads: int) -> Key:
         hashlib.sha256(repr(details).encode()).hexdigest()[:12],
         _machine(target, threads),
     )
+
+
+def _name(candidate: Any) -> str:
+    return " ".join(_settings(candidate))
 
 
 def _settings(candidate: Any) -> Iterator[str]:

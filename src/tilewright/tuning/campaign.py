@@ -155,7 +155,7 @@ class Campaign:
             raise Error(f"can't run the model to tune it: {result.message}")
         seconds = np.median(result[0], axis=0)
         self._steps_seconds = self._seconds = float(seconds.sum())
-        self._race = replace(self._race, rounds=9, seconds=min(1, self._budget / 60), timeout=20 + 30 * duration)
+        self._race = replace(self._race, rounds=14, seconds=min(1, self._budget / 60), timeout=20 + 30 * duration)
         self._lap = building / 2 + max(2 * self._race.rounds * self._seconds, self._race.seconds)
         """About how long it takes to build a variant of the model and race it."""
 
@@ -221,7 +221,7 @@ class Campaign:
             complete_inputs(plan.inputs, {}, sizes),
             self._stations.threads,
             _tolerance(kernel.site),
-            rounds=5,
+            rounds=6,
             seconds=min(0.05, self._race.seconds),
             timeout=self._race.timeout,
             copies=max(1, round(min(far, affordable, 32))),

@@ -125,15 +125,15 @@ def _take_turns(race: Race, entrants: Sequence[Entrant]) -> np.ndarray:
                 entrant.time()
             own.append(entrant.time_steps() if race.by_step else [entrant.time()])
         first, last = (min(map(sum, own)) for own in (times[0], times[-1]))
-        if (done >= race.rounds and time.monotonic() > end) or (done >= 3 and last > first * race.hopeless):
+        if (done >= race.rounds and time.monotonic() > end) or (done >= 4 and last > first * race.hopeless):
             break
     return np.array(times)
 
 
 def ratios(seconds: np.ndarray, reference: np.ndarray) -> list[float]:
-    """Round by round; or if there are many, the median of each stretch, since neighbours share their disturbances."""
-    each = np.maximum(seconds, 1e-12) / np.maximum(reference, 1e-12)
-    return [float(np.median(part)) for part in np.array_split(each, min(len(each), _MOST_RATIOS))]
+    """One for each stretch of at least two rounds, of its lower quartiles, since disturbances only ever add time."""
+    stretches = np.array_split(np.maximum([seconds, reference], 1e-12), np.clip(len(seconds) // 2, 1, _MOST_RATIOS), 1)
+    return [float(np.divide(*np.sort(each)[:, each.shape[1] // 4])) for each in stretches]
 
 
 def wins(measured: Sequence[float], margin: float) -> bool:
