@@ -49,6 +49,20 @@ def test_long_and_deep_convolutions_between_planes():
     assert families(model) == ["conv", "depthwise", "conv", "map"]
 
 
+def test_lines_and_volumes_by_winograds_method():
+    net = Net()
+    line = net.Transpose(net.input(2, "length", 128), perm=[0, 2, 1])
+    volume = net.Transpose(net.input(2, 5, 12, 13, 32), perm=[0, 4, 1, 2, 3])
+    outputs = [
+        net.Transpose(net.Conv(line, net.random(96, 128, 11), dilations=[3], pads=[30, 1]), perm=[0, 2, 1]),
+        net.Transpose(
+            net.Conv(volume, net.random(32, 32, 2, 3, 3), strides=[2, 1, 1], pads=[1] * 6), perm=[0, 2, 3, 4, 1]
+        ),
+    ]
+    model = check(net, *outputs, reference=in_onnxruntime, sizes=[{"length": 1}, {"length": 100}], threads=1)
+    assert families(model) == ["winograd", "winograd"]
+
+
 def test_einsum_multiplies_the_cheapest_pair_first():
     net = Net()
     tall, wide, weights = net.input(50, 4), net.input(60, 3), net.random(4, 3)

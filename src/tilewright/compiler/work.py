@@ -7,6 +7,7 @@ from tilewright.graph import Node
 from tilewright.graph.fusion import Group
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import product
+from tilewright.ops.recurrent import recur
 
 
 def flops(group: Group) -> Dim:
@@ -22,6 +23,8 @@ def _node_flops(node: Node) -> Dim:
         return 2 * results * product(shapes[1][1:])
     if node.op is ops.conv_transpose:
         return 2 * product(shapes[0]) * product(shapes[1][1:])
+    if node.op is recur:
+        return 2 * results * shapes[1][1]
     if node.op is ops.attention:
         return 2 * product(node.output.shape[:-1]) * shapes[1][-1] * (shapes[1][-2] + shapes[2][-1])
     if node.op.kind is ops.Kind.HEAVY and shapes:

@@ -49,7 +49,7 @@ class Part(Fused):
     def prepared(self, operand: Operand, prepare: Callable[[Value], Value], name: str = "weights") -> Buffer:
         if not isinstance(operand, Rearranged):
             return super().prepared(operand, prepare, name)
-        return super().prepared(operand.source, lambda value: prepare(operand.operators(value)), name)
+        return self.prepared(operand.source, lambda value: prepare(operand.operators(value)), name)
 
     def bare_result(self) -> None:
         return None

@@ -49,10 +49,10 @@ def build(fused: Fused, machine: Machine) -> None:
 
 
 def _convolve(fused: Fused, machine: Machine) -> None:
-    direct = Convolution(fused, machine)
-    candidates: list[Any] = [*direct.candidates(), *winograd.candidates(fused, machine)]
+    direct, folded = Convolution(fused, machine), winograd.folded(fused, machine)
+    candidates: list[Any] = [*direct.candidates(), *winograd.candidates(folded, machine)]
     chosen = fused.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
     if isinstance(chosen, Blocking):
         contraction.build(direct, chosen)
     else:
-        winograd.build(fused, machine, chosen)
+        winograd.build(folded, machine, chosen)

@@ -18,12 +18,15 @@ from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import toom_cook
 from tilewright.kernels.cpu.winograd.toom_cook import Filtering
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.part import Rearranged
 from tilewright.ops.rules import accumulator
 
 _OUTPUTS = (2, 4)
 # Cycles for one vector of channels at one point of a patch.
 _SPREAD_CYCLES = 3.5
 _INTERPOLATE_CYCLES = 3.0
+_COPY_CYCLES = 1.5
+"""For each element of a folded input."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Choice:
 def applies(conv: Node, machine: Machine) -> bool:
     w, window = conv.operands[1], conv.attrs["window"]
     plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
-    dense = len(window) == 2 and conv.attrs.get("groups", 1) == 1 and w.is_constant
+    dense = len(window) <= 2 and conv.attrs.get("groups", 1) == 1 and w.is_constant
     wide = accumulator(conv.output.dtype) is FLOAT32 and min(map(typical, w.shape[:2])) >= machine.lanes(FLOAT32)
     return plain and dense and wide and any(toom_cook.supported(n, window[0].size) for n in _OUTPUTS)
 
@@ -67,6 +70,9 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
     lanes, threads = machine.lanes(FLOAT32), machine.threads
     patches, vectors = max(1, typical(product(patch_grid(fused, filtering)))), math.ceil(columns / lanes)
 
+    x = fused.operands[0]
+    copying = typical(product(x.shape)) * _COPY_CYCLES / threads if isinstance(x, Rearranged) else 0
+
     def counts(tile: Tile) -> tuple[int, int]:
         return math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
 
@@ -80,11 +86,12 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
                 choice = Choice(
                     filtering, tile, math.ceil(row_tiles / row_splits), column_splits, group, column_splits > 2
                 )
-                yield replace(choice, cycles=_cycles(choice, machine, channels, row_tiles, panels))
+                cycles = _cycles(choice, machine, len(fused.shape) - 2, channels, row_tiles, panels)
+                yield replace(choice, cycles=cycles + copying)
 
 
-def _cycles(choice: Choice, machine: Machine, channels: int, row_tiles: int, panels: int) -> float:
-    tile, points, group = choice.tile, choice.filtering.size**2, choice.group_panels
+def _cycles(choice: Choice, machine: Machine, rank: int, channels: int, row_tiles: int, panels: int) -> float:
+    tile, points, group = choice.tile, choice.filtering.size**rank, choice.group_panels
     row_splits, groups, room = math.ceil(row_tiles / choice.block_tiles), panels // group, machine.target.l2_bytes * 0.6
     spread = points * tile.rows * math.ceil(channels / tile.lanes) * _SPREAD_CYCLES
     each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
@@ -102,7 +109,7 @@ def _cycles(choice: Choice, machine: Machine, channels: int, row_tiles: int, pan
     cycles = blocking.parallel_cycles(row_splits * choice.column_splits, mean, longest, machine.threads)
     column_ways, image_bytes = (
         min(machine.threads, choice.column_splits),
-        row_tiles * tile.rows * choice.filtering.outputs**2 * 4,
+        row_tiles * tile.rows * choice.filtering.outputs**rank * 4,
     )
     cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, column_ways, machine.threads)
     cycles += blocking.exchange_cycles(

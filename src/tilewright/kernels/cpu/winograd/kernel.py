@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,31 +19,32 @@ from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd.choice import Choice, patch_grid
 from tilewright.kernels.fused import Fused
+from tilewright.ops.rules import replaced
 from tilewright.ops.windows import inside
 from tilewright.te import Tensor
 
 
 @ops.operator(ops.Kind.HEAVY)
 def _transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: int) -> Tensor:
-    """matrix @ w @ matrix.T for each filter, as (groups, *point, panels, channels, vectors, lanes)."""
+    """Each filter times `matrix` along each of its axes, as (groups, *point, panels, channels, vectors, lanes)."""
     size, taps = matrix.shape
     spans = Spans(w.shape[0], tile.lanes)
     groups = ceil_div(spans.count, tile.vectors * group_panels)
     rest = (group_panels, w.shape[1], tile.vectors, tile.lanes)
 
-    def packed(g: Expr, r: Expr, s: Expr, p: Expr, c: Expr, v: Expr, lane: Expr) -> Expr:
-        return cast(w[spans.start((g * group_panels + p) * tile.vectors + v) + lane, c, r, s], FLOAT32)
+    def packed(*i: Expr) -> Expr:
+        g, *tap, p, c, v, lane = i
+        return cast(w[(spans.start((g * group_panels + p) * tile.vectors + v) + lane, c, *tap)], FLOAT32)
 
-    r, s = te.reduce_axis(taps), te.reduce_axis(taps)
-    filters = te.compute((groups, taps, taps, *rest), packed)
-    half = te.compute(
-        (groups, size, taps, *rest), lambda g, i, s, *at: te.sum(matrix[i, r] * filters[(g, r, s, *at)], r)
-    )
-    return te.compute((groups, size, size, *rest), lambda g, i, j, *at: te.sum(matrix[j, s] * half[(g, i, s, *at)], s))
+    def along(filters: Tensor, axis: int) -> Tensor:
+        r, shape = te.reduce_axis(taps), replaced(filters.shape, axis, size)
+        return te.compute(shape, lambda *i: te.sum(matrix[i[axis], r] * filters[replaced(i, axis, r)], r))
+
+    return functools.reduce(along, range(1, w.ndim - 1), te.compute((groups, *w.shape[2:], *rest), packed))
 
 
 def build(fused: Fused, machine: Machine, choice: Choice) -> None:
-    kernel = _Winograd(fused, machine, choice)
+    kernel = (_Winograd if len(fused.shape) == 4 else _AlongLines)(fused, machine, choice)
     shared = kernel.launch_spreading() if choice.shares_patches else None
     kernel.launch_products(shared)
 
@@ -50,10 +52,14 @@ def build(fused: Fused, machine: Machine, choice: Choice) -> None:
 class _Winograd:
     def __init__(self, fused: Fused, machine: Machine, choice: Choice) -> None:
         self.fused, self.machine, self.choice = fused, machine, choice
-        self.filtering, self.tile, self.points = choice.filtering, choice.tile, choice.filtering.size**2
+        self.filtering, self.tile, self.points = (
+            choice.filtering,
+            choice.tile,
+            choice.filtering.size ** len(fused.shape[2:]),
+        )
         self.x, w = fused.operands
         if not is_one((self.x.strides() or (0, 0))[1]):
-            self.x = nest.stored(fused, machine, self.x, channels_last(4))
+            self.x = nest.stored(fused, machine, self.x, channels_last(len(fused.shape)))
         self.columns, self.channels = Spans(w.shape[0], self.tile.lanes), Spans.of(w.shape[1], self.tile.lanes)
         self.grid = patch_grid(fused, self.filtering)
         self.patches = product(self.grid)
@@ -160,6 +166,28 @@ class _Winograd:
             for n, value in enumerate(values):
                 with b.if_(left + n < width):
                     self.fused.store(b, [image, channel, top + line, left + n], value)
+
+
+class _AlongLines(_Winograd):
+    """For one spatial axis."""
+
+    def _spread(self, b: Builder, patch: Expr, spread: Buffer, row: Expr) -> None:
+        image, along = unravel(minimum(patch, self.patches - 1), self.grid)
+        left = self.fused.attrs["window"][0].source(along * self.filtering.outputs, 0)
+        with b.loop(self.channels.count, "span") as span, self.channels.vector(b, span) as (channel, _):
+            values = [
+                b.let(if_then_else(inside([at], self.x.shape[2:]), cast(self.x[image, channel, at], FLOAT32), 0))
+                for at in (left + n for n in range(self.filtering.size))
+            ]
+            for n, value in enumerate(self.filtering.spread(values)):
+                b.store(spread[n, row, channel], value)
+
+    def _interpolate(self, b: Builder, products: Buffer, row: Expr, place: Expr, patch: Expr, channel: Expr) -> None:
+        image, along = unravel(patch, self.grid)
+        left, values = along * self.filtering.outputs, [b.let(products[n, row, place]) for n in range(self.points)]
+        for n, value in enumerate(self.filtering.interpolate(values)):
+            with b.if_(left + n < self.fused.shape[2]):
+                self.fused.store(b, [image, channel, left + n], value)
 
 
 def _strides(shape: Sequence[Dim]) -> tuple[Dim, ...]:
