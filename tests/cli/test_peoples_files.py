@@ -63,9 +63,9 @@ def test_external_data_in_a_folder_as_windows_spells_it(tilewright, folder):
 
 def test_unnamed_sizes_are_open_and_independent(tilewright):
     net = Net()
-    onnx.save(net.model(net.Neg(net.input(None, -1, "?", "?"))), "model.onnx")
-    np.save("x.npy", x := net.random(2, 3, 4, 5))
-    assert tilewright("run", "model.onnx", "x.npy", "-o", "y.npy").status == 0
+    onnx.save(net.model(net.Neg(net.input(None, -1, "?", "?", "-1", "-1", "#threads"))), "model.onnx")
+    np.save("x.npy", x := net.random(2, 3, 1, 2, 1, 3, 7))
+    assert tilewright("run", "model.onnx", "x.npy", "-o", "y.npy", "--threads=1").status == 0
     np.testing.assert_array_equal(np.load("y.npy"), -x)
 
 

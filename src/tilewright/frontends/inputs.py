@@ -36,7 +36,7 @@ def make_inputs(
     def size(name: str, axis: int, rank: int, given: int | str | None) -> Dim:
         if isinstance(given, int) and given >= 0:
             return given
-        label = given if isinstance(given, str) and given.strip("?") else f"{name}[{axis}]"
+        label = _label(given) or f"{name}[{axis}]"
         if label not in fixed and label not in symbols:
             symbols[label] = Symbol(label, typical=1 if axis == 0 and rank > 1 else 224 if rank == 4 else 128)
         return fixed[label] if label in fixed else symbols[label]
@@ -47,6 +47,13 @@ def make_inputs(
             raise Error(f"the model doesn't say what shape its input {name!r} has; give it in shapes")
         inputs.append(graph_input(name, declared[name][0], [size(name, n, len(shape), s) for n, s in enumerate(shape)]))
     return inputs
+
+
+def _label(size: int | str | None) -> str | None:
+    """Its name, unless that is an exporter's word for none. The compiler's own symbols begin with "#"."""
+    if not isinstance(size, str) or size.strip("?.") in ("", "-1", "None"):
+        return None
+    return f"size {size}" if size.startswith("#") else size
 
 
 def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[str, int]) -> Declared:
@@ -63,12 +70,7 @@ def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[s
     clash = any(isinstance(a, int) and a >= 0 and b not in (a, None) for a, b in zip(declared, given, strict=False))
     if clash or len(given) != len(declared):
         raise Error(f"input {name!r} has the shape {format_shape(declared)}, which {format_shape(given)} doesn't fit")
-    for symbol, size in zip(declared, given, strict=True):
-        if (
-            isinstance(symbol, str)
-            and symbol.strip("?")
-            and isinstance(size, int)
-            and fixed.setdefault(symbol, size) != size
-        ):
+    for symbol, size in zip(map(_label, declared), given, strict=True):
+        if symbol and isinstance(size, int) and fixed.setdefault(symbol, size) != size:
             raise Error(f"the size {symbol!r} is given as both {fixed[symbol]} and {size}")
     return [old if new is None else new for old, new in zip(declared, given, strict=True)]

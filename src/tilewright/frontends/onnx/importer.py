@@ -61,6 +61,9 @@ def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
 
 
 def _version(model: onnx.ModelProto) -> int | None:
+    for entry in (x for owner in (model, *model.functions) for x in owner.opset_import):
+        if not 0 <= entry.version < 2**31:
+            raise Error(f"the model is damaged: it asks for opset {entry.version}")
     return next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
 
 
@@ -142,7 +145,7 @@ class _Importer:
             reason = _breach_of_schema(proto, opset) or error
             raise Error(f"its inputs or attributes are not what the operator takes ({reason})") from error
         if node.unread:
-            raise Error(f"the attribute {min(node.unread)!r} is not supported")
+            raise Error(f"the attribute {min(node.unread, key=str)!r} is not supported")
         results = [result] if isinstance(result, Value) else list(result)
         extra = [name for name in proto.output[len(results) :] if name]
         if extra:
