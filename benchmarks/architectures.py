@@ -5,6 +5,7 @@ Each is the smallest published variant, or has few and narrow layers, and takes 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,15 @@ def volo() -> tuple[nn.Module, Callable[[], Inputs]]:
 
     sizes = {"embed_dims": (48, 96, 96, 96), "num_heads": (2, 4, 4, 4), "stem_hidden_dim": 16}
     return VOLO((1, 1, 1, 1), img_size=64, num_classes=100, **sizes), lambda: {"x": image(64)}
+
+
+def exportable(model: nn.Module) -> nn.Module:
+    """PyTorch's ONNX exporters can't write the experts' default form, so they get another that transformers has."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if hasattr(module, "set_experts_implementation") and hasattr(module.config, "num_local_experts"):
+            module.set_experts_implementation("batched_mm")
+    return model
 
 
 DECODER = {**TEXT, "intermediate_size": 128, "num_key_value_heads": 2, "use_cache": False}

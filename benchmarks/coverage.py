@@ -20,7 +20,7 @@ from torch._dynamo.utils import counters
 
 import tilewright as tw
 from benchmarks.accuracy import relative_error
-from benchmarks.architectures import ARCHITECTURES, Inputs
+from benchmarks.architectures import ARCHITECTURES, Inputs, exportable
 from benchmarks.models import cache_folder
 
 TOLERANCE = 1e-4
@@ -70,7 +70,7 @@ def through_onnx(name: str, model: nn.Module, inputs: Inputs, target: str) -> tu
     path = cache_folder() / "coverage" / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
+        partial, model = path.with_suffix(".partial"), exportable(model)
         export = functools.partial(torch.onnx.export, model, tuple(inputs.values()), partial, input_names=list(inputs))
         try:
             export(external_data=False, verbose=False)

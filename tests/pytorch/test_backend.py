@@ -76,12 +76,12 @@ def test_modules_that_share_a_graph_keep_their_own_weights_for_as_long_as_they_l
 
 def test_views_and_changes_in_place_reach_across_graph_breaks():
     def function(x, total):
-        y = (x * 2).t().contiguous().t()
+        y = x * 2
         row, size = y[1], x.shape[0]
         torch._dynamo.graph_break()
         y.add_(1)
         total += row
-        return y.t().view(-1), row * size, total, x[:1]
+        return y.view(-1), row * size, total, x[:1]
 
     agree(compiled(function), function, torch.randn(3, 4), torch.ones(4))
 

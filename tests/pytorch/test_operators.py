@@ -1,7 +1,7 @@
 """Each group of cases is one model, compared with eager PyTorch."""
 
 import math
-from types import SimpleNamespace
+from collections import namedtuple
 
 import pytest
 import torch
@@ -25,10 +25,18 @@ def operands():
     }
 
 
+Operands = namedtuple("Operands", operands())
+
+
 def assigned(x, index, value):
     x = x.clone()
     x[index] = value
     return x
+
+
+def whole(numbers, *shape):
+    """Small whole numbers, whose products are exact in any order."""
+    return numbers.flatten()[torch.arange(math.prod(shape)) % 23].view(shape).bfloat16()
 
 
 def through_a_view(x):
@@ -107,7 +115,7 @@ FROM_DATA = {
     "nonzero": lambda t: (t.mask.nonzero(), t.x[:, t.mask].sum(1), t.y.masked_select(t.n > 0)),
     "item": lambda t: (t.y * t.v[0].item(), torch.arange(t.mask.sum().item()) * 2),
     "repeats": lambda t: t.x.repeat_interleave(t.i, 0),
-    "experts": lambda t: F.grouped_mm(t.y[:, :4].clone(), t.x[..., :4].clone(), offs=t.i.cumsum(0).int()),
+    "experts": lambda t: F.grouped_mm(whole(t.n, 4, 8), whole(t.n, 3, 8, 8), offs=t.i.cumsum(0).int()).float(),
     "cond": lambda t: [torch.cond(t.v.sum() * s > 0, lambda y: y.sin(), lambda y: y + 1, (t.y,)) for s in (1, -1)],
     "while": lambda t: torch.while_loop(lambda v: v.sum() < 100, lambda v: (v * 2,), (t.v,)),
 }
@@ -119,7 +127,7 @@ class Cases(nn.Module):
         self.cases = cases
 
     def forward(self, **tensors):
-        results = {name: case(SimpleNamespace(**tensors)) for name, case in self.cases.items()}
+        results = {name: case(Operands(**tensors)) for name, case in self.cases.items()}
         named = {name: ys if isinstance(ys, tuple | list) else [ys] for name, ys in results.items()}
         return {f"{name} {n}": y for name, ys in named.items() for n, y in enumerate(ys)}
 

@@ -126,7 +126,7 @@ class _Archive:
         given = [(kind, spec) for kind, spec in self.input_specs if kind in ("user_input", "constant_input")]
         tensors = {}
         for name, (kind, spec) in zip(names, given, strict=True):
-            form, content = _only(spec["arg"]) if kind == "user_input" else (kind, None)
+            form, content = _only(spec["arg"]) if kind == "user_input" else (kind, spec)
             if form.startswith("as_sym"):
                 raise Error(
                     f"input {name!r} is a number that may vary; export the program with it fixed, or in a tensor"

@@ -49,10 +49,12 @@ class _WithoutGradients(torch.autograd.Function):
     """A model called outside torch.no_grad() runs, and only asking for its gradients fails."""
 
     @staticmethod
-    def forward(context: Any, run: Callable[..., Any], *arguments: Any) -> Any:
+    def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
         return tuple(y.detach() if isinstance(y, torch.Tensor) else y for y in run(*arguments))
 
-    backward = staticmethod(_refuse_gradients)
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        _refuse_gradients()
 
 
 def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Options) -> Callable[..., Any]:
@@ -70,9 +72,9 @@ def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Opt
     Importer(Sizes()).check(computed)
 
     placeholders = module.graph.find_nodes(op="placeholder")
-    facts = torch._guards.TracingContext.get().fw_metadata
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-    piece = Piece(placeholders, list(computed), weights, options) if computed else lambda arguments: []
+    piece: Any = Piece(placeholders, list(computed), weights, options) if computed else lambda arguments: []
 
     def run_piece(*arguments: Any) -> Any:
         return piece(arguments)

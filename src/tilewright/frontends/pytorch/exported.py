@@ -22,7 +22,7 @@ from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
-from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, text_of
+from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value
 from tilewright.ops.rules import Requirements
 
@@ -141,7 +141,7 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | No
         if isinstance(x, SYMBOLIC):
             raise Error(f"input {name!r} is a number that may vary; export the program with it fixed, or in a tensor")
         if isinstance(x, torch.Tensor):
-            example = [size if isinstance(size, int) else size.node.hint or 1 for size in x.shape]
+            example = [hint_of(size) or 1 for size in x.shape]
             tensors[name] = (x.dtype, list(map(text_of, x.shape)), example)
     ranges = {
         str(text_of(size)): (int(max(limits.lower, 0)), int(limits.upper) if limits.upper.is_Integer else math.inf)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,7 +25,7 @@ from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, needed
-from tilewright.frontends.pytorch.sizes import Sizes, text_of
+from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.flow_executor import make_executor
@@ -50,10 +51,10 @@ class Options:
 
 
 def _memory_order(example: Any) -> tuple[int, ...] | None:
-    """The axes from the outermost in, if that isn't their own order. Only hints are used, so no guard is added."""
+    """The axes from the outermost in, if that isn't their own order."""
     if not isinstance(example, torch.Tensor):
         return None
-    strides, sizes = ([n if isinstance(n, int) else n.node.hint for n in x] for x in (example.stride(), example.shape))
+    strides, sizes = list(map(hint_of, example.stride())), list(map(hint_of, example.shape))
     if None in strides or None in sizes or 0 in strides:
         return None
     order = sorted(range(example.ndim), key=lambda axis: -strides[axis])
@@ -78,7 +79,7 @@ def _stamper(weight: torch.Tensor) -> Callable[[torch.Tensor], Any]:
 
     def stamp(tensor: torch.Tensor) -> Any:
         address = tensor.data_ptr()
-        return address, counted and tensor._version, length and read(address + offset, length)
+        return address, counted and tensor._version, address and length and read(address + offset, length)
 
     return stamp
 
@@ -157,9 +158,8 @@ class Piece:
             compile_model(graph, parse_placement(graph, target, {}), threads, narrow=narrow), threads
         )
         # The model goes with its weights, before another tensor can take the identity of one.
-        owners = [
-            weakref.ref(arguments[n], lambda _, packed=self._packed: packed.pop(key, None)) for n in self._weights
-        ]  # type: ignore[misc]
+        forget = functools.partial(self._packed.pop, key)
+        owners = [weakref.ref(arguments[n], forget) for n in self._weights]
         return _Packed(executor, given, stampers, stamps, owners, wasted=wasted)
 
     def _import(self, arguments: Sequence[Any], weights: Collection[int]) -> tuple[Graph, list[Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
@@ -19,10 +20,14 @@ from tilewright.ir.shapes import Shape, is_one, same_shape, same_size
 CONVERTERS.update(
     {
         "aten.matmul.default": lambda a, b: ops.dot(a, b),
-        "aten.einsum.default": lambda equation, operands, *, path=None: ops.einsum(equation, *operands),
         "aten._int_mm": lambda a, b: ops.matmul(a, b, out_dtype="int32"),
     }
 )
+
+
+@converts("aten.einsum.default")
+def _einsum(equation: str, operands: Sequence[Value], *, path: Any = None) -> Value:
+    return ops.einsum(equation, *operands)
 
 
 @converts("aten.linear.default")
@@ -67,7 +72,7 @@ def _add_product(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any =
 
 @converts("aten._grouped_mm", "transformers.grouped_mm_fallback")
 def _grouped_product(x: Value, weights: Value, ends: Value | None = None, bias: Any = None, _: Any = None) -> Value:
-    """A mixture of experts: each run of rows has its own matrix. The runs' lengths are read back, so no work is lost."""
+    """A mixture of experts: each run of rows has its own matrix. The runs' lengths are read back."""
     if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3) or not isinstance(weights.shape[0], int):
         raise Error("only the rows of one matrix may be grouped, by offsets, for a fixed number of groups")
     bounds = [0, *(measure_size(ops.slice_axis(ends, 0, n, n + 1)) for n in range(weights.shape[0]))]

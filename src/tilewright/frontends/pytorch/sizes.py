@@ -32,6 +32,11 @@ def text_of(number: Any) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def hint_of(size: Any) -> Any:
+    """The size in the example, or None if it comes from data. Unlike `int`, this doesn't fix it."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 @functools.lru_cache(maxsize=4096)
 def _printed(expression: Any) -> str:
     return PythonPrinter().doprint(expression)
