@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import tilewright as tw
-from nets import Net, assert_close, check, in_float64
+from nets import Net, assert_close, check, in_float64, run
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def image(net):
         ("MaxPool", lambda n: [image(n)], dict(kernel_shape=[2.5]), "whole numbers"),
         ("Relu", lambda n: [n.input(3)], dict(alpha=0.5), "'alpha' is not supported"),
         ("Reshape", lambda n: [n.input(6), [4, -1]], {}, "can't reshape"),
-        ("Reshape", lambda n: [n.input(6), n.input(2, dtype="int64")], {}, "not from the inputs' values"),
+        ("ReduceSum", lambda n: [n.input(6), n.input(1, dtype="int64")], {}, "axes must be constant.*'x1'"),
         ("Softmax", lambda n: [n.input(3)], dict(axis=2), "axis 2 is out of range"),
         ("Split", lambda n: [n.input(5), [2]], {}, "add up"),
         ("Transpose", lambda n: [n.input(2, 3)], dict(perm=[0, 0]), "not an order"),
@@ -186,8 +186,10 @@ def test_a_name_with_two_makers():
 
 def test_old_opset():
     net = Net(6)
+    x = net.feed([-1, 2])
+    assert_close(run(net, net.Relu(x)), [[0, 2]])
     with pytest.raises(tw.Error, match="opset 6"):
-        tw.compile(net.model(net.Relu(net.input(3))))
+        tw.compile(net.model(net.Add(x, x)))
 
 
 def test_unsupported_element_type():
