@@ -72,6 +72,8 @@ def _lines(result: Tuning) -> list[tuple[str, str]]:
     ]
     if len(result.changes) > _MOST_LINES:
         lines.append(("faster", f"and {len(result.changes) - _MOST_LINES} more, which --json lists"))
+    if 0 < result.trials < result.kernels:
+        lines.append(("note", "there were fewer trials than kernels; the same command goes on from here"))
     gain = f"{result.default_ms / result.speedup:.3f} ms tuned: {result.speedup - 1:.1%} faster"
     verdict = gain if result.changes else "and nothing beat that by more than the noise"
     return [*lines, ("time", f"{result.default_ms:.3f} ms untuned, {verdict}"), ("log", result.log)]

@@ -20,7 +20,7 @@ from tilewright.graph.passes import optimise
 from tilewright.graph.weights import preparation
 from tilewright.ir import Buffer, Dim, as_dim
 from tilewright.ir.shapes import Shape, is_one, product, size_vars
-from tilewright.kernels.fused import Fused, Recipe, group_key
+from tilewright.kernels.fused import Fused, Recipe, Source, group_key
 from tilewright.runtime.plan import Image
 from tilewright.runtime.textures import image_of
 from tilewright.target import GpuTarget
@@ -67,6 +67,7 @@ class Stager:
     def __init__(self, placement: Placement, threads: int, choices: Choices | None = None) -> None:
         self._placement, self._threads, self._choices = placement, threads, choices
         self._recipes: dict[Hashable, Recipe] = {}
+        self._prepared: dict[tuple[Source, Value], Value] = {}
 
     def stages(
         self, graph: Graph, device_of: Callable[[Value], str], apart: bool = False, report: Progress | None = None
@@ -101,7 +102,9 @@ class Stager:
             self._recipes[key] = fused.recipe()
         if self._choices:
             self._choices.note(group, layout, target, self._threads)
-        return Stage(group, device, self._recipes[key], _locate(group, self._recipes[key], layout), results)
+        return Stage(
+            group, device, self._recipes[key], _locate(group, self._recipes[key], layout, self._prepared), results
+        )
 
     def _prepare(self, stage: Stage) -> None:
         owners = dict.fromkeys(location.owner for location in stage.locations.values())
@@ -137,8 +140,10 @@ def _memory_order(value: Value, layout: Layout) -> tuple[int, ...]:
     return tuple(axis if is_one(size) else next(moved) for axis, size in enumerate(value.shape))
 
 
-def _locate(group: Group, recipe: Recipe, layout: Layout) -> dict[Buffer | Value, Location]:
-    """Where each buffer of a recipe is, for this group."""
+def _locate(
+    group: Group, recipe: Recipe, layout: Layout, prepared: dict[tuple[Source, Value], Value]
+) -> dict[Buffer | Value, Location]:
+    """Where each buffer of a recipe is, for this group. Groups that pack a weight alike share it, in `prepared`."""
     values = group.inputs + group.outputs
     located: dict[Buffer | Value, Location] = {}
     for buffer in dict.fromkeys(p for launch in recipe.launches for p in launch.params if isinstance(p, Buffer)):
@@ -148,5 +153,8 @@ def _locate(group: Group, recipe: Recipe, layout: Layout) -> dict[Buffer | Value
             located[buffer] = Location((group, buffer), buffer.dtype, (span,), as_dim(span * buffer.dtype.bytes))
         else:
             value = values[source.slot]
-            located[buffer] = _location(source.prepare(value) if source.prepare else value, layout)
+            if source.prepare:
+                packed = source.prepare(value)
+                value = packed if value.is_late else prepared.setdefault((source, value), packed)
+            located[buffer] = _location(value, layout)
     return located

@@ -44,6 +44,8 @@ _BATCH_BYTES = 128 << 20
 _TURN_SECONDS = 0.008
 _FIRST_TIMEOUT = 600
 _CONFIRMING_LAPS = 3
+_MODEL_ROUNDS = 6, 14
+"""A slow model gets fewer. Two races of six are the least that can show a win."""
 
 
 @dataclass(eq=False)
@@ -155,7 +157,8 @@ class Campaign:
             raise Error(f"can't run the model to tune it: {result.message}")
         seconds = np.median(result[0], axis=0)
         self._steps_seconds = self._seconds = float(seconds.sum())
-        self._race = replace(self._race, rounds=14, seconds=min(1, self._budget / 60), timeout=20 + 30 * duration)
+        rounds = int(np.clip(self._budget / 60 / max(self._seconds, 1e-9), *_MODEL_ROUNDS))
+        self._race = replace(self._race, rounds=rounds, seconds=min(1, self._budget / 60), timeout=20 + 30 * duration)
         self._lap = building / 2 + max(2 * self._race.rounds * self._seconds, self._race.seconds)
         """About how long it takes to build a variant of the model and race it."""
 
