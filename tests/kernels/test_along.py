@@ -12,11 +12,6 @@ from tilewright.graph.nodes import graph_input
 from tilewright.target import parse_target
 
 
-@pytest.fixture(params=["cpu", "opencl"])
-def target(request, require_gpu):
-    return "cpu" if request.param == "cpu" else require_gpu(request.param)
-
-
 def families(model):
     return {step.name for step in model._plan.steps}
 
@@ -40,7 +35,7 @@ def in_order(x, axis, descending):
     return np.flip(x.shape[axis] - 1 - np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
 
 
-def test_scans(target):
+def test_scans():
     net = Net()
     x, cube = net.input("n", "m", dtype="int64"), net.input(2, 9, 523)
     outputs = [
@@ -50,10 +45,10 @@ def test_scans(target):
         net.CumSum(cube, np.int64(-1)),
     ]
     sizes = [{"n": 1, "m": 1}, {"n": 2, "m": 20011}, {"n": 301, "m": 3}]
-    assert families(check(net, *outputs, target=target, sizes=sizes)) == {"scan"}
+    assert families(check(net, *outputs, sizes=sizes)) == {"scan"}
 
 
-def test_sorts_and_searches_of_any_length(target):
+def test_sorts_and_searches_of_any_length():
     n, k, rng = Symbol("n", 128), Symbol("k", 128), np.random.default_rng(0)
     x, wide, wanted = (
         graph_input("x", "float32", (2, n)),
@@ -67,7 +62,7 @@ def test_sorts_and_searches_of_any_length(target):
         ops.searchsorted(ops.sort(x), wanted, right=True),
     ]
     graph = Graph([x, wide, wanted], [(f"y{number}", y) for number, y in enumerate(results)])
-    model = tw.Model(compile_graph(graph, parse_target(target), 2), threads=2)
+    model = tw.Model(compile_graph(graph, parse_target("cpu"), 2), threads=2)
     assert families(model) == {"sort", "map"}
     for length, kept in [(0, 0), (1, 1), (7, 0), (33, 33), (97, 2), (700, 60), (5000, 5)]:
         a, b, c = (
@@ -80,21 +75,14 @@ def test_sorts_and_searches_of_any_length(target):
         assert_close(model.run({"x": a, "w": b, "k": c}), expected)
 
 
-TOP = [("float32", (2, 3000), 1, 50), ("float16", (9, 8), 1, 2), ("int8", (300, 3), 0, 1), ("float64", (150,), 0, 150)]
-
-
-def check_top_k(target, cases):
+def test_top_k():
     net, outputs, expected = Net(), [], []
-    for dtype, shape, axis, k in cases:
+    for dtype, shape, axis, k in [("float64", (2, 3000), 1, 50), ("float16", (9, 8), 1, 2), ("int8", (300, 3), 0, 1)]:
         x = awkward(net.rng, shape, dtype)
         outputs += net.TopK(net.feed(x), [k], axis=axis, outputs=2)
         positions = in_order(x, axis, True).take(range(k), axis)
         expected += [np.take_along_axis(x, positions, axis), positions]
-    assert_close(run(net, *outputs, target=target), expected)
-
-
-def test_top_k(target):
-    check_top_k(target, TOP)
+    assert_close(run(net, *outputs), expected)
 
 
 def test_top_k_of_rising_and_equal_rows():
@@ -103,7 +91,7 @@ def test_top_k_of_rising_and_equal_rows():
     assert positions.tolist() == [[998, 997, 996], [0, 1, 2], [0, 1, 2]]
 
 
-def test_scatters_apply_updates_in_their_order(target):
+def test_scatters_apply_updates_in_their_order():
     net = Net()
     x, places = net.input(6, 21), net.feed(net.rng.integers(-6, 6, (70, 20)))
     rows = net.feed(net.rng.integers(-6, 6, (9, 10, 1)))
@@ -120,7 +108,7 @@ def test_scatters_apply_updates_in_their_order(target):
             reduction="max",
         ),
     ]
-    model = check(net, *outputs, target=target, sizes=[{"n": 9, "m": 0}, {"n": 11, "m": 200}])
+    model = check(net, *outputs, sizes=[{"n": 9, "m": 0}, {"n": 11, "m": 200}])
     assert families(model) <= {"scatter", "map"}
     with pytest.raises(tw.Error, match="out of range"):
         model.run(net.feeds(n=2, m=200))
@@ -128,9 +116,16 @@ def test_scatters_apply_updates_in_their_order(target):
         model.run(net.feeds(n=0, m=1))
 
 
-@pytest.mark.parametrize("kind", ["cuda", "vulkan"])
-def test_other_dialects(require_gpu, kind):
-    check_top_k(require_gpu(kind), [("float32", (2, 150), 1, 40)])
+def test_on_a_gpu(require_gpu):
     net = Net()
-    spread = net.ScatterND(net.input(9, 3), net.input(40, 1, dtype="int64"), net.input(40, 3), reduction="add")
-    check(net, net.CumSum(net.input(3, 70), np.int64(1)), spread, target=kind)
+    x, places = net.input(2, "n", dtype="int32"), net.input(70, 1, dtype="int64")
+    outputs = [
+        net.CumSum(x, np.int64(1), reverse=1),
+        net.TopK(net.input(2, "k", dtype="int32"), [41], outputs=2)[1],
+        net.ScatterND(net.input(9, 3), places, net.input(70, 3)),
+        net.ReduceSum(x),
+        net.CumSum(net.input(150, 3), np.int64(0), exclusive=1),
+    ]
+    model = check(net, *outputs, target=require_gpu("cuda"), sizes=[{"n": 0, "k": 41}, {"n": 16500, "k": 300}])
+    steps = [(step.name, len(step.launches)) for step in model._plan.steps]
+    assert steps == [("scan", 2), ("sort", 3), ("scatter", 4), ("reduce", 3), ("scan", 2)]

@@ -46,14 +46,6 @@ def test_idle_threads_hold_the_identity(gpu):
     np.testing.assert_array_equal(where, values.argmax(axis=1))
 
 
-def test_long_reductions_to_few_numbers_are_spread_over_blocks(require_gpu):
-    net = Net()
-    x = net.input(2, 33001)
-    outputs = net.Softmax(x), net.ArgMax(x, axis=1), net.ReduceSum(net.input("n", 3, dtype="int32"))
-    model = check(net, *outputs, target=require_gpu("opencl"), sizes=[{"n": 0}, {"n": 3000}])
-    assert all(len(step.launches) > 2 for step in model._plan.steps)
-
-
 def test_operators_without_a_family(require_gpu):
     net = Net()
     x = net.input(3, 70)

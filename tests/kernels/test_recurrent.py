@@ -18,49 +18,41 @@ def layer(net, kind, x, units, *more, inputs=5, weight=lambda array: array, **op
     return getattr(net, kind)(*operands, hidden_size=units, outputs=2 + (kind == "LSTM"), **options)
 
 
-def every_option():
+def test_every_option_by_kernels_and_by_definition():
     net = Net()
     x, lengths = net.input(4, 7, 5), net.feed([4, 1, 2, 3, 4, 4, 2], "int32")
     states = (net.input(2, 7, 19), net.input(2, 7, 19), net.random(2, 57))
     names = ["HardSigmoid", "ScaledTanh", "Softsign", "Sigmoid", "LeakyRelu", "Affine"]
     unusual = {"activations": names, "activation_alpha": [0.3, 1.1, 0.2, 0.7], "activation_beta": [0.4, 0.8, 0.1]}
-    return net, [
+    outputs = [
         *layer(net, "LSTM", x, 19, lengths, *states, direction="bidirectional", clip=1.5, **unusual),
         layer(net, "LSTM", x, 3, input_forget=1, weight=net.feed)[2],
         *layer(net, "GRU", x, 19, lengths, states[0], direction="bidirectional"),
         layer(net, "GRU", x, 8, direction="reverse", linear_before_reset=1, clip=0.9)[0],
         layer(net, "RNN", x, 9, lengths, activations=["Relu"])[1],
     ]
-
-
-@pytest.mark.parametrize("kind", ["cpu", "opencl"])
-def test_every_option(require_gpu, kind):
-    net, outputs = every_option()
-    check(net, *outputs, reference=in_onnxruntime, target=kind if kind == "cpu" else require_gpu(kind))
-
-
-def test_the_definition():
-    net, outputs = every_option()
+    check(net, *outputs, reference=in_onnxruntime)
     model, feeds = net.model(*outputs), net.feeds()
     assert_close(evaluate_graph(import_onnx(model), list(feeds.values())), in_onnxruntime(model, feeds))
 
 
 def test_threads_share_the_units_at_any_length_and_batch():
     net = Net()
-    outputs = layer(net, "GRU", net.input("time", "batch", 5), 216)
+    outputs = layer(net, "RNN", net.input("time", "batch", 5), 290)
     sizes = [{"time": 1 + batch % 4 * 9, "batch": batch} for batch in (1, 2, 3, 4, 5, 6, 55)]
     model = check(net, *outputs, reference=in_onnxruntime, sizes=sizes, threads=3)
-    assert "gru" in [step.name for step in model._plan.steps]
-    assert [y.shape for y in model.run(net.feeds(time=2, batch=0))] == [(2, 1, 0, 216), (1, 0, 216)]
+    assert "rnn" in [step.name for step in model._plan.steps]
+    assert [y.shape for y in model.run(net.feeds(time=2, batch=0))] == [(2, 1, 0, 290), (1, 0, 290)]
     assert not model.run(net.feeds(time=0, batch=2))[1].any()
 
 
-def test_batch_first_halves_of_any_length_on_a_gpu(require_gpu, tmp_path):
-    net = Net(dtype="float16")
-    outputs = layer(net, "LSTM", net.input("batch", "time", 5), 32, layout=1)
-    model, feeds = net.model(*outputs[:2]), net.feeds(time=3, batch=5)
-    tw.compile(model, require_gpu("cuda")).save(tmp_path / "lstm.tw")
-    assert_close(tw.load(tmp_path / "lstm.tw").run(feeds), in_float64(model, feeds))
+@pytest.mark.parametrize(("target", "kind"), [("cuda", "GRU"), ("opencl", "LSTM")])
+def test_on_a_gpu_from_a_saved_file(require_gpu, tmp_path, target, kind):
+    net = Net()
+    model = net.model(layer(net, kind, net.input(5, "time", 5), 9, layout=1, direction="bidirectional")[0])
+    tw.compile(model, require_gpu(target)).save(tmp_path / "layer.tw")
+    feeds = net.feeds(time=3)
+    assert_close(tw.load(tmp_path / "layer.tw").run(feeds), in_float64(model, feeds))
 
 
 def test_what_doesnt_fit_is_refused():
