@@ -189,9 +189,9 @@ def test_relay_skips_the_records_of_built_in_templates_with_one_warning(task):
 
 
 def test_relay_builds_with_the_records_of_its_extracted_tasks(tmp_path):
-    x, w, v = relay.var("x", shape=(1, 8, 6, 6)), relay.var("w", shape=(16, 8, 1, 1)), relay.var("v", shape=(4, 576))
+    x, w, v = relay.var("x", shape=(1, 8, 6, 6)), relay.var("w", shape=(16, 8, 1, 1)), relay.var("v", shape=(24, 576))
     y = relay.nn.dense(relay.nn.batch_flatten(relay.nn.relu(relay.nn.conv2d(x, w))), v)
-    main, params = relay.Function([x, w, v], y), {"w": floats(16, 8, 1, 1), "v": floats(4, 576)}
+    main, params = relay.Function([x, w, v], y), {"w": floats(16, 8, 1, 1), "v": floats(24, 576)}
     assert [each.args[0] for each in autotvm.task.extract_from_program(main, params, "llvm")] == ["conv", "matmul"]
     [task] = autotvm.task.extract_from_program(main, target="llvm", params=params, ops=[relay.op.get("nn.conv2d")])
     autotvm.tuner.RandomTuner(task, seed=0).tune(
