@@ -64,3 +64,9 @@ def test_errors_name_the_users_node(body, definition, mentioned):
     function = f'<domain: "my", opset_import: ["": 18, "my": 1]> f (x) => (y) {{ {definition} }}'
     with pytest.raises(tw.Error, match=mentioned):
         tw.compile(model(body, functions=function))
+
+
+def test_calls_that_double_at_every_level_are_refused():
+    function = '<domain: "my", opset_import: ["my": 1]> f{0} (x) => (y) {{ t = my.f{1} (x)  y = my.f{1} (t) }}'
+    with pytest.raises(tw.Error, match="more than 1,000,000 nodes"):
+        tw.compile(model("y = my.f0 (x)", functions=" ".join(function.format(n, n + 1) for n in range(40))))

@@ -12,6 +12,9 @@ import onnx
 from tilewright.errors import Error
 from tilewright.graph import Value
 
+_MOST_NODES = 1_000_000
+"""Nested calls can double a small file's nodes at every level."""
+
 
 @dataclass(frozen=True)
 class Body:
@@ -29,11 +32,16 @@ class Functions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._opsets = _versions([*(entry for f in model.functions for entry in f.opset_import), *model.opset_import])
-        calls = {key: {_key(node) for node in nested_nodes(f.node)} for key, f in self._local.items()}
+        calls = {key: [_key(node) for node in nested_nodes(f.node)] for key, f in self._local.items()}
         try:
-            graphlib.TopologicalSorter(calls).prepare()
+            callees_first = list(graphlib.TopologicalSorter(calls).static_order())
         except graphlib.CycleError as error:
             raise Error(f"the model's function {error.args[1][0][1]!r} calls itself") from None
+        counts: dict[tuple[str, str, str], int] = {}
+        for key in callees_first:
+            counts[key] = 1 + sum(counts[callee] for callee in calls.get(key, ()))
+            if counts[key] > _MOST_NODES:
+                raise Error(f"the model's function {key[1]!r} stands for more than {_MOST_NODES:,} nodes")
 
     def is_local(self, node: onnx.NodeProto) -> bool:
         """Whether the model defines the operator, which then means that and nothing else."""
