@@ -67,10 +67,10 @@ def test_four_times_the_nodes(form):
 def test_a_chain_far_deeper_than_the_stack():
     net = Net()
     x = net.input("n", 4)
-    for _ in range(1500):
-        x = net.Neg(net.Abs(x))
-    groups, _ = rewrite_and_fuse(net.model(x))
-    assert sum(len(group.nodes) for group in groups) == 3000
+    for _ in range(600):
+        x = net.Reshape(net.Transpose(net.Reshape(x, [-1, 2, 2]), perm=[0, 2, 1]), [-1, 4])
+    groups, _ = rewrite_and_fuse(net.model(net.MatMul(x, net.random(4, 4))))
+    assert sum(node.op is ops.transpose for group in groups for node in group.nodes) == 600
 
 
 def test_each_link_of_a_chain_of_large_constants():

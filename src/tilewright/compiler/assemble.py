@@ -85,6 +85,7 @@ class _Parts:
         self._names: dict[Hashable, str] = {}
         self._constants: dict[Value, int] = {}
         self._constant_bytes = 0
+        self._from_named: dict[Value, bool] = {}
 
     def port(self, kind: Literal["input", "output"], name: str, value: Value, device: str) -> Port:
         self._names[value] = name
@@ -125,7 +126,7 @@ class _Parts:
             owner = location.owner
             if not isinstance(owner, Value) or owner in inner:
                 temporaries.append((location, device))
-            elif owner not in written and _is_the_users(owner):
+            elif owner not in written and self._is_the_users(owner):
                 reads.append((location, device))
         preparing = [launch for part in stage.preparation for launch in self._launches(part)]
         return Step(
@@ -188,6 +189,15 @@ class _Parts:
             ports[key] = Port(name, location.dtype, shape, self._numbers[key], scope=location.scope)
         return tuple(ports.values())
 
+    def _is_the_users(self, value: Value) -> bool:
+        """False for a constant that owes nothing to a named one, such as a table of indices."""
+        if not value.is_constant or value.node is None:
+            return bool(value.name) or not value.is_constant
+        for node in producers([value], self._from_named.__contains__):
+            named = any(x.name or self._from_named.get(x) for x in node.operands)
+            self._from_named.update(dict.fromkeys(node.outputs, named))
+        return self._from_named[value]
+
     def _pointer(self, location: Location, device: str) -> Pointer:
         return Pointer(self._numbers[location.owner, device], self.size(location.offset))
 
@@ -211,10 +221,3 @@ def _touched(stage: Stage) -> list[tuple[Location, str]]:
     device = stage.device if stage.recipe else stage.group.anchor.attrs["source"]
     read = [(location, device) for part in (stage, *stage.preparation) for location in part.locations.values()]
     return read + [(location, stage.device) for location in stage.results]
-
-
-def _is_the_users(value: Value) -> bool:
-    """False for a constant that owes nothing to a named one, such as a table of indices."""
-    if not value.is_constant or value.node is None:
-        return bool(value.name) or not value.is_constant
-    return any(x.name for node in producers([value]) for x in node.operands)

@@ -17,6 +17,7 @@ from tilewright.ir.shapes import is_one, same_shape
 
 _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
+_MOST_VIEWS = 16
 
 
 def recover_integer_products(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
@@ -83,20 +84,25 @@ def _is_scalar(value: Value) -> bool:
 
 def _dequantised(value: Value, new: New) -> list[Value] | None:
     """The bytes, the scale and the zero point that `value` stands for, the last two with all of its axes."""
-    node = value.node
-    if node is None or value.dtype is not FLOAT32:
+    views = []
+    while value.node and value.node.op in (ops.reshape, ops.transpose) and len(views) < _MOST_VIEWS:
+        views.append(value.node)
+        value = value.node.operands[0]
+    if value.node is None or value.node.op is not ops.dequantize or value.dtype is not FLOAT32:
         return None
-    if node.op is ops.dequantize:
-        integers, *rest = map(new, node.operands)
-        if integers.dtype.bits != 8 or not same_shape(integers.shape, value.shape):
+    integers, *rest = map(new, value.node.operands)
+    if integers.dtype.bits != 8 or not same_shape(integers.shape, value.shape):
+        return None
+    parts = [integers, *(ops.reshape(x, shape=(*[1] * (value.ndim - x.ndim), *x.shape)) for x in rest)]
+    for view in reversed(views):
+        if view.op is ops.transpose:
+            parts = [ops.transpose(x, **view.attrs) for x in parts]
+        elif all(map(_is_scalar, parts[1:])):
+            shapes = (view.output.shape, *[(1,) * view.output.ndim] * 2)
+            parts = [ops.reshape(x, shape=shape) for x, shape in zip(parts, shapes, strict=False)]
+        else:
             return None
-        return [integers, *(ops.reshape(x, shape=(*[1] * (value.ndim - x.ndim), *x.shape)) for x in rest)]
-    inner = _dequantised(node.operands[0], new) if node.op in (ops.reshape, ops.transpose) else None
-    if inner and node.op is ops.transpose:
-        return [ops.transpose(x, **node.attrs) for x in inner]
-    if inner and all(map(_is_scalar, inner[1:])):
-        return [ops.reshape(inner[0], shape=value.shape), *(ops.reshape(x, shape=[1] * value.ndim) for x in inner[1:])]
-    return None
+    return parts
 
 
 def _integer_product(node: Node, new: New) -> Value | None:
