@@ -216,6 +216,8 @@ class Window:
         self.reaches = [(size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True)]
         fits = zip(x.shape[2:], self.pads, self.reaches, strict=True)
         require(all(least(extent) and least(extent) + sum(pads) >= reach for extent, pads, reach in fits))
+        for extent, pads, reach, stride in zip(x.shape[2:], self.pads, self.reaches, self.strides, strict=True):
+            require(is_static(extent) or max(extent) + sum(pads) - reach >= stride)  # or its size is 1 by chance
         self.attributes = {"kernel_shape": self.sizes, "strides": self.strides, "dilations": self.dilations}
         self.attributes["pads"] = np.transpose(self.pads).ravel().tolist()
 

@@ -72,6 +72,8 @@ def cut(g, x):
 
     y = g.Slice(x, [start], [stop], [g.spelt(axis, x)], [step], meaning=moving(pick))
     require(np.max(y.shape[axis]) or g.chance(0.2))
+    # A size that is 1 only by chance is not broadcast.
+    require(is_static(x.shape[axis]) or y.shape[axis] != 1 or (start, step) == (-1, 1) or (start, stop) == (0, 1))
     return y
 
 
