@@ -10,7 +10,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, declared_type, known_sizes
 from tilewright.graph import Value, apply, constant, containers, flow, varying
-from tilewright.graph.measuring import measure_size
+from tilewright.graph.measuring import measure_size, named
 from tilewright.graph.statements import is_tensor
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import ceil_div, smaller
@@ -129,10 +129,11 @@ def _concat_from_sequence(node: OnnxNode, sequence: Value) -> Value:
 def _split_to_sequence(node: OnnxNode, x: Value, lengths: Value | None = None) -> Value:
     axis, keeps_axis = normal_axis(node.attr("axis", 0), x.ndim), node.attr("keepdims", 1) or lengths
     if lengths and lengths.ndim:
-        return flow.sequence_of(ops.split(x, axis, known_sizes(lengths, "split")), x.dtype)
+        return flow.sequence_of(ops.split(x, axis, list(map(named, known_sizes(lengths, "split")))), x.dtype)
     (step,), size = known_sizes(lengths, "split") if lengths else (1,), x.shape[axis]
     if isinstance(step, int) and step < 1:
         raise Error(f"the length of its parts must be positive, not {step}")
+    step = as_dim(named(step - 1) + 1)  # requires that of a length from data
 
     def part(number: Dim) -> Value:
         extent = 1 if lengths is None else smaller(step, as_dim(size - number * step))

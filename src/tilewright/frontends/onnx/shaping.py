@@ -130,7 +130,7 @@ def _slice(node: OnnxNode, x: Value, *inputs: Value | None) -> Value:
 @converts("Split")
 def _split(node: OnnxNode, x: Value, lengths: Value | None = None) -> list[Value]:
     axis = normal_axis(node.attr("axis", 0), x.ndim)
-    sizes = known_sizes(lengths, "split") if lengths else node.attr("split", None)
+    sizes = list(map(named, known_sizes(lengths, "split"))) if lengths else node.attr("split", None)
     if sizes is None:
         count, total = node.attr("num_outputs", node.output_count), x.shape[axis]
         each = ceil_div(total, count)
