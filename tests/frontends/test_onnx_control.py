@@ -124,6 +124,102 @@ def test_what_is_known_while_compiling_leaves_one_plan():
     assert agree(proto, {"x": floats(5, 6)})._plan.steps
 
 
+def test_loops_within_loops_are_not_all_written_out():
+    def nested(depth):
+        inner = "u0 = Sin(s0) t0 = Add(u0, x)" if depth == 1 else nested(depth - 1)
+        return f"""t{depth} = Loop(sixteen, , s{depth}) <body = b (int64 i{depth}, bool c{depth}, float[2] s{depth - 1})
+            => (bool m{depth}, float[2] t{depth - 1}) {{ m{depth} = Identity(c{depth}) {inner} }}>"""
+
+    proto = model(f"net (float[2] s3, float[2] x) => (float[2] t3) {{ {nested(3)} }}", sixteen=ints(16))
+    compiled = agree(proto, {"s3": floats(2), "x": np.float32([0.5, -1])})
+    assert sum(len(step.nodes) for plan in compiled._plans for step in plan.steps) < 600
+
+
+def test_the_turns_of_an_unrolled_loop_share_their_weights():
+    proto = model(
+        """net (float[2, 64] x) => (float[2, 64] y) {
+            y = Loop(ten, , x) <body = b (int64 i, bool c, float[2, 64] h) => (bool more, float[2, 64] next) {
+                more = Identity(c)
+                product = MatMul(h, w)
+                next = Tanh(product)
+            }>
+        }""",
+        ten=ints(10),
+    )
+    weights = floats(64, 64) / 8
+    proto.graph.node[0].attribute[0].g.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    assert agree(proto, {"x": floats(2, 64)})._plan.constants.nbytes < 2 * weights.nbytes
+
+
+def test_a_state_that_starts_as_less_than_it_becomes():
+    """A sum of one element, an empty sequence that the body reads, and a turn and a condition that are vectors."""
+    proto = model(
+        """net (float[3] x, int64[1] most) => (float[?] sum, float[?, 3] rows, int64[?, 1] turns) {
+            none = SequenceEmpty()
+            sum, all, turns = Loop(most, , zero, none) <body = b (int64[1] i, bool[1] c, float[?] s, seq(float[3]) q)
+                    => (bool[1] more, float[?] s2, seq(float[3]) q2, int64[1] turn) {
+                more = Identity(c)
+                turn = Identity(i)
+                s2 = Add(s, x)
+                later = Cast <to = 9> (i)
+                row = If(later) <
+                    then_branch = a () => (float[3] p) { last = SequenceAt(q, back) p = Mul(last, x) },
+                    else_branch = b () => (float[3] r) { r = Neg(x) }
+                >
+                q2 = SequenceInsert(q, row)
+            }>
+            rows = ConcatFromSequence <axis = 0, new_axis = 1> (all)
+        }""",
+        zero=np.zeros(1, "float32"),
+        back=ints(-1),
+    )
+    agree(proto, *({"x": floats(3), "most": ints([most])} for most in (1, 4)))
+
+
+def test_sizes_from_data_broadcast():
+    proto = model(
+        """net (float[3, 2] x, bool[3] p, bool[3] q) => (float[?, 2] y) {
+            a = Compress <axis = 0> (x, p)
+            b = Compress <axis = 0> (x, q)
+            y = Sub(a, b)
+        }"""
+    )
+    masks = [np.arange(3) >= 3 - count for count in range(4)]
+    pairs = [(1, 3), (2, 1), (2, 2), (0, 1), (1, 0)]
+    compiled = agree(proto, *({"x": floats(3, 2), "p": masks[p], "q": masks[q][::-1].copy()} for p, q in pairs))
+    with pytest.raises(tw.Error, match=r"can't expand.*'y'"):
+        compiled(floats(3, 2), masks[2], masks[3])
+
+
+def test_a_split_by_lengths_from_data_stays_in_its_tensor():
+    proto = model(
+        """net (float[7] x, int64[2] a, int64[2] b, int64 c) => (float[?] y, float[?] z, seq(float[?]) parts) {
+            y, unused = Split(x, a)
+            both = SplitToSequence(x, b)
+            z = SequenceAt(both, zero)
+            parts = SplitToSequence(x, c)
+        }""",
+        zero=ints(0),
+    )
+    compiled, x = tw.compile(proto), floats(7)
+    y, z, parts = compiled(x, [7, 0], [2, 5], 4)
+    assert_close([y, z, *parts], [x, x[:2], x[:4], x[4:]])
+    for lengths in (([9, -2], [2, 5], 4), ([7, 0], [9, -2], 4), ([7, 0], [2, 5], 0)):
+        with pytest.raises(tw.Error, match="negative size"):
+            compiled(x, *lengths)
+
+
+def test_an_optional_that_holds_nothing_needs_no_shape():
+    proto = model(
+        """net (float[3] x, bool c) => (optional(float[3]) y) { y = If(c) <
+            then_branch = a () => (optional(float[3]) p) { p = Optional(x) },
+            else_branch = b () => (optional(float[]) q) { q = Optional <type = float[]> () } > }"""
+    )
+    compiled, x = tw.compile(proto), floats(3)
+    assert_close([compiled(x, True)], [x])
+    assert compiled(x, False) is None
+
+
 def test_only_the_branch_that_is_taken_runs():
     proto = model(
         """net (float[4] x, int64 i) => (float y) {
