@@ -1,6 +1,7 @@
 import json
 from html.parser import HTMLParser
 
+import numpy as np
 import onnx
 import pytest
 
@@ -38,6 +39,22 @@ def test_figures_follow_from_the_model_and_the_times(tilewright, profile):
         assert kernel["gflops"] * kernel["ms"] == pytest.approx(kernel["flops"] / 1e6)
         assert kernel["roofline_share"] == pytest.approx(max(least.values()) / kernel["ms"])
         assert kernel["bound"] == max(least, key=least.get)
+
+
+def test_the_turns_of_a_loop_add_up_and_a_branch_not_taken_is_left_out(tilewright, profile):
+    text = """<ir_version: 10, opset_import: ["" : 21]> net (float[8, 8] x, int64 turns, bool c) => (float[8, 8] y) {
+        z = Loop(turns, , x) <body = b (int64 i, bool d, float[8, 8] h) => (bool e, float[8, 8] product) {
+            e = Identity(d)
+            product = MatMul(h, x)
+        }>
+        y = If(c) <then_branch = a () => (float[8, 8] p) { p = Neg(z) },
+                   else_branch = b () => (float[8, 8] q) { q = Exp(z) }>
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "loop.onnx")
+    np.save("turns.npy", np.int64(3))
+    kernels = tilewright("profile", "loop.onnx", "turns=turns.npy", "--runs", "2", "--json").json()["kernels"]
+    flops = {node: kernel["flops"] for kernel in kernels for node in kernel["nodes"]}
+    assert flops["product"] == 3 * 2 * 8**3 and "p" in flops and "q" not in flops
 
 
 def test_table(profile):

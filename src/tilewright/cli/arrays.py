@@ -59,6 +59,7 @@ def read_inputs(arguments: Sequence[str]) -> GivenArrays:
 
 def name_inputs(given: GivenArrays, specs: Sequence[tw.TensorSpec]) -> Arrays:
     """Arrays without a name take the remaining inputs, in order."""
+    _require_arrays("input", [spec for spec in specs if spec.sequence])
     named = {name for name, _ in given}
     remaining = [spec.name for spec in specs if spec.name not in named]
     inputs: Arrays = {}
@@ -74,6 +75,17 @@ def name_inputs(given: GivenArrays, specs: Sequence[tw.TensorSpec]) -> Arrays:
         if spec.name in inputs and inputs[spec.name].dtype == _in_files(dtype := as_dtype(spec.dtype).numpy):
             inputs[spec.name] = inputs[spec.name].view(dtype)
     return inputs
+
+
+def name_outputs(values: Sequence[Any], specs: Sequence[tw.TensorSpec]) -> Arrays:
+    _require_arrays("output", [spec for spec, y in zip(specs, values, strict=True) if not isinstance(y, np.ndarray)])
+    return {spec.name: y for spec, y in zip(specs, values, strict=True)}
+
+
+def _require_arrays(role: str, others: Sequence[tw.TensorSpec]) -> None:
+    if others:
+        what = "is a sequence" if others[0].sequence else "holds nothing"
+        raise tw.Error(f"{role} {others[0].name!r} {what}, but the command handles only arrays. Run it from Python.")
 
 
 def _in_files(dtype: np.dtype[Any]) -> np.dtype[Any]:

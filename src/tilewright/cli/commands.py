@@ -176,7 +176,7 @@ def run(
         arrays.check_output_file(output, model.outputs)
     inputs = complete_inputs(given, model, settings) if check else arrays.name_inputs(given, model.inputs)
     check_shapes(settings, inputs)
-    results = {spec.name: array for spec, array in zip(model.outputs, model.run(inputs), strict=True)}
+    results = arrays.name_outputs(model.run(inputs), model.outputs)
     if output:
         arrays.write_outputs(output, results)
 

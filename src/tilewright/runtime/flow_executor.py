@@ -41,7 +41,7 @@ class FlowExecutor:
         return self._run(inputs, on_device, self._call)
 
     def time_steps(self, inputs: Mapping[str, Any]) -> list[float]:
-        """The seconds that each step of each Plan takes in one run, however often it is reached."""
+        """The seconds that each step of each Plan takes in one run, summed over all the times that it is reached."""
         seconds = [np.zeros(len(plan.steps)) for plan in self._flow.plans]
 
         def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int]) -> list[Any]:
@@ -50,6 +50,17 @@ class FlowExecutor:
 
         self._run(inputs, None, call)
         return [float(each) for steps in seconds for each in steps]
+
+    def course(self, inputs: Mapping[str, Any]) -> list[list[dict[str, int]]]:
+        """For each Plan, the symbols at each time that it is reached in one run."""
+        visits: list[list[dict[str, int]]] = [[] for _ in self._flow.plans]
+
+        def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int]) -> list[Any]:
+            visits[plan].append(dict(symbols))
+            return self._call(plan, arrays, symbols)
+
+        self._run(inputs, None, call)
+        return visits
 
     def _numbers(self, plan: int, symbols: Mapping[str, int]) -> list[int]:
         return [symbols[port.symbol] for port in self._flow.plans[plan].inputs if port.symbol]
@@ -201,6 +212,6 @@ class _Frame:
             source = tensor.memory if isinstance(tensor, Array) else host_memory(tensor)
             transfer(result.memory.view(offset, nbytes), source.view(0, nbytes))
             offset += nbytes
-        return (
-            as_bytes(result.memory).view(dtype.numpy).reshape(result.shape) if result.device.kind == "cpu" else result
-        )
+        if result.device.kind != "cpu":
+            return result
+        return as_bytes(result.memory).view(dtype.numpy).reshape(result.shape)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.cli.terminal import Progress
 from tilewright.cli.timing import Timing, time_runs
 from tilewright.compiler import roofline
+from tilewright.compiler.placement import device_kind
 from tilewright.model import Model
+from tilewright.runtime.flow_executor import FlowExecutor
 from tilewright.runtime.inputs import bind_symbols
 from tilewright.runtime.plan import Launch, LibraryCall, Plan, Step
-from tilewright.runtime.sizes import Size, evaluate_size
-from tilewright.target import GpuTarget, parse_target
+from tilewright.runtime.sizes import evaluate_size
+from tilewright.target import parse_target
 
 _FEWEST_BYTES = 1 << 20
 """Reading less would measure the launch."""
+_Visits: TypeAlias = Sequence[Mapping[str, int]]
+"""The symbols at each time that a Plan is reached in one run."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +89,23 @@ class Profile:
 
 
 def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int | None, progress: Progress) -> Profile:
-    plan, samples = model._plan, []
+    samples = []
     progress("timing the model", 0, 3)
     timing = time_runs(lambda: model.run(inputs), runs)
     progress("timing its kernels", 1, 3)
     time_runs(lambda: samples.append(model._executor.time_steps(inputs)), runs)
     milliseconds = (np.median(samples[1:], axis=0) * 1e3).tolist()
-    symbols = bind_symbols(plan.inputs, plan.checks, [inputs[port.name].shape for port in plan.inputs])
-
-    def size(of: Size) -> int:
-        return evaluate_size(of, symbols)
+    course = list(zip(model._plans, _course(model, inputs), strict=True))
+    steps = [(plan, step, visits) for plan, visits in course for step in plan.steps]
 
     progress("measuring the roofline", 2, 3)
-    rooflines = _rooflines(plan, model.threads, size)
+    rooflines = _rooflines(model, course)
     kernels, start = [], 0.0
-    for number, (step, ms) in enumerate(zip(plan.steps, milliseconds, strict=True)):
-        device, flops, nbytes = _device(plan, step), size(step.flops), size(step.nbytes)
+    for number, ((plan, step, visits), ms) in enumerate(zip(steps, milliseconds, strict=True)):
+        if not visits:
+            continue
+        device = _device(plan, step)
+        flops, nbytes = (sum(evaluate_size(size, each) for each in visits) for size in (step.flops, step.nbytes))
         gflops, gbps = (amount / ms / 1e6 if ms else 0.0 for amount in (flops, nbytes))
         share = bound = None
         if device:
@@ -114,6 +119,13 @@ def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int
     return Profile(name, model.target, model.threads, timing, list(rooflines.values()), kernels)
 
 
+def _course(model: Model, inputs: Mapping[str, np.ndarray]) -> Sequence[_Visits]:
+    if isinstance(model._executor, FlowExecutor):
+        return model._executor.course(inputs)
+    plan = model._plan
+    return [[bind_symbols(plan.inputs, plan.checks, [inputs[port.name].shape for port in plan.inputs])]]
+
+
 def _device(plan: Plan, step: Step) -> str | None:
     for each in step.launches:
         if isinstance(each, Launch):
@@ -123,18 +135,24 @@ def _device(plan: Plan, step: Step) -> str | None:
     return None
 
 
-def _rooflines(plan: Plan, threads: int, size: Callable[[Size], int]) -> dict[str, Roofline]:
+def _rooflines(model: Model, course: Sequence[tuple[Plan, _Visits]]) -> dict[str, Roofline]:
     """Bandwidth is measured on as much memory as the model has on the device, so that it meets the same caches."""
-    rooflines = {}
-    for target in map(parse_target, plan.target.split(" + ")):
-        device = target.kind if isinstance(target, GpuTarget) else "cpu"
-        steps = [step for step in plan.steps if _device(plan, step) == device]
+    rooflines, threads = {}, model.threads
+    reached = [(plan, visits[-1]) for plan, visits in course if visits]
+    for target in map(parse_target, model.target.split(" + ")):
+        device = device_kind(target)
+        steps = [step for plan, _ in reached for step in plan.steps if _device(plan, step) == device]
         if not steps:
             continue
         dtype, flops = "float32", roofline.peak_flops(target, threads)
         if device != "cpu" and (narrow := _narrow_float(steps)):
             flops, dtype = max((flops, dtype), (roofline.matmul_flops(target, threads, narrow), narrow))
-        footprint = sum(size(storage.nbytes) for storage in plan.storages if storage.device == device)
+        footprint = sum(
+            evaluate_size(storage.nbytes, symbols)
+            for plan, symbols in reached
+            for storage in plan.storages
+            if storage.device == device
+        )
         nbytes = min(max(footprint, _FEWEST_BYTES), roofline.MOST_BYTES)
         bandwidth = roofline.peak_bandwidth(target, threads, nbytes)
         rooflines[device] = Roofline(device, dtype, flops / 1e9, bandwidth / 1e9, nbytes)
