@@ -14,7 +14,7 @@ import onnx
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared, make_inputs
-from tilewright.frontends.onnx import casts, control, layers, maths, quantised, sampling, shaping  # noqa: F401  (they fill CONVERTERS)
+from tilewright.frontends.onnx import control
 from tilewright.frontends.onnx.functions import Functions, subgraphs
 from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Subgraph, declared_type, inputs_behind
 from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
