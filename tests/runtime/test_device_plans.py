@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from gpu_kernels import launch
+from nets import Net
 from tilewright.codegen import compile_kernel
 from tilewright.codegen.llvm import compile_host
 from tilewright.ir import Buffer, Builder, Var, intrinsics
@@ -106,3 +107,14 @@ def test_a_bad_index_names_its_node_and_leaves_the_model_usable(gpu):
 def test_a_plan_for_an_absent_device_is_refused(gpu):
     with pytest.raises(tw.Error, match=rf"no device {gpu}\(99\)"):
         Executor(mixed_plan(gpu), 1, [get_device(gpu, 99)])
+
+
+def test_an_input_on_the_device_takes_no_room_of_its_own(gpu, monkeypatch):
+    net, device, taken = Net(), get_device(gpu), []
+    model = tw.compile(net.model(net.ReduceMax(net.input(256, 256), [1], keepdims=0)), gpu)
+    x = net.random(256, 256)
+    there, allocate = Array.from_numpy(x, device), device.allocate
+    monkeypatch.setattr(device, "allocate", lambda nbytes: taken.append(nbytes) or allocate(nbytes))
+    assert np.array_equal(model(there).numpy(), x.max(1)) and max(taken) < x.nbytes
+    assert np.array_equal(model(-x), (-x).max(1)) and max(taken) >= x.nbytes
+    assert np.array_equal(model(there).numpy(), x.max(1))

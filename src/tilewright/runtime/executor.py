@@ -172,21 +172,37 @@ class _Workspace:
         }
 
     def instance(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int] = ()) -> _Instance:
-        key = (*[array.shape for array in arrays], *numbers)
-        instance = self._instances.pop(key, None) or self._bind(arrays, numbers)
+        resident = self._resident(arrays) if Array in map(type, arrays) else {}
+        key = (*[array.shape for array in arrays], *numbers, *resident)
+        instance = self._instances.pop(key, None) or self._bind(arrays, numbers, resident)
         self._instances[key] = instance
         if len(self._instances) > _SHAPES_REMEMBERED:
             del self._instances[next(iter(self._instances))]
         return instance
 
-    def _bind(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int]) -> _Instance:
+    def _resident(self, arrays: Sequence[np.ndarray | Array]) -> dict[int, Memory]:
+        """By storage, the inputs that a GPU can read where they are, and so needs no room for."""
+        plan, devices = self._loaded.plan, self._loaded.devices
+        return {
+            port.storage: array.memory
+            for port, array in zip(plan.inputs, arrays, strict=False)
+            if isinstance(array, Array)
+            and array.device.kind != "cpu"
+            and _is_readable(array.memory, devices[plan.storages[port.storage].device])
+        }
+
+    def _bind(
+        self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int], resident: Mapping[int, Memory]
+    ) -> _Instance:
         symbols = self._symbols([*arrays, *numbers])
-        plan, memories = self._loaded.plan, self._memories(symbols, {})
+        plan, memories = self._loaded.plan, self._memories(symbols, resident)
         binding = self._latest and self._latest.resized(symbols, memories)
         if binding is None:
             ports = [port.storage for port in (*plan.inputs, *plan.outputs) if not port.symbol]
             binding = Binding(self._loaded, symbols, memories, ports, self._scratch)
         self._latest = binding
+        for number, memory in resident.items():  # so that the caller's tensors are not kept
+            memories[number] = Memory(memory.device, None, 0, 0)
         return _Instance(plan, binding, symbols, memories)
 
     def _symbols(self, arguments: Sequence[Any]) -> dict[str, int]:
@@ -258,12 +274,16 @@ class _Instance:
         return self._binding.time_steps([*map(_delivered, inputs, self._inputs), *outputs])
 
 
+def _is_readable(memory: Memory, device: Device) -> bool:
+    return memory.device is device and memory.address % _WIDEST_GPU_ACCESS == 0
+
+
 def _delivered(array: np.ndarray | Array, staging: Memory | None) -> Memory:
     """An input's values, where the Plan can read them: on the CPU, or else on the device of `staging`."""
     if staging is None:
         return host_memory(array.numpy() if isinstance(array, Array) else array)
     memory = array.memory if isinstance(array, Array) else host_memory(array)
-    if memory.device is staging.device and memory.address % _WIDEST_GPU_ACCESS == 0:
+    if _is_readable(memory, staging.device):
         return memory
     transfer(staging, memory)
     return staging
