@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -50,10 +51,10 @@ def make_inputs(
 
 
 def _label(size: int | str | None) -> str | None:
-    """Its name, unless that is an exporter's word for none. The compiler's own symbols begin with "#"."""
+    """Its name, unless that is an exporter's word for none. It is kept apart from the compiler's own symbols."""
     if not isinstance(size, str) or size.strip("?.") in ("", "-1", "None"):
         return None
-    return f"size {size}" if size.startswith("#") else size
+    return f"size {size}" if re.fullmatch(r"#[a-z]+|size#\d+", size) else size
 
 
 def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[str, int]) -> Declared:

@@ -55,7 +55,10 @@ class Array:
 
     def numpy(self) -> np.ndarray:
         """A copy."""
-        result = np.empty(self.numpy_shape, self.dtype.numpy)
+        try:
+            result = np.empty(self.numpy_shape, self.dtype.numpy)
+        except (MemoryError, ValueError) as error:
+            raise Error(f"can't copy {self} to this machine's memory: {error}") from None
         if result.size:
             self.device.read(result, self.memory)
         return result

@@ -94,9 +94,11 @@ class RemoteModule(Module):
         evaluator = session.expect(RemoteFunction, _first_accepted(self._global("runtime.RPCTimeEvaluator"), common))
 
         def measure(*args: Any) -> BenchmarkResult:
-            if len(times := session.expect(bytearray, evaluator(*args))) != 8 * repeat:
-                raise session.unexpected(times)
-            return BenchmarkResult(struct.unpack(f"<{repeat}d", times))
+            reply = session.expect(bytearray, evaluator(*args))
+            times = struct.unpack(f"<{repeat}d", reply) if len(reply) == 8 * repeat else ()
+            if not (times and all(map(math.isfinite, times))):
+                raise session.unexpected(reply)
+            return BenchmarkResult(times)
 
         return measure
 
