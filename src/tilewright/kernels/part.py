@@ -1,4 +1,4 @@
-"""A part of the image that a group computes, restated as another operator, so that the family for that one can compute it."""
+"""A part of the image that a group computes, restated as another operator so that it gets that one's family."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ _MOST_DEPTHWISE_PHASES = 8
 
 @dataclass(frozen=True)
 class _Phases:
-    """Along one axis, `count` phases of `positions` outputs each. Output q of phase p lies at start + q * stride + p."""
+    """Along one axis, `count` phases of `positions` outputs each. Output q of phase p is at start + q * stride + p."""
 
     count: int
     positions: Dim
@@ -68,7 +68,7 @@ def parts(fused: Fused) -> Iterator[Part]:
 
 
 def _phases(slide: Slide, extent: Dim, size: Dim, apart: bool, overhanging: bool) -> Iterator[_Phases]:
-    """Phase r holds the outputs at q * stride + r, counted before the padding is cut, and reads the input at q - lag."""
+    """Phase r holds the outputs at q * stride + r, before the padding is cut, and reads the input at q - lag."""
     stride, before = slide.stride, typical(slide.before)
 
     def taps(phase: int) -> list[int]:
