@@ -260,6 +260,34 @@ def test_sizes_from_values_keep_what_is_fixed():
             compiled(floats(6, 4), [rows], [0])
 
 
+def test_sizes_from_arithmetic_on_any_integers():
+    proto = model(
+        """net (float[n] x, int64[1] early, int64[1] late, uint8[1] byte, int64[3] keys)
+                => (float[?] a, float[?] b, int64[?] times, float[?] c, float[?] d) {
+            day = Mod(early, seven)
+            a = Slice(x, zero, day)
+            gap = Sub(late, early)
+            b = Slice(x, zero, gap)
+            first = Squeeze(early)
+            last = Squeeze(late)
+            times = Range(first, last, one)
+            wrapped = Add(byte, byte)
+            wide = Cast <to = 7> (wrapped)
+            c = Slice(x, zero, wide)
+            picked = Gather(keys, gap)
+            d = Slice(x, zero, picked)
+        }""",
+        seven=ints([7]),
+        zero=ints([0]),
+        one=ints(1),
+    )
+    given = {"x": floats(9), "byte": np.uint8([130]), "keys": ints([1, 5, 3])}
+    compiled = agree(proto, given | {"early": ints([5]), "late": ints([6])})
+    now = 1_700_000_000_000_000_123
+    a, b, times, _, _ = compiled(early=[now], late=[now + 2], **given)
+    assert (len(a), len(b), times.tolist()) == (now % 7, 2, [now, now + 1])
+
+
 def test_a_size_that_passes_through_floats():
     proto = model(
         """net (float[n] x) => (float[?] y) {

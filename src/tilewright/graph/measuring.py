@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
-from tilewright.dtype import INT64
+from tilewright.dtype import BOOL, INT32, INT64
 from tilewright.errors import Error
 from tilewright.graph.constants import elements
 from tilewright.graph.flow import scalar
 from tilewright.graph.nodes import Node, Value, apply, producers, typical
 from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement
 from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
+from tilewright.ir.expr import Binary, Call, Const
 from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size, size_vars
 from tilewright.ir.traverse import nodes
 
@@ -98,9 +99,31 @@ def integers(value: Value) -> tuple[Dim, ...]:
 
     for node in producers([value], lambda x: x.is_constant or is_read(x)):
         rebuilt = Node(node.op, [x and twin(x) for x in node.inputs], node.attrs)
-        twins.update(zip(node.outputs, rebuilt.outputs, strict=True))
+        if all(map(_is_plain, rebuilt.outputs)):
+            twins.update(zip(node.outputs, rebuilt.outputs, strict=True))
     found = _resolved(twin(value))
     return found if found is not None else _resolved(_read(value)) or ()
+
+
+def _is_plain(value: Value) -> bool:
+    """Whether formulas can stand for its elements. If not, a kernel computes them, and they are read.
+
+    A huge integer is cut down when it is read, so it must stay huge: no other huge one may meet it, nor a remainder.
+    """
+
+    def is_plain(part: Expr) -> bool:
+        if part.dtype not in (BOOL, INT32, INT64) or isinstance(part, Call):
+            return False
+        if isinstance(part, Const):
+            return abs(part.value) <= INT32.highest
+        return not isinstance(part, Binary) or part.dtype is BOOL or part.op in ("add", "sub", "mul", "min", "max")
+
+    found = elements(value)
+    return found is not None and all(
+        sum(not var.is_size for var in formula.free_vars) == 1 and all(map(is_plain, nodes(formula)))
+        for formula in found
+        if may_be_negative(formula)
+    )
 
 
 def _is_short(value: Value) -> bool:

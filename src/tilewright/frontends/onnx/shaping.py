@@ -77,8 +77,8 @@ def _range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     if isinstance(first, float) and isinstance(last, float) and isinstance(step, float):
         count = larger(math.ceil((last - first) / step), 0)
     elif start.dtype.is_integer and isinstance(step, int):
-        (first,), (last,) = known_sizes(start, "start"), known_sizes(limit, "limit")
-        count = named(larger(ceil_div((last - first) * (1 if step > 0 else -1), abs(step)), 0))
+        (span,) = known_sizes(ops.subtract(*(ops.cast(x, dtype="int64") for x in (limit, start))), "limit")
+        count = named(larger(ceil_div(span * (1 if step > 0 else -1), abs(step)), 0))
     else:
         low, high, by = (ops.cast(x, dtype=wide if x.dtype.is_float else "int64") for x in (start, limit, delta))
         backwards = ops.subtract(low, high)
