@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnvm._operators import OPERATORS, Operator
+from nnvm._operators import OPERATORS
+from nnvm._signature import Operator
 from tvm._views import plain
 from tvm.error import OpNotImplemented, TVMError
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from nnvm._signature import Operator
 from tilewright import ops
 from tilewright.graph import Value, constant
 from tilewright.ir.shapes import format_shape, same_shape
@@ -15,49 +14,6 @@ from tilewright.ops.rules import normal_axes
 from tvm import relay, topi
 from tvm.error import TVMError
 from tvm.topi._adapt import as_type
-
-Rule = Callable[[Any], Any]
-"""A function of a node's inputs and attributes, which it gets as the attributes of one object."""
-
-
-@dataclass(frozen=True)
-class Operator:
-    """The parameters of `definition` that are not keyword-only are its inputs, and the others its attributes.
-
-    `weights` gives the shapes of the inputs after the first, for variables that have none. `outputs` counts results.
-    With `one_shape`, all inputs have the shape of the result, so that any of them tells the others'.
-    """
-
-    definition: Callable[..., Any]
-    weights: Rule | None = None
-    outputs: Rule | None = None
-    one_shape: bool = False
-
-    def _parameters(self, *kinds: Any) -> list[inspect.Parameter]:
-        return [p for p in inspect.signature(self.definition).parameters.values() if p.kind in kinds]
-
-    @property
-    def is_variadic(self) -> bool:
-        return bool(self._parameters(inspect.Parameter.VAR_POSITIONAL))
-
-    def input_names(self, attrs: Mapping[str, Any]) -> list[str]:
-        names = [p.name.rstrip("_") for p in self._parameters(inspect.Parameter.POSITIONAL_OR_KEYWORD)]
-        return [name for name in names if name != "bias" or attrs.get("use_bias", True)]
-
-    def attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """With the defaults put in. Hints, which are named like `__this__`, are left out."""
-        defaults = {p.name: p.default for p in self._parameters(inspect.Parameter.KEYWORD_ONLY)}
-        attrs = defaults | {name: value for name, value in given.items() if not name.startswith("__")}
-        for name, value in reversed(attrs.items()):  # a misspelt name is the likely cause of a missing one
-            if name not in defaults:
-                raise TVMError(f"it has no attribute {name!r}; it takes {', '.join(defaults) or 'none'}")
-            if value is inspect.Parameter.empty:
-                raise TVMError(f"it needs the attribute {name!r}")
-        return attrs
-
-    def output_count(self, attrs: Mapping[str, Any]) -> int:
-        return self.outputs(SimpleNamespace(**attrs)) if self.outputs else 1
-
 
 OPERATORS: dict[str, Operator] = {}
 

@@ -10,7 +10,7 @@ from gpu_kernels import check, interpreted, launch, prepare, run
 from tilewright.codegen import compile_kernels, kernel_source
 from tilewright.dtype import as_dtype
 from tilewright.ir import Buffer, Builder, Scope, Var, cast, const, if_then_else, intrinsics, maximum
-from tilewright.ir.gpu import shuffle, shuffle_down, shuffle_xor
+from tilewright.ir.gpu import shuffle, shuffle_xor
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
 from tilewright.target import parse_target
@@ -152,14 +152,13 @@ def test_aliases_loops_and_atomics(gpu):
 def test_shuffles(require_gpu, kind):
     warp = parse_target(require_gpu(kind)).warp_size
     dtypes = ["float32", "float64", "float16", "int8"]
-    buffers = [Buffer("x", dtype, [3, 2 * warp]) for dtype in dtypes]
+    buffers = [Buffer("x", dtype, [2, 2 * warp]) for dtype in dtypes]
     with launch(1, 2 * warp) as (b, _, i):
         for x in buffers:
             with b.unroll(warp.bit_length() - 1) as step:
                 b.store(x[0, i], maximum(x[0, i], shuffle_xor(x[0, i], 1 << step)))
-            b.store(x[1, i], shuffle_down(x[1, i], 3))
-            b.store(x[2, i], shuffle(shuffle(x[2, i], warp - 1 - i % warp), i % 5))
-    inputs = [-numbers((3, 2 * warp), dtype) for dtype in dtypes]
+            b.store(x[1, i], shuffle(shuffle(x[1, i], warp - 1 - i % warp), i % 5))
+    inputs = [-numbers((2, 2 * warp), dtype) for dtype in dtypes]
     result = check(b.function("f", buffers), kind, *inputs)[0]
     assert (result[0].reshape(2, warp) == inputs[0][0].reshape(2, warp).max(1, keepdims=True)).all()
 

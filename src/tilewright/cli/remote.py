@@ -14,8 +14,9 @@ from tilewright.rpc.client import Session, connect
 from tilewright.rpc.security import find_secret
 from tilewright.rpc.service import PREFIX
 from tilewright.rpc.tracker import request
-from tilewright.rpc.wire import DEVICE_CODES, Place
+from tilewright.rpc.wire import Place
 from tilewright.runtime.array import Array
+from tilewright.runtime.device import DEVICE_CODES
 from tilewright.runtime.flow import Flow
 from tilewright.runtime.inputs import as_host_array, in_order
 from tilewright.runtime.plan import Plan

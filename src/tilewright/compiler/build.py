@@ -100,7 +100,7 @@ class _Assembler:
             names = ", ".join(f"'{buffer.name}'" for buffer in program.missing)
             raise Error(f"'{program.name}' reads {names}, which must be among its arguments")
         self.program, self.target = program, target
-        self.device = target.kind if isinstance(target, GpuTarget) else "cpu"
+        self.device = target.kind
         self.buffers = [*(param for param in program.params if isinstance(param, Buffer)), *program.temporaries]
         self.functions: list[Function] = []
         self.symbols: dict[Var, str] = {WORKERS: THREADS}

@@ -35,7 +35,7 @@ class Placement:
 
     @staticmethod
     def on(target: Target) -> Placement:
-        return Placement({device_kind(target): target}, device_kind(target))
+        return Placement({target.kind: target}, target.kind)
 
     @property
     def host(self) -> CpuTarget:
@@ -61,10 +61,10 @@ def parse_placement(graph: Graph, target: Target, rules: Mapping[str, Any]) -> P
             f"placement names {', '.join(sorted(map(repr, unknown)))}, but the model computes no node or operator "
             f"so called. Its operators are {', '.join(kinds)}"
         )
-    targets, devices = {device_kind(target): target}, {}
+    targets, devices = {target.kind: target}, {}
     for name, spec in sorted(rules.items(), key=lambda rule: " " not in str(rule[1])):
         wanted = parse_target(spec)
-        devices[name] = kind = device_kind(wanted)
+        devices[name] = kind = wanted.kind
         if targets.setdefault(kind, wanted) != wanted and spec != kind:
             raise Error(f"a model can have one target for each kind of device, not '{targets[kind]}' and '{wanted}'")
-    return Placement(targets, device_kind(target), devices)
+    return Placement(targets, target.kind, devices)

@@ -46,9 +46,8 @@ def _shuffle(name: str, source: Callable[[int, int], int]) -> Instruction:
 
 
 SHUFFLE = _shuffle("shuffle", lambda _, lane: lane)
-SHUFFLE_DOWN = _shuffle("shuffle_down", lambda lane, distance: lane + distance)
 SHUFFLE_XOR = _shuffle("shuffle_xor", lambda lane, mask: lane ^ mask)
-SHUFFLES = (SHUFFLE, SHUFFLE_DOWN, SHUFFLE_XOR)
+SHUFFLES = (SHUFFLE, SHUFFLE_XOR)
 
 
 def shuffle(value: Expr, lane: ExprLike) -> Expr:
@@ -57,11 +56,6 @@ def shuffle(value: Expr, lane: ExprLike) -> Expr:
     Warps are runs of threads, counted along x, then y, then z. A lane that the block lacks gives any value.
     """
     return call(SHUFFLE, value.dtype, value, cast(lane, INT32))
-
-
-def shuffle_down(value: Expr, distance: ExprLike) -> Expr:
-    """The `value` of the lane `distance` higher; past the warp's end, the thread's own."""
-    return call(SHUFFLE_DOWN, value.dtype, value, cast(distance, INT32))
 
 
 def shuffle_xor(value: Expr, mask: ExprLike) -> Expr:

@@ -17,7 +17,7 @@ from tilewright.rpc.channel import Broken, Channel
 from tilewright.rpc.service import Service
 from tilewright.rpc.wire import Code, Handle, Place, Tag, Tensor
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Device, Memory, as_bytes, get_device, transfer
+from tilewright.runtime.device import DEVICE_CODES, Device, Memory, as_bytes, get_device, transfer
 
 
 def _device(place: Place) -> Device:
@@ -25,7 +25,7 @@ def _device(place: Place) -> Device:
 
 
 def _place(device: Device) -> Place:
-    return Place(wire.DEVICE_CODES[device.kind], device.index)
+    return Place(DEVICE_CODES[device.kind], device.index)
 
 
 def _attribute(place: Place, number: int) -> Any:

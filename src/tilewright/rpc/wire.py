@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.rpc.channel import Broken, Channel
+from tilewright.runtime.device import DEVICE_CODES
 
 SERVER_MAGIC, KEY_IN_USE, KEY_MISMATCH = 0xFF271, 0xFF272, 0xFF273
 VERSION = "0.8.0"
@@ -24,8 +25,6 @@ MAX_VALUES, MAX_RANK = 4096, 64
 _SMALL_BYTES = 1 << 16
 _MOST_ELEMENTS = 1 << 46
 
-DEVICE_CODES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9, "rocm": 10, "ext_dev": 12}
-DEVICE_CODES |= {"webgpu": 15}
 _DEVICE_KINDS = {code: kind for kind, code in DEVICE_CODES.items()}
 # Each type's code and bits.
 TYPE_CODES = {f"{kind}{bits}": (code, bits) for code, kind in enumerate(("int", "uint")) for bits in (8, 16, 32, 64)}

@@ -30,6 +30,9 @@ BACK_ENDS = {
     "metal": "gpu.webgpu",
 }
 EMULATED_KINDS = ("cuda", "rocm")
+DEVICE_CODES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9, "rocm": 10, "ext_dev": 12}
+DEVICE_CODES |= {"webgpu": 15}
+"""As DLPack and classic TVM number the kinds."""
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ import numpy as np
 
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
-from tilewright.runtime.device import Device, Memory, as_bytes, get_device
+from tilewright.runtime.device import DEVICE_CODES, Device, Memory, as_bytes, get_device
 
-_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
 # Pinned memory is the host's, and managed memory the device's.
 _SHAREABLE = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda"}
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
@@ -57,7 +56,7 @@ class _Capsule:
 
 def dlpack_device(device: Device) -> tuple[int, int]:
     """An emulated device's memory is the CPU's, and must not be taken for a real one's."""
-    return (1, 0) if device.emulated else (_DEVICE_TYPES[device.kind], device.index)
+    return (1, 0) if device.emulated else (DEVICE_CODES[device.kind], device.index)
 
 
 @functools.cache
@@ -70,7 +69,7 @@ def element_type(code: int, bits: int) -> DType | None:
 
 def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_version: Any = None) -> Any:
     """A capsule for a row-major tensor of scalars."""
-    if _DEVICE_TYPES.get(memory.device.kind) not in _SHAREABLE:
+    if DEVICE_CODES.get(memory.device.kind) not in _SHAREABLE:
         raise BufferError(f"memory on {memory.device} can't be shared through DLPack; copy it to the CPU first")
     code = TYPE_CODES.get("bfloat" if dtype == "bfloat16" else dtype if dtype.coding else dtype.kind)
     if code is None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from tilewright.errors import Error
 from tilewright.runtime.cpu import host
@@ -53,6 +54,7 @@ _IMPLIED = {
 
 @dataclass(frozen=True)
 class CpuTarget:
+    kind: ClassVar[str] = "cpu"
     triple: str
     name: str
     """The processor that instructions are scheduled for. Which ones may be used, `features` alone says."""

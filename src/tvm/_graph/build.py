@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.compiler.build import cpu_source
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
-from tilewright.compiler.placement import Placement, device_kind
+from tilewright.compiler.placement import Placement
 from tilewright.graph import Graph
 from tilewright.ir import Function
 from tilewright.ir.shapes import is_static
@@ -40,7 +40,7 @@ def placement_for(
     targets: dict[str, Any] = {}
     for key, spelling in named:
         parsed = parse_target(Target(spelling, target_host).spec)
-        kind = device_kind(parsed)
+        kind = parsed.kind
         if key is not None and _kind(key) != kind:
             raise InvalidValue(f"the target '{spelling}' is given for the device {_kind(key)}, but it is for {kind}")
         if targets.setdefault(kind, parsed) != parsed:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.rpc import client
-from tilewright.rpc.wire import DEVICE_CODES as _CODES
 from tilewright.runtime import device as back_ends
+from tilewright.runtime.device import DEVICE_CODES as _CODES
 from tvm.error import InvalidValue
 
 _SESSION_STEP = 128

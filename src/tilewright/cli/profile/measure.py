@@ -12,7 +12,6 @@ import numpy as np
 from tilewright.cli.terminal import Progress
 from tilewright.cli.timing import Timing, time_runs
 from tilewright.compiler import roofline
-from tilewright.compiler.placement import device_kind
 from tilewright.model import Model
 from tilewright.runtime.flow_executor import FlowExecutor
 from tilewright.runtime.inputs import bind_symbols
@@ -140,7 +139,7 @@ def _rooflines(model: Model, course: Sequence[tuple[Plan, _Visits]]) -> dict[str
     rooflines, threads = {}, model.threads
     reached = [(plan, visits[-1]) for plan, visits in course if visits]
     for target in map(parse_target, model.target.split(" + ")):
-        device = device_kind(target)
+        device = target.kind
         steps = [step for plan, _ in reached for step in plan.steps if _device(plan, step) == device]
         if not steps:
             continue

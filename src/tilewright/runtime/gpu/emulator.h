@@ -93,14 +93,10 @@ template <class T> TW_INLINE T atomicAdd(Pointer<T> p, T amount) {
 template <class T> T __shfl(T value, int lane) {
   return tw_pun<T>(tw->shuffle(tw_pun<unsigned>(value), lane & (tw->warp_size - 1)));
 }
-template <class T> T __shfl_down(T value, int distance) {
-  return __shfl(value, tw->lane + distance < tw->warp_size ? tw->lane + distance : tw->lane);
-}
 template <class T> T __shfl_xor(T value, int mask) {
   return __shfl(value, (tw->lane ^ mask) < tw->warp_size ? tw->lane ^ mask : tw->lane);
 }
 #define __shfl_sync(members, ...) __shfl(__VA_ARGS__)
-#define __shfl_down_sync(members, ...) __shfl_down(__VA_ARGS__)
 #define __shfl_xor_sync(members, ...) __shfl_xor(__VA_ARGS__)
 
 // Arithmetic

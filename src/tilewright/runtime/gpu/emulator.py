@@ -12,7 +12,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.files import scratch_folder
 from tilewright.runtime.cache import cached
 from tilewright.runtime.cpu import host as cpu
 from tilewright.runtime.cpu.device import HostDevice
@@ -75,7 +75,7 @@ def _compiler() -> tuple[str, ...]:
 def _library(source: bytes) -> ctypes.CDLL:
     """Compiles and loads C++."""
     source = (_FOLDER / "emulator.h").read_bytes() + source
-    with tempfile.TemporaryDirectory(prefix="tilewright") as folder:
+    with scratch_folder() as folder:
         path = Path(folder) / "emulated.so"
 
         def build() -> bytes:
