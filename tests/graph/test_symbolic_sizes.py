@@ -7,6 +7,7 @@ import tilewright as tw
 from interpreted import Interpreted
 from nets import Net, assert_close, check, in_float64, in_onnxruntime
 from tilewright.frontends.onnx import import_onnx
+from tilewright.graph.constants import evaluate_graph
 from tilewright.graph.passes import optimise
 from tilewright.runtime import binding
 from tilewright.runtime.device import get_device
@@ -149,3 +150,31 @@ def test_softmax_in_pieces(logarithm):
     y = net.Sub(shifted, net.Log(total)) if logarithm else net.Div(powers, total)
     check(net, y)
     assert [node.op.name for node in optimise(import_onnx(net.model(y))).nodes] == ["log_" * logarithm + "softmax"]
+
+
+def filled_then_added(net, scores, seen, bias):
+    return net.Add(net.Where(seen, scores, float(np.finfo("float32").min)), bias)
+
+
+def added_then_filled(net, scores, seen, bias):
+    return net.Where(net.Not(seen), -np.inf, net.Add(bias, scores))
+
+
+def added_by_head(net, scores, seen, bias):
+    return net.Reshape(net.Add(net.Reshape(scores, [-1, 2, 3, 5]), net.input("n", 1, 1, 5)), [-1, 3, 5])
+
+
+def filled_with_a_small_number(net, scores, seen, bias):
+    return net.Where(seen, scores, -2.0)
+
+
+@pytest.mark.parametrize("masked", [filled_then_added, added_then_filled, added_by_head, filled_with_a_small_number])
+def test_other_spellings_of_a_mask(masked):
+    net = Net(n=3)
+    queries, keys = net.Reshape(net.input("n", 2, 3, 4), [-1, 3, 4]), net.Reshape(net.input("n", 2, 4, 5), [-1, 4, 5])
+    seen, bias = net.feed(np.tri(3, 5, dtype=bool)), net.input(3, 5)
+    weights = net.Softmax(masked(net, net.Div(net.MatMul(queries, keys), 2.0), seen, bias))
+    model, feeds = net.model(net.MatMul(weights, net.input(5, 4))), net.feeds()
+    graph = optimise(import_onnx(model))
+    assert (graph.nodes[-1].op.name == "attention") == (masked is not filled_with_a_small_number)
+    assert_close(evaluate_graph(graph, list(feeds.values())), in_float64(model, feeds))

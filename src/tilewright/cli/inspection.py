@@ -39,7 +39,7 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
         facts |= {"inputs": list(map(_spec, model.inputs)), "outputs": list(map(_spec, model.outputs))}
         facts |= {"target": model.target, "plans": list(map(_plan, model._plans))}
         if folder:
-            facts["files"] = _write_sources(folder, [kernel for plan in model._plans for kernel in plan.kernels], texts)
+            facts["files"] = _write_sources(folder, model._plans, texts)
     report(_lines(facts), facts, as_json)
 
 
@@ -93,25 +93,31 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}
 
 
-def _write_sources(folder: Path, kernels: Sequence[Kernel], texts: Mapping[str, str]) -> list[str]:
-    """Kernels that were compiled together share a file."""
+def _write_sources(folder: Path, plans: Sequence[Plan], texts: Mapping[str, str]) -> list[str]:
+    """A file is named after the first step that uses it. GPU kernels that were compiled together share one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise tw.Error(f"can't make the folder '{folder}': {error.strerror}") from None
     files: dict[bytes, Path] = {}
-    for kernel in kernels:
+    steps = [(n, step.name, _kernels(plan, step.launches)) for plan in plans for n, step in enumerate(plan.steps)]
+    for number, family, kernel in ((n, name, kernel) for n, name, kernels in steps for kernel in kernels):
         if kernel.name in texts:
             content, suffix = texts[kernel.name].encode(), ".ll"
         elif kernel.device == "cpu":
             content, suffix = kernel.code, ".o"
         else:
             content, suffix = kernel.source, _SUFFIXES.get(kernel.device, ".txt")
-        files.setdefault(content, folder / f"{len(files):03}_{identifier(kernel.name)}{suffix}")
+        files.setdefault(content, folder / f"{number:03}_{identifier(family)}_{identifier(kernel.name)}{suffix}")
     for content, file in files.items():
         with atomic_write(file, durable=False) as output:
             output.write(content)
     return list(map(str, files.values()))
+
+
+def _kernels(plan: Plan, items: Sequence[Any]) -> list[Kernel]:
+    direct = [plan.kernels[item.kernel] for item in items if isinstance(item, Launch)]
+    return direct + [kernel for item in items if isinstance(item, Repeat) for kernel in _kernels(plan, item.body)]
 
 
 def _tensor(name: str, dtype: object, shape: Sequence[object]) -> Facts:
@@ -134,10 +140,6 @@ def _plan(plan: Plan) -> Facts:
     slots = {number: storage for number, storage in enumerate(plan.storages) if storage.kind == "temporary"}
     places = {number: place for place, number in enumerate(slots)}
 
-    def kernels(items: Sequence[Any]) -> list[str]:
-        names = [plan.kernels[item.kernel].name for item in items if isinstance(item, Launch)]
-        return names + [name for item in items if isinstance(item, Repeat) for name in kernels(item.body)]
-
     def written(port: Port) -> Facts:
         return _tensor(port.name, port.dtype, list(map(_size, port.shape))) | {"slot": places.get(port.storage)}
 
@@ -148,7 +150,7 @@ def _plan(plan: Plan) -> Facts:
         "steps": [
             {
                 "name": step.name,
-                "kernels": kernels(step.launches),
+                "kernels": [kernel.name for kernel in _kernels(plan, step.launches)],
                 "nodes": list(step.nodes),
                 "writes": list(map(written, step.writes)),
             }
