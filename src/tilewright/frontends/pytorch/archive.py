@@ -7,7 +7,6 @@ JSON and the weights' bytes, and replays the graph, of which only tensor operato
 from __future__ import annotations
 
 import functools
-import json
 import math
 import operator
 import os
@@ -33,6 +32,7 @@ from tilewright.frontends.pytorch.exported import (
 )
 from tilewright.frontends.pytorch.sizes import from_sympy_source
 from tilewright.graph import Graph
+from tilewright.parsing import parse_json
 
 _SCHEMA = 8
 _TYPE_NAMES = """- uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16"""
@@ -105,7 +105,7 @@ class _Archive:
         if len(models) != 1:
             raise Error(f"'{file.filename}' holds {len(models)} exported programs; write one with torch.export.save")
         (self._model,) = models
-        self._program = json.loads(self._read(f"models/{self._model}.json"))
+        self._program = parse_json(self._read(f"models/{self._model}.json"))
         if (version := self._program["schema_version"]["major"]) != _SCHEMA:
             raise Error(
                 f"'{file.filename}' is in version {version} of PyTorch's format, but only {_SCHEMA} can be read"
@@ -155,7 +155,7 @@ class _Archive:
                 raise Error(
                     f"'{self._file.filename}' has its weights in a pickle; save it again with PyTorch 2.9 or later"
                 )
-            for name, entry in json.loads(self._read(listing))["config"].items():
+            for name, entry in parse_json(self._read(listing))["config"].items():
                 facts = entry["tensor_meta"]
                 if entry["use_pickle"] or facts["layout"] != _STRIDED:
                     raise Error(f"{name!r} is not a plain tensor but a pickle, which could run code, and is not read")
@@ -176,12 +176,12 @@ def _structure(text: str, named_tuples: Mapping[str, Any]) -> Any:
         if spec["type"] == "collections.namedtuple":
             keys = named_tuples[context]["field_names"]
         else:
-            keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else None
+            keys = parse_json(context) if isinstance(context, str) and context.startswith("[") else None
         # A dataclass lists the fields that it has, and then those that are None.
         keys = keys[0] if keys and isinstance(keys[0], list) else keys
         return dict(zip(keys, children, strict=True)) if keys is not None else children
 
-    return build(json.loads(text)[1])
+    return build(parse_json(text)[1])
 
 
 def _function(target: str) -> Callable[..., Any] | None:

@@ -52,8 +52,10 @@ def tensor_constant(tensor: torch.Tensor, name: str = "") -> Value:
 class Result:
     """What PyTorch has inferred of a node's first result."""
 
-    def __init__(self, node: torch.fx.Node, sizes: Sizes) -> None:
+    def __init__(self, node: torch.fx.Node, sizes: Sizes, shared: dict[Any, Value]) -> None:
         self.node, self._sizes = node, sizes
+        self.shared = shared
+        """What the converters of one graph have made that others may need again."""
         example = node.meta.get("val")
         self.example: Any = example[0] if isinstance(example, tuple | list) and example else example
 
@@ -83,7 +85,9 @@ class Result:
         """The shape that its only reader gives it."""
         readers = list(self.node.users)
         views = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-        return Result(readers[0], self._sizes).shape if len(readers) == 1 and readers[0].target in views else self.shape
+        return (
+            self.sizes(readers[0].meta["val"].shape) if len(readers) == 1 and readers[0].target in views else self.shape
+        )
 
 
 def converted(x: Any, dtype: DType | str) -> Value:

@@ -72,6 +72,7 @@ class Importer:
 
     def __init__(self, sizes: Sizes, rename: Callable[[str], str] = str) -> None:
         self._sizes, self._rename = sizes, rename
+        self._shared: dict[Any, Value] = {}
 
     def check(self, results: Iterable[Any]) -> None:
         refuse_unsupported(self._unsupported(results))
@@ -91,11 +92,16 @@ class Importer:
     def convert(self, results: Sequence[Any], given: Mapping[fx.Node, Any]) -> list[Value]:
         """The results, which are nodes or numbers, from what the placeholders stand for."""
         values = dict(given)
+        firsts, calls = {node: node for node in given}, dict[Any, fx.Node]()
         for node in needed(results):
-            if node not in values:
-                arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._convert(node, arguments, keywords)
-                self._learn_sizes(node.meta.get("val"), values[node])
+            if node in given:
+                continue
+            # A call that is repeated, as each layer's of its mask or its positions, is made once.
+            spelt = repr(fx.node.map_arg((node.args, node.kwargs), firsts.__getitem__))
+            firsts[node] = node if node.target is _ITEM else calls.setdefault((node.target, spelt), node)
+            arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = self._convert(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
+            self._learn_sizes(node.meta.get("val"), values[node])
         return [as_tensor(values[y] if isinstance(y, fx.Node) else y) for y in results]
 
     def _convert(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
@@ -115,7 +121,7 @@ class Importer:
             return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
         if node.target in _FLOW:
             return (self._branch if node.target is _FLOW[0] else self._loop)(*arguments)
-        attributes = {**keywords, "out": Result(node, self._sizes)}
+        attributes = {**keywords, "out": Result(node, self._sizes, self._shared)}
         results = CONVERTERS.convert(str(_converter_name(node.target)), self._name(node), arguments, attributes)
         return results if isinstance(example, tuple | list) else results[0]
 

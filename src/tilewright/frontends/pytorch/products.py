@@ -94,6 +94,7 @@ def _attention(
     *,
     scale: Any = None,
     enable_gqa: bool = False,
+    out: Result,
 ) -> Value:
     if dropout:
         raise Error(TRAINING)
@@ -106,10 +107,11 @@ def _attention(
     blocked, open_ = converted(-math.inf, queries.dtype), converted(0, queries.dtype)
     may_block_a_row = mask is not None
     if mask is not None and mask.dtype.is_bool:
-        mask = ops.where(mask, open_, blocked)
+        mask = out.shared.setdefault((mask, queries.dtype), ops.where(mask, open_, blocked))
     if is_causal:
         seen = ops.less_equal(positions(keys.shape[-2]), ops.expand_dims(positions(queries.shape[-2]), [1]))
-        mask = ops.where(seen, converted(mask, queries.dtype) if mask else open_, blocked)
+        causal = ops.where(seen, converted(mask, queries.dtype) if mask else open_, blocked)
+        mask = out.shared.setdefault((mask, causal.dtype, causal.shape), causal)
     return ops.attention(queries, ops.swap_last_axes(keys), values, mask, scale=float(scale), zero_nans=may_block_a_row)
 
 
@@ -131,12 +133,13 @@ def _flash_attention(
     *_: Any,
     attn_mask: Any = None,
     scale: Any = None,
+    out: Result,
 ) -> list[Value]:
-    return [_attention(q, k, v, attn_mask, dropout, is_causal, scale=scale)]
+    return [_attention(q, k, v, attn_mask, dropout, is_causal, scale=scale, out=out)]
 
 
 @converts("aten._scaled_dot_product_efficient_attention", "aten._scaled_dot_product_cudnn_attention")
 def _efficient_attention(
-    q: Value, k: Value, v: Value, mask: Any, _log_sums: bool, *rest: Any, scale: Any = None
+    q: Value, k: Value, v: Value, mask: Any, _log_sums: bool, *rest: Any, scale: Any = None, out: Result
 ) -> list[Value]:
-    return [_attention(q, k, v, mask, *rest[:2], scale=scale)]
+    return [_attention(q, k, v, mask, *rest[:2], scale=scale, out=out)]
