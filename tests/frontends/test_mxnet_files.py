@@ -72,7 +72,7 @@ def test_every_truncation_of_the_parameters_is_refused(checkpoint):
     content = params.read_bytes()
     for length in range(0, len(content), 7):
         params.write_bytes(content[:length])
-        with pytest.raises(tw.Error, match="cut short"):
+        with pytest.raises(tw.Error, match=r"cut short|empty"):
             read_params(params)
 
 

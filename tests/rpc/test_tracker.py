@@ -58,6 +58,14 @@ def test_those_who_leave_are_forgotten(start, address, eventually):
     eventually(lambda: queue(address, "leave") == {"free": 0, "pending": 0})
 
 
+def test_idle_keys_do_not_pile_up(address, eventually):
+    for number in range(250):
+        server = TrackerClient(address, "")
+        assert server.ask(Ask.PUT, f"brief{number}", [1, "match"], None) == 0
+        server.close()
+    eventually(lambda: len(rpc.connect_tracker(*address).summary()["queue_info"]) <= 200)
+
+
 def test_an_unclaimed_server_is_offered_again(start, address, monkeypatch):
     monkeypatch.setattr("tilewright.rpc.server._TICK_SECONDS", 0.05)
     monkeypatch.setattr("tilewright.rpc.server._UNCLAIMED_SECONDS", 0.3)
@@ -67,7 +75,7 @@ def test_an_unclaimed_server_is_offered_again(start, address, monkeypatch):
 
 
 def test_bad_requests_end_only_their_connection(address):
-    for message in ([99], [Ask.PUT, "key", None], [Ask.REQUEST, "k" * 2000, "", 1]):
+    for message in ([99], [Ask.PUT, "key", None], [Ask.REQUEST, "k" * 2000, "", 1], [Ask.REQUEST, "k", "", np.nan]):
         with pytest.raises(tvm.TVMError, match="didn't answer"):
             TrackerClient(address, "").ask(*message)
     assert TrackerClient(address, "").ask(Ask.PING) == 0

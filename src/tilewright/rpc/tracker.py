@@ -23,6 +23,7 @@ from tilewright.rpc.security import Gate, Refused, open_channel, require_answer
 TRACKER_MAGIC = 0x2F271
 MAX_CONNECTIONS, MAX_OFFERS, MAX_KEY_LENGTH = 1000, 1000, 1000
 _LOOK_SECONDS = 0.25
+_KEYS_REMEMBERED = 200
 log = logging.getLogger("tilewright.rpc")
 
 
@@ -114,7 +115,8 @@ class Tracker:
                 for queue in self._queues.values():
                     queue.offers = [offer for offer in queue.offers if offer.peer is not peer]
                     queue.requests = [request for request in queue.requests if request.peer is not peer]
-                self._forget_idle_keys()
+                if len(self._queues) > _KEYS_REMEMBERED:
+                    self._forget_idle_keys()
             channel.close()
 
     def _forget_idle_keys(self) -> None:
