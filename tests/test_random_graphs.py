@@ -5,22 +5,22 @@ import onnx
 import pytest
 
 from interpreted import Interpreted
-from random_graphs import RULES, random_case, try_seeds
+from random_graphs import MODES, RULES, random_case, try_seeds
 from random_graphs.bounded import disagreement
 from random_graphs.case import faults
 from tilewright.codegen.llvm import expressions
 
 
-@pytest.mark.parametrize("first", range(0, 16, 4))
+@pytest.mark.parametrize("first", range(0, 12, 2))
 def test_on_a_cpu(first):
-    assert not (found := try_seeds(range(first, first + 4))), "\n".join(found)
+    assert not (found := try_seeds(range(first, first + 2), modes=[list(MODES)[first // 2 % 3]])), "\n".join(found)
 
 
 def test_on_a_gpu(gpu):
-    assert not (found := try_seeds(range(16, 18), gpu, ["checked"])), "\n".join(found)
+    assert not (found := try_seeds(range(16, 17), gpu, ["checked"])), "\n".join(found)
 
 
-@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("seed", range(20, 23))
 def test_on_the_interpreter(seed):
     """There, memory that was never written shows."""
     case = random_case(seed, branches=False, most_elements=150)

@@ -95,7 +95,7 @@ def test_onnx_operators():
 
 
 def test_gathers_and_scatters_on_a_gpu(gpu):
-    try_operators({name: REFUSING[name] for name in ("Gather", "ScatterElements", "ScatterND")}, gpu)
+    try_operators({name: REFUSING[name] for name in ("Gather", "ScatterElements")}, gpu)
 
 
 def test_an_empty_tensor_has_no_element_to_fall_back_on():

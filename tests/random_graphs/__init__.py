@@ -38,7 +38,7 @@ def random_case(seed, *, symbolic=True, branches=True, most_elements=None, witho
 
 def try_seeds(seeds, target="cpu", modes=tuple(MODES)):
     """Runs these graphs as one model in each mode. Gives a report on each fault of the first mode that has any."""
-    cases = [random_case(seed, without=_LACKING.get(target, ())) for seed in seeds]
+    cases = [random_case(seed, without=_LACKING.get(target.split()[0], ())) for seed in seeds]
     threads = (1, 2, 5, 16)[seeds[0] // len(seeds) % 4]
     found = (faults(cases, target=target, threads=threads, **MODES[mode]) for mode in modes)
     return next(filter(None, found), [])
