@@ -66,11 +66,6 @@ DIFFERENT = [
         "Where the exact result is zero, we give zero and the test expects 1.9e-7.",
         "dft_inverse dft_inverse_opset19",
     ),
-    (
-        5e-7,
-        "In gelu(-4), 1 + erf cancels, and our erf is two units of the last place off.",
-        "geglu geglu_approximate_none geglu_approximate_none_expanded geglu_expanded",
-    ),
     (5e-4, "Our float16 softmax rounds once, and the test's at each step.", "attention_4d_causal_fp16_expanded"),
     (
         0.07,

@@ -1,6 +1,7 @@
 """Each pass keeps what the interpreter computes."""
 
 import itertools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -152,3 +153,12 @@ def test_approximations_are_within_a_few_units_of_the_last_place(function):
     points = {x: values.astype("float32")}
     exact = evaluate(cast(function(cast(x, "float64")), "float32"), points)
     np.testing.assert_allclose(evaluate(through(approximate_maths, function(x)), points), exact, rtol=6e-7)
+
+
+def test_one_plus_erf_does_not_cancel():
+    x = Var("x", "float32", is_data=True)
+    values = np.float32([*np.linspace(-4, 9, 4001), -1e30, 1e30, np.inf, -np.inf, np.nan])
+    ours = evaluate(through(approximate_maths, 1 + intrinsics.erf(x)), {x: values})
+    exact = [math.erfc(-value) for value in values]
+    np.testing.assert_allclose(ours, exact, rtol=1e-4)
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=3e-7)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.dtype import FLOAT32, INT32
-from tilewright.ir.expr import Call, Expr, clamp, const, maximum, select
+from tilewright.ir.expr import Binary, Call, Expr, clamp, const, constant_value, maximum, select
 from tilewright.ir.intrinsics import Extern, absolute, copysign, reinterpret
 from tilewright.ir.stmt import Function
 from tilewright.ir.traverse import map_expressions, rewriter
@@ -18,6 +18,16 @@ from tilewright.ir.traverse import map_expressions, rewriter
 _EXP = (1.0, 1.0, 0.499999935, 0.166665207, 0.0416683874, 0.00836870996, 0.00138146131)
 _ERF_NUMERATOR = (1.12837915, 0.190407039, 0.0527488041, 0.00376564295, 0.000284883555, 2.05008605e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076586, 0.114109353, 0.0149692684, 0.00116254227, 3.80917457e-05)
+_LOG_ERFC: tuple[float, ...] = (
+    0.0,
+    -1.12838748,
+    -0.636487653,
+    -0.103453961,
+    0.0207459142,
+    -0.00181798625,
+    -0.000293661399,
+)
+_LOG_ERFC += (9.75345169e-05, -7.84192474e-06)
 _TANH_NUMERATOR = (1.0, 0.133797192, 0.00349403597, 2.05835032e-05, 1.33190996e-08)
 _TANH_DENOMINATOR = (1.0, 0.467130344, 0.0258710787, 0.000328309509, 7.76203133e-07)
 
@@ -30,13 +40,30 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 def approximate_maths(function: Function, names: Sequence[str] = ("exp", "erf", "tanh")) -> Function:
     def rule(node: Expr) -> Expr:
-        if isinstance(node, Call) and node.dtype.scalar is FLOAT32 and not isinstance(node.intrinsic, Extern):
-            approximation = _APPROXIMATIONS.get(node.intrinsic.name)
-            if approximation is not None and node.intrinsic.name in names:
-                return approximation(node.operands[0])
-        return node
+        name = _function_name(node)
+        return _APPROXIMATIONS[name](node.operands[0]) if name in names else node
 
-    return replace(function, body=map_expressions(function.body, rewriter(rule)))
+    body = map_expressions(function.body, rewriter(_one_plus_erf)) if "erf" in names else function.body
+    return replace(function, body=map_expressions(body, rewriter(rule)))
+
+
+def _function_name(node: Expr) -> str:
+    """Of a call to one of our own functions in float32."""
+    is_ours = isinstance(node, Call) and node.dtype.scalar is FLOAT32 and not isinstance(node.intrinsic, Extern)
+    return node.intrinsic.name if isinstance(node, Call) and is_ours else ""
+
+
+def _one_plus_erf(node: Expr) -> Expr:
+    """The heart of GELU. Below zero the sum would cancel, so it is computed as erfc, to within 2e-7 and 0.01%."""
+    if not (isinstance(node, Binary) and node.op == "add"):
+        return node
+    for one, call in (node.operands, node.operands[::-1]):
+        if _function_name(call) == "erf" and constant_value(one) == 1:
+            x = call.operands[0]
+            fraction, n = _split_exp(_horner(absolute(x), _LOG_ERFC))
+            tail = select(absolute(x) > 4.0, 0.0, fraction * _power_of_two(n))
+            return select(x < 0.0, tail, 2.0 - tail)
+    return node
 
 
 def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
