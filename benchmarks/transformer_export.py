@@ -101,7 +101,13 @@ def vit() -> Transformer:
 
 
 def detr() -> Transformer:
-    model, weights = load("DetrForObjectDetection", "facebook/detr-resnet-50", num_labels=91)
+    model, weights = load("DetrForObjectDetection", "facebook/detr-resnet-50", num_labels=91, init_std=0.08)
+    if weights == networks.SEEDED:  # As it starts, its residual blocks are switched off and its queries all alike.
+        networks.seed_weights(model.model.backbone)
+        model.model.query_position_embeddings.weight.normal_()
+        for name, buffer in model.named_buffers():
+            if name.endswith(".weight"):
+                buffer.uniform_(0.4, 0.8)
 
     def case(batch: int, height: int, width: int) -> Case:
         mask = padding(batch, height)[:, :, None] * padding(batch, width)[:, None, :]
@@ -138,6 +144,8 @@ def whisper_encoder() -> Transformer:
 
 # Batch, past and new tokens: a prompt, one token after nothing and after many, and several after some.
 DECODER_SIZES = ((1, 0, 12), (1, 0, 1), (1, 200, 1), (3, 17, 1), (2, 5, 9))
+# "The history of the Roman Empire began in 27 BC, when". After random tokens, GPT-2 only repeats one.
+PROMPT = (464, 2106, 286, 262, 7993, 8065, 2540, 287, 2681, 11843, 11, 618)
 
 
 def whisper_decoder() -> Transformer:
@@ -195,6 +203,7 @@ def distilgpt2() -> Transformer:
         return model.generate(prompt["input_ids"], attention_mask=prompt["attention_mask"], **settings)[:, -TOKENS:]
 
     cases = {f"{b} x ({p} + {n})": case(b, p, n) for b, p, n in DECODER_SIZES}
+    cases["1 x (0 + 12)"]["input_ids"] = torch.tensor([PROMPT])
     axes = {"input_ids": {0: "batch", 1: "length"}, "attention_mask": {0: "batch", 1: "total"}}
     axes |= {name: {0: "batch", 2: "past"} for name in past_names}
     return Transformer(model, weights, forward, ["logits", *cache_names("present", layers)], axes, cases, generate)
