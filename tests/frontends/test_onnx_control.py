@@ -288,6 +288,18 @@ def test_sizes_from_arithmetic_on_any_integers():
     assert (len(a), len(b), times.tolist()) == (now % 7, 2, [now, now + 1])
 
 
+def test_an_integer_that_is_a_size_in_one_branch_may_be_negative_in_the_other():
+    proto = model(
+        """net (float[6] x, int64[1] k, bool c) => (float[?] y) { y = If(c) <
+            then_branch = a () => (float[?] p) { p, places = TopK(x, k) },
+            else_branch = b () => (float[?] q) { q = Slice(x, k, end) } > }""",
+        end=ints([99]),
+    )
+    compiled = agree(proto, *({"x": floats(6), "k": ints([k]), "c": np.array(k > 0)} for k in (2, -2)))
+    with pytest.raises(tw.Error, match="= -2"):
+        compiled(floats(6), [-2], True)
+
+
 def test_a_size_that_passes_through_floats():
     proto = model(
         """net (float[n] x) => (float[?] y) {

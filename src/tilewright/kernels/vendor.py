@@ -24,10 +24,9 @@ _CONVOLUTIONS = {"cudnn": (channels_last(4), (1, 1)), "miopen": ((0, 1, 2, 3), (
 
 def choose(fused: Fused, target: Target) -> Library | None:
     """The first of the target's libraries that takes the group, and that this machine has."""
-    kind = "cpu" if isinstance(target, CpuTarget) else target.kind
     named = [LIBRARIES[name] for name in target.libs if name in LIBRARIES]
-    able = (library for library in named if library.kind == kind and _takes(library, fused))
-    return next((library for library in able if library.serves(get_device(kind))), None)
+    able = (library for library in named if library.kind == target.kind and _takes(library, fused))
+    return next((library for library in able if library.serves(get_device(target.kind))), None)
 
 
 def _takes(library: Library, fused: Fused) -> bool:

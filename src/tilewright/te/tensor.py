@@ -60,7 +60,8 @@ class Tensor:
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise Error(f"the shape {format_shape(self.shape)} has a negative size")
         for size in self.shape:
-            if isinstance(size, Var):
+            # A user's variable becomes a size by this use. A graph's symbols say for themselves whether they are.
+            if isinstance(size, Var) and type(size) in (Var, Axis):
                 size.is_size = True
 
     @property
@@ -76,6 +77,8 @@ class Tensor:
         if len(indices) != self.ndim:
             raise Error(f"tensor '{self.name}' has {self.ndim} axes, but got {len(indices)} indices")
         return Read.intern(self.dtype, tuple(map(as_index, indices)), self, is_data=True)
+
+    __iter__ = None  # or Python would iterate by indexing, without end
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {format_shape(self.shape)}, {self.dtype})"
