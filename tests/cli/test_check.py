@@ -47,3 +47,14 @@ def test_what_cannot_be_checked(tilewright):
     assert "reference evaluator can't run it" in tilewright("run", "contrib.onnx", "x.npy", "--check").err
     assert "needs the model's ONNX file" in tilewright("run", "saved.tw", "--check").err
     assert "goes with --check" in tilewright("run", "contrib.onnx", "--tolerance", "1").err
+
+
+def test_a_loop_with_no_condition(tilewright):
+    text = """<ir_version: 10, opset_import: ["" : 21]> net (float[3] x, int64 turns) => (float[3] y) {
+        y = Loop(turns, , x) <body = b (int64 i, bool c, float[3] h) => (bool more, float[3] next) {
+            more = Identity(c)
+            next = Add(h, x)
+        }>
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "loop.onnx")
+    assert tilewright("run", "loop.onnx", "--check", "--json").json()["error"] == 0

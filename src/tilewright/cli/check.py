@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops import op_loop
 
 import tilewright as tw
 from tilewright.dtype import as_dtype
@@ -33,6 +34,15 @@ class Difference:
 class Verdict:
     error: float
     tolerance: float
+
+
+class Loop(op_loop.Loop):
+    """The reference's own takes no turn if it is given no condition."""
+
+    op_domain = ""
+
+    def _run(self, count: Any, condition: Any = None, *state: Any, **context: Any) -> Any:  # type: ignore[override]
+        return super()._run(count, np.array(True) if condition is None else condition, *state, **context)
 
 
 def check_model(
@@ -82,7 +92,7 @@ def _evaluate(path: Path, inputs: dict[str, np.ndarray]) -> tuple[onnx.ModelProt
         proto.graph.node.extend(ordered.node)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            values: Any = ReferenceEvaluator(proto).run(None, inputs, intermediate=True)
+            values: Any = ReferenceEvaluator(proto, new_ops=[Loop]).run(None, inputs, intermediate=True)
     except Exception as error:  # it raises whatever NumPy does
         reason = str(error).partition("\n")[0][:200] or type(error).__name__
         raise tw.Error(f"can't check {path}: ONNX's reference evaluator can't run it ({reason}).") from None
