@@ -136,6 +136,22 @@ def test_another_target_can_be_named(plans, require_gpu):
 
 
 @torch.no_grad()
+def test_the_fast_paths_of_pytorchs_own_transformer_layers():
+    options = {"d_model": 8, "nhead": 2, "dim_feedforward": 16, "batch_first": True}
+    first = nn.TransformerEncoderLayer(**options).eval()
+    second = nn.TransformerEncoderLayer(**options, activation="gelu", norm_first=True).eval()
+    for parameter in (*first.parameters(), *second.parameters()):
+        parameter.normal_(std=0.5)
+
+    def function(x, padding, hidden):
+        y = second(first(x, src_key_padding_mask=padding), hidden)
+        return first.self_attn(y, y, y, key_padding_mask=padding)
+
+    padding, hidden = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    agree(compiled(function, fullgraph=True), function, torch.randn(2, 5, 8), padding, hidden)
+
+
+@torch.no_grad()
 def test_a_transformer_layer_gets_the_same_kernels_by_either_way(plans):
     class Layer(nn.Module):
         def __init__(self):

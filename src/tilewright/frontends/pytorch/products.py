@@ -143,3 +143,55 @@ def _efficient_attention(
     q: Value, k: Value, v: Value, mask: Any, _log_sums: bool, *rest: Any, scale: Any = None, out: Result
 ) -> list[Value]:
     return [_attention(q, k, v, mask, *rest[:2], scale=scale, out=out)]
+
+
+@converts("aten._native_multi_head_attention")
+def _multi_head_attention(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    width: int,
+    heads: int,
+    in_weights: Value,
+    in_bias: Value,
+    out_weights: Value,
+    out_bias: Value,
+    mask: Value | None = None,
+    _gives_weights: bool = True,
+    averages: bool = True,
+    mask_kind: int | None = None,
+    *,
+    out: Result,
+) -> list[Value]:
+    """The fast path of nn.MultiheadAttention. A mask hides where it isn't zero, and one of kind 1 is of padding."""
+    parts = zip((queries, keys, values), *(ops.split(x, 0, [width] * 3) for x in (in_weights, in_bias)), strict=True)
+    q, k, v = (ops.split_heads(_linear(*part), heads) for part in parts)
+    if mask is not None:
+        mask = ops.where(converted(mask, "bool"), converted(-math.inf, q.dtype), converted(0, q.dtype))
+        mask = ops.expand_dims(mask, [1, 2]) if mask_kind == 1 else mask
+    y = _linear(ops.join_heads(_attention(q, k, v, mask, out=out)), out_weights, out_bias)
+    scores = scaled(ops.matmul(q, ops.swap_last_axes(k)), (width // heads) ** -0.5)
+    weights = ops.softmax(scores if mask is None else ops.add(scores, mask))
+    return [y, ops.reduce_mean(weights, axes=(1,)) if averages else weights]
+
+
+@converts("aten._transformer_encoder_layer_fwd")
+def _encoder_layer(x: Value, *arguments: Any, out: Result) -> Value:
+    """The fast path of nn.TransformerEncoderLayer."""
+    attention, (uses_gelu, norm_first, epsilon), norms, dense = (
+        arguments[start:stop] for start, stop in itertools.pairwise((0, 6, 9, 13, 17))
+    )
+    mask, mask_kind = (*arguments[17:], None, None)[:2]
+
+    def attend(x: Value) -> Value:
+        return _multi_head_attention(x, x, x, *attention, *(mask, False, False, mask_kind), out=out)[0]
+
+    def feed_forward(x: Value) -> Value:
+        return _linear((ops.gelu if uses_gelu else ops.relu)(_linear(x, *dense[:2])), *dense[2:])
+
+    def normalised(x: Value, scale: Value, bias: Value) -> Value:
+        return ops.add(ops.multiply(ops.standardize(x, axes=(x.ndim - 1,), epsilon=epsilon), scale), bias)
+
+    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        x = ops.add(x, block(normalised(x, *norm))) if norm_first else normalised(ops.add(x, block(x)), *norm)
+    return x
