@@ -13,6 +13,7 @@ from typing import Any
 from tilewright import ops
 from tilewright.graph import Graph, Node, Value, apply
 from tilewright.graph.constants import constant_array
+from tilewright.graph.dependence import require_straight
 from tilewright.graph.nodes import producers
 from tilewright.ir.shapes import is_static, same_size
 from tvm.ir import IRModule
@@ -26,6 +27,7 @@ from tvm.topi.nn.pooling import empty_windows
 
 def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
     """Weights become parameters of "main", after the inputs, unless they are to be frozen as constants."""
+    require_straight(graph, "unlike tilewright.compile, a model for Relay")
     exprs: dict[Value, Expr] = {x: Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs}
     variables, weights = list(exprs.values()), {}
 

@@ -11,7 +11,6 @@ import numpy as np
 from tilewright.frontends.mxnet import import_symbol
 from tilewright.frontends.oneflow import import_oneflow
 from tilewright.graph import constant
-from tilewright.graph.dependence import require_straight
 from tvm._modules import missing_attribute
 from tvm._views import sizes
 from tvm.error import TVMError
@@ -38,9 +37,7 @@ def from_onnx(
     """The types and the opset are always the model's own."""
     from tilewright.frontends.onnx import import_onnx
 
-    graph = import_onnx(model, _shapes(shape))
-    require_straight(graph, "unlike tilewright.compile, a model for Relay")
-    return module_of(graph, freeze=freeze_params)
+    return module_of(import_onnx(model, _shapes(shape)), freeze=freeze_params)
 
 
 def from_mxnet(
