@@ -66,10 +66,10 @@ def test_four_times_the_nodes(form):
 
 def test_a_chain_far_deeper_than_the_stack():
     net = Net()
-    x = net.input("n", 4)
+    x = net.input("n", 6)
     for _ in range(600):
-        x = net.Reshape(net.Transpose(net.Reshape(x, [-1, 2, 2]), perm=[0, 2, 1]), [-1, 4])
-    groups, _ = rewrite_and_fuse(net.model(net.MatMul(x, net.random(4, 4))))
+        x = net.Transpose(net.Reshape(x, [-1, 2, 3]), perm=[0, 2, 1])
+    groups, _ = rewrite_and_fuse(net.model(net.MatMul(x, net.random(2, 4))))
     assert sum(node.op is ops.transpose for group in groups for node in group.nodes) == 600
 
 
