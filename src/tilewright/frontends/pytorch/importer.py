@@ -101,7 +101,7 @@ class Importer:
             firsts[node] = node if node.target is _ITEM else calls.setdefault((node.target, spelt), node)
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = self._convert(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
-            self._learn_sizes(node.meta.get("val"), values[node])
+            self._learn_sizes(node, values[node])
         return [as_tensor(values[y] if isinstance(y, fx.Node) else y) for y in results]
 
     def _convert(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
@@ -131,11 +131,18 @@ class Importer:
             self._sizes.bind(name, number)
         return number
 
-    def _learn_sizes(self, example: Any, result: Any) -> None:
+    def _learn_sizes(self, node: fx.Node, result: Any) -> None:
         """PyTorch has a new symbol for each size that comes from data."""
-        if isinstance(example, torch.Tensor):
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            return
+        if example.ndim == result.ndim:
             for theirs, ours in zip(example.shape, result.shape, strict=True):
                 self._sizes.bind(text_of(theirs), ours)
+        elif any(user.op != "output" for user in node.users):
+            # Older versions give an LSTM's last states an axis too many, and trace all that follows with it.
+            found = f"{example.ndim} axes rather than {result.ndim}"
+            raise Error(f"PyTorch {torch.__version__} has traced {self._name(node)!r} with {found}; use 2.13 or later")
 
     def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
         return self.convert(
