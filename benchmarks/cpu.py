@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from benchmarks import console
 from benchmarks.engines import BASELINE, ENGINES, OURS
@@ -57,6 +59,18 @@ def print_results(races: list[Race], engines: list[str], peak: float) -> None:
             print(f"{race.model}, {name}: {remark}")
 
 
+def conclude(races: list[Race], failed: list[str], facts: dict[str, Any], path: Path | None) -> None:
+    """Writes the races with those facts, and fails if any model has."""
+    results = {
+        "races": [{**asdict(race), "ratios": {k: asdict(v) for k, v in race.ratios().items()}} for race in races],
+        "geometric_means": {peer: mean for peer, (mean, _) in geometric_means(races).items()},
+        "failed": failed,
+    }
+    console.write_json(path, facts | results)
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
+
+
 def main() -> None:
     parser = console.new_parser(__doc__)
     parser.add_argument("--suite", choices=SUITES, default="main", help="the models to race, unless --models is given")
@@ -87,18 +101,8 @@ def main() -> None:
     print_results(races, engines, peak)
 
     failed = [race.model for race in races if OURS in engines and OURS not in race.entries]
-    document = {
-        "cpu": console.cpu_name(),
-        "threads": options.threads,
-        "versions": versions,
-        "fma_peak": peak,
-        "races": [{**asdict(race), "ratios": {k: asdict(v) for k, v in race.ratios().items()}} for race in races],
-        "geometric_means": {peer: mean for peer, (mean, _) in geometric_means(races).items()},
-        "failed": failed,
-    }
-    console.write_json(options.json, document)
-    if failed:
-        sys.exit(f"FAILED: {', '.join(failed)}")
+    conditions = {"cpu": console.cpu_name(), "threads": options.threads, "versions": versions, "fma_peak": peak}
+    conclude(races, failed, conditions, options.json)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import shutil
 import sys
 import types
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -98,9 +99,10 @@ def export(model: Model) -> None:
     model.file(".json").write_text(json.dumps(dataclasses.asdict(facts)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=NAMES, metavar="MODEL", help=", ".join(NAMES))
+def export_named(description: str | None, known: Sequence[str], export: Callable[[Model], None]) -> None:
+    """Exports the models that the command line names."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="+", choices=known, metavar="MODEL", help=", ".join(known))
     names = parser.parse_args().models
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -110,4 +112,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    export_named(__doc__, NAMES, export)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import json
-import logging
 import shutil
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +15,8 @@ from torch import Tensor, nn
 
 from benchmarks import networks
 from benchmarks.decoding import TOKENS
-from benchmarks.models import TRANSFORMERS, Facts, Model, cache_folder
+from benchmarks.export import export_named
+from benchmarks.models import TRANSFORMERS, Facts, Model
 
 Case = dict[str, Tensor]
 
@@ -248,16 +245,5 @@ def export(model: Model) -> None:
     model.file(".json").write_text(json.dumps(dataclasses.asdict(Facts(transformer.weights, 0, sizes))))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=TRANSFORMERS, metavar="MODEL", help=", ".join(TRANSFORMERS))
-    names = parser.parse_args().models
-    warnings.simplefilter("ignore")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    for name in names:
-        print(f"Exporting {name} to {cache_folder()}", file=sys.stderr)
-        export(Model(name))
-
-
 if __name__ == "__main__":
-    main()
+    export_named(__doc__, TRANSFORMERS, export)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -13,11 +12,11 @@ import numpy as np
 
 from benchmarks import console
 from benchmarks.accuracy import relative_error
-from benchmarks.cpu import MEANINGFUL_ROUNDS, print_engines, print_ratios
+from benchmarks.cpu import MEANINGFUL_ROUNDS, conclude, print_engines, print_ratios
 from benchmarks.decoding import TOKENS
 from benchmarks.engines import BASELINE, OURS, Inputs
 from benchmarks.models import TRANSFORMERS, Model, export_missing
-from benchmarks.race import Entry, Race, geometric_means, take_turns
+from benchmarks.race import Entry, Race, take_turns
 from benchmarks.remote import EngineError, Worker
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
@@ -118,15 +117,8 @@ def main() -> None:
             print(f"{race.model}, {name}: {remark}")
 
     failed = [race.model for race in races if OURS not in race.entries]
-    document = {
-        "races": [{**asdict(race), "ratios": {k: asdict(v) for k, v in race.ratios().items()}} for race in races],
-        "checks": {model: {engine: asdict(each) for engine, each in found.items()} for model, found in checks.items()},
-        "geometric_means": {peer: mean for peer, (mean, _) in geometric_means(races).items()},
-        "failed": failed,
-    }
-    console.write_json(options.json, document)
-    if failed:
-        sys.exit(f"FAILED: {', '.join(failed)}")
+    found = {model: {engine: asdict(each) for engine, each in engines.items()} for model, engines in checks.items()}
+    conclude(races, failed, {"checks": found}, options.json)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.importer import import_onnx, used_operators
 from tilewright.frontends.onnx.reader import read_model
 from tilewright.graph import Value
-from tilewright.graph.flow import Found, is_tensor
+from tilewright.graph.statements import Found, is_tensor
 from tilewright.ir.shapes import size_vars
 
 Described: TypeAlias = tuple[str, str, Sequence[object]]
