@@ -79,9 +79,9 @@ def trials(target: str, threads: int, folder: Path, brief: bool) -> dict[str, tu
 
     return {
         "inferences": (lambda turn: _check(model, 3), 100, 2000 if brief else 100_000),
-        "shapes": (lambda turn: _check(model, 1100 - turn), 100, 200 if brief else 1000),
+        "shapes": (lambda turn: _check(model, 2000 - turn), *((100, 200) if brief else (1000, 1000))),
         "loads": (lambda turn: _check(tw.load(folder / "layer.tw", threads=threads), 3), 20, 200),
-        "compilations": (compile_one, 10, 16 if brief else 200),
+        "compilations": (compile_one, *((10, 16) if brief else (200, 200))),
     }
 
 

@@ -38,4 +38,4 @@ def test_help_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "demo" in result.stdout
     assert "typer" in imported
-    assert not imported & {"llvmlite", "onnx"}
+    assert not imported & {"llvmlite", "numpy", "onnx", "rich", "torch"}
