@@ -30,11 +30,11 @@ class Sketch:
         self._constants.append(numpy_helper.from_array(np.asarray(array), f"c{len(self._constants)}"))
         return self._constants[-1].name
 
-    def weights(self, *shape: int) -> str:
-        return self.constant(self._random.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5))
+    def weights(self, *shape: int, gain: float = 1) -> str:
+        return self.constant(self._random.standard_normal(shape, np.float32) * np.float32(gain / shape[0] ** 0.5))
 
-    def dense(self, x: str, before: int, after: int, activation: str = "Tanh") -> str:
-        product = self.node("MatMul", x, self.weights(before, after))
+    def dense(self, x: str, before: int, after: int, activation: str = "Tanh", gain: float = 1) -> str:
+        product = self.node("MatMul", x, self.weights(before, after, gain=gain))
         return self.node(activation, self.node("Add", product, self.weights(after)))
 
     def model(self, *outputs: str) -> onnx.ModelProto:
@@ -55,7 +55,8 @@ def varied(nodes: int, kernels: int = 200) -> onnx.ModelProto:
     sketch, x, block = Sketch(), "x", 0
     while len(sketch.nodes) < nodes:
         inner, activation = WIDTH + 1 + block % (kernels // 2), _ACTIVATIONS[block % len(_ACTIVATIONS)]
-        x = sketch.node("Add", x, sketch.dense(sketch.dense(x, WIDTH, inner, activation), inner, WIDTH))
+        # With larger weights, a thousand such blocks are chaotic, and no two engines agree.
+        x = sketch.node("Add", x, sketch.dense(sketch.dense(x, WIDTH, inner, activation), inner, WIDTH, gain=0.05))
         block += 1
     return sketch.model(x)
 
@@ -128,7 +129,7 @@ def constants(nodes: int) -> onnx.ModelProto:
     weights = sketch.weights(width, width)
     for _ in range(nodes // 3):
         weights = sketch.node("Neg", weights)
-        x = sketch.node("Tanh", sketch.node("MatMul", x, weights))
+        x = sketch.node("Sigmoid", sketch.node("MatMul", x, weights))
     return sketch.model(x)
 
 
