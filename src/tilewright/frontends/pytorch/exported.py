@@ -181,9 +181,9 @@ def build_graph(
         program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
     examples = [x for x in _user_inputs(program) if isinstance(x, torch.Tensor)]
     sizes = _bound([list(map(text_of, x.shape)) for x in examples], inputs)
-    for size in [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)][:1]:
-        for guard in size.node.shape_env.guards:
-            sizes.require(str(text_of(guard.expr)))
+    symbolic: list[Any] = [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)]
+    for guard in symbolic[0].node.shape_env.guards if symbolic else ():
+        sizes.require(str(text_of(guard.expr)))
 
     values: dict[torch.fx.Node, Any] = {}
     remaining, weights = iter(inputs), {**program.constants, **program.state_dict}
