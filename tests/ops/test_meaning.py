@@ -94,6 +94,12 @@ def test_float16_on_a_cpu_that_cannot_convert_it():
     check(net, y, target="llvm -mcpu=x86-64" if platform.machine() == "x86_64" else "cpu")
 
 
+def test_nonzero_on_vulkan(require_gpu):
+    net = Net(dtype="bool", n=37)
+    outputs = [net.NonZero(x) for x in (net.feed([1, 1, 1]), net.input(20), net.input(300), net.input("n"))]
+    check(net, *outputs, target=require_gpu("vulkan"))
+
+
 @pytest.mark.parametrize("shape", [(0,), (4, 0)])
 def test_empty_tensors_launch_nothing(shape):
     net = Net()

@@ -107,13 +107,14 @@ def search(fused: Fused) -> Piece:
     size, dtype = ordered.shape[-1], INT64 if values.dtype.bits == 64 else INT32
 
     def find(b: Builder, at: Sequence[Any], value: Expr) -> None:
-        key, count = b.let(_ordered_bits(value, dtype)), b.variable("count", as_index(0))
+        # With a 64-bit count and a known size, lavapipe compiles this loop wrongly.
+        key, count = b.let(_ordered_bits(value, dtype)), b.variable("count", cast(0, position_type(size)))
         with b.loop(bit_length(size), "step") as step:
             more = b.let(count + (as_index(1) << bit_length(size) - 1 - step))
             entry = _ordered_bits(ordered[(*at[: len(ordered.shape) - 1], minimum(more, size) - 1)], dtype)
             passes = entry <= key if fused.attrs.get("right") else entry < key
-            b.store(count, select((more <= size) & passes, more, count))
-        fused.store(b, at, count)
+            b.store(count, select((more <= size) & passes, cast(more, count.dtype), count))
+        fused.store(b, at, as_index(count))
 
     return Piece(fused.shape, fused.order, values.__getitem__, find)
 
