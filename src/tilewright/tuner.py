@@ -15,7 +15,7 @@ import onnx
 
 from tilewright.api import read_model
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import Placement, device_kind
+from tilewright.compiler.placement import Placement
 from tilewright.compiler.precision import parse_precision
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
@@ -115,7 +115,7 @@ def open_stations(target: str, threads: int | None, cluster: str | None = None) 
             yield stations
     else:
         parsed = parse_target(target)
-        with contextlib.closing(Stations([LocalStation(device_kind(parsed))], parsed, count)) as stations:
+        with contextlib.closing(Stations([LocalStation(parsed.kind)], parsed, count)) as stations:
             yield stations
 
 

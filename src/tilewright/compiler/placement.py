@@ -12,10 +12,6 @@ from tilewright.graph.dependence import everything
 from tilewright.target import CpuTarget, Target, parse_target
 
 
-def device_kind(target: Target) -> str:
-    return "cpu" if isinstance(target, CpuTarget) else target.kind
-
-
 @dataclass(frozen=True)
 class Placement:
     """Devices go by their kind, such as "cpu" or "cuda", and there is one target for each."""

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.placement import device_kind
 from tilewright.errors import Error
 from tilewright.runtime.cpu.host import available_cores, cpu_name
 from tilewright.runtime.device import get_device, import_extra
@@ -39,7 +38,7 @@ class Hardware:
     @staticmethod
     def here(target: str) -> Hardware:
         parsed = parse_target(target)
-        if (kind := device_kind(parsed)) == "cpu":
+        if (kind := parsed.kind) == "cpu":
             return Hardware(parsed, cpu_name(), available_cores())
         return Hardware(parsed, get_device(kind).require().limits.name)
 
@@ -52,7 +51,7 @@ class _Resident:
 
     def open(self, target: str) -> Hardware:
         hardware = Hardware.here(target)
-        self._station = LocalStation(device_kind(hardware.target))
+        self._station = LocalStation(hardware.target.kind)
         return hardware
 
     def run(self, race: Race) -> np.ndarray | Failure:

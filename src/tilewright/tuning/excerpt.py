@@ -11,7 +11,6 @@ import numpy as np
 from tilewright import ops
 from tilewright.compiler.choices import Choices, Site
 from tilewright.compiler.model import compile_graph
-from tilewright.compiler.placement import device_kind
 from tilewright.dtype import DType
 from tilewright.graph import Graph, Node, Value, constant
 from tilewright.graph.constants import constant_array
@@ -100,14 +99,14 @@ class Excerpt:
         plan = compile_graph(self.graph(), self.target, self.threads, choices=choices)
         if candidate is not None and all(site.taken != candidate for site in choices.sites.values()):
             raise InvalidCandidate(f"the kernel has no candidate '{candidate}'")
-        return Module("kernel", plan, device_kind(self.target), ())
+        return Module("kernel", plan, self.target.kind, ())
 
     def build_in_place(self, candidate: str | None) -> Module:
         """As a function that takes its outputs after its inputs, as a built schedule does."""
         plan = self.build(candidate).plan
         storages = tuple(replace(each, kind="input") if each.kind == "output" else each for each in plan.storages)
         whole = replace(plan, inputs=plan.inputs + plan.outputs, outputs=(), storages=storages)
-        return Module("kernel", whole, device_kind(self.target), [port.storage for port in plan.outputs])
+        return Module("kernel", whole, self.target.kind, [port.storage for port in plan.outputs])
 
 
 def _transposed(value: Value, axes: Order) -> Value:
