@@ -48,7 +48,10 @@ def fold_scales(graph: Graph) -> Graph:
         if weights is None:
             return None
         product = linear.op(new(linear.operands[0]), weights, **linear.attrs)
-        name_nodes([product], layer.product.node.origin + node.origin if layer.product.node else ())
+        earlier = layer.product.node or linear
+        name_nodes([product], earlier.origin + node.origin)
+        if earlier is not linear:
+            earlier.origin = ()  # It is replaced, and a long chain must not keep all its lists of names.
         bias = layer.bias and ops.multiply(layer.bias, factor)
         layers[node.output] = _Layer(linear, product, weights, bias)
         return product if bias is None else ops.add(product, bias)
