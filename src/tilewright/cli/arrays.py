@@ -17,6 +17,7 @@ from tilewright.cli.shapes import format_shape
 from tilewright.dtype import as_dtype
 from tilewright.files import atomic_write
 from tilewright.parsing import impostor
+from tilewright.tuning.samples import made_up
 
 Arrays = dict[str, np.ndarray]
 GivenArrays = list[tuple[str | None, np.ndarray]]  # None where the user gave no name.
@@ -94,7 +95,6 @@ def _in_files(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray:
-    """Random floats, or else ones: those make sense as indices, masks and divisors alike."""
     sizes = [size for size in shape if isinstance(size, int)]
     if len(sizes) < len(shape):
         example = "x".join(str(size) if isinstance(size, int) else "1" for size in shape)
@@ -103,9 +103,7 @@ def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray
             f"Give it a file, or sizes as in --shape {spec.name}={example}."
         )
     try:
-        if "float" in spec.dtype:
-            return np.random.default_rng(0).standard_normal(sizes).astype(as_dtype(spec.dtype).numpy)
-        return np.ones(sizes, as_dtype(spec.dtype).numpy)
+        return made_up(tuple(sizes), as_dtype(spec.dtype), seed=0, scale=2)
     except (MemoryError, ValueError):
         raise tw.Error(f"input {spec.name!r} of shape {format_shape(shape)} doesn't fit in memory.") from None
 
