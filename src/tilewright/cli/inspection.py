@@ -26,7 +26,8 @@ _NAMES_SHOWN = 6
 
 def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None, as_json: bool) -> None:
     facts: Facts = {}
-    model, texts = None, {}
+    model = None
+    texts: dict[str, str] = {}
     if path.suffix.lower() == SAVED_SUFFIX:
         if settings != Settings():
             raise tw.Error(f"{path} is already compiled, so options for compiling can't apply.")

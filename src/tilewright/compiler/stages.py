@@ -97,7 +97,8 @@ class Stager:
             return Stage(group, device, None, {x: _location(x, layout) for x in group.inputs}, results)
         key, target = (device, group_key(group, layout)), self._placement.targets[device]
         if key not in self._recipes:
-            fused = Fused(group, layout, self._choices and self._choices.chooser(group, layout, target, self._threads))
+            choose = self._choices.chooser(group, layout, target, self._threads) if self._choices else None
+            fused = Fused(group, layout, choose)
             kernels.build(fused, target, self._threads)
             self._recipes[key] = fused.recipe()
         if self._choices:

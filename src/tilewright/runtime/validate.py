@@ -21,8 +21,9 @@ _EXPRESSION = typing.get_args(Size)[-1]
 
 def validate(record: Any) -> None:
     """Raises ValueError unless each field has its annotated type, and each number that refers to something does."""
+    kind: Any = type(record)
     try:
-        is_valid = _test(type(record))(record, None)
+        is_valid = _test(kind)(record, None)
     except (Error, RecursionError, TypeError):
         is_valid = False
     if not is_valid:

@@ -65,7 +65,7 @@ class Excerpt:
         return Excerpt(
             tuple(_Input(x.dtype, x.shape, order(x), x.is_constant, _telling_values(x)) for x in group.inputs),
             tuple(
-                (names.get(id(node.op), node.op), tuple(x and numbers[x] for x in node.inputs), node.attrs)
+                (names.get(id(node.op), node.op), tuple(numbers[x] if x else None for x in node.inputs), node.attrs)
                 for node in group.nodes
             ),
             tuple((numbers[y], order(y)) for y in group.outputs),

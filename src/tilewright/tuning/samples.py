@@ -22,7 +22,8 @@ def made_up(shape: tuple[int, ...], dtype: DType, seed: int, scale: float = 1) -
         return np.asarray((random.random(shape, np.float32) - 0.5) * (2 * scale)).astype(dtype.numpy)
     if dtype.bits > 8:
         return np.ones(shape, dtype.numpy)
-    return np.asarray(random.integers(max(dtype.lowest, -16), min(dtype.highest, 16) + 1, shape)).astype(dtype.numpy)
+    low, high = max(int(dtype.lowest), -16), min(int(dtype.highest), 16)
+    return np.asarray(random.integers(low, high + 1, shape)).astype(dtype.numpy)
 
 
 def sizes_of(ports: Sequence[Port], given: Mapping[str, Any]) -> dict[str, int]:

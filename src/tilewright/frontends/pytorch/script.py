@@ -34,7 +34,8 @@ def import_script(script: Any, input_infos: Sequence[Any], default_dtype: str) -
         traced = kind.dtype() if isinstance(kind, torch.TensorType) else None
         names.append(info[0])
         examples.append(_example(info[0], info[1], traced or _dtype(default_dtype)))
-    return import_module(script if is_module else _Function(script), tuple(examples), None, names)
+    module = script if isinstance(script, torch.nn.Module) else _Function(script)
+    return import_module(module, tuple(examples), None, names)
 
 
 def _dtype(name: str) -> torch.dtype:

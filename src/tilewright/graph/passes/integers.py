@@ -84,7 +84,7 @@ def _is_scalar(value: Value) -> bool:
 
 def _dequantised(value: Value, new: New) -> list[Value] | None:
     """The bytes, the scale and the zero point that `value` stands for, the last two with all of its axes."""
-    views = []
+    views: list[Node] = []
     while value.node and value.node.op in (ops.reshape, ops.transpose) and len(views) < _MOST_VIEWS:
         views.append(value.node)
         value = value.node.operands[0]
