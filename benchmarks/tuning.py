@@ -130,6 +130,7 @@ def whole_models(options):
     export_missing(models := [Model(name) for name in options.models])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.logs or scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         speedups = [tune_and_race(model, folder / f"{model.name}.{options.what}.log", options) for model in models]
     if options.what == "worst" and 1 / min(speedups) > 1 + MOST_LOSS:
         sys.exit(f"From the worst start, tuning didn't come within {MOST_LOSS:.0%} of the default.")
