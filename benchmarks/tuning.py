@@ -1,11 +1,7 @@
-"""Measures the tuner.
+"""Measures the tuning of whole models.
 
-    python -m benchmarks.tuning model resnet50 mobilenetv2    tunes, then races the tuned model against the untuned
-    python -m benchmarks.tuning worst resnet50                the same, from each kernel's worst candidate
-    python -m benchmarks.tuning search --target cuda          compares the model-guided tuner with random search
-    python -m benchmarks.tuning rate                          counts trials a minute
-
-`rate` uses only the classic API, so it also runs in an environment that has Apache TVM.
+python -m benchmarks.tuning model resnet50 mobilenetv2    tunes, then races the tuned model against the untuned
+python -m benchmarks.tuning worst resnet50                the same, from each kernel's worst candidate
 """
 
 import argparse
@@ -17,72 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-import tvm
 from benchmarks.models import NAMES, Model, export_missing
-from tvm import autotvm, te
 
 BURST_SECONDS = 0.15
 MOST_LOSS = 0.05  # Against the default, after a start from the worst.
-
-
-@autotvm.template("benchmarks/conv2d")
-def conv2d(size, channels):
-    """A 3x3 convolution, channels last, tiled for a CPU or a GPU."""
-    x = te.placeholder((size + 2, size + 2, channels), name="x")
-    w = te.placeholder((3, 3, channels, channels), name="w")
-    ry, rx, rc = (te.reduce_axis((0, extent)) for extent in (3, 3, channels))
-    y = te.compute(
-        (size, size, channels), lambda i, j, f: te.sum(x[i + ry, j + rx, rc] * w[ry, rx, rc, f], axis=[ry, rx, rc])
-    )
-    s, cfg = te.create_schedule(y.op), autotvm.get_config()
-    sums = s.cache_write(y, "local")
-    cuts = []
-    for name, axis in zip("ijf", s[y].op.axis, strict=True):
-        cfg.define_split(name, axis, num_outputs=3)
-        cuts.append(cfg[name].apply(s, y, axis))
-    outer, middle, inner = zip(*cuts, strict=True)
-    s[y].reorder(*outer, *middle, *inner)
-    s[sums].compute_at(s[y], middle[-1])
-    *window, channel = s[sums].op.reduce_axis
-    cfg.define_split("c", channel, num_outputs=2, max_factor=8)
-    cfg.define_knob("unroll", [0, 16, 64])
-    s[sums].reorder(*window, *cfg["c"].apply(s, sums, channel), *s[sums].op.axis)
-    s[y].pragma(outer[0], "auto_unroll_max_step", cfg["unroll"].val)
-    if "gpu" in tvm.target.Target.current().keys:
-        for letter, block, thread in zip("zyx", outer, middle, strict=True):
-            s[y].bind(block, te.thread_axis(f"blockIdx.{letter}"))
-            s[y].bind(thread, te.thread_axis(f"threadIdx.{letter}"))
-    else:
-        s[sums].vectorize(s[sums].op.axis[-1])
-    return s, [x, w, y]
-
-
-def best_of(tuner, trials, **runner):
-    tuner.tune(trials, autotvm.measure_option(autotvm.LocalBuilder(), autotvm.LocalRunner(**runner)))
-    return tuner.best_flops / 1e9
-
-
-def rate(options):
-    task = autotvm.task.create("benchmarks/conv2d", (28, 64), options.target)
-    # The same configurations on either side, scattered over the space.
-    tuner = autotvm.tuner.GridSearchTuner(task)
-    configs = (task.config_space.get(n * 7919 % len(task.config_space)) for n in range(options.trials))
-    tuner.next_batch = lambda count: [config for _, config in zip(range(count), configs, strict=False)]
-    start = time.perf_counter()
-    best_of(tuner, options.trials)
-    print(f"{options.trials / (time.perf_counter() - start) * 60:.0f} trials a minute")
-
-
-def search(options):
-    task = autotvm.task.create("benchmarks/conv2d", (28, 64), options.target)
-    print(f"{len(task.config_space)} configurations; the best GFLOP/s after {options.trials} trials")
-    found = {autotvm.tuner.RandomTuner: [], autotvm.tuner.XGBTuner: []}
-    for seed in range(options.seeds):
-        for kind, speeds in found.items():
-            speeds.append(best_of(kind(task, seed=seed), options.trials, number=1, cooldown_interval=0))
-            print(f"seed {seed}, {kind.__name__}: {speeds[-1]:.1f}", flush=True)
-    for kind, speeds in found.items():
-        print(f"median, {kind.__name__}: {statistics.median(speeds):.1f}")
 
 
 def burst(model, inputs):
@@ -138,23 +72,15 @@ def whole_models(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    commands = parser.add_subparsers(dest="what", required=True)
-    for name, run in {"model": whole_models, "worst": whole_models, "search": search, "rate": rate}.items():
-        command = commands.add_parser(name)
-        command.set_defaults(run=run)
-        command.add_argument("--target", default="llvm")
-        if run is whole_models:
-            command.add_argument("models", nargs="+", choices=NAMES, metavar="MODEL")
-            command.add_argument("--budget", default="5m")
-            command.add_argument("--threads", type=int)
-            command.add_argument("--precision", default="float32")
-            command.add_argument("--rounds", type=int, default=21)
-            command.add_argument("--logs", metavar="FOLDER", help="keep the logs there, and resume those it has")
-        else:
-            command.add_argument("--trials", type=int, default=200)
-            command.add_argument("--seeds", type=int, default=5)
-    options = parser.parse_args()
-    options.run(options)
+    parser.add_argument("what", choices=["model", "worst"])
+    parser.add_argument("models", nargs="+", choices=NAMES, metavar="MODEL")
+    parser.add_argument("--target", default="llvm")
+    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--logs", metavar="FOLDER", help="keep the logs there, and resume those it has")
+    whole_models(parser.parse_args())
 
 
 if __name__ == "__main__":
