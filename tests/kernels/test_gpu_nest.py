@@ -71,3 +71,8 @@ def test_kernels_keep_within_the_limit_on_arguments(require_gpu):
     target = require_gpu("opencl") + " -max_function_args=8"
     plan = check(net, chain, terms[0], target=target)._plan
     assert max(len(launch.arguments) for step in plan.steps for launch in step.launches) <= 8
+
+
+def test_gelu(gpu):
+    net = Net()
+    check(net, net.Gelu(net.feed(np.linspace(-5, 5, 41, dtype="float32"))), target=gpu)

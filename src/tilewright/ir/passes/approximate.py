@@ -43,7 +43,8 @@ def approximate_maths(function: Function, names: Sequence[str] = ("exp", "erf", 
         name = _function_name(node)
         return _APPROXIMATIONS[name](node.operands[0]) if name in names else node
 
-    body = map_expressions(function.body, rewriter(_one_plus_erf)) if "erf" in names else function.body
+    # It is built on our exp, whose rounding a driver that reorders sums would undo.
+    body = map_expressions(function.body, rewriter(_one_plus_erf)) if "exp" in names else function.body
     return replace(function, body=map_expressions(body, rewriter(rule)))
 
 
