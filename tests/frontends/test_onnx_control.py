@@ -300,6 +300,18 @@ def test_an_integer_that_is_a_size_in_one_branch_may_be_negative_in_the_other():
         compiled(floats(6), [-2], True)
 
 
+def test_a_size_that_wraps():
+    proto = model(
+        """net (float[6] x, int64[1] wide) => (float[?] y) {
+            narrow = Cast <to = 6> (wide)
+            end = Cast <to = 7> (narrow)
+            y = Slice(x, zero, end)
+        }""",
+        zero=ints([0]),
+    )
+    agree(proto, *({"x": floats(6), "wide": ints([n])} for n in (3, 2**32 + 2, 2**32 - 1)))
+
+
 def test_a_size_that_passes_through_floats():
     proto = model(
         """net (float[n] x) => (float[?] y) {

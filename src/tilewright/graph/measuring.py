@@ -99,7 +99,8 @@ def integers(value: Value) -> tuple[Dim, ...]:
 
     for node in producers([value], lambda x: x.is_constant or is_read(x)):
         rebuilt = Node(node.op, [x and twin(x) for x in node.inputs], node.attrs)
-        if all(map(_is_plain, rebuilt.outputs)):
+        may_wrap = node.op.kind is not ops.Kind.MOVEMENT and node.output.dtype not in (BOOL, INT64)
+        if not may_wrap and all(map(_is_plain, rebuilt.outputs)):
             twins.update(zip(node.outputs, rebuilt.outputs, strict=True))
     found = _resolved(twin(value))
     return found if found is not None else _resolved(_read(value)) or ()
