@@ -113,6 +113,17 @@ def test_a_bad_symbol_is_explained(node, change, message, checkpoint):
         tw.compile(symbol, shapes={"data": (1, 2, 6, 7)})
 
 
+def test_a_first_convolution_by_a_vector_is_explained(checkpoint):
+    symbol, _ = checkpoint
+    document = json.loads(symbol.read_text())
+    nodes = document["nodes"]
+    conv = next(entry for entry in nodes if entry["name"] == "conv")
+    nodes[conv["inputs"][1][0]]["name"] = "fc_bias"
+    symbol.write_text(json.dumps(document))
+    with pytest.raises(tw.Error, match="node 'conv' can't convolve with weights of shape"):
+        tw.compile(symbol)
+
+
 def test_missing_and_foreign_files(checkpoint):
     symbol, params = checkpoint
     symbol.write_text(symbol.read_text()[:200])

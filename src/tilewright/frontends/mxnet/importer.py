@@ -126,11 +126,12 @@ def _declared(
             continue
         weight = params.get(nodes[node.inputs[1][0]].name) if node.op in WEIGHTED and node.inputs[1:] else None
         dtype = dtype or (FLOAT32 if node.op in ("Cast", "Embedding") else weight and weight.dtype)
-        if node.op == "Convolution" and weight and str(node.attrs.get("layout") or "NC").startswith("NC"):
-            return as_dtype(dtype), [
-                "batch",
-                weight.shape[1] * node.attrs.get("num_group", 1),
-                *[None] * (weight.ndim - 2),
-            ]
+        groups, layout = node.attrs.get("num_group", 1), str(node.attrs.get("layout") or "NC")
+        if node.op == "Convolution" and weight and layout.startswith("NC"):
+            if weight.ndim < 3 or not isinstance(groups, int) or groups < 1:
+                raise Error(
+                    f"node {node.name!r} can't convolve with weights of shape {weight.shape} in {groups} groups"
+                )
+            return as_dtype(dtype), ["batch", weight.shape[1] * groups, *[None] * (weight.ndim - 2)]
         number = later if node.op in _KEEP_SHAPE else number
     return as_dtype(dtype or FLOAT32), None
