@@ -132,6 +132,6 @@ def _declared(
                 raise Error(
                     f"node {node.name!r} can't convolve with weights of shape {weight.shape} in {groups} groups"
                 )
-            return as_dtype(dtype), ["batch", weight.shape[1] * groups, *[None] * (weight.ndim - 2)]
+            return as_dtype(dtype), ["batch", int(weight.shape[1]) * groups, *[None] * (weight.ndim - 2)]
         number = later if node.op in _KEEP_SHAPE else number
     return as_dtype(dtype or FLOAT32), None
