@@ -16,6 +16,7 @@ from tilewright.frontends.mxnet import maths, shaping  # noqa: F401  (they fill 
 from tilewright.frontends.mxnet.layers import CONVERTERS, LOSSES, WEIGHTED
 from tilewright.frontends.mxnet.reader import SymbolNode, flagged_type, parse_symbol, read_params
 from tilewright.graph import Graph, Value, graph_input
+from tilewright.graph.nodes import typical
 
 _FILE_NAME = re.compile(r"(.*)-(symbol\.json|\d{4,}\.params)", re.DOTALL)
 _KEEP_SHAPE = ("BatchNorm", "Cast", "Dropout", "_copy", "_div_scalar", "_minus_scalar", "_mul_scalar", "_plus_scalar")
@@ -132,6 +133,6 @@ def _declared(
                 raise Error(
                     f"node {node.name!r} can't convolve with weights of shape {weight.shape} in {groups} groups"
                 )
-            return as_dtype(dtype), ["batch", int(weight.shape[1]) * groups, *[None] * (weight.ndim - 2)]
+            return as_dtype(dtype), ["batch", typical(weight.shape[1]) * groups, *[None] * (weight.ndim - 2)]
         number = later if node.op in _KEEP_SHAPE else number
     return as_dtype(dtype or FLOAT32), None
