@@ -57,7 +57,8 @@ class Unit:
     def machine_code(self, name: str, code: bytes) -> Expr:
         """A function that is given as its instructions."""
         body = f'naked noinline prologue [{len(code)} x i8] c"{_escaped(code)}" {{ unreachable }}'
-        self._module.add_definition(name, f"define private void @{name}() {body}")
+        # LLVM would infer from a private function's empty body that it writes nothing. A weak one may be replaced.
+        self._module.add_definition(name, f"define weak hidden void @{name}() {body}")
         return function_address(name)
 
     def variable(self, b: Builder, name: str, dtype: str = HANDLE, *, exported: bool = True) -> Buffer:
