@@ -42,6 +42,7 @@ def build(case: str) -> networks.Network:
     warnings.simplefilter("ignore")
     torch.set_num_threads(2)
     name, size = CASES[case]
+    torch.manual_seed(0)  # the exporter's process must make the same weights
     # PyTorch runs the ViT of `transformers` much slower than it can.
     network = networks.from_timm("vit_base_patch16_224") if name == "vit" else networks.build(name)
     inputs = networks.tokens(size) if "input_ids" in network.inputs else {"input": networks.images(size)}

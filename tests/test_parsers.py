@@ -48,7 +48,7 @@ def test_json_as_editors_save_it(encoding):
     ("target", "complaint"),
     [
         ("llvm" + " -system-lib" * 2000, "at most 16,384 characters"),
-        ('{"host":' * 1500, "limit of 64 levels"),
+        ('{"host":' * 1500 + "0" + "}" * 1500, "limit of 64 levels"),
         ("cuda -host='opencl -host=llvm'", "host of its own"),
         (json.dumps({"tag": {}}), "no kind of target"),
         ("llvm -mtriple=bpf", "little-endian CPU"),

@@ -1,4 +1,4 @@
-"""What the readers of users' files share. docs/inputs.md states the limits."""
+"""What the readers of users' files share. docs/robustness.md states the limits."""
 
 from __future__ import annotations
 
