@@ -60,16 +60,15 @@ REFUSED = [
 
 # These run, and miss the standard's values by more than its tolerance. The atol that they keep, the reason, the tests.
 DIFFERENT = [
-    (1, "The expected values are draws of NumPy's generator.", "bernoulli_seed bernoulli_seed_expanded"),
+    (1, "The standard leaves the draws open, even with a seed.", "bernoulli_seed bernoulli_seed_expanded"),
     (
         2e-7,
-        "Where the exact result is zero, we give zero and the test expects 1.9e-7.",
+        "Where the exact result is zero, we give zero and the test expects NumPy's rounding error of 1.9e-7.",
         "dft_inverse dft_inverse_opset19",
     ),
-    (5e-4, "Our float16 softmax rounds once, and the test's at each step.", "attention_4d_causal_fp16_expanded"),
     (
         0.07,
-        "The test counts the part of a window that overhangs the padding. ONNX Runtime and we don't.",
+        "The test counts the part of a window that overhangs the padding. onnx 1.23, ONNX Runtime and we don't.",
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     ),
 ]

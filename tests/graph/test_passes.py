@@ -126,6 +126,17 @@ def test_attention_stays_in_pieces_if_it_is_not_one_or_its_weights_are_needed():
     assert "attention" not in optimised(net, *attention(net))
 
 
+@pytest.mark.parametrize(
+    ("blind", "fill", "recovered"),
+    [([[True], [False]], 0.0, True), ([[True], [False]], 1.0, False), ([[True, False, True]], 0.0, False)],
+)
+def test_attention_is_recovered_if_whole_rows_of_its_weights_are_zeroed(blind, fill, recovered):
+    net = Net()
+    weights = net.Softmax(net.MatMul(net.input(4, 2, 4), net.input(4, 3)))
+    y = net.MatMul(net.Where(net.feed(blind, "bool"), fill, weights), net.input(3, 5))
+    assert ("attention" in optimised(net, y)) == recovered
+
+
 @pytest.mark.parametrize("guarded", [False, True])
 def test_attention_with_a_wholly_masked_row(guarded):
     """NaN, unless the export turns such weights into zeros."""

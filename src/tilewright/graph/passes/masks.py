@@ -1,12 +1,13 @@
-"""Turns all that stands between attention's scores and its softmax into the addition of one mask."""
+"""Clears the way for attention: all between its scores and its softmax becomes the addition of one mask, and rows of
+weights that are zeroed after the softmax are zeroed in the result instead."""
 
 from __future__ import annotations
 
 from tilewright import ops
-from tilewright.graph.constants import scalar_value
+from tilewright.graph.constants import scalar_value, uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, constant
 from tilewright.graph.passes.matching import New, made_by, without_scale
-from tilewright.ir.shapes import same_shape
+from tilewright.ir.shapes import is_one, same_shape
 from tilewright.ops.rules import normal_axis
 
 _MOST_STEPS = 6
@@ -17,6 +18,8 @@ _HIDING = -1e30
 def merge_masks(graph: Graph) -> Graph:
     def rule(node: Node, new: New) -> Value | None:
         y = node.output
+        if node.op is ops.matmul:
+            return _rows_zeroed_later(node, graph, new)
         if node.op is not ops.softmax or y.ndim < 2 or normal_axis(node.attrs.get("axis", -1), y.ndim) != y.ndim - 1:
             return None
         if not any(user.op in (ops.matmul, ops.isnan) for user in graph.users[y]):
@@ -30,6 +33,21 @@ def merge_masks(graph: Graph) -> Graph:
         return mask and ops.softmax(ops.add(new(path[0][1]), mask), **node.attrs)
 
     return graph.rewrite(rule)
+
+
+def _rows_zeroed_later(product: Node, graph: Graph, new: New) -> Value | None:
+    """where(blind, 0, weights) @ values, which is how ONNX's definition treats the queries that see no key."""
+    weights, values = product.operands
+    choice = made_by(weights, ops.where)
+    if choice is None or min(weights.ndim, values.ndim) < 2:
+        return None
+    blind, zero, softmax = choice.operands
+    whole_rows = all(map(is_one, blind.shape[-1:])) and same_shape(softmax.shape, weights.shape)
+    unshared = graph.use_count(weights) == graph.use_count(softmax) == 1
+    if not (whole_rows and unshared and made_by(softmax, ops.softmax) and scalar_value(zero) == 0):
+        return None
+    y = ops.matmul(new(softmax), new(values), **product.attrs)
+    return y if uniform_value(blind) == 0 else ops.where(new(blind), 0, y)
 
 
 def _from_scores(value: Value, graph: Graph, steps: int) -> list[tuple[Node, Value]] | None:
