@@ -132,6 +132,15 @@ def test_a_size_that_is_at_most_one_stretches():
     check(net, y, sizes=[{"n": 3, "m": 20}, {"n": 1, "m": 1}, {"n": 0, "m": 0}])
 
 
+def test_a_slice_whose_bounds_allow_at_most_one_element_stretches():
+    net = Net()
+    x, other = net.input("n"), net.input("m")
+    nothing = [net.Slice(x, [a], [b], [0], [step]) for a, b, step in [(8, 5, 3), (-2, -4, 1), (2, 6, -1)]]
+    single = [net.Slice(x, [a], [b], [0], [step]) for a, b, step in [(3, 4, 1), (-4, -1, 3), (5, 3, -2)]]
+    ones = [*single, *(net.Concat(each, net.random(1), axis=0) for each in nothing)]
+    check(net, *(net.Add(other, each) for each in ones), sizes=[{"n": 9, "m": 3}, {"n": 5, "m": 0}])
+
+
 def test_any_other_symbolic_size_is_refused_until_it_is_fixed():
     net = Net(n=3, m=1)
     model, feeds = net.model(net.Add(net.input("n", 4), net.input("m", 4), name="sum")), net.feeds()

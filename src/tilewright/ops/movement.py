@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import ir
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim
-from tilewright.ir.shapes import format_shape, is_one, larger, product, ravel, same_size, smaller, unravel
+from tilewright.ir.shapes import ceil_div, format_shape, is_one, larger, product, ravel, same_size, smaller, unravel
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype
 from tilewright.te import Tensor, compute
@@ -201,6 +201,10 @@ def slice_axis(x: Any, axis: int, start: Dim | None, stop: Dim | None, step: int
     span = (position(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
     step = max(-(2**62), min(step, 2**62))
     count = larger(as_dim((span - 1) // abs(step) + 1), 0)
+    if isinstance(start, int) and isinstance(stop, int) and (start < 0) == (stop < 0):
+        # Bounds that count from the same end limit the count whatever the size, which broadcasts need to see.
+        most = max(ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step), 0)
+        count = smaller(count, most) if most <= 1 else count
     return strided_view(x, axis=axis, start=first, size=count, step=1 if is_one(count) else step)
 
 
