@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
@@ -303,6 +304,8 @@ def test_large_weights_fold_in_slabs(monkeypatch):
 
 
 def check_gguf_blocks(target):
+    if not onnx.defs.has("DequantizePacked"):
+        pytest.skip("this release of onnx has no DequantizePacked")
     net, outputs = Net(29), []
     for name, form in BLOCK_FORMATS.items():
         x = net.feed(net.rng.integers(0, 256, 200 * form.nbytes), "uint8")
