@@ -15,6 +15,7 @@ import onnx
 
 import tilewright as tw
 import tvm
+from flow_cases import EVERY_INSTRUCTION
 from nets import Net
 from parser_fuzz import mutate
 from tilewright.frontends.mxnet import import_checkpoint
@@ -61,13 +62,12 @@ def _library():
     return tvm.build(te.create_schedule(b.op), [a, b], "llvm", name="double")
 
 
-def saved_model(folder):
-    net = Net()
-    rows = net.Gather(net.random(9, 4), net.input("n", dtype="int64"))
-    tw.compile(net.model(net.Concat(net.Softmax(rows), rows, axis=0)), threads=1).save(folder / "valid.tw")
-    valid = (folder / "valid.tw").read_bytes()
+def _saved(model, path):
+    """A function that changes the model's saved file, and mends its checksum."""
+    tw.compile(model, threads=1).save(path)
+    valid = path.read_bytes()
     lengths = struct.unpack_from("<QQ", valid, 16)
-    make_records, constants = _records(valid[32 : 32 + lengths[0]]), valid[-lengths[1] :]
+    make_records, constants = _records(valid[32 : 32 + lengths[0]]), valid[len(valid) - lengths[1] :]
 
     def make(rng):
         description = make_records(rng)
@@ -76,11 +76,20 @@ def saved_model(folder):
         content = mutate.of_bytes(rng, valid) if rng.random() < 0.1 else content
         return content[:12] + struct.pack("<I", zlib.crc32(content[16:])) + content[16:]
 
+    return make
+
+
+def saved_model(folder):
+    net = Net()
+    rows = net.Gather(net.random(9, 4), net.input("n", dtype="int64"))
+    models = net.model(net.Concat(net.Softmax(rows), rows, axis=0)), EVERY_INSTRUCTION
+    makers = [_saved(model, folder / "valid.tw") for model in models]
+
     def read(path):
         model = tw.Model(saved.load_plan(path), 1)  # which loads no code until it runs
         return repr(model), model.inputs, model.outputs, [plan.libraries for plan in model._plans]
 
-    return make, _writing(folder / "model.tw", read)
+    return lambda rng: rng.choice(makers)(rng), _writing(folder / "model.tw", read)
 
 
 def saved_module(folder):

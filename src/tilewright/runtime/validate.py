@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
+from tilewright.runtime.flow import Flow
 from tilewright.runtime.plan import Image, Kernel, Launch, Plan, Pointer, Port, Scalar, Storage, View
 from tilewright.runtime.sizes import OPERATORS, Size
+from tilewright.runtime.validate_flow import validate_flow
 
 _Test = Callable[[Any, Any], bool]
 """Of a value, and the Plan that it is part of."""
@@ -24,7 +26,9 @@ def validate(record: Any) -> None:
     kind: Any = type(record)
     try:
         is_valid = _test(kind)(record, None)
-    except (Error, RecursionError, TypeError):
+        if is_valid and isinstance(record, Flow):
+            validate_flow(record)
+    except (Error, LookupError, RecursionError, TypeError):
         is_valid = False
     if not is_valid:
         raise ValueError("malformed record")
