@@ -140,8 +140,10 @@ class Dialect(abc.ABC):
     # Memory
 
     def load(self, buffer: Buffer, index: Code) -> Code:
-        element = Code(f"{self.name(buffer)}[{index}]")
-        return Code(f"{element} != 0", LOOSE) if buffer.dtype.is_bool else element
+        return self.from_memory(Code(f"{self.name(buffer)}[{index}]"), buffer.dtype)
+
+    def from_memory(self, element: Code, dtype: DType) -> Code:
+        return Code(f"{element} != 0", LOOSE) if dtype.is_bool else element
 
     def store(self, buffer: Buffer, index: Code, value: Code) -> None:
         self.out.line(f"{self.name(buffer)}[{index}] = {value};")
@@ -150,7 +152,7 @@ class Dialect(abc.ABC):
         return Code(f"{self.name(buffer)} + {index.within(PRODUCT)}", SUM)
 
     def load_wide(self, buffer: Buffer, index: Code, lanes: int) -> list[Code]:
-        """The lanes as they are stored, so that a bool is a byte."""
+        """The lanes as they are stored, for `from_memory`."""
         raise NotImplementedError
 
     def store_wide(self, buffer: Buffer, index: Code, values: Sequence[Code]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.gpu.dialect import Dialect, apply
 from tilewright.codegen.gpu.shared import ALIGNMENT, shared_alignment
-from tilewright.codegen.gpu.source import LOOSE, NAME, Code
+from tilewright.codegen.gpu.source import NAME, Code
 from tilewright.dtype import DType, as_dtype
 from tilewright.ir import Buffer, Scope, gpu, intrinsics
 from tilewright.ir.expr import Address, Binary, Call, Cast, Const, Expr, Load, Pack, Ramp, Select, Var, constant_value
@@ -26,6 +26,14 @@ def print_kernel(function: Function, name: str, dialect: Dialect) -> str:
         _Printer(dialect, function).block(function.body)
     out.nest(dialect.signature(function, name), body)
     return "\n".join(out.lines) + "\n"
+
+
+def _pays(loop: For) -> bool:
+    """Whether to write each turn out. Around other loops, that is long, and only needed to keep arrays in registers."""
+    inner = list(statements(loop.body))
+    accesses = [x for x in (*inner, *block_nodes(loop.body)) if isinstance(x, Load | Store)]
+    indexes_registers = any(x.buffer.scope is Scope.LOCAL and loop.var in x.index.free_vars for x in accesses)
+    return indexes_registers or not any(isinstance(x, For) for x in inner)
 
 
 class _Printer:
@@ -94,7 +102,7 @@ class _Printer:
         self.dialect.allocate(buffer, max(1, size), alignment)
 
     def _for(self, loop: For) -> None:
-        if loop.kind is Loop.UNROLLED and not self.dialect.UNROLL and isinstance(loop.extent, Const):
+        if loop.kind is Loop.UNROLLED and not self.dialect.UNROLL and isinstance(loop.extent, Const) and _pays(loop):
             for iteration in range(loop.extent.value):
                 self._variables[loop.var] = [name := self.out.fresh(loop.var.name)]
                 self.dialect.constant(name, loop.var.dtype, self.dialect.literal(iteration, loop.var.dtype))
@@ -157,7 +165,7 @@ class _Printer:
         if not isinstance(node.index, Ramp):
             return [self.dialect.load(node.buffer, self.value(node.index))]
         lanes = self.dialect.load_wide(node.buffer, self.value(node.index.base), node.dtype.lanes)
-        return [Code(f"{lane} != 0", LOOSE) for lane in lanes] if node.dtype.is_bool else lanes
+        return [self.dialect.from_memory(lane, node.dtype.scalar) for lane in lanes]
 
     def _select(self, node: Select) -> Sequence[Code]:
         dialect, condition = self.dialect, self.value(node.operands[0])

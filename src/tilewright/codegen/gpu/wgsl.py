@@ -4,7 +4,8 @@ Binding 0 is a uniform array: the grid, then a slot for each argument, with a sc
 bytes. Binding n + 1 is the buffer of argument n. The launch defines `tw_block` and `tw_shared_bytes` as constants.
 
 WGSL has no pointers and no narrow types. An alias is an offset into its parent, a narrow value lies in a 32-bit
-register, and memory that holds narrow or mixed types is an array of words.
+register, and memory that holds narrow or mixed types is an array of words. Only an array of vectors moves four
+elements at once.
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ from tilewright.codegen.gpu.source import LOOSE, NAME, PREFIX, PRODUCT, SUM, TER
 from tilewright.codegen.gpu.wgsl_library import LIBRARY
 from tilewright.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, UINT8, DType, as_dtype
 from tilewright.ir import Buffer, Function, Scope, Var, gpu, intrinsics
-from tilewright.ir.expr import Address, Call
+from tilewright.ir.expr import Address, Call, Load
 from tilewright.ir.stmt import Alias, Store
 from tilewright.ir.traverse import block_nodes, statements
 
 _UINT32 = as_dtype("uint32")
+_LANES = 4
 _RENAMED = {"fabs": "abs", "rint": "round", "popcount": "countOneBits"}
 _IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint")
 
@@ -39,7 +41,6 @@ class Wgsl(Dialect):
         **dict.fromkeys(["uint8", "uint16", "uint32"], "u"),
         **{"int64": "li", "uint64": "lu", "float32": "f", "float64": "lf"},
     }
-    WIDEST_ACCESS = 1
     UNROLL = ""
     LAZY_SELECT = False
     KERNELS_IN_A_UNIT = 1
@@ -174,6 +175,9 @@ class Wgsl(Dialect):
 
     def load(self, buffer: Buffer, index: Code) -> Code:
         position, dtype = self._position(buffer, index), buffer.dtype
+        if self._root(buffer) in self._vectors:
+            position = self._held(position, _UINT32)
+            return Code(f"{self._vector(buffer, position)}[{position} & 3u]")
         if self._root(buffer) not in self._words:
             return self._slot(buffer, position)
         if dtype.bits == 32:
@@ -184,6 +188,9 @@ class Wgsl(Dialect):
             return self._from_words(low, high, dtype)
         word = self._word(buffer, f"{position} / {share}u")
         return self._from_words(Code(f"({word} >> ({position} % {share}u * {dtype.bits}u))"), Code(""), dtype)
+
+    def from_memory(self, element: Code, dtype: DType) -> Code:
+        return element
 
     def _from_words(self, low: Code, high: Code, dtype: DType) -> Code:
         unsigned = as_dtype(f"uint{dtype.bits}")
@@ -212,12 +219,35 @@ class Wgsl(Dialect):
         else:
             out.line(f"{slot} = insertBits({slot}, {bits}, {shift}, {dtype.bits}u);")
 
+    def _vector(self, buffer: Buffer, position: Code) -> Code:
+        return self._slot(buffer, f"{position.within(TERM)} >> 2u")
+
+    def _lane_indices(self, index: Code, lanes: int) -> list[Code]:
+        first = self._held(apply("u32", index), _UINT32)
+        return [Code(f"{first} + {lane}u", SUM) for lane in range(lanes)]
+
+    def load_wide(self, buffer: Buffer, index: Code, lanes: int) -> list[Code]:
+        if self._root(buffer) not in self._vectors or lanes != _LANES:
+            return [self.load(buffer, each) for each in self._lane_indices(index, lanes)]
+        name = self.out.fresh("wide")
+        self.out.line(f"let {name} = {self._vector(buffer, self._position(buffer, index))};")
+        return [Code(f"{name}.{lane}", NAME) for lane in "xyzw"]
+
+    def store_wide(self, buffer: Buffer, index: Code, values: Sequence[Code]) -> None:
+        if self._root(buffer) in self._vectors:
+            self.out.line(f"{self._vector(buffer, self._position(buffer, index))} = {apply('vec4', *values)};")
+            return
+        for each, value in zip(self._lane_indices(index, len(values)), values, strict=True):
+            self.store(buffer, each, value)
+
     def address(self, buffer: Buffer, index: Code) -> Code:
         return Code(f"&{self._slot(buffer, self._position(buffer, index))}", PREFIX)
 
     def _array(self, root: Buffer, size: int | str | None) -> str:
         element = "atomic<u32>" if root in self._atomic else "u32" if root in self._words else self.type(root.dtype)
-        if root in self._words and isinstance(size, int):
+        if root in self._vectors:
+            element, size = f"vec4<{element}>", -(-size // _LANES) if isinstance(size, int) else size
+        elif root in self._words and isinstance(size, int):
             size = -(-size * root.dtype.bytes // 4)
         return f"array<{element}>" if size is None else f"array<{element}, {size}>"
 
@@ -233,7 +263,7 @@ class Wgsl(Dialect):
         self.out.line(f"let {self.name(buffer)}start = {position} * {parent.dtype.bytes}u / {buffer.dtype.bytes}u;")
 
     def _choose_layouts(self, function: Function) -> None:
-        """Finds the arrays that must be made of words, and those whose words must be atomic."""
+        """Finds the arrays that must be made of words, those whose words must be atomic, and those of vectors."""
         self._roots: dict[Buffer, Buffer] = {}
         self._words = {param for param in function.params if isinstance(param, Buffer) and param.dtype.bits < 32}
         self._atomic: set[Buffer] = set()
@@ -248,6 +278,11 @@ class Wgsl(Dialect):
             if isinstance(node, Call) and node.intrinsic is intrinsics.ATOMIC_ADD:
                 self._atomic |= {self._root(place.buffer) for place in node.operands if isinstance(place, Address)}
         self._words |= self._atomic
+        # Writing one lane may write back the whole vector, over another thread's work.
+        stores = [(x.buffer, x.value.dtype.lanes) for x in statements(function.body) if isinstance(x, Store)]
+        loads = [(x.buffer, x.dtype.lanes) for x in block_nodes(function.body) if isinstance(x, Load)]
+        self._vectors = {self._root(buffer) for buffer, lanes in stores + loads if lanes == _LANES}
+        self._vectors -= self._words | {self._root(buffer) for buffer, lanes in stores if lanes != _LANES}
 
     # Statements
 
