@@ -213,7 +213,7 @@ def test_an_older_cpu_is_refused(folder, require_programs):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it asks cpuid")
 def test_each_question_to_the_processor_gets_its_own_answer(tmp_path, monkeypatch, require_programs):
-    """As VNNI's bit does, this one lies in a register that an earlier leaf has filled. Intel's and AMD's names set it."""
+    """Like VNNI's, this bit lies in a register that an earlier leaf has filled. Intel's and AMD's names set it."""
     require_programs("cc")
     monkeypatch.setattr("tilewright.deploy.processor._X86_BITS", {(1, 0, 2): {"sse3": 0}, (0, 0, 2): {"ssse3": 16}})
     tw.compile(make_net()[1], "llvm -mcpu=x86-64-v2", threads=1).save(tmp_path / "model.so")
