@@ -241,6 +241,12 @@ def matmul(lhs: Value, rhs: Value, *, transpose_a: bool = False, transpose_b: bo
 
 
 def _convolution(name: str) -> Operator:
+    transposed = name.endswith("transpose")
+
+    def in_relay(kernel_layout: str) -> str:
+        """NNVM calls a transposed convolution's input channels O, where Relay now calls them I."""
+        return kernel_layout.translate(str.maketrans("IOio", "OIoi")) if transposed else kernel_layout
+
     def definition(
         data: Value,
         weight: Value,
@@ -260,17 +266,18 @@ def _convolution(name: str) -> Operator:
         use_bias: bool = True,
     ) -> Any:
         out_layout = out_layout if out_layout not in ("", "__undef__") else layout
-        extra = {"output_padding": output_padding} if name.endswith("transpose") else {}
+        extra = {"output_padding": output_padding} if transposed else {}
         window = strides, padding, dilation, groups, channels, kernel_size
         dtype = "" if out_dtype == "same" else out_dtype
-        y = _relay(name, data, weight, *window, layout, kernel_layout, "NCHW", out_dtype=dtype, **extra)
+        y = _relay(name, data, weight, *window, layout, in_relay(kernel_layout), "NCHW", out_dtype=dtype, **extra)
         y = _relay("nn.bias_add", y, as_type(ops.reshape(bias, shape=(-1,)), y.dtype)) if bias else y
         return ops.change_layout(y, "NCHW", out_layout)
 
     def weights(call: Any) -> list[Any]:
         rule = relay.op.get(name).weights
         assert rule is not None
-        return [*rule(SimpleNamespace(**vars(call), data_layout=call.layout)), (call.channels,)]
+        layouts = {"data_layout": call.layout, "kernel_layout": in_relay(call.kernel_layout)}
+        return [*rule(SimpleNamespace(**vars(call) | layouts)), (call.channels,)]
 
     return Operator(definition, weights)
 

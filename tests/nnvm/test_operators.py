@@ -137,6 +137,8 @@ DEPTHWISE = np.concatenate([conv(IMAGE[:, [n]], KERNEL[[n], :1], 2, 1) for n in 
 case("conv2d", DEPTHWISE, IMAGE, KERNEL[:4, :1], channels=4, groups=4, use_bias=False, **WINDOW)
 SPREAD = reference.conv2d_transpose_nchw_python(IMAGE, KERNEL.swapaxes(0, 1), 2, 1, (1, 1)) + BIAS[:, None, None]
 case("conv2d_transpose", SPREAD, IMAGE, KERNEL.swapaxes(0, 1), BIAS, channels=5, output_padding=(1, 1), **WINDOW)
+SQUARE = reference.conv2d_transpose_nchw_python(IMAGE, KERNEL[:4], 2, 1)  # whose shape doesn't show the axes' order
+case("conv2d_transpose", SQUARE, IMAGE, KERNEL[:4], channels=4, use_bias=False, **WINDOW)
 POOL = {"pool_size": (3, 3), "strides": (2, 2), "padding": (1, 1)}
 case("max_pool2d", windows(IMAGE, 3, 2, 1, -np.inf).max((4, 5)), IMAGE, **POOL)
 case("avg_pool2d", np.nanmean(windows(IMAGE, 3, 2, 1, np.nan), (4, 5)), IMAGE, **POOL)
@@ -202,3 +204,8 @@ def test_pythons_operators():
 
     inputs = {"x": POSITIVE, "y": ROW, "n": SMALL}
     assert_close(run(sym.Group(formulas(*map(sym.Variable, inputs))), inputs), formulas(*inputs.values()))
+
+
+def test_a_transposed_convolutions_weight_has_its_inputs_first():
+    y = sym.conv2d_transpose(sym.Variable("x"), channels=5, kernel_size=(3, 3))
+    assert nnvm.compiler.graph_util.infer_shape(y, x=(1, 2, 4, 4))[0][1] == [2, 5, 3, 3]
