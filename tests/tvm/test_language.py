@@ -111,6 +111,12 @@ def test_what_tensors_and_axes_tell():
         (lambda a: topi.add(a, te.placeholder((5,))), "don't broadcast"),
         (lambda a: topi.nn.conv2d_nchw(a, a, 1, 0, 1), "don't have the layouts"),
         (lambda a: tvm.call_intrin("float32", "tir.unheard_of"), "no intrinsic"),
+        (lambda a: topi.nn.dense(a, X), "NumPy array"),
+        (lambda a: topi.concatenate(a), "concatenate can't take"),
+        (lambda a: topi.nn.upsampling(a, 2, 2), "layout NCHW"),
+        (lambda a: topi.nn.upsampling(te.placeholder((1, 1, 2, 2)), 2, 2, output_shape=(1, 1, 5, 5)), "output_shape"),
+        (lambda a: te.extern((4,), a, print), "list of tensors"),
+        (lambda a: te.extern((16,), [a], lambda ins, _: tir.decl_buffer((16,), data=ins[0].data)), "can't share"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
@@ -287,3 +293,42 @@ def test_topi_with_symbolic_sizes():
     y = topi.nn.softmax(topi.matmul(x, topi.transpose(x)) / 8)
     actual = call(topi.x86.schedule_softmax(y), [x, y], X, np.zeros((6, 6), "float32"))
     assert_same([actual], topi.testing.softmax_python(X @ X.T / 8))
+
+
+def test_topi_keeps_fractions_and_sums_until_the_end():
+    pixels, fractions = ints(1, 2, 4, 4, low=100, high=256, dtype="uint8"), np.float32([[[[0.9, 2.9]]]])
+    box, first = np.float32([[0, 0.25, 0, 0.75]]), np.int32([0])
+
+    def define(pixels, fractions, box, first):
+        return [
+            topi.nn.pool2d(pixels, 2, 2, 1, 0, "avg"),
+            topi.nn.adaptive_pool(pixels, 2, "avg"),
+            topi.image.resize2d(fractions, None, (1, 5), "NCHW", "linear", "align_corners", out_dtype="int32"),
+            topi.image.crop_and_resize(fractions, box, first, (1, 5), out_dtype="int32"),
+            topi.arange(0.5, 4, 1.5, "int32"),
+        ]
+
+    means = pixels.reshape(1, 2, 2, 2, 2, 2).mean((3, 5)).astype("uint8")
+    resized, cropped = (np.linspace(*ends, 5).astype("int32").reshape(1, 1, 1, 5) for ends in ((0.9, 2.9), (1.4, 2.4)))
+    assert_same(run(define, pixels, fractions, box, first), [means, means, resized, cropped, np.int32([0, 2, 3])])
+
+
+def test_topi_takes_the_arguments_of_late_releases():
+    line, taps, image, kernel = floats(1, 4, 5), floats(2, 2, 2), floats(1, 3, 3, 2), floats(2, 2, 2, 3)
+
+    def define(line, taps, image, kernel):
+        return [
+            topi.nn.conv1d(line, taps, 1, 0, 1, 2, "NCW"),
+            topi.nn.conv1d(line, taps, groups=2),
+            topi.nn.depthwise_conv2d_nhwc(image, kernel, 1, 0, 1, "HWOI"),
+            topi.nn.depthwise_conv2d_nhwc(image, topi.transpose(kernel, (0, 1, 3, 2)), 1, 0, 1, kernel_layout="HWIO"),
+            topi.nn.depthwise_conv2d_nhwc(image, kernel, 1, 0, 1, "float32"),
+        ]
+
+    grouped = topi.testing.conv2d_nchw_python(line[:, :, None], taps[:, :, None], 1, 0, groups=2)[:, :, 0]
+    depthwise = topi.testing.depthwise_conv2d_python_nhwc(image, kernel, 1, 0)
+    assert_same(run(define, line, taps, image, kernel), [grouped] * 2 + [depthwise] * 3)
+    x = te.placeholder((2, 2, 3))
+    assert topi.nn.conv1d_transpose_ncw(x, x, stride=2, padding=0).shape == [2, 2, 7]
+    assert topi.nn.dilate(x, (1, 1, 2), name="spread").name == "spread"
+    assert topi.nn.upsampling(te.placeholder((1, 1, 3, 5)), 1.5, 1.5).shape == [1, 1, 4, 8]  # halves go to even

@@ -133,6 +133,8 @@ def extern(
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
     """`shape` is one shape, or a list with one for each output."""
+    if not isinstance(inputs, list | tuple):
+        raise InvalidValue(f"the inputs of '{name}' must be a list of tensors, not a {type(inputs).__name__}")
     shapes = sizes(shape) if sizes(shape) and isinstance(sizes(shape)[0], tuple) else (sizes(shape),)
     dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
     ins, outs = (None if given is None else sizes(given) for given in (in_buffers, out_buffers))

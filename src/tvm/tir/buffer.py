@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import ir, te
-from tilewright.ir.expr import address, load
+from tilewright.ir.expr import Address, address, load
 from tilewright.ir.stmt import Store
 from tvm._views import View, native, size_expr, sizes
+from tvm.error import TVMError
 
 
 class Buffer(View, of=ir.Buffer):
@@ -64,6 +65,8 @@ def decl_buffer(
     buffer_type: str = "",
 ) -> Buffer:
     """Alignments are found from the schedule, so those given here change nothing."""
+    if isinstance(data, Address):
+        raise TVMError(f"buffer {name!r} can't share the data of {data.buffer.name!r}; index that buffer itself")
     broadcast = buffer_type == "auto_broadcast"
     return Buffer(
         te.decl_buffer(sizes(shape), dtype or "float32", name, native(strides), native(elem_offset), scope, broadcast)

@@ -6,11 +6,16 @@ Such a function also takes the values of a graph, to which it then adds nodes.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright import ops
-from tilewright.ir import Expr, as_expr
+from tilewright.dtype import as_dtype
+from tilewright.ir import Dim, Expr, as_expr
+from tilewright.ir.shapes import ceil_div, larger
 from tilewright.te.inline import inliner
 from tilewright.te.tensor import Tensor, compute, scalar, tensors_read
 from tvm._views import classic, plain, sizes
@@ -25,6 +30,7 @@ def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Cal
 
         @functools.wraps(definition)
         def call(*args: Any, **kwargs: Any) -> Any:
+            has_arrays = any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values()))
             args, kwargs = plain(args), {key: plain(value) for key, value in kwargs.items()}
             inputs = set(_tensors([args, list(kwargs.values())]))
 
@@ -36,7 +42,11 @@ def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Cal
                     result.op.name, result.op.tag = label, tag
                 return result
 
-            return classic(finished(definition(*args, **kwargs)))
+            try:
+                return classic(finished(definition(*args, **kwargs)))
+            except (AttributeError, LookupError, TypeError) as error:
+                reason = "a NumPy array can't stand for a tensor; use te.placeholder" if has_arrays else error
+                raise InvalidValue(f"{label.removeprefix('T_')} can't take these arguments: {reason}") from error
 
         return call
 
@@ -98,3 +108,13 @@ def in_layout(x: Any, layout: str, function: Callable[[Any], Any]) -> Any:
     """Applies a function of (batch, channels, *spatial) tensors to one in any layout."""
     standard = channels_first(layout)
     return ops.change_layout(function(ops.change_layout(x, layout, standard)), standard, layout)
+
+
+def range_plan(start: Any, stop: Any, step: Any, dtype: str) -> tuple[Dim, str]:
+    """How many numbers a range has, and the type to compute them in. Integers are cut from fractions last."""
+    if step == 0:
+        raise InvalidValue("the step of a range can't be zero")
+    symbolic = any(isinstance(number, Expr) for number in (start, stop, step))
+    count = ceil_div(stop - start, step) if symbolic else math.ceil((stop - start) / step)
+    fractional = any(isinstance(number, float) and not number.is_integer() for number in (start, step))
+    return larger(count, 0), "float32" if fractional and not as_dtype(dtype).is_float else dtype

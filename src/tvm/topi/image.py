@@ -7,6 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import as_dtype
+from tilewright.ir import as_dim
+from tilewright.ir.shapes import format_shape, same_shape
+from tvm.error import InvalidValue
 from tvm.topi import tag
 from tvm.topi._adapt import as_type, in_layout, operator, per_axis
 
@@ -15,6 +19,12 @@ _METHODS = {"nearest_neighbor": "nearest", "bilinear": "linear", "trilinear": "l
 
 def _method(name: str) -> str:
     return _METHODS.get(name.lower(), name.lower())
+
+
+def _sampled(data: Any, layout: str, out_dtype: str | None, sample: Callable[[Any], Any]) -> Any:
+    """Fractions are kept until the pixels have been mixed, whichever of the two types has them."""
+    x = as_type(data, out_dtype) if out_dtype and as_dtype(out_dtype).is_float else data
+    return as_type(in_layout(x, layout, sample), out_dtype)
 
 
 @operator(tag.INJECTIVE, "resize", stages=True)
@@ -38,7 +48,7 @@ def resize_nd(
     def resized(x: Any) -> Any:
         rank = x.ndim - 2
         return ops.resize(
-            as_type(x, out_dtype),
+            x,
             shape=(*x.shape[:2], *per_axis(size, rank, "the size")),
             method=_method(method),
             coordinates=coordinate_transformation_mode,
@@ -49,7 +59,12 @@ def resize_nd(
             extrapolation=extrapolation_value,
         )
 
-    return in_layout(data, layout, resized)
+    result = _sampled(data, layout, out_dtype, resized)
+    if output_shape is not None and not same_shape(result.shape, tuple(map(as_dim, output_shape))):
+        raise InvalidValue(
+            f"output_shape is {format_shape(output_shape)}, but the result is {format_shape(result.shape)}"
+        )
+    return result
 
 
 def _resize(layout: str) -> Callable[..., Any]:
@@ -121,4 +136,4 @@ def crop_and_resize(
     crop = functools.partial(
         ops.crop_and_resize, size=size, method=_method(method), extrapolation=extrapolation_value or 0.0
     )
-    return in_layout(as_type(data, out_dtype), layout, lambda x: crop(x, boxes, box_indices))
+    return _sampled(data, layout, out_dtype, lambda x: crop(x, boxes, box_indices))

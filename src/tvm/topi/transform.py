@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir, ops
-from tilewright.ir.shapes import ceil_div, format_shape, larger, product, same_shape
+from tilewright.ir.shapes import format_shape, product, same_shape
 from tilewright.ops.definition import Traced
 from tilewright.ops.rules import Requirements, normal_axis, one_of
 from tilewright.te.tensor import Tensor, scalar
 from tvm._views import sizes
 from tvm.error import InvalidValue, TVMError
 from tvm.topi import tag
-from tvm.topi._adapt import as_type, operator
+from tvm.topi._adapt import as_type, operator, range_plan
 
 injective = operator(tag.INJECTIVE)
 
@@ -231,11 +231,8 @@ def matrix_set_diag(data: Any, diagonal: Any, k: Any = 0, align: str = "RIGHT_LE
 @injective
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: str = "float32") -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
-    if step == 0:
-        raise InvalidValue("the step of a range can't be zero")
-    symbolic = any(isinstance(value, ir.Expr) for value in (start, stop, step))
-    count = ceil_div(stop - start, step) if symbolic else -int((start - stop) / step // 1)
-    return ops.add(ops.multiply(ops.cast(ops.arange(size=larger(count, 0)), dtype=dtype), step), start)
+    count, working = range_plan(start, stop, step, dtype)
+    return as_type(ops.add(ops.multiply(ops.cast(ops.arange(size=count), dtype=working), step), start), dtype)
 
 
 @injective

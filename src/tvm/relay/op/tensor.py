@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value, apply, constant
-from tilewright.ir.shapes import ceil_div, larger, product
+from tilewright.ir.shapes import product
 from tilewright.ops.rules import same_dtype
 from tvm import topi
 from tvm._views import sizes
-from tvm.error import TVMError
 from tvm.relay._operator import define, operator
-from tvm.topi._adapt import as_type
+from tvm.topi._adapt import as_type, range_plan
 
 
 def _unary(name: str, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -81,12 +79,9 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: str = "float32
     start, stop, step = (sizes(given)[0] for given in (start, stop, step))
     start, stop, step = (0, start, step) if stop is None else (start, stop, step)
     step = 1 if step is None else step
-    if step == 0:
-        raise TVMError("the step of a range can't be zero")
-    symbolic = not all(isinstance(number, int | float) for number in (start, stop, step))
-    count = ceil_div(stop - start, step) if symbolic else math.ceil((stop - start) / step)
-    first, stride = (_number(given, dtype) for given in (start, step))
-    return ops.add(ops.multiply(as_type(apply(ops.arange, size=larger(count, 0)), dtype), stride), first)
+    count, working = range_plan(start, stop, step, dtype)
+    first, stride = (_number(given, working) for given in (start, step))
+    return as_type(ops.add(ops.multiply(as_type(apply(ops.arange, size=count), working), stride), first), dtype)
 
 
 def _number(given: Any, dtype: str) -> Any:

@@ -15,6 +15,7 @@ from tvm.topi._adapt import as_type, channels_first, in_layout, operator, per_ax
 from tvm.topi.nn.layers import pad
 from tvm.topi.nn.utils import window
 
+_TRANSPOSED_SYNONYMS = {"Input": "data", "Filter": "kernel", "stride": "strides"}
 _KERNEL_LAYOUTS = {
     "NCW": "OIW",
     "NWC": "WIO",
@@ -73,22 +74,29 @@ def conv(
     return convolve(inp, filt)
 
 
-def _in(layout: str, name: str, groups: int | None = 1, kernel_layout: str = "") -> Callable[..., Any]:
+def _in(layout: str, name: str, groups: int | None = 1, default_kernel_layout: str = "") -> Callable[..., Any]:
     def convolution(
         Input: Any,
         Filter: Any,
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
+        kernel_layout: str | None = "",
         out_dtype: Any = None,
         **more: Any,
     ) -> Any:
         stride = more.pop("strides", stride)
-        return conv(
-            Input, Filter, stride, padding, dilation, groups, layout, kernel_layout, out_dtype, name=name, **more
-        )
+        if _is_type(kernel_layout):
+            kernel_layout, out_dtype = "", kernel_layout
+        layouts = layout, kernel_layout or default_kernel_layout
+        return conv(Input, Filter, stride, padding, dilation, groups, *layouts, out_dtype, name=name, **more)
 
     return convolution
+
+
+def _is_type(kernel_layout: Any) -> bool:
+    """The result's type stood in the place of a kernel layout before there was one."""
+    return bool(kernel_layout) and (not isinstance(kernel_layout, str) or kernel_layout.islower())
 
 
 def _grouped_in(layout: str, name: str) -> Callable[..., Any]:
@@ -124,17 +132,24 @@ def conv2d(
     out_dtype: str | None = None,
     *,
     layout: str | None = None,
+    groups: int = 1,
 ) -> Any:
-    if kernel_layout and kernel_layout.islower():  # where the type stood before there was a kernel layout
+    if _is_type(kernel_layout):
         kernel_layout, out_dtype = "", kernel_layout
     layout = layout or data_layout
     name = f"conv{len(channels_first(layout)) - 2}d_{layout.lower()}"
-    return conv(input, filter, strides, padding, dilation, 1, layout, kernel_layout or "", out_dtype, name=name)
+    return conv(input, filter, strides, padding, dilation, groups, layout, kernel_layout or "", out_dtype, name=name)
 
 
-def conv1d(data: Any, kernel: Any, strides: Any = 1, padding: Any = "VALID", *args: Any, **options: Any) -> Any:
-    default = {} if len(args) > 1 else {"data_layout": "NCW"}
-    return conv2d(data, kernel, strides, padding, *args, **default | options)
+def conv1d(
+    data: Any, kernel: Any, strides: Any = 1, padding: Any = "VALID", dilation: Any = 1, *args: Any, **options: Any
+) -> Any:
+    """Then come the layouts and the type, as in `conv2d`. Late releases put `groups` before them."""
+    if args and not isinstance(args[0], str):
+        options["groups"], args = args[0], args[1:]
+    if not args:
+        options.setdefault("data_layout", "NCW")
+    return conv2d(data, kernel, strides, padding, dilation, *args, **options)
 
 
 def _one_dimensional(layout: str) -> Callable[..., Any]:
@@ -188,7 +203,11 @@ def conv_transpose(
 
 
 def _transposed_in(layout: str, name: str) -> Callable[..., Any]:
-    return operator(name, name)(functools.partial(conv_transpose, layout=layout))
+    def convolution(*args: Any, **options: Any) -> Any:
+        named = {_TRANSPOSED_SYNONYMS.get(key, key): value for key, value in options.items()}
+        return functools.partial(conv_transpose, layout=layout)(*args, **named)
+
+    return operator(name, name)(convolution)
 
 
 conv1d_transpose_ncw = _transposed_in("NCW", "conv1d_transpose_ncw")

@@ -170,9 +170,8 @@ def mirror_pad(data: Any, pad_before: Any, pad_after: Any = None, mode: str = "S
     return data
 
 
-@operator(f"{tag.INJECTIVE},dilate", "DilatedInput")
-def dilate(data: Any, strides: Any, dilation_value: float = 0.0, name: str = "") -> Any:
-    return ops.dilate(data, strides=sizes(strides), fill=dilation_value)
+def dilate(data: Any, strides: Any, dilation_value: float = 0.0, name: str = "DilatedInput") -> Any:
+    return operator(f"{tag.INJECTIVE},dilate", name)(ops.dilate)(data, strides=sizes(strides), fill=dilation_value)
 
 
 @operator(tag.INJECTIVE)

@@ -10,8 +10,9 @@ from tilewright import ir, ops
 from tilewright.ir.shapes import ceil_div, same_size
 from tilewright.ops.rules import one_of
 from tvm._views import native, plain, sizes
-from tvm.tir import min_value
-from tvm.topi._adapt import channels_first, in_layout, operator, per_axis
+from tvm.error import InvalidValue
+from tvm.tir import min_value, nearbyint
+from tvm.topi._adapt import as_type, channels_first, in_layout, operator, per_axis
 from tvm.topi.image import resize_nd
 from tvm.topi.nn.utils import window
 
@@ -27,6 +28,11 @@ def _layout(data: Any, layout: str | None) -> tuple[str, int]:
     """The layout, which is channels-first by default, and its number of spatial axes."""
     layout = layout or _LAYOUTS.get(data.ndim, "NCHW")
     return layout, len(channels_first(layout)) - 2
+
+
+def _summable(x: Any) -> Any:
+    """A window's sum of narrow integers would overflow their own type."""
+    return as_type(x, "int32") if x.dtype.is_integer and x.dtype.bits < 32 else x
 
 
 def empty_windows(x: Any, slides: Sequence[ops.Slide]) -> list[ir.Dim]:
@@ -54,7 +60,8 @@ def pool2d(
 
     def pooled(x: Any) -> Any:
         if _averages(pool_type):
-            y, nothing = ops.average_pool(x, window=slides, count_padding=bool(count_include_pad)), 0
+            mean = ops.average_pool(_summable(x), window=slides, count_padding=bool(count_include_pad))
+            y, nothing = as_type(mean, x.dtype), 0
         else:
             y, nothing = ops.max_pool(x, window=slides), plain(min_value(x.dtype))
         extra = empty_windows(x, slides)
@@ -82,7 +89,8 @@ def adaptive_pool(data: Any, output_size: Any, pool_type: str, layout: str | Non
     if size == (1,) * rank:
         whole = ops.reduce_mean if average else ops.reduce_max
         return in_layout(data, layout, functools.partial(whole, axes=tuple(range(2, 2 + rank)), keepdims=True))
-    return in_layout(data, layout, functools.partial(ops.adaptive_pool, size=size, average=average))
+    pooled = functools.partial(ops.adaptive_pool, size=size, average=average)
+    return as_type(in_layout(_summable(data) if average else data, layout, pooled), data.dtype)
 
 
 adaptive_pool1d = adaptive_pool3d = adaptive_pool
@@ -116,14 +124,18 @@ def pool_grad(
 def _times(size: ir.Dim, scale: Any) -> ir.Dim:
     if not isinstance(scale, float):
         return size * scale
-    return int(size * scale + 0.5) if isinstance(size, int) else ir.cast(size * scale + 0.5, "int64")
+    return round(size * scale) if isinstance(size, int) else ir.cast(nearbyint(size * scale), "int64")
 
 
-def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str) -> Any:
+def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str, output_shape: Any) -> Any:
     letters = [axis for axis in layout if axis.isalpha()]
+    if data.ndim != len(letters) or any(isinstance(scale, str | None) for scale in scales):
+        raise InvalidValue(
+            f"upsampling takes a tensor in the layout {layout}, and a number for each of the scales {scales}"
+        )
     old = [native(data).shape[letters.index(axis)] for axis in channels_first(layout)[2:]]
     size = [_times(extent, scale) for extent, scale in zip(old, sizes(scales), strict=True)]
-    return resize_nd(data, None, size, layout, method, coordinates)
+    return resize_nd(data, None, size, layout, method, coordinates, output_shape=output_shape)
 
 
 def upsampling(
@@ -139,7 +151,7 @@ def upsampling(
 ) -> Any:
     scale_h = plain(scale if scale_h is None else scale_h)
     coordinates = "align_corners" if align_corners else "asymmetric"
-    return _scaled(data, (scale_h, scale_h if scale_w is None else scale_w), layout, method, coordinates)
+    return _scaled(data, (scale_h, scale_h if scale_w is None else scale_w), layout, method, coordinates, output_shape)
 
 
 def upsampling3d(
@@ -152,4 +164,4 @@ def upsampling3d(
     coordinate_transformation_mode: str = "half_pixel",
     output_shape: Any = None,
 ) -> Any:
-    return _scaled(data, (scale_d, scale_h, scale_w), layout, method, coordinate_transformation_mode)
+    return _scaled(data, (scale_d, scale_h, scale_w), layout, method, coordinate_transformation_mode, output_shape)
