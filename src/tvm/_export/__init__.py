@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from tilewright.deploy.unit import Unit, has_wide_pointers
 from tilewright.runtime.module import Module as Built
-from tilewright.runtime.plan import Plan, PythonCall, Repeat
+from tilewright.runtime.plan import PythonCall
 from tvm._export.cpu import CpuFunction
 from tvm._export.opencl import OpenClFunction, Programs
 from tvm._export.packed import refusal
+from tvm._graph.relocate import each_once
 
 
 def object_files(functions: Mapping[str, Built], triple: str | None) -> list[bytes | bytearray]:
@@ -41,7 +42,7 @@ def _obstacle(built: Built) -> str | None:
         return f"was built for {plan.host.triple}"
     if plan.libraries:
         return f"was built with -libs={','.join(plan.libraries)}"
-    if _calls_python(plan):
+    if any(isinstance(item, PythonCall) for step in plan.steps for item in each_once(step.launches)):
         return "calls a Python function"
     if any(port.symbol and port.dtype.endswith("float16") for port in plan.inputs):
         return "takes a 16-bit float"
@@ -50,10 +51,3 @@ def _obstacle(built: Built) -> str | None:
     if built.device == "opencl" and any(kernel.scratch_bytes != 0 for kernel in plan.kernels):
         return "takes its shared memory from the launch"
     return None
-
-
-def _calls_python(plan: Plan) -> bool:
-    items = [item for step in plan.steps for item in step.launches]
-    for item in items:
-        items += item.body if isinstance(item, Repeat) else ()
-    return any(isinstance(item, PythonCall) for item in items)

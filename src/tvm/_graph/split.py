@@ -18,7 +18,7 @@ from tilewright.runtime.module import Module as Built
 from tilewright.runtime.plan import Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.textures import image_of
-from tvm._graph.description import COPY, Description, Entry, GraphNode
+from tvm._graph.description import COPY, NOP, Description, Entry, GraphNode
 from tvm._graph.relocate import each_once, relocated, storages_of
 from tvm.runtime.devices import Device
 from tvm.runtime.ndarray import NDArray
@@ -41,6 +41,9 @@ class Split:
             self._add(port.name, [port])
         for step in plan.steps:
             self._add_step(step)
+        for port in plan.outputs:
+            if port not in self._latest:  # it has no elements, so no step writes it
+                self._add(_fresh(_numbered(port.name), self._names), [port], function=NOP)
         arguments = tuple(number for number, node in enumerate(self._nodes) if not node.function)
         heads = tuple(self._latest[port] for port in plan.outputs)
         self.description = Description(tuple(self._nodes), tuple(self._entries), arguments, heads)

@@ -106,3 +106,10 @@ def test_onnx_with_a_symbolic_batch(freeze):
     x = rng.standard_normal((3, 3, 6, 6), "float32")
     result = relay.create_executor("vm", mod).evaluate()(x, **params)
     np.testing.assert_allclose(result.numpy(), tw.compile(model)(x), rtol=1e-5)
+
+
+def test_no_elements_no_axes_and_fractional_steps():
+    x, data = relay.var("x", shape=(2, 3)), np.float32([[1, 5, 3], [4, 2, 6]])
+    results = [*relay.split(x, [0], 1), relay.argmax(x, [0, 1], exclude=True), relay.arange(0.5, 4, 1.5, "int32")]
+    actual = outputs(relay.build(relay.Tuple(results), "llvm"), x=data)
+    assert [y.tolist() for y in actual] == [[[], []], data.tolist(), [[0, 0, 0]] * 2, [0, 2, 3]]

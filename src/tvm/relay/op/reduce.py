@@ -50,7 +50,9 @@ def _position(name: str) -> Callable[..., Any]:
     def definition(
         data: Value, axis: Any = None, keepdims: bool = False, exclude: bool = False, select_last_index: bool = False
     ) -> Any:
-        return getattr(topi, name)(data, _axes(data, axis, exclude), keepdims, select_last_index)
+        if not (axes := _axes(data, axis, exclude)):  # which to topi would mean all
+            return topi.full(data.shape, "int32", constant(0, "int32"))
+        return getattr(topi, name)(data, axes, keepdims, select_last_index)
 
     return define(name, definition)
 

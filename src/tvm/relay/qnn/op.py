@@ -7,8 +7,10 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value, constant
+from tilewright.ir.shapes import same_size
 from tilewright.ops.rules import one_of
 from tvm._modules import missing_attribute
+from tvm.error import TVMError
 from tvm.relay._operator import Values, define, operator
 from tvm.relay.op.nn.windows import require_declared, standard_weight
 from tvm.topi._adapt import as_type
@@ -151,6 +153,8 @@ def dense(
     units: Any = None,
     out_dtype: str = "int32",
 ) -> Any:
+    if units is not None and not same_size(weight.shape[0], units):
+        raise TVMError(f"the weights don't have units={units}")
     return as_type(ops.integer_matmul(data, ops.swap_last_axes(weight), input_zero_point, kernel_zero_point), out_dtype)
 
 
