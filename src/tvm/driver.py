@@ -38,7 +38,7 @@ def _functions(inputs: Any) -> Iterator[tuple[str, Any]]:
         for each in inputs:
             yield from _functions(each)
     elif isinstance(inputs, IRModule):
-        for name, function in inputs.functions.items():
+        for name, function in inputs.by_name.items():
             if not isinstance(function, compiler.Lowered):
                 raise InvalidValue(f"'{name}' did not come from tvm.lower; a model is built by relay.build")
             yield name, function
@@ -63,7 +63,8 @@ def build(
     name = next((each for each in later if isinstance(each, str)), name)
     binds = next((each for each in later if isinstance(each, Mapping)), binds)
     by_target = inputs if isinstance(inputs, Mapping) else {target or Target.current() or "llvm": inputs}
-    built, triple, is_system = {}, None, False
+    runtime = next((each for each in later if hasattr(each, "attrs")), runtime)
+    built, triple, is_system = {}, None, getattr(runtime, "attrs", {}).get("system-lib", False)
     for spelling, lowered in by_target.items():
         chosen = Target(spelling, target_host)
         spec = chosen.spec

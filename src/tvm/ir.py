@@ -17,7 +17,7 @@ class IRModule:
     """Functions by name: those that `tvm.lower` gives, or Relay's."""
 
     def __init__(self, functions: Mapping[Any, Any] | None = None) -> None:
-        self.functions: dict[str, Any] = {}
+        self.by_name: dict[str, Any] = {}
         self.update(functions or {})
 
     @staticmethod
@@ -25,30 +25,38 @@ class IRModule:
         """A module whose "main" is a Relay function, or an expression as a function of its free variables."""
         return IRModule({**(functions or {}), "main": expr})
 
+    @property
+    def functions(self) -> dict[Any, Any]:
+        return {_relay().GlobalVar(name): function for name, function in self.by_name.items()}
+
     def get_global_var(self, name: str) -> Any:
         self[name]
         return _relay().GlobalVar(name)
 
     def get_global_vars(self) -> list[Any]:
-        return [self.get_global_var(name) for name in self.functions]
+        return list(self.functions)
 
     def __getitem__(self, var: Any) -> Any:
         if var not in self:
-            raise InvalidValue(f"the module has no function {_name(var)!r}; it has {list(self.functions)}")
-        return self.functions[_name(var)]
+            raise InvalidValue(f"the module has no function {_name(var)!r}; it has {list(self.by_name)}")
+        return self.by_name[_name(var)]
 
     def __setitem__(self, var: Any, val: Any) -> None:
-        self.functions[_name(var)] = _relay().expr.as_function(val) if _is_relay(val) else val
+        self.by_name[_name(var)] = _relay().expr.as_function(val) if _is_relay(val) else val
 
     def __contains__(self, var: Any) -> bool:
-        return _name(var) in self.functions
+        return _name(var) in self.by_name
 
     def update(self, other: IRModule | Mapping[Any, Any]) -> None:
-        for var, function in (other.functions if isinstance(other, IRModule) else other).items():
+        if not isinstance(other, IRModule | Mapping):
+            raise InvalidValue(
+                f"expected functions by name, not a {type(other).__name__}; IRModule.from_expr takes one"
+            )
+        for var, function in (other.by_name if isinstance(other, IRModule) else other).items():
             self[var] = function
 
     def astext(self, show_meta_data: bool = True) -> str:
-        texts = (_relay().format_definition(name, f) if _is_relay(f) else str(f) for name, f in self.functions.items())
+        texts = (_relay().format_definition(name, f) if _is_relay(f) else str(f) for name, f in self.by_name.items())
         return "\n\n".join(texts)
 
     def script(self) -> str:
@@ -77,8 +85,8 @@ def _is_relay(value: Any) -> bool:
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
     """Whether two modules, Relay programs or types differ at most in their variables' names."""
     if isinstance(lhs, IRModule) and isinstance(rhs, IRModule):
-        same_names = lhs.functions.keys() == rhs.functions.keys()
-        return same_names and all(structural_equal(lhs[name], rhs[name], map_free_vars) for name in lhs.functions)
+        same_names = lhs.by_name.keys() == rhs.by_name.keys()
+        return same_names and all(structural_equal(lhs[name], rhs[name], map_free_vars) for name in lhs.by_name)
     if _is_relay(lhs) and isinstance(lhs, _relay().Expr) and isinstance(rhs, _relay().Expr):
         return bool(_relay().analysis.structural_equal(lhs, rhs, map_free_vars))
     return bool(lhs == rhs)

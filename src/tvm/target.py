@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -12,10 +11,9 @@ from tilewright.errors import Error
 from tilewright.target import TargetSpec, parse_spec
 from tilewright.target.spec import KINDS
 from tvm._modules import missing_attribute
+from tvm._scopes import Scope, innermost
 from tvm.error import InvalidValue
 from tvm.runtime.devices import Device
-
-_entered: contextvars.ContextVar[tuple[Target, ...]] = contextvars.ContextVar("targets", default=())
 
 
 def _spec(target: Any) -> TargetSpec:
@@ -31,7 +29,7 @@ def _option(key: str, default: Any) -> Any:
     return property(lambda self: self.attrs.get(key, default))
 
 
-class Target:
+class Target(Scope):
     """`spec` is what Tilewright's own functions take."""
 
     def __init__(self, target: Any, host: Any = None) -> None:
@@ -93,20 +91,13 @@ class Target:
 
     @staticmethod
     def current(allow_none: bool = True) -> Target | None:
-        if not (_entered.get() or allow_none):
+        if not ((target := innermost(Target)) or allow_none):
             raise InvalidValue("there is no current target; put this under `with tvm.target.Target(...)`")
-        return _entered.get()[-1] if _entered.get() else None
+        return target
 
     @staticmethod
     def list_kinds() -> list[str]:
         return list(KINDS)
-
-    def __enter__(self) -> Target:
-        _entered.set((*_entered.get(), self))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Target) and (str(self), self.host) == (str(other), other.host)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
+import functools
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tvm._modules import missing_attribute
-from tvm.error import TVMError
+from tvm._scopes import Scope, innermost
+from tvm.error import InvalidValue, TVMError
 
-_entered: contextvars.ContextVar[tuple[PassContext, ...]] = contextvars.ContextVar("contexts", default=())
 
-
-class PassContext:
-    """It chooses the passes of a `Sequential`. Kernels are always optimised in full, whatever it says."""
+class PassContext(Scope):
+    """It chooses the passes of a `Sequential`. A model is optimised in full at every level but 0."""
 
     def __init__(
         self,
@@ -26,22 +26,20 @@ class PassContext:
         *,
         fallback_device: Any = None,
     ) -> None:
-        self.opt_level, self.fallback_device = opt_level, fallback_device
-        self.required_pass, self.disabled_pass = list(required_pass or ()), list(disabled_pass or ())
-        self.instruments, self.config = list(instruments or ()), dict(config or {})
+        if not isinstance(opt_level, numbers.Integral):
+            raise InvalidValue(f"opt_level must be a whole number, not {opt_level!r}")
+        self.opt_level: int = int(opt_level)
+        self.fallback_device: Any = fallback_device
+        self.required_pass: list[str] = list(required_pass or ())
+        self.disabled_pass: list[str] = list(disabled_pass or ())
+        self.instruments: list[Any] = list(instruments or ())
+        self.config: dict[str, Any] = dict(config or {})
         if self.config.get("tir.add_lower_pass"):
             raise TVMError("passes of your own over TVM's loop IR (tir.add_lower_pass) are left out of Tilewright")
 
     @staticmethod
     def current() -> PassContext:
-        return _entered.get()[-1] if _entered.get() else PassContext()
-
-    def __enter__(self) -> PassContext:
-        _entered.set((*_entered.get(), self))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
+        return innermost(PassContext) or PassContext()
 
 
 @dataclass(frozen=True)
@@ -52,13 +50,25 @@ class PassInfo:
 
 
 class Pass:
-    """`function(module, context)` gives the new module."""
+    """`function(module, context)` gives the new module. A pass made of a class has the attributes of `instance`."""
 
-    def __init__(self, function: Callable[[Any, PassContext], Any], info: PassInfo) -> None:
-        self._function, self.info = function, info
+    def __init__(self, function: Callable[[Any, PassContext], Any], info: PassInfo, instance: Any = None) -> None:
+        self._function, self.info, self._instance = function, info, instance
 
     def __call__(self, mod: Any) -> Any:
-        return self._function(mod, PassContext.current())
+        from tvm.ir import IRModule
+
+        name = self.info.name
+        if not isinstance(mod, IRModule):
+            raise InvalidValue(f"{name} takes a module, not a {type(mod).__name__}; IRModule.from_expr makes one")
+        if not isinstance(result := self._function(mod, PassContext.current()), IRModule):
+            raise InvalidValue(f"the pass {name} must return a module, not a {type(result).__name__}")
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self).get("_instance") is None:
+            raise AttributeError(f"the pass has no attribute {name!r}")
+        return getattr(self._instance, name)
 
 
 ModulePass = Pass
@@ -70,6 +80,8 @@ class Sequential(Pass):
     ) -> None:
         super().__init__(self._run, PassInfo(opt_level, name, tuple(required or ())))
         self.passes = list(passes or ())
+        if not all(isinstance(step, Pass) for step in self.passes):
+            raise InvalidValue("a Sequential takes passes, which are made by a call, as in [InferType()]")
 
     def _run(self, mod: Any, context: PassContext) -> Any:
         for step in self.passes:
@@ -79,16 +91,27 @@ class Sequential(Pass):
         return mod
 
 
-def module_pass(pass_func: Any = None, opt_level: int = 0, name: str | None = None, required: Any = None) -> Any:
-    """Makes a pass of a function, or a maker of passes of a class with a method `transform_module`."""
+def pass_decorator(method: str, run: Callable[[Any, Any, PassContext], Any]) -> Callable[..., Any]:
+    """It makes a pass of a function, or a maker of passes of a class that has `method`.
 
-    def decorate(definition: Any) -> Any:
-        info = PassInfo(opt_level, name or definition.__name__, tuple(required or ()))
-        if isinstance(definition, type):
-            return lambda *args, **kwargs: Pass(definition(*args, **kwargs).transform_module, info)
-        return Pass(definition, info)
+    `run(that function or method, module, context)` gives the new module.
+    """
 
-    return decorate if pass_func is None else decorate(pass_func)
+    def decorator(pass_func: Any = None, opt_level: int = 0, name: str | None = None, required: Any = None) -> Any:
+        if pass_func is None:
+            return functools.partial(decorator, opt_level=opt_level, name=name, required=required)
+        info = PassInfo(opt_level, name or pass_func.__name__, tuple(required or ()))
+
+        def make(*args: Any, **kwargs: Any) -> Pass:
+            instance = pass_func(*args, **kwargs)
+            return Pass(functools.partial(run, getattr(instance, method)), info, instance)
+
+        return make if isinstance(pass_func, type) else Pass(functools.partial(run, pass_func), info)
+
+    return decorator
+
+
+module_pass = pass_decorator("transform_module", lambda transform, mod, context: transform(mod, context))
 
 
 def PrintIR(header: str = "", show_meta_data: bool = False) -> Pass:

@@ -1,8 +1,10 @@
 """Calling, timing, exporting and loading built functions; arrays, devices, targets and the registry."""
 
+import copy
 import ctypes
 import importlib
 import os
+import pickle
 import subprocess
 import sys
 
@@ -204,12 +206,14 @@ def test_the_registry():
 
 def test_passes_run_by_level_and_name():
     def appending(name, level):
-        return tvm.transform.module_pass(lambda log, context: [*log, name], opt_level=level, name=name)
+        return tvm.transform.module_pass(
+            lambda mod, context: tvm.IRModule({**mod.functions, name: None}), opt_level=level, name=name
+        )
 
     passes = tvm.transform.Sequential([appending("a", 1), appending("b", 3), appending("c", 4), appending("d", 0)])
-    assert passes([]) == ["a", "d"]
+    assert list(passes(tvm.IRModule()).by_name) == ["a", "d"]
     with tvm.transform.PassContext(opt_level=3, required_pass=["c"], disabled_pass=["d"]):
-        assert passes([]) == ["a", "b", "c"]
+        assert list(passes(tvm.IRModule()).by_name) == ["a", "b", "c"]
 
 
 def test_random_tensors():
@@ -247,3 +251,32 @@ def test_what_is_left_out_says_so(name, feature):
     with pytest.raises(tvm.TVMError, match=f"{feature}.* is left out"):
         getattr(tvm, name)
     assert not hasattr(tvm, name) and not hasattr(tvm.topi.nn, name)
+
+
+def test_a_copied_or_pickled_array_has_its_own_values():
+    array = tvm.nd.empty((5,), "float32x2").copyfrom(X.reshape(5, 2))
+    copies = copy.deepcopy(array), pickle.loads(pickle.dumps(array))
+    array.copyfrom(np.zeros((5, 2)))
+    for each in copies:
+        assert (each.shape, each.dtype, each.numpy().ravel().tolist()) == ((5,), "float32x2", X.tolist())
+
+
+def test_a_runtime_may_ask_for_the_system_library():
+    a = te.placeholder((10,))
+    b = te.compute(a.shape, lambda i: a[i] + 1)
+    runtime = tvm.relay.backend.Runtime("cpp", {"system-lib": True})
+    module = tvm.build(te.create_schedule(b.op), [a, b], "llvm", None, runtime, "by_runtime")
+    assert tvm.runtime.system_lib()["by_runtime"] is module["by_runtime"]
+
+
+def test_a_cross_compiler_links_its_own_files_too():
+    link = cc.cross_compiler(lambda output, objects, options: objects, add_files=["extra.c"])
+    assert link("out.so", ["model.o"]) == ["model.o", "extra.c"]
+
+
+def test_scopes_of_different_kinds_nest():
+    with tvm.target.Target("cuda") as outer, tvm.transform.PassContext(3) as context:
+        with tvm.target.Target("llvm") as inner:
+            assert (tvm.target.Target.current(), context.current()) == (inner, context)
+        assert tvm.target.Target.current() is outer
+    assert (tvm.target.Target.current(), context.current().opt_level) == (None, 2)

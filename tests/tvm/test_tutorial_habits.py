@@ -12,6 +12,7 @@ from tvm.contrib import clang, download
 @pytest.mark.parametrize(
     "path, name",
     [
+        ("tvm._ffi", "register_func"),
         ("tvm._ffi.runtime_ctypes", "TVMContext"),
         ("tvm.driver.build_module", "build"),
         ("tvm.ir.container", "Array"),

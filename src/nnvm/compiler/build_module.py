@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -16,18 +15,18 @@ from nnvm.symbol import Symbol
 from tilewright.graph import constant, graph_input
 from tilewright.graph.constants import constant_array
 from tvm._graph.build import build_graph
+from tvm._scopes import Scope, innermost
 from tvm._views import sizes
 from tvm.error import InvalidValue, OpNotImplemented
 from tvm.runtime import ndarray
 from tvm.runtime.module import Module
 from tvm.runtime.ndarray import NDArray
 
-_entered: contextvars.ContextVar[tuple[BuildConfig, ...]] = contextvars.ContextVar("configs", default=())
 _PRECOMPUTING_LEVEL = 2
 
 
 @dataclass(frozen=True)
-class BuildConfig:
+class BuildConfig(Scope):
     """An operator runs on `op_name_device[its type]`, or else on `fallback_device`."""
 
     opt_level: int = 2
@@ -35,16 +34,9 @@ class BuildConfig:
     fallback_device: Any = None
     op_name_device: Mapping[str, Any] | None = None
 
-    def __enter__(self) -> BuildConfig:
-        _entered.set((*_entered.get(), self))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
-
 
 def _current() -> BuildConfig:
-    return _entered.get()[-1] if _entered.get() else BuildConfig()
+    return innermost(BuildConfig) or BuildConfig()
 
 
 def build_config(**options: Any) -> BuildConfig:
@@ -66,8 +58,10 @@ def build(
 ) -> tuple[Graph, Module, dict[str, NDArray] | None]:
     """The parameters stay inputs under their own names, which the executor packs when they are set."""
     config, symbol, shapes = _current(), as_symbol(graph), shape or {}
-    if not isinstance(shapes, Mapping):
-        raise InvalidValue(f"`shape` must be a dictionary from the inputs' names to their shapes, not {shape!r}")
+    for name, table, values in (("shape", shapes, "shapes"), ("params", params or {}, "arrays")):
+        if not isinstance(table, Mapping):
+            kind = type(table).__name__
+            raise InvalidValue(f"`{name}` must be a dictionary from the inputs' names to their {values}, not a {kind}")
     _require_own_layouts(symbol, layout)
     initial = {node.name: node.initial for node in in_order(symbol.outputs) if node.initial is not None}
     arrays = {name: ndarray.array(value) for name, value in {**initial, **(params or {})}.items()}

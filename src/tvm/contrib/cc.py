@@ -27,11 +27,15 @@ def get_cc() -> str | None:
     )
 
 
+def _paths(objects: str | Iterable[str]) -> list[str]:
+    return [objects] if isinstance(objects, str | os.PathLike) else list(objects)
+
+
 def link(program: str, output: str, objects: str | Iterable[str], options: Sequence[str], system: str) -> None:
     """`program` is a compiler, or a bare linker, which is given what a library for `system` needs instead."""
     from tilewright.deploy import linker
 
-    paths = [objects] if isinstance(objects, str | os.PathLike) else list(objects)
+    paths = _paths(objects)
     architecture = next(filter(None, map(linker.architecture_of, paths)), None)
     if architecture and linker.is_linker(program):
         own = [option for option in options if option not in SHARED]
@@ -67,12 +71,17 @@ vars(create_shared)["output_format"] = "dylib" if sys.platform == "darwin" else 
 
 
 def cross_compiler(
-    compile_func: str | Callable[..., Any], options: Sequence[str] = (), output_format: str | None = None, **_: Any
+    compile_func: str | Callable[..., Any],
+    options: Sequence[str] = (),
+    output_format: str | None = None,
+    get_target_triple: Any = None,
+    add_files: Sequence[str] | None = None,
 ) -> Callable[..., Any]:
-    """An `fcompile` for `export_library` that uses this compiler, or this function, with these options."""
+    """An `fcompile` for `export_library` that uses this compiler, or this function, with these options and files."""
     fixed = list(options or ())
 
     def fcompile(output: str, objects: Iterable[str], options: Sequence[str] | None = None) -> Any:
+        objects = [*_paths(objects), *(add_files or ())]
         if isinstance(compile_func, str):
             return create_shared(output, objects, [*fixed, *(options or ())], compile_func)
         return compile_func(output, objects, options=[*fixed, *(options or ())])

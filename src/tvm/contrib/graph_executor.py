@@ -73,6 +73,8 @@ class GraphModule:
 
     def get_input(self, index: str | int, out: NDArray | None = None) -> NDArray:
         """Without `out`, the executor's own array, which may be written to."""
+        if not isinstance(out, NDArray | None):
+            raise InvalidValue(f"expected an array from tvm.nd, not a {type(out).__name__}")
         own = self["get_input"](index)
         return own if out is None else out.copyfrom(own)
 

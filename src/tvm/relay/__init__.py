@@ -26,6 +26,7 @@ from tvm.relay.expr import (
 from tvm.relay.expr_functor import ExprFunctor, ExprMutator, ExprVisitor
 from tvm.relay.op import *
 from tvm.relay.op import annotation, image, nn, vision
+from tvm.relay.prelude import Prelude
 from tvm.relay.scope_builder import ScopeBuilder
 from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass
 from tvm.relay.ty import Any, FuncType, IncompleteType, TensorType, TupleType, Type, scalar_type
@@ -33,7 +34,6 @@ from tvm.runtime.params import load_param_dict, save_param_dict
 
 RefCreate = RefRead = RefWrite = RefType = _refused("references are")
 Match = Clause = Constructor = TypeData = TypeCall = GlobalTypeVar = _refused("algebraic data types are")
-Prelude = Match
 
 for _module in (annotation, image, nn, vision):
     _modules.alias(_module, _module.__name__.replace(".op.", "."))

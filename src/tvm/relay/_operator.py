@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from tilewright.graph import Value
 from tvm._views import plain
-from tvm.error import OpNotImplemented, TVMError
+from tvm.error import InvalidValue, OpNotImplemented, TVMError
 from tvm.relay.expr import Attrs, Call, Expr, Tuple, TupleWrapper, const
 from tvm.runtime.ndarray import NDArray
 
@@ -38,12 +38,19 @@ class Op(Expr):
 
     `weights` gives the shapes of the operands after the first, for variables that were declared without one.
     `outputs` gives the number of results, or None for one that is not in a tuple.
+    `in_full` gives the attributes as a pass reads them, from those that a caller may have abbreviated.
     """
 
     def __init__(
-        self, name: str, definition: Callable[..., Any], weights: Rule | None = None, outputs: Rule | None = None
+        self,
+        name: str,
+        definition: Callable[..., Any],
+        weights: Rule | None = None,
+        outputs: Rule | None = None,
+        in_full: Rule | None = None,
     ) -> None:
         self.name, self.definition, self.weights, self.outputs = name, definition, weights, outputs
+        self.in_full = in_full or dict
         self.signature = inspect.signature(definition)
         parameters = self.signature.parameters.values()
         self.operands = [p.name for p in itertools.takewhile(lambda p: p.annotation in ("Value", "Values"), parameters)]
@@ -66,7 +73,7 @@ class Op(Expr):
                 args.append(value)
             else:
                 given[name] = plain(value.numpy() if isinstance(value, NDArray) else value)
-        call = Call(self, args, Attrs(given, self.defaults))
+        call = Call(self, args, Attrs(self.in_full(given), self.in_full(self.defaults)))
         count = self.outputs and self.outputs(SimpleNamespace(**call.attrs))
         return call if count is None else TupleWrapper(call, count)
 
@@ -77,8 +84,11 @@ class Op(Expr):
             return Tuple(value)
         try:
             return const(value)
-        except ValueError:
-            raise TVMError(f"{self.name}: {name} must be a Relay expression, not a {type(value).__name__}") from None
+        except InvalidValue as error:
+            advice = "index it, or call its astuple()" if isinstance(value, TupleWrapper) else error
+            raise TVMError(
+                f"{self.name}: {name} must be a Relay expression, not a {type(value).__name__}; {advice}"
+            ) from None
 
     def arguments(self, args: Sequence[Any], attrs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments and attributes, by the names of the parameters."""
@@ -86,6 +96,13 @@ class Op(Expr):
         if len(args) != len(self.operands) + len(extra):
             raise TVMError(f"it takes {len(self.operands)} operands")
         return {**self.defaults, **attrs, **dict(zip(self.operands, args, strict=False)), **extra}
+
+    def __deepcopy__(self, memo: Any) -> Op:
+        """Passes tell operators by identity."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get, (self.name,)
 
     def __repr__(self) -> str:
         return f"Op({self.name})"

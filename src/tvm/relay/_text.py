@@ -23,7 +23,6 @@ from tvm.relay.expr import (
     TupleGetItem,
     Var,
     free_vars,
-    post_order,
 )
 
 _SUFFIXES = {"float32": "f", "float64": "f64", "float16": "f16", "int32": "", "int64": "i64", "bool": ""}
@@ -39,35 +38,9 @@ def format_definition(name: str, function: Function) -> str:
     return "\n".join(_Printer().function(function, f"def @{name}"))
 
 
-def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
-    """Whether two programs differ at most in their variables' names."""
-    if not map_free_vars and free_vars(lhs) != free_vars(rhs):
-        return False
-    parts = post_order(lhs), post_order(rhs)
-    if len(parts[0]) != len(parts[1]):
-        return False
-    partner = dict(zip(*parts, strict=True))
-    return all(
-        type(a) is type(b) and [partner[child] for child in a.children] == list(b.children) and _own(a) == _own(b)
-        for a, b in partner.items()
-    )
-
-
-def _own(expr: Expr) -> Any:
-    """All that an expression is, but for its parts."""
-    match expr:
-        case Var():
-            return expr.type_annotation
-        case Constant():
-            return expr.value.dtype, expr.value.shape, constant_array(expr.value).tobytes()
-        case Call() | Function():
-            return {name: _attribute(value) for name, value in expr.attrs.items()}
-    return getattr(expr, "index", None), getattr(expr, "name_hint", None), getattr(expr, "name", None)
-
-
-def _attribute(value: Any) -> str:
+def format_attribute(value: Any) -> str:
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_attribute, value))}]"
+        return f"[{', '.join(map(format_attribute, value))}]"
     if isinstance(value, str):
         return json.dumps(value)
     return f"{str(value).removesuffix('.0')}f" if isinstance(value, float) else str(value)
@@ -136,7 +109,7 @@ class _Printer:
         return (f"  {line}" for line in lines)
 
     def function(self, function: Function, head: str = "fn ") -> Iterator[str]:
-        attrs = [f"{name}={_attribute(value)}" for name, value in function.attrs.items()]
+        attrs = [f"{name}={format_attribute(value)}" for name, value in function.attrs.items()]
         result = f" -> {function.ret_type}" if function.ret_type else ""
         yield f"{head}({', '.join([*map(self.declaration, function.params), *attrs])}){result} {{"
         yield from self._indented(function.body)
@@ -155,7 +128,9 @@ class _Printer:
                 yield "}"
             case Call():
                 attrs = [
-                    f"{name}={_attribute(x)}" for name, x in expr.attrs.given.items() if not isinstance(x, Argument)
+                    f"{name}={format_attribute(x)}"
+                    for name, x in expr.attrs.given.items()
+                    if not isinstance(x, Argument)
                 ]
                 yield f"{self._name(expr.op)}({', '.join([*map(self._name, expr.args), *attrs])}){kind}"
             case Tuple():

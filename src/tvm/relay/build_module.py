@@ -17,21 +17,23 @@ from tvm.ir import IRModule
 from tvm.relay import transform
 from tvm.relay._lower import Lowering, as_graph
 from tvm.relay.backend.interpreter import Executor
-from tvm.relay.expr import Constant, Expr, Function, bind
+from tvm.relay.expr import Constant, Expr, Function, TupleWrapper, bind, require_function
 from tvm.relay.transform import build_config as build_config
 from tvm.runtime.devices import either_device
 from tvm.transform import PassContext
 
 
 def _module(mod: Any) -> IRModule:
-    if not isinstance(mod, IRModule | Expr):
+    if not isinstance(mod, IRModule | Expr | TupleWrapper):
         raise TVMError(f"expected an IRModule or a Relay function, not a {type(mod).__name__}")
     return mod if isinstance(mod, IRModule) else IRModule.from_expr(mod)
 
 
 def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
     """The function with constants for its parameters of these names. Other names are ignored."""
-    bound = [param for param in func.params if param.name_hint in params]
+    if not isinstance(params, Mapping):
+        raise TVMError(f"params must be a dictionary from names to arrays, not a {type(params).__name__}")
+    bound = [param for param in require_function(func, "a model").params if param.name_hint in params]
     if len({param.name_hint for param in bound}) < len(bound):
         raise TVMError("can't bind parameters by name, since several have the same one")
     values = {param: constant(np.asarray(params[param.name_hint]), name=param.name_hint) for param in bound}
@@ -68,7 +70,7 @@ def build_with(
     mod_name: str = "default",
 ) -> Any:
     module, context = _module(mod), PassContext.current()
-    main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.functions)
+    main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.by_name)
     args = [lowering.parameter(param) for param in main.params]
     return build_graph(
         as_graph(args, lowering.apply(main, args)),
@@ -84,7 +86,7 @@ def build_with(
 
 def optimize(mod: Any, target: Any = None, params: Mapping[str, Any] | None = None) -> tuple[IRModule, dict[str, Any]]:
     """The module with its parameters bound and folded, and the parameters that remain: none."""
-    module = IRModule(_module(mod).functions)
+    module = IRModule(_module(mod).by_name)
     module["main"] = bind_params_by_name(module["main"], params or {})
     return transform.FoldConstant()(transform.SimplifyInference()(module)), {}
 
@@ -101,7 +103,7 @@ def create_executor(
     """The kinds are one here: each compiles for the shapes that it is called with."""
     if kind not in ("debug", "graph", "vm"):
         raise TVMError(f'unknown kind of executor {kind!r}; use "debug", "graph" or "vm"')
-    module = IRModule(_module(mod).functions if mod is not None else {})
+    module = IRModule(_module(mod).by_name if mod is not None else {})
     if params:
         module["main"] = bind_params_by_name(module["main"], params)
     given = None if device is None and ctx is None else either_device(device, ctx)

@@ -10,9 +10,9 @@ import numpy as np
 
 from tilewright import graph
 from tilewright.graph.constants import constant_array
-from tvm.error import TVMError
+from tvm.error import InvalidValue, TVMError
 from tvm.relay.ty import TensorType, Type
-from tvm.runtime.ndarray import NDArray, array
+from tvm.runtime.ndarray import NDArray, array, as_numpy
 
 
 class Expr:
@@ -32,7 +32,7 @@ class Expr:
     @property
     def checked_type(self) -> Any:
         if self._checked_type_ is None:
-            raise ValueError("this expression has no type yet; run relay.transform.InferType on its module")
+            raise InvalidValue("this expression has no type yet; run relay.transform.InferType on its module")
         return self._checked_type_
 
     def astext(self, show_meta_data: bool = True, annotate: Any = None) -> str:
@@ -41,7 +41,7 @@ class Expr:
         return format_expr(self)
 
     def same_as(self, other: object) -> bool:
-        return self is other
+        return self == other
 
     def __repr__(self) -> str:
         return self.astext()
@@ -78,7 +78,7 @@ for _method, _name in {"lt": "less", "le": "less_equal", "gt": "greater", "ge": 
     setattr(Expr, f"__{_method}__", _infix(_name))
 
 
-def _expr(value: Any) -> Expr:
+def require_expr(value: Any) -> Expr:
     if not isinstance(value, Expr):
         advice = "; index it, or call its astuple()" if isinstance(value, TupleWrapper) else ""
         raise TVMError(f"expected a Relay expression, not a {type(value).__name__}{advice}")
@@ -93,8 +93,16 @@ class Var(Expr):
 
 
 class GlobalVar(Expr):
+    """It stands for a module's function of that name, so two of one name are equal."""
+
     def __init__(self, name_hint: str) -> None:
         self.name_hint = name_hint
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GlobalVar) and other.name_hint == self.name_hint
+
+    def __hash__(self) -> int:
+        return hash(self.name_hint)
 
 
 class Constant(Expr):
@@ -105,10 +113,17 @@ class Constant(Expr):
     def data(self) -> NDArray:
         return array(constant_array(self.value))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"value": (constant_array(self.value), self.value.name)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        values, name = state["value"]
+        vars(self).update(state, value=graph.constant(values, name=name))
+
 
 class Tuple(Expr):
     def __init__(self, fields: Iterable[Expr]) -> None:
-        self.fields = [_expr(field) for field in fields]
+        self.fields = [require_expr(field) for field in fields]
 
     @property
     def children(self) -> Sequence[Expr]:
@@ -126,7 +141,7 @@ class Tuple(Expr):
 
 class TupleGetItem(Expr):
     def __init__(self, tuple_value: Expr, index: int) -> None:
-        self.tuple_value, self.index = _expr(tuple_value), int(index)
+        self.tuple_value, self.index = require_expr(tuple_value), int(index)
 
     @property
     def children(self) -> Sequence[Expr]:
@@ -175,8 +190,8 @@ class Call(Expr):
     """`span` is the name that the call had in an imported model."""
 
     def __init__(self, op: Any, args: Iterable[Expr], attrs: Any = None, type_args: Any = None, span: Any = None):
-        self.op: Any = _expr(op)
-        self.args, self.attrs = [_expr(arg) for arg in args], _attrs(attrs)
+        self.op: Any = require_expr(op)
+        self.args, self.attrs = [require_expr(arg) for arg in args], _attrs(attrs)
         self.type_args, self.span = list(type_args or ()), span
 
     @property
@@ -189,7 +204,7 @@ class Call(Expr):
 
 class Let(Expr):
     def __init__(self, variable: Var, value: Expr, body: Expr) -> None:
-        self.var, self.value, self.body = variable, _expr(value), _expr(body)
+        self.var, self.value, self.body = variable, require_expr(value), require_expr(body)
 
     @property
     def children(self) -> Sequence[Expr]:
@@ -201,7 +216,7 @@ class Let(Expr):
 
 class If(Expr):
     def __init__(self, cond: Expr, true_branch: Expr, false_branch: Expr) -> None:
-        self.cond, self.true_branch, self.false_branch = map(_expr, (cond, true_branch, false_branch))
+        self.cond, self.true_branch, self.false_branch = map(require_expr, (cond, true_branch, false_branch))
 
     @property
     def children(self) -> Sequence[Expr]:
@@ -215,7 +230,7 @@ class Function(Expr):
     def __init__(
         self, params: Iterable[Var], body: Any, ret_type: Type | None = None, type_params: Any = None, attrs: Any = None
     ) -> None:
-        self.params, self.body = list(params), _expr(body.astuple() if isinstance(body, TupleWrapper) else body)
+        self.params, self.body = list(params), require_expr(body.astuple() if isinstance(body, TupleWrapper) else body)
         self.ret_type, self.type_params, self.attrs = ret_type, list(type_params or ()), _attrs(attrs)
         if not all(isinstance(param, Var) for param in self.params):
             raise TVMError("a function's parameters must be variables, made with relay.var")
@@ -260,7 +275,7 @@ class TupleWrapper(Sequence[Expr]):
 def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: str = "float32") -> Var:
     """With neither a type nor a shape, it takes the type that the operator which uses it needs."""
     if type_annotation is not None and shape is not None:
-        raise ValueError(f"give the variable {name_hint!r} a type or a shape, not both")
+        raise InvalidValue(f"give the variable {name_hint!r} a type or a shape, not both")
     if shape is not None:
         return Var(name_hint, TensorType(shape, dtype))
     return Var(name_hint, TensorType((), type_annotation) if isinstance(type_annotation, str) else type_annotation)
@@ -268,17 +283,17 @@ def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: s
 
 def const(value: Any, dtype: str | None = None) -> Constant:
     """With no `dtype`, 64-bit numbers become 32-bit ones, unless they come in an NDArray."""
-    data = np.array(value)
-    if data.dtype.kind in "OSU":
-        raise ValueError(f"a constant must be a number or an array of numbers, not {value!r}")
+    data = np.array(as_numpy(value))
     narrowed = None if isinstance(value, NDArray) else {"int64": "int32", "float64": "float32"}.get(data.dtype.name)
+    if not dtype and narrowed == "int32" and (data != data.astype("int32")).any():
+        raise InvalidValue(f'the constant {value!r} does not fit in int32; use relay.const(..., "int64")')
     return Constant(graph.constant(data, dtype or narrowed))
 
 
 def post_order(expr: Expr) -> list[Expr]:
     """Each part once, after its own parts. Networks nest deeper than Python's stack reaches."""
     order: dict[Expr, None] = {}
-    stack = [(_expr(expr), False)]
+    stack = [(require_expr(expr), False)]
     while stack:
         part, children_done = stack.pop()
         if children_done:
@@ -302,7 +317,7 @@ def bind(expr: Expr, binds: Mapping[Var, Expr]) -> Any:
     if isinstance(expr, Function):
         params = [param for param in expr.params if param not in binds]
         return Function(params, bind(expr.body, binds), expr.ret_type, expr.type_params, expr.attrs)
-    return rewrite(expr, lambda old, new: binds.get(old, new))
+    return rewrite(expr, lambda old, new: require_expr(binds.get(old, new)))
 
 
 def free_vars(expr: Expr) -> list[Var]:
@@ -321,3 +336,9 @@ def as_function(expr: Any) -> Function:
     """An expression as a function of its free variables."""
     expr = expr.astuple() if isinstance(expr, TupleWrapper) else expr
     return expr if isinstance(expr, Function) else Function(free_vars(expr), expr)
+
+
+def require_function(value: Any, what: str) -> Function:
+    if not isinstance(value, Function):
+        raise TVMError(f"{what} must be a Relay function, not a {type(value).__name__}")
+    return value

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm.relay._operator import Op
-from tvm.relay.expr import Call, Constant, Expr, Function, GlobalVar, If, Let, Tuple, TupleGetItem, Var
+from tvm.relay.expr import Call, Constant, Expr, Function, GlobalVar, If, Let, Tuple, TupleGetItem, Var, require_expr
 
 _METHODS = {
     Call: "visit_call",
@@ -27,7 +27,7 @@ class ExprFunctor:
         self.memo_map: dict[Expr, Any] = {}
 
     def visit(self, expr: Expr) -> Any:
-        if expr not in self.memo_map:
+        if require_expr(expr) not in self.memo_map:
             method = next(name for kind, name in _METHODS.items() if isinstance(expr, kind))
             self.memo_map[expr] = getattr(self, method)(expr)
         return self.memo_map[expr]

@@ -28,33 +28,26 @@ from tvm.relay.expr import (
     TupleGetItem,
     const,
     post_order,
+    require_function,
     rewrite,
 )
-from tvm.transform import ModulePass, Pass, PassContext, PassInfo, Sequential, module_pass  # noqa: F401
+from tvm.transform import ModulePass, Pass, PassContext, PassInfo, Sequential, module_pass, pass_decorator  # noqa: F401
 
 FunctionPass = Pass
 
 
-def function_pass(pass_func: Any = None, opt_level: int = 0, name: str | None = None, required: Any = None) -> Any:
-    """Makes a pass of `f(function, module, context)`, or a maker of passes of a class with `transform_function`."""
+def _over_functions(transform: Callable[..., Function], mod: IRModule, context: PassContext) -> IRModule:
+    functions = {name: transform(require_function(f, repr(name)), mod, context) for name, f in mod.by_name.items()}
+    return _typed(
+        IRModule({name: require_function(f, "what a function pass returns") for name, f in functions.items()})
+    )
 
-    def over_functions(transform: Callable[..., Function], info: PassInfo) -> Pass:
-        def run(mod: IRModule, context: PassContext) -> IRModule:
-            return _typed(IRModule({key: transform(function, mod, context) for key, function in mod.functions.items()}))
 
-        return Pass(run, info)
-
-    def decorate(definition: Any) -> Any:
-        info = PassInfo(opt_level, name or definition.__name__, tuple(required or ()))
-        if isinstance(definition, type):
-            return lambda *args, **kwargs: over_functions(definition(*args, **kwargs).transform_function, info)
-        return over_functions(definition, info)
-
-    return decorate if pass_func is None else decorate(pass_func)
+function_pass = pass_decorator("transform_function", _over_functions)
 
 
 def _typed(mod: IRModule) -> IRModule:
-    return IRModule({name: infer_function(function, mod.functions) for name, function in mod.functions.items()})
+    return IRModule({name: infer_function(function, mod.by_name) for name, function in mod.by_name.items()})
 
 
 def _rewriting(name: str, level: int, change: Callable[[Function], Function]) -> Callable[..., Pass]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.files import atomic_write, scratch_folder
+from tilewright.files import as_path, atomic_write, scratch_folder
 from tilewright.runtime.timing import time_batches
 from tvm.contrib import cc, tar
 from tvm.error import InvalidValue, TVMError
@@ -93,6 +93,8 @@ class Module:
         return self.entry_func(*args)
 
     def import_module(self, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise InvalidValue(f"expected a module to import, not a {type(module).__name__}")
         if module._reaches(self):
             raise TVMError("a module can't import itself, or one that imports it")
         self.imported_modules.append(module)
@@ -200,7 +202,7 @@ def _restore(description: Any) -> Module:
 
 def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
     """Loads what `export_library` or `save` wrote. Its kernels are native code: load only what you trust."""
-    kind = _SOURCE_KINDS.get(fmt or Path(path).suffix[1:])
+    kind = _SOURCE_KINDS.get(fmt or Path(as_path(path)).suffix[1:])
     if kind is not None and os.path.isfile(path):
         return SourceModule(kind, Path(path).read_text(errors="replace"))
     register_libraries()

@@ -45,7 +45,7 @@ class NDArray(View, of=Array):
         if isinstance(source_array, NDArray):
             self.native.copy_from(source_array.native)
             return self
-        source = _as_numpy(source_array).astype(self.native.dtype.numpy, copy=False)
+        source = as_numpy(source_array).astype(self.native.dtype.numpy, copy=False)
         if source.shape != self.native.numpy_shape:
             shapes = format_shape(source.shape), format_shape(self.native.numpy_shape)
             raise InvalidValue("can't copy an array of shape {} into one of shape {}".format(*shapes))
@@ -77,6 +77,10 @@ class NDArray(View, of=Array):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.native.__array__(dtype, copy)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the values, not the address of these."""
+        return _restored, (self.shape, self.dtype, self.device, self.numpy())
+
     def __repr__(self) -> str:
         return f"<tvm.nd.NDArray shape={self.shape}, {self.device}>\n{self.numpy()!r}"
 
@@ -95,7 +99,7 @@ def to_native(value: Any) -> Any:
     return value.native if isinstance(value, NDArray | Device) else value
 
 
-def _as_numpy(source: Any) -> np.ndarray:
+def as_numpy(source: Any) -> np.ndarray:
     try:
         converted = np.asarray(source)
     except ValueError as error:
@@ -113,8 +117,12 @@ def empty(
 
 def array(arr: Any, device: Device | None = None, mem_scope: str | None = None, *, ctx: Any = None) -> NDArray:
     """A copy, of the same type."""
-    source = arr if isinstance(arr, NDArray) else _as_numpy(arr)
+    source = arr if isinstance(arr, NDArray) else as_numpy(arr)
     return empty(source.shape, source.dtype, either_device(device, ctx)).copyfrom(source)
+
+
+def _restored(shape: Any, dtype: str, device: Device, values: np.ndarray) -> NDArray:
+    return empty(shape, dtype, device).copyfrom(values)
 
 
 def from_dlpack(dltensor: Any) -> NDArray:

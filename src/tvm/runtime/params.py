@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtype import as_dtype
-from tilewright.files import atomic_write
+from tilewright.files import as_path, atomic_write
 from tilewright.parsing import MOST_ARRAYS, impostor
 from tilewright.rpc.wire import TYPE_CODES, TYPE_NAMES
 from tvm.error import InvalidValue, TVMError
@@ -42,6 +42,7 @@ def load_param_dict(param_bytes: bytes | bytearray) -> dict[str, NDArray]:
 
 
 def load_param_dict_from_file(path: str | os.PathLike[str]) -> dict[str, NDArray]:
+    path = as_path(path)
     try:
         return load_param_dict(Path(path).read_bytes())
     except OSError as error:

@@ -1,4 +1,8 @@
+import copy
+import pickle
+
 import numpy as np
+import pytest
 
 import tvm
 from tvm import relay
@@ -78,3 +82,46 @@ def test_variables_and_unused_functions():
     assert (relay.analysis.free_vars(expr), relay.analysis.bound_vars(expr)) == ([b, X], [a])
     mod = tvm.IRModule({helper: -X, "unused": X + X, "main": helper(X)})
     assert [var.name_hint for var in transform.RemoveUnusedFunctions()(mod).get_global_vars()] == ["main", "helper"]
+
+
+def test_what_a_pass_reads():
+    @transform.function_pass(opt_level=0)
+    class Windows:
+        def transform_function(self, function, mod, context):
+            self.pool, self.conv = function.body.attrs, function.body.args[0].attrs
+            return function
+
+    y = nn.conv2d(relay.var("x", shape=(1, 2, 9, 9)), relay.var("w"), padding=(1, 2), channels=3, kernel_size=3)
+    step = Windows()
+    mod = step(tvm.IRModule.from_expr(nn.max_pool2d(y, pool_size=2, strides=2)))
+    assert (step.conv.padding, step.conv.kernel_size) == ((1, 2, 1, 2), (3, 3))
+    assert (step.pool.padding, step.pool.pool_size, step.pool.strides) == ((0, 0, 0, 0), (2, 2), (2, 2))
+    assert mod.functions == {mod.get_global_var("main"): mod["main"]}
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        (lambda mod: transform.InferType()(mod["main"]), "takes a module"),
+        (lambda mod: tvm.transform.Sequential([transform.InferType]), "takes passes"),
+        (lambda mod: tvm.transform.module_pass(lambda *_: None)(mod), "must return a module"),
+        (lambda mod: transform.function_pass(lambda *_: None)(mod), "must be a Relay function"),
+        (lambda mod: relay.ExprVisitor().visit(mod), "expected a Relay expression"),
+        (lambda mod: relay.bind(X, {X: DATA}), "expected a Relay expression"),
+        (lambda mod: tvm.IRModule(mod["main"]), "from_expr"),
+        (lambda mod: relay.build(mod, params=[DATA]), "dictionary"),
+        (lambda mod: relay.const([1, 2**40]), "does not fit in int32"),
+        (lambda mod: relay.add(X, 2**40), "does not fit in int32"),
+        (lambda mod: (-X).checked_type, "InferType"),
+        (lambda mod: relay.testing.init.Xavier("normal"), "rnd_type"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(tvm.TVMError, match=message):
+        mistake(tvm.IRModule.from_expr(-X))
+
+
+def test_a_copied_or_pickled_module_has_the_same_operators():
+    mod = tvm.IRModule.from_expr(nn.softmax(X + relay.const([1.0, 2.0])))
+    for other in (copy.deepcopy(mod), pickle.loads(pickle.dumps(mod))):
+        assert other["main"].body.op is relay.op.get("nn.softmax") and tvm.ir.structural_equal(other, mod)

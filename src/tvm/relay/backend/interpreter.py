@@ -99,7 +99,7 @@ class Executor:
                 raise _Question(value)
             return answer
 
-        lowering = Lowering(self.mod.functions, ask)
+        lowering = Lowering(self.mod.by_name, ask)
         args = _each_leaf(lambda kind: graph_input(f"input {next(numbers)}", kind.dtype, kind.dims), types)
         try:
             result = wanted = lowering.apply(function, args)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.ops.rules import one_of
 from tvm.ir import IRModule
 from tvm.relay import transform
 from tvm.runtime.ndarray import NDArray, array
@@ -19,6 +20,8 @@ class Xavier:
     def __init__(
         self, rnd_type: str = "uniform", factor_type: str = "avg", magnitude: float = 3, seed: int = 0
     ) -> None:
+        one_of(rnd_type, ("uniform", "gaussian"), "rnd_type")
+        one_of(factor_type, ("avg", "in", "out"), "factor_type")
         self._uniform, self._factor_type, self._magnitude = rnd_type == "uniform", factor_type, magnitude
         self._random = np.random.default_rng(seed)
 

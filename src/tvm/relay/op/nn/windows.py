@@ -21,6 +21,18 @@ def standard_shape(x: Value, layout: str, standard: str) -> tuple[Any, ...]:
     return ops.change_layout(x, layout, standard).shape
 
 
+def _window_in_full(rank: int) -> Callable[[Any], Any]:
+    """A number for each axis, and for the padding two."""
+    counts = dict.fromkeys(("strides", "dilation", "kernel_size", "pool_size"), rank) | {"padding": 2 * rank}
+
+    def in_full(name: str, value: Any) -> Any:
+        given = (value,) if isinstance(value, int) else value
+        is_short = name in counts and isinstance(given, tuple) and len(given) in (1, rank)
+        return given * (counts[name] // len(given)) if is_short else value
+
+    return lambda attrs: {name: in_full(name, value) for name, value in attrs.items()}
+
+
 def _weight_rule(transposed: bool) -> Callable[[Any], Any]:
     def rule(call: Any) -> list[Any]:
         if call.channels is None or call.kernel_size is None:
@@ -68,7 +80,7 @@ def _convolution(rank: int) -> Callable[..., Any]:
         layouts = data_layout, "OI" + _AXES[rank]
         return topi.nn.conv(data, w, strides, padding, dilation, groups, *layouts, out_dtype, out_layout=out_layout)
 
-    return define(f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False))
+    return define(f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False), in_full=_window_in_full(rank))
 
 
 def _transposed_weight(data: Value, weight: Value, data_layout: str, kernel_layout: str) -> Any:
@@ -100,7 +112,9 @@ def _transposed_convolution(rank: int) -> Callable[..., Any]:
         y = topi.nn.conv_transpose(data, w, strides, padding, out_dtype, output_padding, groups, dilation, data_layout)
         return ops.change_layout(y, data_layout, out_layout or data_layout)
 
-    return define(f"nn.conv{rank}d_transpose", definition, weights=_weight_rule(transposed=True))
+    return define(
+        f"nn.conv{rank}d_transpose", definition, weights=_weight_rule(transposed=True), in_full=_window_in_full(rank)
+    )
 
 
 conv1d, conv2d, conv3d = map(_convolution, _AXES)
@@ -147,7 +161,7 @@ def _pool(kind: str, rank: int) -> Callable[..., Any]:
         y = topi.nn.pool2d(data, pool_size, strides, dilation, padding, kind, ceil_mode, layout, count_include_pad)
         return ops.change_layout(y, layout, out_layout or layout)
 
-    call = define(f"nn.{kind}_pool{rank}d", definition)
+    call = define(f"nn.{kind}_pool{rank}d", definition, in_full=_window_in_full(rank))
 
     def pool(*args: Any, **named: Any) -> Any:
         """Also takes its arguments by position as in 0.6, which had neither `dilation` nor `out_layout`."""
