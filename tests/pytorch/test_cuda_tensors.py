@@ -33,7 +33,8 @@ def test_the_back_end_follows_sizes_and_weights(dtype, tolerance, memory_format)
         module[-1].bias.add_(0.1)
         for _ in range(3):
             x = torch.randn(batch, 3, 9, 9).to("cuda", dtype, memory_format=memory_format)
-            assert (y := fast(x)).dtype == dtype
+            y = fast(x)
+            assert y.dtype == dtype
             agree(y, module, x, tolerance=tolerance)
 
 

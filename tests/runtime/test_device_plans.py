@@ -14,6 +14,7 @@ from tilewright.ir import Buffer, Builder, Var, intrinsics
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
 from tilewright.runtime.executor import Executor
+from tilewright.runtime.gpu.launches import GpuJob
 from tilewright.runtime.plan import Copy, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.runtime.saved import load_plan, save_plan
 from tilewright.target import host_cpu, parse_target
@@ -107,6 +108,21 @@ def test_a_bad_index_names_its_node_and_leaves_the_model_usable(gpu):
 def test_a_plan_for_an_absent_device_is_refused(gpu):
     with pytest.raises(tw.Error, match=rf"no device {gpu}\(99\)"):
         Executor(mixed_plan(gpu), 1, [get_device(gpu, 99)])
+
+
+def test_a_job_that_is_refitted_to_new_sizes_is_as_good_as_a_new_one(gpu, monkeypatch):
+    net, made, create = Net(n=3), [], GpuJob.__init__
+    monkeypatch.setattr(GpuJob, "__init__", lambda *arguments: made.append(create(*arguments)))
+    table, past = net.random(4, 8), net.input("n", 8)
+    y = net.Concat(past, net.Gather(table, net.feed(np.int64([1, 3]))), axis=0)
+    model = tw.compile(net.model(y, net.ReduceMax(y, [0], keepdims=0)), gpu)
+    for count in (70, 0, 3, 3, 69, 3):
+        x, at = net.random(count, 8), indices(count + 2)[:2].astype("int64")
+        with pytest.raises(tw.Error, match="out of range"):
+            model(x, at + 4)
+        expected = np.concatenate([x, table[at]])
+        assert all(map(np.array_equal, model(x, at), [expected, expected.max(0)]))
+    assert len(made) == 1
 
 
 def test_an_input_on_the_device_takes_no_room_of_its_own(gpu, monkeypatch):

@@ -15,10 +15,10 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
-from tilewright.runtime.cpu.program import CpuJob, Scratch
-from tilewright.runtime.cpu.resizing import Resizer
+from tilewright.runtime.cpu.program import Scratch
 from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, get_device, transfer
 from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, Step, View
+from tilewright.runtime.resizing import Resizer
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.vendors import LIBRARIES
 
@@ -80,9 +80,9 @@ class Binding:
                 self._tasks.append(_Launches(plan, loaded.programs[kind], list(run), memories, self._ports, scratch))
 
     def resized(self, symbols: _Symbols, memories: Sequence[Memory]) -> Binding | None:
-        """A binding for other sizes, made far sooner than a new one; or None, unless all is one job on a CPU.
+        """A binding for other sizes, made far sooner than a new one; or None, unless all is one job.
 
-        The memories of the ports must be empty. The caller keeps the others alive.
+        The caller keeps the memories alive.
         """
         if self._repeats or len(self._tasks) != 1 or not isinstance(task := self._tasks[0], _Launches):
             return None
@@ -163,15 +163,11 @@ class _Launches(_Task):
         self._job = program.job(calls, scratch.threads, scratch)
 
     def resized(self, symbols: _Symbols, memories: Sequence[Memory]) -> _Launches | None:
-        if not isinstance(self._job, CpuJob):
-            return None
-        self._resizer = self._resizer or Resizer(self._launches, self._plan.kernels)
-        if (job := self._resizer.resize(self._job, symbols, memories)) is None:
+        self._resizer = self._resizer or Resizer(self._launches, self._plan.kernels, [use[:2] for use in self._uses])
+        if (resized := self._resizer.resize(self._job, symbols, memories)) is None:
             return None
         other = copy.copy(self)
-        other._job = job
-        # A port's memory is at address zero until a run gives it, so the pointers into it are their offsets.
-        other._offsets = [job.arguments[job.slot(launch, position)] for launch, position, _ in self._uses]
+        other._job, other._offsets = resized
         return other
 
     def _attach(self, ports: Sequence[Memory]) -> None:

@@ -43,10 +43,7 @@ class Scratch:
 
 
 class CpuJob(Job):
-    """Launches, each a kernel with its arguments as 64-bit words. One thread at a time may run a job.
-
-    Pointers among the arguments may be changed between runs, through `arguments[slot(launch, position)]`.
-    """
+    """Launches, each a kernel with its arguments as 64-bit words. One thread at a time may run a job."""
 
     def __init__(self, program: CpuProgram, launches: Sequence[tuple[Kernel, Sequence[int]]], scratch: Scratch) -> None:
         self._program, self._scratch = program, scratch
@@ -74,9 +71,6 @@ class CpuJob(Job):
         other._job[layout.JOB_LAUNCHES], other._address = ctypes.addressof(other._table), ctypes.addressof(other._job)
         self._scratch.reserve(scratch_bytes)
         return other
-
-    def slot(self, launch: int, position: int) -> int:
-        return self._starts[launch] + 1 + position
 
     def point(self, launch: int, position: int, memory: Memory) -> None:
         self.arguments[self._starts[launch] + 1 + position] = memory.address

@@ -34,8 +34,8 @@ _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _UNTIMED_EVENT = 2
 _CARVEOUT = 100
 _MOST_SPARE_BYTES = 128 << 20
-_BLOCK_OVERHEAD = 2 << 20
-"""Counted for each spare block, so that there are never many."""
+_PAGE = 2 << 20
+"""The driver takes memory in such units. One is counted for each spare block, so that there are never many."""
 
 
 def open_device(kind: str, index: int) -> Device:
@@ -119,9 +119,10 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int) -> Memory:
         if nbytes > self.limits.memory_bytes:
             raise out_of_memory(self, nbytes)
-        block = next((block for block in reversed(self._spare) if block[0] == nbytes and self._claim(block)), None)
-        address = block[1] if block else self._allocate_anew(nbytes)
-        return Memory(self, _Block(self, nbytes, address), address, nbytes)
+        size = _size_class(int(nbytes))
+        block = next((block for block in reversed(self._spare) if block[0] == size and self._claim(block)), None)
+        address = block[1] if block else self._allocate_anew(size)
+        return Memory(self, _Block(self, size, address), address, nbytes)
 
     def _claim(self, block: tuple[int, int]) -> bool:
         """Needs no lock, which a finaliser could not take."""
@@ -133,8 +134,7 @@ class CudaDevice(Device):
 
     def _allocate_anew(self, nbytes: int) -> int:
         try:
-            # NVIDIA's assembler may widen an aligned load to all of its 16 bytes.
-            return int(self.call("cuMemAlloc", align(max(nbytes, 1), 16)))
+            return int(self.call("cuMemAlloc", nbytes))
         except DriverError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise
@@ -150,10 +150,10 @@ class CudaDevice(Device):
 
     def _trim(self, most: int) -> None:
         blocks = self._spare.copy()
-        excess = sum([nbytes + _BLOCK_OVERHEAD for nbytes, _ in blocks]) - most
+        excess = sum([nbytes + _PAGE for nbytes, _ in blocks]) - most
         for block in blocks:
             if excess > 0 and self._claim(block):
-                excess -= block[0] + _BLOCK_OVERHEAD
+                excess -= block[0] + _PAGE
                 self.call("cuCtxSynchronize")
                 self.call("cuMemFree", block[1])
 
@@ -200,6 +200,14 @@ class CudaDevice(Device):
             return self.call("cuEventElapsedTime", start, end) * 1e-3
 
 
+def _size_class(nbytes: int) -> int:
+    """Blocks that creep up in size, as a decoder's caches do, can be used again if they are a little too large.
+
+    All are whole in 16 bytes, to which NVIDIA's assembler may widen an aligned load.
+    """
+    return align(max(nbytes, 1), min(max(1 << nbytes.bit_length() >> 3, 16), _PAGE))
+
+
 class _Block:
     """An allocation. Once it was `lent` to another stream, that may still be using it when it is dropped."""
 
@@ -224,9 +232,19 @@ class CudaProgram(GpuProgram):
         for kernel in kernels:
             if kernel.code not in modules:
                 modules[kernel.code] = self._load(kernel)
-            self._functions[kernel.name] = device.call(
-                "cuModuleGetFunction", modules[kernel.code], kernel.name.encode()
-            )
+            self._functions[kernel.name] = self._function(modules[kernel.code], kernel)
+
+    def _function(self, module: Any, kernel: Kernel) -> Any:
+        device, names = self.device, self.device.driver.CUfunction_attribute
+        function = device.call("cuModuleGetFunction", module, kernel.name.encode())
+        if kernel.scratch_bytes:
+            most = device.limits.max_shared_bytes
+            device.call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+        if kernel.starts_early:
+            # Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
+            attribute = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            device.call("cuFuncSetAttribute", function, attribute, _CARVEOUT)
+        return function
 
     def _load(self, kernel: Kernel) -> Any:
         device = self.device
@@ -243,15 +261,7 @@ class CudaProgram(GpuProgram):
         return module
 
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher:
-        device, function = self.device, self._functions[kernel.name]
-        if geometry.shared_bytes:
-            attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            device.call("cuFuncSetAttribute", function, attribute, device.limits.max_shared_bytes)
-        if kernel.starts_early:
-            # Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
-            attribute = device.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            device.call("cuFuncSetAttribute", function, attribute, _CARVEOUT)
-        return CudaLauncher(device, kernel, function, geometry, arguments)
+        return CudaLauncher(self.device, kernel, self._functions[kernel.name], geometry, arguments)
 
     def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
         return (GraphJob if self.uses_graphs else GpuJob)(self, calls)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tilewright.runtime.device import Argument, Call, Memory
-from tilewright.runtime.gpu.launches import Geometry, GpuJob, GpuProgram, Launcher, Parameters
+from tilewright.runtime.device import Argument, Memory
+from tilewright.runtime.gpu.launches import Geometry, GpuJob, Launcher, Parameters
 from tilewright.runtime.plan import Kernel
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class GraphJob(GpuJob):
     _device: CudaDevice
     _launchers: dict[int, CudaLauncher]  # type: ignore[assignment]
 
-    def __init__(self, program: GpuProgram, calls: Sequence[Call]) -> None:
-        super().__init__(program, calls)
+    def _prepare(self, launches: Iterable[tuple[Geometry, Sequence[Argument]]]) -> None:
+        super()._prepare(launches)
         self._has_run = False
         self._executable: Any = None
         self._nodes: dict[int, tuple[Any, Any]] = {}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
-import ctypes
+import array
+import copy
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +27,7 @@ class Allocation:
     """A handle, whose end frees a device's memory."""
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
@@ -48,15 +48,13 @@ class Parameters:
     """Arguments as CUDA and HIP take them: an array of pointers to the values."""
 
     def __init__(self, arguments: Sequence[Argument]) -> None:
-        self._words = (ctypes.c_int64 * len(arguments))()
-        first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
-        self.address = ctypes.addressof(self._pointers)
-        for position, argument in enumerate(arguments):
-            self.set(position, argument)
+        self._words = array.array("Q", [x.address if isinstance(x, Memory) else x % 2**64 for x in arguments])
+        first = self._words.buffer_info()[0]
+        self._pointers = array.array("Q", range(first, first + 8 * len(arguments), 8))
+        self.address = self._pointers.buffer_info()[0]
 
     def set(self, position: int, argument: Argument) -> None:
-        self._words[position] = argument.address if isinstance(argument, Memory) else argument
+        self._words[position] = argument.address if isinstance(argument, Memory) else argument % 2**64
 
 
 class GpuProgram(Program):
@@ -84,19 +82,29 @@ class GpuJob(Job):
         if any(kernel.checks_indices for kernel in self._kernels):
             self._faults = self._device.allocate(4 * len(calls))
             self._device.write(self._faults, np.zeros(len(calls), np.int32))
+        self._allowed: list[Geometry | None] = [None] * len(calls)  # the latest that passed the device's limits
+        self._prepare((_geometry(kernel, arguments), arguments) for kernel, arguments in calls)
+
+    def with_launches(self, launches: Iterable[tuple[Geometry, Sequence[Argument]]]) -> GpuJob:
+        """The same kernels with other geometries and arguments. The two jobs must never run at once."""
+        other = copy.copy(self)
+        other._prepare(launches)
+        return other
+
+    def _prepare(self, launches: Iterable[tuple[Geometry, Sequence[Argument]]]) -> None:
         self._launchers: dict[int, Launcher] = {}
-        for number, (kernel, arguments) in enumerate(calls):
-            geometry = _geometry(kernel, arguments)
+        for number, (kernel, (geometry, arguments)) in enumerate(zip(self._kernels, launches, strict=True)):
             if min(geometry.grid + geometry.block) <= 0:
                 continue
             fault = [self._faults.view(4 * number, 4)] if self._faults and kernel.checks_indices else []
-            _check_limits(
-                self._device, program.limits(kernel), geometry, kernel.shared_bytes, len(arguments) + len(fault)
-            )
+            if geometry != self._allowed[number]:
+                limits = self._program.limits(kernel)
+                _check_limits(self._device, limits, geometry, kernel.shared_bytes, len(arguments) + len(fault))
+                self._allowed[number] = geometry
             for position, argument in enumerate(arguments):
                 if isinstance(argument, Memory):
                     self._check_memory(kernel, position, argument)
-            self._launchers[number] = program.launcher(kernel, geometry, [*arguments, *fault])
+            self._launchers[number] = self._program.launcher(kernel, geometry, [*arguments, *fault])
 
     def _check_memory(self, kernel: Kernel, position: int, memory: Memory) -> None:
         if memory.device is not self._device:

@@ -24,6 +24,7 @@ _ADVICE = {
 }
 _FEATURES = {"shader-int64": (rb"\b[iu]64\b|\dl[iu]\b", "int64"), "shader-f64": (rb"\bf64\b|\dlf\b", "float64")}
 _ADAPTER_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+_MULTIPROCESSORS = {"DiscreteGPU": 72, "CPU": 2}  # WebGPU doesn't tell, and too many cost less than too few
 _BINDING_ALIGNMENT = 256
 _PADDING = 16  # so that every view can be bound as whole elements, even an empty one
 
@@ -64,7 +65,7 @@ class WebGpuDevice(Device):
             1,
             limits["max-compute-invocations-per-workgroup"],
             limits["max-compute-workgroup-storage-size"],
-            2 if adapter.info["adapter_type"] == "CPU" else 32,  # WebGPU doesn't tell
+            _MULTIPROCESSORS.get(adapter.info["adapter_type"], 32),
             tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
             (2**31 - 1,) * 3,
             min(limits["max-storage-buffers-per-shader-stage"] - self.cuts_loops, 500),
