@@ -93,7 +93,7 @@ def speedup(rounds: dict[str, list[float]], peer: str) -> float:
 
 
 class Contest:
-    """One model's engines. It lives in a process of its own, so that all models can compile at once."""
+    """One model's engines. It lives in a process of its own, so that the peers can all compile at once."""
 
     def __init__(self) -> None:
         self.engines: dict[str, Run] = {}
@@ -156,8 +156,8 @@ def measure(cases: list[str], precision: str) -> dict[str, dict[str, Any]]:
         for job in exports + [workers[case].submit(_tell, "prepare_peers", case, precision) for case in cases]:
             job.result()
         console.progress("Compiling with Tilewright")
-        for job in [workers[case].submit(_tell, "compile", paths[case], precision) for case in cases]:
-            job.result()
+        for case in cases:
+            workers[case].submit(_tell, "compile", paths[case], precision).result()
     reports = {}
     for case in cases:
         reports[case] = workers[case].submit(_tell, "run").result()
@@ -179,7 +179,7 @@ def print_reports(reports: dict[str, dict[str, Any]]) -> None:
     header = ["model", *ENGINES, "torch.compile ÷ ours", "eager's error", "our error"]
     console.print_table("Milliseconds, and relative error against float32", header, speeds)
     header = ["model", *(f"{name} {unit}" for unit in ("s", "MiB") for name in compilers)]
-    console.print_table(f"Cold compile, {len(reports)} models at once, and device memory", header, costs)
+    console.print_table("Cold compile (torch.compile's all at once, ours in turn), and device memory", header, costs)
     if single := [speedup(each["rounds"], "torch.compile") for case, each in reports.items() if "batch" not in case]:
         print(f"\nGeometric mean at batch 1, torch.compile ÷ ours: {statistics.geometric_mean(single):.2f}")
 

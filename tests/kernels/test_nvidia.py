@@ -51,6 +51,7 @@ TILES = {
     "staged cluster": ("sm_90a", Tile(32, 64, 2, 2, stages=4, splits=2)),
     "specialised cluster": ("sm_90a", Tile(64, 32, 4, 1, stages=2, splits=3, teams=1, resident=2)),
     "two groups": ("sm_90a", Tile(128, 64, 8, 1, stages=3, teams=1)),
+    "three groups": ("sm_90a", Tile(192, 32, 12, 1, stages=2, teams=1)),
     "two teams": ("sm_90a", Tile(128, 32, 4, 1, stages=4, teams=2)),
 }
 

@@ -44,6 +44,12 @@ _SPECIALISED = (
     (128, 192, 8, 1, 1, 1),
     (128, 256, 8, 1, 1, 1),
 )
+# These fill the multiprocessors where the others would leave many idle in the last turn, so they are never split.
+_FILLING = (
+    (128, 160, 8, 1, 1, 1),
+    (192, 128, 12, 1, 1, 1),
+    (192, 192, 12, 1, 1, 1),
+)
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 8
 _SPARE_BYTES = 2048
@@ -116,15 +122,16 @@ class Work:
 def candidates(problem: Product, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
     has_groups = target.arch == "sm_90a" and problem.dtype.bits == 16
-    work, shapes = Work.of(problem), _STAGED + (_SPECIALISED if has_groups else _LARGE_STAGED)
-    tiles = [tile for shape in shapes for tile in _variants(work, target, Tile(*shape[:4], 2, 1, *shape[4:]))]
+    work, shapes = Work.of(problem), _STAGED + (_SPECIALISED + _FILLING if has_groups else _LARGE_STAGED)
+    tiles = [tile for shape in shapes for tile in _variants(work, target, shape)]
     return sorted(tiles, key=lambda tile: cycles(work, target, tile))
 
 
-def _variants(work: Work, target: GpuTarget, tile: Tile) -> Iterator[Tile]:
+def _variants(work: Work, target: GpuTarget, shape: tuple[int, int, int, int, int, int]) -> Iterator[Tile]:
     """For each way to split the depth, with as many stages as fit and are of use."""
+    tile = Tile(*shape[:4], 2, 1, *shape[4:])
     count, stage_bytes = work.tiles(tile.rows, tile.columns), (tile.rows + tile.columns) * LINE
-    for splits in _SPLITS:
+    for splits in (1,) if shape in _FILLING else _SPLITS:
         if splits > 1 and (tile.teams > 1 or splits > work.steps // 2 or count * splits > 2 * target.multiprocessors):
             continue
         inbox = 4 * tile.rows * tile.columns + splits * tile.warps * 1024 if splits > 1 and has_clusters(target) else 0

@@ -17,8 +17,6 @@ from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WARP_GROUP, run_of
 from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, LeftCopier, Place, Tiling
 
-_COPYING_REGISTERS, _MULTIPLYING_REGISTERS = 72, 216
-
 
 def write(b: Builder, tiling: Tiling) -> None:
     tile = tiling.tile
@@ -30,11 +28,11 @@ def write(b: Builder, tiling: Tiling) -> None:
         trades = tile.threads > 2 * WARP_GROUP and tile.resident == 1
         with b.if_(group.equal(multipliers // WARP_GROUP)):
             if trades:
-                ptx.resize_registers(b, _COPYING_REGISTERS, more=False)
+                ptx.resize_registers(b, tile.traded_registers[0], more=False)
             ring.feed(thread % WARP_GROUP)
         with b.else_():
             if trades:
-                ptx.resize_registers(b, _MULTIPLYING_REGISTERS, more=True)
+                ptx.resize_registers(b, tile.traded_registers[1], more=True)
             ring.multiply(thread % multipliers, group)
 
 

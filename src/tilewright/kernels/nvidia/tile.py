@@ -68,9 +68,14 @@ class Tile:
         return self.rows * self.columns // (self.warps * WARP)
 
     @property
+    def traded_registers(self) -> tuple[int, int]:
+        """For a thread that copies and one that multiplies, once a block has shared out a whole multiprocessor's."""
+        return (56, 152) if self.threads > 3 * ptx.WARP_GROUP else (72, 216)
+
+    @property
     def spare_registers(self) -> int:
         """For what the epilogue fetches ahead."""
-        most = 216 if self.resident == 1 else min(216, (1 << 16) // (self.threads * self.resident))
+        most = self.traded_registers[1] if self.resident == 1 else min(216, (1 << 16) // (self.threads * self.resident))
         return min(64, most - self.sums - (36 if self.teams else 72))
 
 
