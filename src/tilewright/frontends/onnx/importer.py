@@ -22,7 +22,7 @@ from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.graph import Graph, Value
 from tilewright.graph.containers import unwrap
 from tilewright.graph.dependence import everything, name_items
-from tilewright.graph.measuring import stretched
+from tilewright.graph.measuring import comes_from_data, stretched
 from tilewright.graph.statements import Opaque, Statement, is_tensor, type_of
 
 _OLDEST_OPSET = 7
@@ -49,7 +49,10 @@ def import_onnx(
     inputs = _inputs([x for x in graph.input if x.name not in values], shapes)
     values.update((x.name, x) for x in inputs)
     outputs = importer.run(graph, nodes, values, opset)
-    return Graph(inputs, [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)])
+    named = [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)]
+    # A node whose shape alone is wanted never runs, but that shape is right only if its conditions hold.
+    requires = Graph(inputs, named + [("", x) for x in importer.measured]).requires
+    return Graph(inputs, named, [each for each in requires if not comes_from_data(each.condition)])
 
 
 def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
@@ -70,6 +73,8 @@ def _version(model: onnx.ModelProto) -> int | None:
 class _Importer:
     def __init__(self, file: ModelFile) -> None:
         self._file, self.functions, self._depth = file, Functions(file.model), 0
+        self.measured: list[Value] = []
+        """The tensors whose shapes are taken, outside subgraphs."""
 
     def supports(self, node: onnx.NodeProto, opset: int) -> bool:
         return _operator(node) in CONVERTERS or self.functions.can_expand(node, opset)
@@ -102,7 +107,10 @@ class _Importer:
         def call(*inputs: Value) -> list[Value]:
             if len(names) != len(inputs):
                 raise Error(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-            return self.run(graph, nodes, ChainMap(dict(zip(names, inputs, strict=True)), constants, outer), opset)
+            known = len(self.measured)
+            results = self.run(graph, nodes, ChainMap(dict(zip(names, inputs, strict=True)), constants, outer), opset)
+            del self.measured[known:]  # a subgraph may never be entered
+            return results
 
         return call
 
@@ -137,6 +145,8 @@ class _Importer:
                 raise Error(f"its input {name!r} must be a tensor, but is {type_of(x)}")
         if proto.op_type in control.BROADCAST and inputs and all(inputs):
             inputs = list(stretched([x for x in inputs if x]))
+        if proto.op_type in ("Shape", "Size"):
+            self.measured += filter(None, inputs)
         read_graph = functools.partial(self._subgraph, scope, opset)
         node = OnnxNode(proto, opset, self._file, read_graph, [scope[name] for name in outer_names(proto)])
         try:
