@@ -104,6 +104,15 @@ def scatter_elements(case: Case) -> None:
     case.add("ScatterElements", *operands, axis=1, reduction="add")
 
 
+def suppression(classes: int, least_score: float, most: int, case: Case) -> None:
+    """Of 8,400 boxes, about 50 pixels wide, around the middle of an image. The scores are standard normal."""
+    spread, middle = np.array([150, 150, 10, 10], np.float32), np.array([320, 320, 50, 50], np.float32)
+    boxes, scores = case.input(1, 8400, 4), case.input(1, classes, 8400)
+    case.inputs[boxes] = case.inputs[boxes] * spread + middle
+    limits = np.array([most]), np.array([0.45], np.float32), np.array([least_score], np.float32)
+    case.add("NonMaxSuppression", boxes, scores, *limits, center_point_box=1)
+
+
 def upsample(mode: str, case: Case) -> None:
     """Between two light convolutions, so that each engine has the map in the layout that it has within a network."""
     x = case.add("Conv", case.input(1, 8, 80, 80), case.weights(64, 8, 1, 1))
@@ -136,6 +145,9 @@ CASES: dict[str, Callable[[Case], None]] = {
     "topk-boxes": partial(top_k, (1, 25_200), 1000),
     "topk-experts": partial(top_k, (2048, 64), 4),
     "sort": partial(top_k, (1, 100_000), 100_000),
+    "nms-3-classes": partial(suppression, 3, 2.2, 20),
+    "nms-80-classes": partial(suppression, 80, 2.5, 100),
+    "nms-proposals": partial(suppression, 1, 0.0, 1000),
     "scatter-rows": scatter_rows,
     "scatter-elements": scatter_elements,
     "upsample-nearest": partial(upsample, "nearest"),

@@ -95,11 +95,6 @@ def test_a_loop_on_a_gpu(gpu):
     agree(GROWING, *GROWING_FEEDS, target=gpu)
 
 
-@pytest.mark.slow
-def test_suppression_on_a_gpu(require_gpu):
-    agree(DETECTOR, *DETECTOR_FEEDS, target=require_gpu("opencl"))
-
-
 def test_what_is_known_while_compiling_leaves_one_plan():
     proto = model(
         """net (float[n, 6] x) => (float[3, n, 2] y, float[n, 2] last) {

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.graph import containers
-from tilewright.graph.flow import loop
-from tilewright.graph.measuring import measure_size
+from tilewright.graph.measuring import measure_size, named
 from tilewright.graph.nodes import Value, apply, constant
 from tilewright.ir import Dim
-from tilewright.ir.shapes import format_shape, product
+from tilewright.ir.shapes import format_shape, larger, product, smaller
 from tilewright.ops.rules import normal_axis, replaced
 
 
@@ -66,37 +62,16 @@ def distinct(x: Value, axis: int | None = None, *, ordered: bool = True) -> list
     return [ops.take(x, firsts, axis=axis), firsts, inverse, counts]
 
 
-def suppress(boxes: Value, scores: Value, most: Value, overlap: Value, least_score: Value | None) -> Value:
-    """Greedy non-maximum suppression of `boxes[batch, box]`, each two opposite corners, by `scores[batch, class, box]`.
-
-    It gives a row of batch, class and box for each that stays: at most `most` to a class, and the best first. A box
-    goes if it overlaps a better one by more than `overlap`, or scores no more than `least_score`.
-    """
+def suppress(
+    boxes: Value, scores: Value, most: Dim, overlap: Value, least_score: Value | None, *, centred: bool = False
+) -> Value:
+    """A row of image, class and box for each of `ops.greedy_picks`."""
     if boxes.ndim != 3 or scores.ndim != 3:
         raise Error(
             f"the boxes {format_shape(boxes.shape)} and the scores {format_shape(scores.shape)} need three axes"
         )
-    eligible = ops.greater(scores, least_score) if least_score else ops.equal(scores, scores)
-    # Few boxes are usually eligible, so each class keeps only its own. The box past the end stands for none.
-    count = measure_size(ops.maximum(ops.reduce_max(ops.count_true(eligible)), 0))
-    chosen = _first_true(eligible, count + 1)
-    alive = ops.less(chosen, ops.reshape(apply(ops.sizes, values=scores.shape[2:]), shape=()))
-    points = ops.take_along_axis(ops.pad(scores, widths=[(0, 0), (0, 0), (0, 1)]), chosen, axis=2)
-    padded = ops.pad(boxes, widths=[(0, 0), (0, 1), (0, 0)])
-    corners = ops.gather_nd(padded, ops.expand_dims(chosen, [3]), batch_axes=1)
-
-    def take_best(_: Value, state: Sequence[Value]) -> tuple[Value, list[Value]]:
-        best = ops.best_alive(points, state[0])
-        left = ops.outlive(corners, state[0], best, overlap)
-        box = ops.take_along_axis(ops.where(state[0], chosen, -1), best, axis=2)
-        return _any(left), [left, box]
-
-    _, picks = loop(take_best, [alive], most, _any(alive), [points, corners, chosen, overlap])
-    table = ops.squeeze(containers.stack(picks, axis=2), [3])
-    kept = nonzero(ops.greater_equal(table, 0))
-    numbers = ops.gather_nd(table, ops.swap_last_axes(kept))
-    return ops.swap_last_axes(ops.concatenate(ops.slice_axis(kept, 0, 0, 2), ops.expand_dims(numbers, [0]), axis=0))
-
-
-def _any(mask: Value) -> Value:
-    return ops.greater(ops.reduce_sum(ops.cast(mask, dtype="int64")), 0)
+    most = named(smaller(larger(most, 0), scores.shape[2]))
+    picks, counts = ops.greedy_picks(scores, boxes, overlap, least_score, most=most, centred=centred)
+    counts = ops.reshape(counts, shape=(product(counts.shape),))
+    ends, places = ops.cumsum(counts, axis=0), apply(ops.arange, size=measure_size(ops.reduce_sum(counts)))
+    return ops.listed_picks(picks, ends, ops.searchsorted(ends, places, right=True))

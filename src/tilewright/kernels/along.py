@@ -81,11 +81,11 @@ class Sort(Along):
         self._descending = fused.attrs.get("descending") or fused.attrs.get("largest")
 
     def key(self, row: Expr, along: Expr) -> Expr:
-        key = _ordered_bits(self._x[self.in_row(row, along)], self.dtype)
+        key = ordered_bits(self._x[self.in_row(row, along)], self.dtype)
         return ~key if self._descending else key
 
 
-def _ordered_bits(value: Expr, dtype: DType) -> Expr:
+def ordered_bits(value: Expr, dtype: DType) -> Expr:
     """The two zeros are equal, and so are all NaNs, which come last."""
     if value.dtype.is_float:
         value = widen(value)
@@ -108,10 +108,10 @@ def search(fused: Fused) -> Piece:
 
     def find(b: Builder, at: Sequence[Any], value: Expr) -> None:
         # With a 64-bit count and a known size, lavapipe compiles this loop wrongly.
-        key, count = b.let(_ordered_bits(value, dtype)), b.variable("count", cast(0, position_type(size)))
+        key, count = b.let(ordered_bits(value, dtype)), b.variable("count", cast(0, position_type(size)))
         with b.loop(bit_length(size), "step") as step:
             more = b.let(count + (as_index(1) << bit_length(size) - 1 - step))
-            entry = _ordered_bits(ordered[(*at[: len(ordered.shape) - 1], minimum(more, size) - 1)], dtype)
+            entry = ordered_bits(ordered[(*at[: len(ordered.shape) - 1], minimum(more, size) - 1)], dtype)
             passes = entry <= key if fused.attrs.get("right") else entry < key
             b.store(count, select((more <= size) & passes, cast(more, count.dtype), count))
         fused.store(b, at, as_index(count))

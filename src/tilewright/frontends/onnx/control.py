@@ -149,8 +149,9 @@ def _split_to_sequence(node: OnnxNode, x: Value, lengths: Value | None = None) -
 
 @converts("NonMaxSuppression")
 def _non_max_suppression(node: OnnxNode, boxes: Value, scores: Value, *limits: Value | None) -> Value:
-    most, overlap, least_score = (x and ops.reshape(x, shape=()) for x in (*limits, None, None, None)[:3])
-    if node.attr("center_point_box", 0):
-        centres, halves = ops.slice_axis(boxes, 2, 0, 2), ops.multiply(ops.slice_axis(boxes, 2, 2, 4), 0.5)
-        boxes = ops.concatenate(ops.subtract(centres, halves), ops.add(centres, halves), axis=2)
-    return varying.suppress(boxes, scores, most or constant(0, "int64"), overlap or constant(0, "float32"), least_score)
+    most, overlap, least_score = (*limits, None, None, None)[:3]
+    sizes = known_sizes(most, "max_output_boxes_per_class") if most else (0,)
+    if len(sizes) != 1:
+        raise Error(f"its input 'max_output_boxes_per_class' must be one number, not {len(sizes)}")
+    centred = bool(node.attr("center_point_box", 0))
+    return varying.suppress(boxes, scores, sizes[0], overlap or constant(0, "float32"), least_score, centred=centred)

@@ -7,7 +7,19 @@ from typing import Any
 from tilewright import ops
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
-from tilewright.kernels.cpu import attention, chain, contraction, nest, planes, recurrent, scan, sort, window, winograd
+from tilewright.kernels.cpu import (
+    attention,
+    chain,
+    contraction,
+    nest,
+    planes,
+    recurrent,
+    scan,
+    sort,
+    suppression,
+    window,
+    winograd,
+)
 from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
@@ -23,6 +35,8 @@ def build(fused: Fused, machine: Machine) -> None:
         chain.build(fused, machine)
     elif fused.op is recur:
         recurrent.build(fused, machine)
+    elif fused.op is ops.greedy_picks:
+        suppression.build(fused, machine)
     elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
         nest.build(fused, machine)
     elif fused.op in along.SCANS:
