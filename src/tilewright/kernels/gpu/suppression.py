@@ -51,7 +51,7 @@ def build(fused: Fused, target: GpuTarget) -> None:
                 with b.if_(thread.equal(0)):
                     problem.store_pick(b, row, b.let(kept), taken)
                 corners, before = problem.corners(b, row, taken), b.let(length)
-                for variable, value in zip([*best, length, kept], [*none, 0, kept + 1], strict=True):
+                for variable, value in zip([*best, length, kept], [*none, as_index(0), kept + 1], strict=True):
                     b.store(variable, value)
                 with b.loop(before, "place") as place:
                     other = b.let(as_index(alive[row, place, thread]))
