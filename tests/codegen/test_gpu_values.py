@@ -53,6 +53,15 @@ def operators(names):
     return [lambda a, b, op=op: binary(op, a, b) for op in names]
 
 
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
+    """NVIDIA's Vulkan driver has taken it for 1 in a product."""
+    numbers = np.array([*range(1, 40), *range(2**40, 2**40 + 40)], dtype)
+    formulas = [lambda a, b: b * (binary("div", a, const(9, dtype)) & 1), lambda a, b: (binary("div", a, b) & 1) * 5]
+    for name, actual, expected in apply_all(gpu, formulas, numbers, numbers % 7 + 1):
+        assert actual.tolist() == expected.tolist(), name
+
+
 @pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])
 def test_integers_wrap_and_never_trap(gpu, dtype):
     formulas = operators([*COMMON, "and", "or", "xor"])

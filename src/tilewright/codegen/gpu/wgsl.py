@@ -70,9 +70,13 @@ class Wgsl(Dialect):
             return self._library(f"tw_isnan_{self.type(dtype)}", a) if a == b else Code(f"!{equal}", PREFIX)
         if dtype.is_float and op == "mod":
             return Code(f"{a.within(PRODUCT)} % {b.within(PREFIX)}", PRODUCT)
-        if dtype.kind == "int" and op == "mod":  # Vulkan leaves the remainder of a negative number undefined
+        is_wide = dtype.is_integer and dtype.bits == 64
+        # Vulkan leaves the remainder of a negative number undefined.
+        if op == "mod" and (dtype.kind == "int" or is_wide):
             a, b = self._held(a, dtype), self._held(b, dtype)
-            return Code(f"{a} - {a} / {b} * {b}", SUM)
+            return Code(f"{a} - {self.binary('div', a, b, dtype)} * {b}", SUM)
+        if op == "div" and is_wide:
+            return self._library(f"tw_divide_{self.type(dtype)}", a, b)
         if dtype.is_bool and op in ("lt", "le"):
             a, b = apply("u32", a), apply("u32", b)
         if op in ("shl", "shr"):

@@ -31,6 +31,17 @@ fn tw_copysign_f32(x: f32, y: f32) -> f32 {
 
 fn tw_copysign_f64(x: f64, y: f64) -> f64 { return select(abs(x), -abs(x), bitcast<i64>(y) < 0li); }
 
+fn tw_divide_i64(a: i64, b: i64) -> i64 {
+  // Besides being quicker, the branch keeps NVIDIA's driver from taking the last bit of a 64-bit quotient to be 1.
+  if ((u64(a | b) >> 32u) == 0lu) { return i64(u32(a) / u32(b)); }
+  return a / b;
+}
+
+fn tw_divide_u64(a: u64, b: u64) -> u64 {
+  if (((a | b) >> 32u) == 0lu) { return u64(u32(a) / u32(b)); }
+  return a / b;
+}
+
 fn tw_popcount_u64(x: u64) -> u64 { return u64(countOneBits(u32(x)) + countOneBits(u32(x >> 32u))); }
 
 fn tw_exp_f64(x: f64) -> f64 {
