@@ -1,5 +1,7 @@
 """Plans whose storages and kernels lie on GPUs, or on a GPU and the CPU."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,6 +98,13 @@ def test_device_arrays_go_in_and_out(gpu):
     assert unaligned[1].tolist() == first[1].numpy()[1:].tolist()
     with pytest.raises(tw.Error, match=r"'at'.*float32"):
         executor.run({"at": first[1]})
+
+
+def test_a_copy_of_a_device_array_has_its_own_values(gpu):
+    original = Array.from_numpy(TABLE, get_device(gpu))
+    copies = copy.deepcopy(original), pickle.loads(pickle.dumps(original))
+    original.copy_from(-TABLE)
+    assert all(each.device is original.device and each.numpy().tolist() == TABLE.tolist() for each in copies)
 
 
 def test_a_bad_index_names_its_node_and_leaves_the_model_usable(gpu):

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.runtime import dlpack
-from tilewright.runtime.device import Device, Memory, host_memory, transfer
+from tilewright.runtime.device import Device, Memory, get_device, host_memory, transfer
 
 _Array = TypeVar("_Array", bound="Array")
 
@@ -105,8 +105,16 @@ class Array:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.dlpack_device(self.device)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the values, not the address of these."""
+        return _restored, (self.shape, self.dtype, self.device.kind, self.device.index, self.numpy())
+
     def __repr__(self) -> str:
         return f"<Array {self.dtype}{list(self.shape)} on {self.device}>"
+
+
+def _restored(shape: tuple[int, ...], dtype: DType, kind: str, index: int, values: np.ndarray) -> Array:
+    return Array.empty(shape, dtype, get_device(kind, index)).copy_from(values)
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
