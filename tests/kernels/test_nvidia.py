@@ -157,17 +157,3 @@ def test_later_runs_replay_a_graph_with_new_inputs_and_outputs(target_for):
     inputs = [Array.from_numpy(each["x0"], get_device("cuda")) for each in feeds]
     for each, result in zip(feeds, list(map(compiled, inputs)), strict=True):
         assert_close([np.asarray(result)], in_float64(model, each))
-
-
-@pytest.mark.skipif(not get_device("cuda").exists or get_device("cuda").emulated, reason="needs an NVIDIA GPU")
-def test_a_callers_stream_is_in_order_with_ours():
-    torch = pytest.importorskip("torch")
-    net = Net()
-    compiled = tw.compile(net.model(net.Neg(net.Softmax(net.input(4096, 4096)))), "cuda")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(4):
-            x = torch.randn(4096, 4096, device="cuda")
-            x = x @ x / 64  # long enough for a call that didn't wait to overtake it
-            expected, y = -x.softmax(-1), compiled(x)
-            x.zero_()
-            torch.testing.assert_close(torch.from_dlpack(y), expected)

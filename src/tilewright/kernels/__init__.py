@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilewright import ops
 from tilewright.graph.fusion import Group
 from tilewright.kernels import cpu, gpu, nvidia, transposed, vendor
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.gpu import suppression
 from tilewright.target import CpuTarget, Target
 
 
@@ -26,8 +24,6 @@ def build(fused: Fused, target: Target, threads: int) -> None:
         with cpu.planes.turned(fused, machine) as whole:
             for part in _parts(whole):
                 cpu.build(part, machine)
-    elif fused.op is ops.greedy_picks:
-        suppression.build(fused, target)
     else:
         for part in _parts(fused):
             (nvidia if target.kind == "cuda" else gpu).build(part, target)

@@ -6,7 +6,7 @@ from tilewright import ops
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products, recurrent, scan, sort
+from tilewright.kernels.gpu import attention, contraction, depthwise, nest, products, recurrent, scan, sort, suppression
 from tilewright.ops.recurrent import recur
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
@@ -21,6 +21,8 @@ _CONTRACTIONS = {
 def build(fused: Fused, target: GpuTarget) -> None:
     if fused.op is recur:
         recurrent.build(fused, target)
+    elif fused.op is ops.greedy_picks:
+        suppression.build(fused, target)
     elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
         nest.build(fused, target)
     elif fused.op in along.SCANS:
