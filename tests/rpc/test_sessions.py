@@ -1,5 +1,6 @@
 """Arrays, files, functions and faults, between our own ends."""
 
+import copy
 import os
 import signal
 import socket
@@ -57,11 +58,18 @@ def test_arrays(server):
         values = np.asarray(np.random.default_rng(0).integers(0, 99, shape)).astype(dtype)
         array = tvm.nd.array(values, device)
         assert array.device == device
-        for copy in (array, array.copyto(device), array.copyto(tvm.cpu()), remote.get_function("test.echo")(array)):
-            np.testing.assert_array_equal(copy.numpy(), values, strict=True)
+        for each in (array, array.copyto(device), array.copyto(tvm.cpu()), remote.get_function("test.echo")(array)):
+            np.testing.assert_array_equal(each.numpy(), values, strict=True)
     np.testing.assert_array_equal(array._create_view((4,), relative_byte_offset=6).numpy(), values[0, 3:7])
     with pytest.raises(tvm.TVMError, match="no device ext_dev"):
         tvm.nd.empty((1,), device=remote.ext_dev(0))
+
+
+def test_a_copy_of_a_remote_array_stays_on_the_server(server):
+    original = tvm.nd.array(np.arange(3), connect(server).cpu(0))
+    copies = [(duplicate(x), x.device) for duplicate in (copy.copy, copy.deepcopy) for x in (original, original.native)]
+    original.copyfrom(np.zeros(3))
+    assert all(each.device == device and each.numpy().tolist() == [0, 1, 2] for each, device in copies)
 
 
 @pytest.mark.parametrize("is_local", [False, True])

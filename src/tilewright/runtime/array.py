@@ -105,8 +105,13 @@ class Array:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.dlpack_device(self.device)
 
+    def __deepcopy__(self: _Array, memo: Any = None) -> _Array:
+        return self.copy_to(self.device)
+
+    __copy__ = __deepcopy__
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle holds the values, not the address of these."""
+        """A pickle holds the values, not the address of these."""
         return _restored, (self.shape, self.dtype, self.device.kind, self.device.index, self.numpy())
 
     def __repr__(self) -> str:

@@ -77,8 +77,13 @@ class NDArray(View, of=Array):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.native.__array__(dtype, copy)
 
+    def __deepcopy__(self, memo: Any = None) -> NDArray:
+        return self.copyto(self.device)
+
+    __copy__ = __deepcopy__
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle holds the values, not the address of these."""
+        """A pickle holds the values, not the address of these."""
         return _restored, (self.shape, self.dtype, self.device, self.numpy())
 
     def __repr__(self) -> str:
