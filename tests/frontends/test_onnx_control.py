@@ -394,3 +394,22 @@ def test_sequences_are_lists_and_optionals_may_be_left_out():
 def test_refusals(text, message):
     with pytest.raises(tw.Error, match=message):
         tw.compile(model(text))
+
+
+def test_a_shape_that_depends_on_data_is_checked_although_its_tensor_is_never_made():
+    proto = model(
+        "g (bool[N] k, float[M] w) => (int64[2] y) { a = NonZero(k) f = Cast<to=1>(a) b = Add(f, w) y = Shape(b) }"
+    )
+    agree(proto, {"k": np.ones(3, bool), "w": floats(3)}, {"k": np.arange(3) == 1, "w": floats(4)})
+    with pytest.raises(tw.Error, match="can't expand"):
+        tw.compile(proto).run({"k": np.ones(3, bool), "w": floats(1)})
+
+
+def test_a_shape_in_a_branch_is_checked_only_if_that_is_taken():
+    proto = model("""g (bool c, float[N] x, float[M] w) => (int64[1] y) { y = If(c) <
+        then_branch = t () => (int64[1] s) { a = Add(x, w) s = Shape(a) },
+        else_branch = e () => (int64[1] s) { s = Shape(w) } > }""")
+    taken, not_taken = ({"c": np.array(c), "x": floats(1), "w": floats(3)} for c in (True, False))
+    agree(proto, not_taken, {**taken, "x": floats(3)})
+    with pytest.raises(tw.Error, match="stretches only if"):
+        tw.compile(proto).run(taken)

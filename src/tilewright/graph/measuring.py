@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import BOOL, INT32, INT64
 from tilewright.errors import Error
 from tilewright.graph.constants import elements
+from tilewright.graph.dependence import in_order
 from tilewright.graph.flow import scalar
 from tilewright.graph.nodes import Node, Value, apply, producers, typical
-from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement
+from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement, is_tensor
 from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
 from tilewright.ir.expr import Binary, Call, Const
 from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size, size_vars
 from tilewright.ir.traverse import nodes
+from tilewright.te.tensor import Requirement
 
 _MOST_INTEGERS = 64
 _readings: weakref.WeakValueDictionary[int, Statement] = weakref.WeakValueDictionary()
@@ -76,6 +78,29 @@ def stretched(operands: Sequence[Value]) -> list[Value]:
 
 def _unless_one(size: Dim, other: Dim) -> Dim:
     return as_dim(select(equal(size, 1), as_index(other), as_index(size)))
+
+
+def unchecked(measured: Sequence[Value], results: Sequence[Value], given: Container[Value] = ()) -> list[Requirement]:
+    """A node whose shape alone is wanted never runs, but that shape is right only if its conditions hold.
+
+    These are the conditions behind `measured`, back to what is `given`, that computing the results doesn't check.
+    """
+
+    def behind(values: Sequence[Value]) -> dict[Expr, Requirement]:
+        items = in_order(values, given)
+        return {each.condition: each for item in items if isinstance(item, Node) for each in item.requires}
+
+    wanted = behind(measured)
+    checked = wanted and behind(results)
+    return [requirement for condition, requirement in wanted.items() if condition not in checked]
+
+
+def checking(results: Sequence[Value], requires: Sequence[Requirement]) -> list[Value]:
+    """The results, which now need those conditions to hold."""
+    return [
+        apply(ops.provided, y, requires=tuple(requires)) if requires and is_tensor(y) and not y.is_constant else y
+        for y in results
+    ]
 
 
 def integers(value: Value) -> tuple[Dim, ...]:

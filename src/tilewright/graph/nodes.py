@@ -120,6 +120,12 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def requires(self) -> list[Requirement]:
+        """Those of its definition, with the user's name for it."""
+        where = f" (at {', '.join(map(repr, self.origin))})" if self.origin and self.definition.requires else ""
+        return [Requirement(each.condition, each.message + where) for each in self.definition.requires]
+
     def __repr__(self) -> str:
         arguments = [*map(repr, self.inputs), *(f"{name}={value}" for name, value in self.attrs.items())]
         return f"{self.op.name}({', '.join(arguments)})"
@@ -207,11 +213,8 @@ class Graph:
         for node in self.nodes:
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
-            for requirement in node.definition.requires:
-                where = f" (at {', '.join(map(repr, node.origin))})" if node.origin else ""
-                conditions.setdefault(
-                    requirement.condition, Requirement(requirement.condition, requirement.message + where)
-                )
+            for requirement in node.requires:
+                conditions.setdefault(requirement.condition, requirement)
         self.requires = tuple(conditions.values())
 
     def use_count(self, value: Value) -> int:

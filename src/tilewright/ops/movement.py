@@ -12,6 +12,7 @@ from tilewright.ir.shapes import ceil_div, format_shape, is_one, larger, product
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype
 from tilewright.te import Tensor, compute
+from tilewright.te.tensor import Requirement
 
 
 def reshape_indices(indices: Sequence[Any], old: Sequence[Dim], new: Sequence[Dim]) -> list[Any]:
@@ -78,6 +79,12 @@ def broadcast_to(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     requires = Requirements()
     result = requires.broadcast(x.shape, tuple(map(as_dim, shape)))
     return compute(result, lambda *i: x[broadcast_indices(x.shape, i)], "broadcast_to", requires)
+
+
+@operator(Kind.MOVEMENT)
+def provided(x: Tensor, *, requires: Sequence[Requirement]) -> Tensor:
+    """`x` itself, once conditions on other sizes have been checked."""
+    return compute(x.shape, lambda *i: x[i], "provided", requires)
 
 
 @operator(Kind.MOVEMENT)

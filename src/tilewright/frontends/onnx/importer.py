@@ -22,7 +22,7 @@ from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.graph import Graph, Value
 from tilewright.graph.containers import unwrap
 from tilewright.graph.dependence import everything, name_items
-from tilewright.graph.measuring import comes_from_data, stretched
+from tilewright.graph.measuring import checking, comes_from_data, stretched, unchecked
 from tilewright.graph.statements import Opaque, Statement, is_tensor, type_of
 
 _OLDEST_OPSET = 7
@@ -49,9 +49,9 @@ def import_onnx(
     inputs = _inputs([x for x in graph.input if x.name not in values], shapes)
     values.update((x.name, x) for x in inputs)
     outputs = importer.run(graph, nodes, values, opset)
+    requires = unchecked(importer.measured, outputs)
+    outputs = checking(outputs, [each for each in requires if comes_from_data(each.condition)])
     named = [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)]
-    # A node whose shape alone is wanted never runs, but that shape is right only if its conditions hold.
-    requires = Graph(inputs, named + [("", x) for x in importer.measured]).requires
     return Graph(inputs, named, [each for each in requires if not comes_from_data(each.condition)])
 
 
@@ -74,7 +74,7 @@ class _Importer:
     def __init__(self, file: ModelFile) -> None:
         self._file, self.functions, self._depth = file, Functions(file.model), 0
         self.measured: list[Value] = []
-        """The tensors whose shapes are taken, outside subgraphs."""
+        """The tensors whose shapes are taken in the graph that is being read."""
 
     def supports(self, node: onnx.NodeProto, opset: int) -> bool:
         return _operator(node) in CONVERTERS or self.functions.can_expand(node, opset)
@@ -94,7 +94,9 @@ class _Importer:
                 raise Error(f"nothing computes the {'subgraph' if self._depth else 'model'}'s output {y.name!r}")
         return [scope[y.name] for y in graph.output]
 
-    def _subgraph(self, outer: MutableMapping[str, Value], opset: int, graph: onnx.GraphProto) -> Subgraph:
+    def _subgraph(
+        self, outer: MutableMapping[str, Value], captured: Sequence[Value], opset: int, graph: onnx.GraphProto
+    ) -> Subgraph:
         """Its constants are read once, so that the turns of an unrolled loop share them."""
         constants = {tensor.name: self._file.constant(tensor) for tensor in graph.initializer}
         names, nodes = [x.name for x in graph.input if x.name not in constants], []
@@ -107,10 +109,15 @@ class _Importer:
         def call(*inputs: Value) -> list[Value]:
             if len(names) != len(inputs):
                 raise Error(f"its subgraph takes {len(names)} inputs, but is given {len(inputs)}")
-            known = len(self.measured)
-            results = self.run(graph, nodes, ChainMap(dict(zip(names, inputs, strict=True)), constants, outer), opset)
-            del self.measured[known:]  # a subgraph may never be entered
-            return results
+            around, self.measured, given = self.measured, [], dict.fromkeys([*inputs, *captured])
+            try:
+                scope = ChainMap(dict(zip(names, inputs, strict=True)), constants, outer)
+                results = self.run(graph, nodes, scope, opset)
+                # A subgraph may never be entered, so it checks its own conditions.
+                around += given if self.measured else ()
+                return checking(results, unchecked(self.measured, results, given))
+            finally:
+                self.measured = around
 
         return call
 
@@ -147,8 +154,8 @@ class _Importer:
             inputs = list(stretched([x for x in inputs if x]))
         if proto.op_type in ("Shape", "Size"):
             self.measured += filter(None, inputs)
-        read_graph = functools.partial(self._subgraph, scope, opset)
-        node = OnnxNode(proto, opset, self._file, read_graph, [scope[name] for name in outer_names(proto)])
+        captured = [scope[name] for name in outer_names(proto)]
+        node = OnnxNode(proto, opset, self._file, functools.partial(self._subgraph, scope, captured, opset), captured)
         try:
             result = CONVERTERS[_operator(proto)](node, *inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
