@@ -17,7 +17,7 @@ class SmallInteger:
     bits: int
     lowest: int
 
-    @property
+    @functools.cached_property
     def highest(self) -> int:
         return self.lowest + (1 << self.bits) - 1
 
@@ -46,7 +46,7 @@ class Minifloat:
         exponent, fraction = divmod(self.largest, 1 << self.fraction_bits)
         return ((1 << self.fraction_bits) + fraction) * self.smallest * 2.0 ** (exponent - 1)
 
-    @property
+    @functools.cached_property
     def lowest(self) -> float:
         return -self.highest
 
@@ -95,11 +95,11 @@ class DType(str):
     coding: Coding | None
     """A coded type takes a byte, of which the low bits count. It is moved, compared and cast, but has no arithmetic."""
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -107,7 +107,7 @@ class DType(str):
     def is_bool(self) -> bool:
         return self.kind == "bool"
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return self.bits // 8 * self.lanes
 

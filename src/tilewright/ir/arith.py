@@ -69,6 +69,7 @@ class Analyzer:
         self._simplified: dict[Expr, Expr] = {}
         self._polynomials: dict[Expr, Polynomial] = {}
         self._intervals: dict[Expr, Interval] = {}
+        self._multiples: dict[Expr, Polynomial] = {}  # x // d * d, by x % d
 
     def bind(self, var: Var, extent: ExprLike, begin: ExprLike = 0) -> None:
         """Records that `var` lies in [begin, begin + extent)."""
@@ -83,15 +84,14 @@ class Analyzer:
     def assuming(self, condition: Expr) -> Iterator[None]:
         """A scope in which `condition` holds."""
         facts = list(self._facts_in(condition))
-        saved = self._facts, self._simplified, self._polynomials, self._intervals, dict(self._ranges)
+        saved = {**vars(self), "_ranges": dict(self._ranges)} if facts else {}
         if facts:
             self._facts = self._facts + facts
             self._forget()
         try:
             yield
         finally:
-            if facts:
-                self._facts, self._simplified, self._polynomials, self._intervals, self._ranges = saved
+            vars(self).update(saved)
 
     def _facts_in(self, condition: Expr) -> Iterator[Polynomial]:
         # Memory may change under a fact about it.
@@ -282,7 +282,9 @@ class Analyzer:
                 if not (d.terms and self._nonnegative(d) and self._is_exact(x, atom.dtype)):
                     continue
                 scale = Polynomial({without(monomial, (atom,)) or (): coefficient})
-                whole = self._divmod(x, d, atom.dtype)[0] * d * scale
+                if atom not in self._multiples:
+                    self._multiples[atom] = self._divmod(x, d, atom.dtype)[0] * d
+                whole = self._multiples[atom] * scale
                 if whole.constant is None and all(total.terms.get(m) == c for m, c in whole.terms.items() if m):
                     return self._recombine(total - whole + (x - Polynomial.of(atom)) * scale, dtype)
         return total

@@ -6,6 +6,7 @@ truth value tests that identity, so expressions work in tuples, sets and diction
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 import threading
@@ -36,7 +37,7 @@ _intern_lock = threading.RLock()
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def method(self: Arithmetic, other: Any) -> Any:
-        if not isinstance(other, Arithmetic | numbers.Real | np.generic):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
         a, b = (other, self) if swapped else (self, other)
         return _true_divide(a, b) if op == "truediv" else binary(op, a, b)
@@ -85,6 +86,9 @@ class Arithmetic:
 
     def astype(self, dtype: Any) -> Expr:
         return cast(self, dtype)
+
+
+_OPERANDS = (Arithmetic, int, numbers.Real, np.generic)
 
 
 class Expr(Arithmetic):
@@ -334,6 +338,8 @@ class Call(Expr):
 
 def const(value: Any, dtype: Any = None) -> Expr:
     """A constant. Without a type, Python numbers become int32 (int64 if they must) and float32."""
+    if type(value) is int and (dtype is INT64 or dtype is INT32):
+        return _index_constant(value, dtype)
     if isinstance(value, np.generic):
         value, dtype = value.item(), dtype or value.dtype
     dtype = _natural_dtype(value) if dtype is None else as_dtype(dtype)
@@ -342,6 +348,12 @@ def const(value: Any, dtype: Any = None) -> Expr:
     value = semantics.represent(value, dtype)
     # The hexadecimal form keeps -0.0 apart from 0.0, and lets NaN equal itself.
     return broadcast(Const.intern(dtype.scalar, (), value.hex() if dtype.is_float else value), dtype.lanes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _index_constant(value: int, dtype: DType) -> Expr:
+    """Index arithmetic asks for the same few all the time."""
+    return Const.intern(dtype, (), semantics.represent(value, dtype))
 
 
 def _coded() -> Any:
@@ -431,7 +443,8 @@ _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 
 
 def binary(op: str, left: Any, right: Any) -> Expr:
-    a, b = unify(left, right)
+    alike = isinstance(left, Expr) and isinstance(right, Expr) and left.dtype is right.dtype
+    a, b = (left, right) if alike else unify(left, right)
     dtype = a.dtype
     if dtype.coding:
         if op not in COMPARISONS:

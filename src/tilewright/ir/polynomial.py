@@ -120,8 +120,10 @@ class Polynomial:
                 term = term * cast(atom, dtype)
             if total is None and coefficient < 0:
                 total, offset = const(offset, dtype), 0
-            term = term * const(abs(coefficient), dtype)
+            term = term if abs(coefficient) == 1 else term * const(abs(coefficient), dtype)
             total = term if total is None else total + term if coefficient > 0 else total - term
         if total is None:
             return const(offset, dtype)
+        if offset == 0:
+            return total
         return total + const(offset, dtype) if offset > 0 else total - const(-offset, dtype)

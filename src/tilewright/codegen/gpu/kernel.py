@@ -8,6 +8,7 @@ which are those of the `Kernel`, with `fixed` (the positions of the parameters t
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -56,8 +57,12 @@ def compile_kernels(functions: Sequence[Function], target: GpuTarget) -> list[Ke
     if compiler:
         unit_size = max(1, min(unit_size, len(distinct) // available_cores()))
 
+    # Only one thread runs Python at a time anyway. In turn, the first unit is compiling while the last is translated.
+    translating = threading.Lock()
+
     def build(unit: Sequence[tuple[str, Function]]) -> tuple[Kernel, ...]:
-        kernels, source = _translate(unit, target)
+        with translating:
+            kernels, source = _translate(unit, target)
         code = compiler.compile(source, target.arch) if compiler else b""
         return tuple(replace(kernel, code=code, source=source) for kernel in kernels)
 
