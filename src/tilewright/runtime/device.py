@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import importlib
 import os
 import threading
@@ -199,7 +200,7 @@ _lock = threading.RLock()
 
 def get_device(kind: str, index: int = 0) -> Device:
     """The one object for a device. It never fails for want of hardware: see `exists`."""
-    key = (kind, index, kind in EMULATED_KINDS and kind in _emulated_kinds())
+    key = (kind, index, kind in EMULATED_KINDS and kind in _emulated_kinds(os.environ.get("TILEWRIGHT_EMULATE", "")))
     if key not in _devices:
         with _lock:
             if key not in _devices:
@@ -207,8 +208,9 @@ def get_device(kind: str, index: int = 0) -> Device:
     return _devices[key]
 
 
-def _emulated_kinds() -> list[str]:
-    kinds = os.environ.get("TILEWRIGHT_EMULATE", "").replace(",", " ").split()
+@functools.lru_cache(maxsize=8)
+def _emulated_kinds(setting: str) -> list[str]:
+    kinds = setting.replace(",", " ").split()
     if not set(kinds) <= set(EMULATED_KINDS):
         raise Error(f"TILEWRIGHT_EMULATE may name {' and '.join(EMULATED_KINDS)}, not {','.join(kinds)!r}")
     return kinds

@@ -52,6 +52,11 @@ def _table(kind: Any) -> _Table | None:
     return table if table.major == _MAJOR_VERSION and table.describe else None
 
 
+@functools.lru_cache(maxsize=256)
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return all(size <= 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
 def borrow(value: Any) -> Array | None:
     """A row-major CUDA tensor, with our work put after its stream's. None for anything else."""
     table, tensor, stream = _table(value.__class__), _Tensor(), ctypes.c_void_p()
@@ -61,11 +66,9 @@ def borrow(value: Any) -> Array | None:
         table.stream(_CUDA, tensor.device_id, stream)
     except (BufferError, RuntimeError, TypeError, ValueError):
         return None
-    shape, dtype, step = tuple(tensor.shape[: tensor.ndim]), element_type(tensor.code, tensor.bits), 1
-    for size, stride in zip(shape[::-1], tensor.strides[: tensor.ndim][::-1] if tensor.strides else (), strict=False):
-        if size > 1 and stride != step:
-            return None
-        step *= size
+    shape, dtype = tuple(tensor.shape[: tensor.ndim]), element_type(tensor.code, tensor.bits)
+    if tensor.strides and not _is_row_major(shape, tuple(tensor.strides[: tensor.ndim])):
+        return None
     device = get_device("cuda", tensor.device_id)
     if dtype is None or device.emulated or not device.exists:
         return None

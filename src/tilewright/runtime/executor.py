@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -258,8 +259,9 @@ class _Instance:
         outputs: list[Any] = []
         for port, shape, staging in self._outputs:
             if on_device:
-                outputs.append(Array.empty(shape, port.dtype, staging.device if staging else get_device("cpu")))
-                ports.append(outputs[-1].memory)
+                device, dtype = staging.device if staging else get_device("cpu"), as_dtype(port.dtype)
+                ports.append(device.allocate(math.prod(shape) * dtype.bytes))
+                outputs.append(Array(ports[-1], shape, dtype))
             else:
                 outputs.append(_host_output(port, shape))
                 ports.append(staging or host_memory(outputs[-1]))

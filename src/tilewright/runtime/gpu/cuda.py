@@ -7,6 +7,7 @@ order with any other stream that a tensor comes from or goes to.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -119,9 +120,11 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int) -> Memory:
         if nbytes > self.limits.memory_bytes:
             raise out_of_memory(self, nbytes)
-        size = _size_class(int(nbytes))
-        block = next((block for block in reversed(self._spare) if block[0] == size and self._claim(block)), None)
-        address = block[1] if block else self._allocate_anew(size)
+        size = _size_class(nbytes)
+        for block in reversed(self._spare):
+            if block[0] == size and self._claim(block):
+                return Memory(self, _Block(self, *block), block[1], nbytes)
+        address = self._allocate_anew(size)
         return Memory(self, _Block(self, size, address), address, nbytes)
 
     def _claim(self, block: tuple[int, int]) -> bool:
@@ -146,7 +149,8 @@ class CudaDevice(Device):
     def recycle(self, nbytes: int, address: int) -> None:
         """Keeps a block for the next of its size: all work is in one stream, so that needs no wait."""
         self._spare.append((nbytes, address))
-        self._trim(_MOST_SPARE_BYTES)
+        if len(self._spare) > 1 or nbytes > _MOST_SPARE_BYTES:
+            self._trim(_MOST_SPARE_BYTES)
 
     def _trim(self, most: int) -> None:
         blocks = self._spare.copy()
@@ -200,12 +204,13 @@ class CudaDevice(Device):
             return self.call("cuEventElapsedTime", start, end) * 1e-3
 
 
+@functools.lru_cache(maxsize=256)
 def _size_class(nbytes: int) -> int:
     """Blocks that creep up in size, as a decoder's caches do, can be used again if they are a little too large.
 
     All are whole in 16 bytes, to which NVIDIA's assembler may widen an aligned load.
     """
-    return align(max(nbytes, 1), min(max(1 << nbytes.bit_length() >> 3, 16), _PAGE))
+    return align(max(int(nbytes), 1), min(max(1 << int(nbytes).bit_length() >> 3, 16), _PAGE))
 
 
 class _Block:
@@ -215,11 +220,14 @@ class _Block:
         self._device, self._nbytes, self._address, self.lent = device, nbytes, address, False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with contextlib.suppress(Error):
-                if self.lent:
-                    self._device.call("cuCtxSynchronize")
-                self._device.recycle(self._nbytes, self._address)
+        if is_finalizing():
+            return
+        try:
+            if self.lent:
+                self._device.call("cuCtxSynchronize")
+            self._device.recycle(self._nbytes, self._address)
+        except Error:
+            pass
 
 
 class CudaProgram(GpuProgram):
