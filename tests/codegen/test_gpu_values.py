@@ -53,13 +53,27 @@ def operators(names):
     return [lambda a, b, op=op: binary(op, a, b) for op in names]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rounding_a_nan_that_the_compiler_can_see(gpu, dtype):
+    formulas = [lambda a, f=f: f(a + const(math.nan, dtype)) for f in (intrinsics.floor, intrinsics.ceil)]
+    assert all(np.isnan(actual).all() for _, actual, _ in apply_all(gpu, formulas, np.ones(2, dtype)))
+
+
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
     """NVIDIA's Vulkan driver has taken it for 1 in a product."""
     numbers = np.array([*range(1, 40), *range(2**40, 2**40 + 40)], dtype)
-    formulas = [lambda a, b: b * (binary("div", a, const(9, dtype)) & 1), lambda a, b: (binary("div", a, b) & 1) * 5]
-    for name, actual, expected in apply_all(gpu, formulas, numbers, numbers % 7 + 1):
-        assert actual.tolist() == expected.tolist(), name
+    formulas = [
+        lambda a, b: b * (binary("div", a, const(9, dtype)) & 1),
+        lambda a, b: (binary("div", a, b) & 1) * 5,
+        lambda a, b: (cast(binary("div", a, b), "int32") & 1) * cast(b, "int32"),
+        lambda a, b: a // b % 2 * b,
+        lambda a, b: binary("mod", a // b, const(2, dtype)) * b,
+        lambda a, b: (a // b - (a // b >> 1 << 1)) * b,
+        lambda a, b: (a * a >> 41 & 1) * b,
+    ]
+    results = apply_all(gpu, formulas, numbers, numbers % 7 + 1)
+    assert not [name for name, actual, expected in results if actual.tolist() != expected.tolist()]
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])

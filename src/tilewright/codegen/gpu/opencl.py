@@ -6,12 +6,13 @@ gives comes last.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tilewright.codegen.gpu.dialect import Dialect, apply, block_size
 from tilewright.codegen.gpu.source import NAME, Code
-from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT64, INT64, DType, as_dtype
+from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_dtype
 from tilewright.ir import Buffer, Function, Scope, Var, gpu, intrinsics
 from tilewright.ir.expr import Address, Call
 
@@ -35,6 +36,9 @@ float tw_atomic_add{space}(volatile {space} float* p, float x) {{
   }} while (seen != old);
   return as_float(old);
 }}"""
+
+# PoCL rounds through an integer, which is undefined if its compiler can see that the value is NaN.
+_NAN = "{kind} tw_nan_{kind}() {{ volatile {kind} unknown = NAN; return unknown; }}"
 
 
 class OpenCl(Dialect):
@@ -70,6 +74,12 @@ class OpenCl(Dialect):
         if dtype is FLOAT64:
             self.need("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
         return super().type(dtype)
+
+    def literal(self, value: float, dtype: DType) -> Code:
+        if dtype in (FLOAT32, FLOAT64) and math.isnan(value):
+            self.need(_NAN.format(kind=self.type(dtype)))
+            return apply(f"tw_nan_{self.type(dtype)}")
+        return super().literal(value, dtype)
 
     def cast(self, value: Code, source: DType, dtype: DType) -> Code:
         if FLOAT16 in (source, dtype):

@@ -75,6 +75,9 @@ class Wgsl(Dialect):
         if op == "mod" and (dtype.kind == "int" or is_wide):
             a, b = self._held(a, dtype), self._held(b, dtype)
             return Code(f"{a} - {self.binary('div', a, b, dtype)} * {b}", SUM)
+        if op == "and" and dtype.is_integer and (one := self.literal(1, dtype)) in (a, b):
+            # NVIDIA's driver takes the last bit of a 64-bit value for 1 in a product, if a mask picks it out.
+            return apply(self.type(dtype), apply("extractBits", apply("u32", b if a == one else a), "0u", "1u"))
         if op == "div" and is_wide:
             return self._library(f"tw_divide_{self.type(dtype)}", a, b)
         if dtype.is_bool and op in ("lt", "le"):

@@ -32,8 +32,7 @@ fn tw_copysign_f32(x: f32, y: f32) -> f32 {
 fn tw_copysign_f64(x: f64, y: f64) -> f64 { return select(abs(x), -abs(x), bitcast<i64>(y) < 0li); }
 
 fn tw_divide_i64(a: i64, b: i64) -> i64 {
-  // Besides being quicker, the branch keeps NVIDIA's driver from taking the last bit of a 64-bit quotient to be 1.
-  if ((u64(a | b) >> 32u) == 0lu) { return i64(u32(a) / u32(b)); }
+  if ((u64(a | b) >> 32u) == 0lu) { return i64(u32(a) / u32(b)); }  // which is far quicker
   return a / b;
 }
 
