@@ -196,3 +196,12 @@ def test_unsupported_element_type():
     net = Net()
     with pytest.raises(tw.Error, match=r"'x0'.*COMPLEX64"):
         tw.compile(net.model(net.Identity(net.input(3, dtype=np.complex64))))
+
+
+@pytest.mark.parametrize("name", [b"Unheard", b"flavour", b"elsewhere"])
+def test_an_operator_or_attribute_whose_name_is_not_text(tmp_path, name):
+    text = "g (float[2] x) => (float[2] y) { a = Unheard<flavour=1>(x) b = elsewhere.Odd(a) y = Other(b) }"
+    content = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {text}').SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(content.replace(name, b"\xff" + name[1:]))
+    with pytest.raises(tw.Error, match="is not text"):
+        tw.compile(tmp_path / "model.onnx")

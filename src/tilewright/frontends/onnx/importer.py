@@ -36,8 +36,8 @@ def import_onnx(
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
     graph, importer = file.model.graph, _Importer(file)
     nodes = needed_nodes(graph)
-    _require_text(graph, nodes)
     used = list(importer.functions.used_by(nodes))
+    _require_text(graph, used)
     version = _version(file.model)
     assumed = version or onnx.defs.onnx_opset_version()
     refuse_unsupported((_operator(node), node_name(node)) for node in used if not importer.supports(node, assumed))
@@ -57,10 +57,10 @@ def import_onnx(
 
 def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
     """Each needed node's operator and name, and whether it is supported; in subgraphs and functions too."""
-    importer, nodes = _Importer(file), needed_nodes(file.model.graph)
-    _require_text(file.model.graph, nodes)
-    opset, used = _version(file.model) or onnx.defs.onnx_opset_version(), importer.functions.used_by(nodes)
-    return [(str(_operator(node)), str(node_name(node)), importer.supports(node, opset)) for node in used]
+    importer, opset = _Importer(file), _version(file.model) or onnx.defs.onnx_opset_version()
+    used = list(importer.functions.used_by(needed_nodes(file.model.graph)))
+    _require_text(file.model.graph, used)
+    return [(_operator(node), node_name(node), importer.supports(node, opset)) for node in used]
 
 
 def _version(model: onnx.ModelProto) -> int | None:
@@ -198,7 +198,9 @@ def _operator(node: onnx.NodeProto) -> str:
 
 def _require_text(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     """Protobuf gives a name as bytes if it is not UTF-8."""
-    names = [x.name for x in (*graph.input, *graph.output)] + [node_name(node) for node in nodes]
+    names = [x.name for x in (*graph.input, *graph.output)]
+    for node in nodes:
+        names += (node_name(node), node.op_type, node.domain, *(attribute.name for attribute in node.attribute))
     for name in names + [size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim]:
         if not isinstance(name, str):
             raise Error(f"the model is damaged: the name {name!r} is not text")
