@@ -11,6 +11,7 @@ from gpu_kernels import assert_same, check, launch, run
 from tilewright.dtype import as_dtype
 from tilewright.ir import Buffer, Builder, Var, binary, cast, const, intrinsics, select
 from tilewright.ir.evaluate import evaluate
+from tilewright.runtime.device import get_device
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -69,11 +70,19 @@ def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
         lambda a, b: (cast(binary("div", a, b), "int32") & 1) * cast(b, "int32"),
         lambda a, b: a // b % 2 * b,
         lambda a, b: binary("mod", a // b, const(2, dtype)) * b,
-        lambda a, b: (a // b - (a // b >> 1 << 1)) * b,
         lambda a, b: (a * a >> 41 & 1) * b,
     ]
     results = apply_all(gpu, formulas, numbers, numbers % 7 + 1)
     assert not [name for name, actual, expected in results if actual.tolist() != expected.tolist()]
+
+
+def test_the_last_bit_of_a_wide_quotient_by_shifts(gpu, request):
+    if gpu == "vulkan" and "NVIDIA" in get_device(gpu).limits.name:
+        request.applymarker(pytest.mark.xfail(reason="the driver makes a mask of this itself; see docs/targets.md"))
+    numbers = np.array([*range(1, 40), *range(2**40, 2**40 + 40)], "int64")
+    formula = [lambda a, b: (a // b - (a // b >> 1 << 1)) * b]
+    ((_, actual, expected),) = apply_all(gpu, formula, numbers, numbers % 7 + 1)
+    assert actual.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])
