@@ -27,7 +27,12 @@ def test_spaces_accents_and_capitals_in_paths(tilewright, example, folder):
     result = tilewright("run", f"{place}/-À B.TW", f"{place}/été X.NPY", "y.npy", "-o", f"{place}/Ü.NPY")
     assert result.status == 0, result.err
     np.testing.assert_array_equal(np.load(place / "Ü.NPY"), example[0] - example[1])
-    assert tilewright("compile", f"{place}/été SUB.ONNX", "-o", f"{place}/À B.SO").status == 0
+
+
+def test_a_library_with_such_a_path(tilewright, example, folder, require_programs):
+    require_programs("ld")
+    (place := folder / "Mes modèles (2)").mkdir()
+    assert tilewright("compile", "sub.onnx", "-o", f"{place}/À B.SO").status == 0
     assert (place / "À B.SO").read_bytes().startswith(b"\x7fELF")
 
 

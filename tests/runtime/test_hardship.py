@@ -51,7 +51,8 @@ def test_after_ctrl_c_all_works_and_nothing_is_left(python, tmp_path, monkeypatc
     assert {path.suffix for path in (tmp_path / "cache").iterdir()} == {".kernel"}
 
 
-def test_on_a_full_disk_models_compile_and_old_files_stay(dense, python, tmp_path, monkeypatch):
+def test_on_a_full_disk_models_compile_and_old_files_stay(dense, python, tmp_path, monkeypatch, require_programs):
+    require_programs("ld")
     for name in ("cache", "temporary", "out"):
         (tmp_path / name).mkdir()
     for name in ("model.tw", "model.so"):
