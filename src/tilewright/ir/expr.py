@@ -350,7 +350,7 @@ def const(value: Any, dtype: Any = None) -> Expr:
     return broadcast(Const.intern(dtype.scalar, (), value.hex() if dtype.is_float else value), dtype.lanes)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=128)
 def _index_constant(value: int, dtype: DType) -> Expr:
     """Index arithmetic asks for the same few all the time."""
     return Const.intern(dtype, (), semantics.represent(value, dtype))
