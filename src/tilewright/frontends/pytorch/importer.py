@@ -12,7 +12,7 @@ from torch import fx
 
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
-from tilewright.frontends.pytorch import indexing, layers, maths, products, recurrent, shaping  # noqa: F401  (they fill CONVERTERS)
+from tilewright.frontends.pytorch import attention, indexing, layers, maths, products, recurrent, shaping  # noqa: F401
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
 from tilewright.graph import Value, flow
