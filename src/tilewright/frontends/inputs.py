@@ -52,7 +52,7 @@ def make_inputs(
 
 def _label(size: int | str | None) -> str | None:
     """Its name, unless that is an exporter's word for none. It is kept apart from the compiler's own symbols."""
-    if not isinstance(size, str) or size.strip("?.") in ("", "-1", "None"):
+    if not isinstance(size, str) or size.strip("?.*") in ("", "-1", "None"):
         return None
     return f"size {size}" if re.fullmatch(r"#[a-z]+|size#\d+", size) else size
 

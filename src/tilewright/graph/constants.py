@@ -15,7 +15,7 @@ from tilewright.graph.nodes import Graph, Node, Symbol, Value, producers, typica
 from tilewright.ir import Const, Expr, Var, const, select, simplify, substitute
 from tilewright.ir.expr import Call
 from tilewright.ir.intrinsics import CHECKED_INDEX
-from tilewright.ir.shapes import is_static
+from tilewright.ir.shapes import is_empty, is_static
 from tilewright.ir.traverse import rewriter
 from tilewright.te import Tensor
 from tilewright.te.evaluate import evaluate_tensors
@@ -91,6 +91,8 @@ def elements(value: Value) -> list[Any] | None:
 
     This is how chains such as Shape, Gather, Concat, Reshape are resolved: by their operators' own definitions.
     """
+    if is_empty(value.shape):
+        return []
     if value.is_constant:
         return constant_array(value).reshape(-1).tolist()
     for node in producers([value], lambda x: x.is_constant or x in _symbolic or not _is_short(x)):

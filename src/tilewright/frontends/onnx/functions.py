@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from tilewright.errors import Error
+from tilewright.frontends.onnx.signature import opset_versions
 from tilewright.graph import Value
 
 _MOST_NODES = 1_000_000
@@ -31,7 +32,8 @@ class Body:
 class Functions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self._opsets = _versions([*(entry for f in model.functions for entry in f.opset_import), *model.opset_import])
+        self._opsets = opset_versions(entry for f in model.functions for entry in f.opset_import)
+        self._opsets |= opset_versions(model.opset_import)
         calls = {key: [_key(node) for node in nested_nodes(f.node)] for key, f in self._local.items()}
         try:
             callees_first = list(graphlib.TopologicalSorter(calls).static_order())
@@ -87,7 +89,7 @@ class Functions:
         _bind(graph, set(function.input) - set(arguments), defaults | attributes)
         for inner in nested_nodes(graph.node):
             inner.name = f"{name}/{inner.name or inner.op_type}" if self.is_local(node) else name
-        return Body(graph, _versions(function.opset_import).get("", opset), arguments, [y for _, y in wanted])
+        return Body(graph, opset_versions(function.opset_import).get("", opset), arguments, [y for _, y in wanted])
 
     def _version(self, node: onnx.NodeProto, opset: int) -> int:
         return self._opsets.get(node.domain, 1) if _domain(node.domain) else opset
@@ -118,10 +120,6 @@ def _domain(name: str) -> str:
 
 def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
     return _domain(node.domain), node.op_type, node.overload
-
-
-def _versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
 
 
 def _standard_body(schema: Any, node: onnx.NodeProto, opset: int, inputs: Sequence[Any]) -> onnx.FunctionProto:

@@ -15,6 +15,7 @@ from tilewright.frontends.inputs import Declared
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.importer import import_onnx, used_operators
 from tilewright.frontends.onnx.reader import read_model
+from tilewright.frontends.onnx.signature import fed_inputs, standard_opset
 from tilewright.graph import Value
 from tilewright.graph.statements import Found, is_tensor
 from tilewright.ir.shapes import size_vars
@@ -37,8 +38,7 @@ class Survey:
 
 def survey(path: str | os.PathLike[str], shapes: Mapping[str, Declared] | None = None) -> Survey:
     file = read_model(path)
-    graph, weights = file.model.graph, {tensor.name for tensor in file.model.graph.initializer}
-    inputs = [_declared(x) for x in graph.input if x.name not in weights]
+    graph, inputs = file.model.graph, list(map(_declared, fed_inputs(file.model, shapes)))
     outputs, used = list(map(_declared, graph.output)), used_operators(file)
     unsupported: dict[str, list[str]] = {}
     for operator, name, supported in used:
@@ -54,8 +54,8 @@ def survey(path: str | os.PathLike[str], shapes: Mapping[str, Declared] | None =
             )
     except Error as error:
         problem = str(error)
-    opset = next((entry.version for entry in file.model.opset_import if entry.domain in ("", "ai.onnx")), None)
-    return Survey(opset, inputs, outputs, Counter(operator for operator, _, _ in used), unsupported, problem)
+    operators = Counter(operator for operator, _, _ in used)
+    return Survey(standard_opset(file.model), inputs, outputs, operators, unsupported, problem)
 
 
 def _inferred(declared: Described, value: Value) -> Described:
