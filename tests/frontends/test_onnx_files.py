@@ -150,7 +150,7 @@ def image(net):
         ("MatMul", lambda n: [n.input(3)], {}, "input size 1"),
         ("Add", lambda n: [n.input(3), "ghost"], {}, "nothing computes its input 'ghost'"),
         ("Add", lambda n: [n.input(3), "culprit"], {}, "its own result"),
-        ("ArgMax", lambda n: [n.input(0, 3)], {}, "empty axis"),
+        ("ArgMax", lambda n: [n.Slice(n.input(2, 3), [0], [0])], {}, "empty axis"),
         ("Concat", lambda n: [n.input(3)], {}, "'axis' is missing"),
         ("Concat", lambda n: [n.input(2, 3), n.input(2, 4)], dict(axis=0), "can't join"),
         ("Constant", lambda n: [], dict(value=3), "must be a tensor"),
