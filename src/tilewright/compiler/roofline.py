@@ -15,6 +15,7 @@ from tilewright.compiler.model import compile_graph
 from tilewright.dtype import FLOAT32, as_dtype
 from tilewright.graph import Graph, constant, graph_input
 from tilewright.ir import Buffer, Builder, Expr, Var
+from tilewright.ir.intrinsics import multiply_add
 from tilewright.kernels.gpu import grid
 from tilewright.runtime.device import get_device
 from tilewright.runtime.executor import Executor
@@ -37,7 +38,7 @@ def peak_flops(target: Target, threads: int) -> float:
     b, repeats = Builder(), Var("repeats", is_size=True)
     with probe.each_worker(b) as (_, sums):
         with b.loop(repeats), b.unroll(rounds), probe.each_sum(b) as at:
-            b.store(sums[at], sums[at] * 0.75 + 0.25)
+            b.store(sums[at], multiply_add(sums[at], 0.75, 0.25))
     run = probe.load(b, repeats)
     return 2 * rounds * chains * probe.workers * probe.lanes * _best_rate(lambda count: run(count, 1))
 

@@ -94,6 +94,8 @@ trunc = _rounding("trunc", np.trunc)
 round_even = _rounding("rint", np.rint)
 _fabs = _maths("fabs", np.abs)
 copysign = _maths("copysign", np.copysign)
+multiply_add = _maths("fma", lambda a, b, c: np.multiply(a, b, dtype=np.float64) + c)
+"""a * b + c, rounded once where the hardware can."""
 
 
 def absolute(value: ExprLike) -> Expr:
@@ -109,12 +111,18 @@ def round_away(value: ExprLike) -> Expr:
     return select(absolute(x - trunc(x)) >= 0.5, trunc(x) + copysign(1, x), trunc(x)) if x.dtype.is_float else x
 
 
+def _rounded_once(formula: Callable[[Expr], Expr], value: ExprLike) -> Expr:
+    x = as_expr(value)
+    is_narrow = x.dtype.is_float and x.dtype.bits == 16
+    return cast(formula(cast(x, FLOAT32)), x.dtype.scalar) if is_narrow else formula(x)
+
+
 def rsqrt(value: ExprLike) -> Expr:
-    return 1.0 / sqrt(value)
+    return _rounded_once(lambda x: 1.0 / sqrt(x), value)
 
 
 def sigmoid(value: ExprLike) -> Expr:
-    return 1.0 / (1.0 + exp(-as_expr(value)))
+    return _rounded_once(lambda x: 1.0 / (1.0 + exp(-x)), value)
 
 
 def isnan(value: ExprLike) -> Expr:

@@ -12,6 +12,7 @@ from tilewright.graph.layout import Order
 from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, binary, cast, const, minimum, select
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.ir.shapes import Shape, product, unravel
+from tilewright.ir.summation import REDUCTION, carry
 from tilewright.kernels.fused import Fused, Operand, Piece
 from tilewright.ops.indexing import position
 from tilewright.ops.ordering import top_positions
@@ -47,28 +48,40 @@ class Along:
 
 
 class Scan(Along):
-    """A cumulative sum or product, whose steps are counted in the direction that it runs in."""
+    """A cumulative sum or product, whose steps are counted in the direction that it runs in.
+
+    Its state is two elements, `total` and `running`. A long sum is carried from the second into the first.
+    """
 
     def __init__(self, fused: Fused) -> None:
         super().__init__(fused.shape, fused.attrs["axis"], fused.order)
         self.reducer: Reducer = operator_reducer(SCANS[fused.op], accumulator(fused.dtype))
         self.identity, self._fused = self.reducer.identity[0], fused
+        self._is_blocked = fused.op is ops.cumsum and REDUCTION.are_needed(self.identity.dtype, self.length)
 
     def at(self, outer: Any, along: Any, inner: Any) -> list[Expr]:
         return super().at(outer, self.length - 1 - along if self._fused.attrs.get("reverse") else along, inner)
 
-    def term(self, at: Sequence[Expr]) -> Expr:
-        return widen(self._fused.operands[0][at])
+    def term(self, b: Builder, at: Sequence[Expr]) -> Expr:
+        return b.let(widen(self._fused.operands[0][at]), "term")
 
     def combine(self, a: Expr, b: Expr) -> Expr:
         return self.reducer.combine([a], [b])[0]
 
-    def advance(self, b: Builder, running: Expr, at: Sequence[Expr]) -> None:
+    def value(self, total: Expr, running: Expr) -> Expr:
+        return total + running if self._is_blocked else running
+
+    def carry(self, b: Builder, total: Expr, running: Expr, when: Expr) -> None:
+        if self._is_blocked:
+            with b.if_(when):
+                carry(b, total, running)
+
+    def advance(self, b: Builder, total: Expr, running: Expr, at: Sequence[Expr]) -> None:
         """Takes one more element into `running`, and stores the result there."""
         before = b.let(running)
-        after = b.let(self.combine(before, self.term(at)))
+        after = b.let(self.combine(before, self.term(b, at)))
         b.store(running, after)
-        self._fused.store(b, at, before if self._fused.attrs.get("exclusive") else after)
+        self._fused.store(b, at, self.value(total, before if self._fused.attrs.get("exclusive") else after))
 
 
 class Sort(Along):
@@ -168,7 +181,7 @@ class Scatter:
         else:
             source, axis = self._along.at(outer, number, inner), self._along.axis
             at = [*source[:axis], *destination, *source[axis + 1 :]]
-        old, new = self._result[at], cast(self._updates[source], self._result.dtype)
+        old, new = self._result[at], b.let(cast(self._updates[source], self._result.dtype))
         b.store(old, new if self._combine == "replace" else binary(self._combine, old, new))
 
     def end(self) -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
-from tilewright.ir import Builder, Const, Expr, Loop, Var, as_index, logical_not
+from tilewright.ir import Buffer, Builder, Const, Dim, Expr, Loop, Var, as_dim, as_index, logical_not
 from tilewright.ir.expr import Select
+from tilewright.ir.shapes import product
+from tilewright.ir.summation import REDUCTION, Blocks, blocked
 from tilewright.ir.traverse import map_operands, substituter
 from tilewright.te.reduction import Reduce, Reducer
 
@@ -73,44 +76,64 @@ def _branch(b: Builder, choice: Select, condition: Expr, emit: Emit) -> Expr:
 
 
 def reduce_serially(b: Builder, reduction: Reduce) -> Sequence[Expr]:
-    running = [b.variable("total", identity) for identity in reduction.reducer.identity]
-    with points(b, reduction, len(reduction.axes)) as at:
-        accumulate(b, reduction, running, at, reduce_serially)
+    buffers = [b.allocate("total", identity.dtype) for identity in reduction.reducer.identity]
+    running, count = [buffer[()] for buffer in buffers], len(reduction.axes)
+    for total, identity in zip(running, reduction.reducer.identity, strict=True):
+        b.store(total, identity)
+    with in_blocks(b, reduction, buffers[0], point_count(reduction, count)) as end_step:
+        with points(b, reduction, count) as (at, step):
+            accumulate(b, reduction, running, at, reduce_serially)
+            end_step(step)
     return [b.let(total) for total in running]
 
 
+def in_blocks(
+    b: Builder, reduction: Reduce, running: Buffer, steps: Dim, blocks: Blocks = REDUCTION, *, vectorized: bool = False
+) -> AbstractContextManager[Callable[[Expr], None]]:
+    """`summation.blocked`, if the reduction is a sum."""
+    return blocked(b, running, steps if reduction.reducer.op == "add" else 0, blocks, vectorized=vectorized)
+
+
+def point_count(reduction: Reduce, count: int) -> Dim:
+    return product(as_dim(extent) for _, extent in reduction.ranges[:count])
+
+
 @contextlib.contextmanager
-def points(b: Builder, reduction: Reduce, count: int) -> Iterator[dict[Var, Expr]]:
-    """Loops over the first `count` axes of a reduction, and gives the value of each. A small window is unrolled."""
+def points(b: Builder, reduction: Reduce, count: int) -> Iterator[tuple[dict[Var, Expr], Expr]]:
+    """Loops over the first `count` axes of a reduction. Gives the value of each, and the number of the point.
+
+    A small window is unrolled.
+    """
     extents = [extent.value if isinstance(extent, Const) else _MOST_UNROLLED + 1 for _, extent in reduction.ranges]
     at: dict[Var, Expr] = {}
+    step = as_index(0)
     with contextlib.ExitStack() as stack:
         for number, (axis, bounds) in enumerate(zip(reduction.axes[:count], reduction.ranges, strict=False)):
             begin, extent = (as_index(bound) for bound in map(substituter(at), bounds))
             small = all(size <= _MOST_UNROLLED for size in extents[number:]) and len(extents) - number <= 2
-            at[axis] = begin + stack.enter_context(b.loop(extent, axis.name, Loop.UNROLLED if small else Loop.SERIAL))
-        yield at
+            offset = stack.enter_context(b.loop(extent, axis.name, Loop.UNROLLED if small else Loop.SERIAL))
+            at[axis], step = begin + offset, step * extent + offset
+        yield at, step
 
 
 def accumulate(b: Builder, reduction: Reduce, running: Sequence[Expr], at: dict[Var, Expr], emit: Emit) -> None:
     """Combines the values at one point of the axes into `running`."""
     put = substituter(at)
-    combine_into(b, reduction.reducer, running, list(map(put, reduction.sources)), put(reduction.condition), emit)
+    with b.if_(resolve(b, put(reduction.condition), emit)):
+        # A term may be a product that others use too, so it is named, and thus rounded, before it is added.
+        terms = [b.let(resolve(b, put(source), emit), "term") for source in reduction.sources]
+        _combine(b, reduction.reducer, running, terms)
 
 
-def combine_into(
-    b: Builder,
-    reducer: Reducer,
-    running: Sequence[Expr],
-    sources: Sequence[Expr],
-    where: Expr,
-    emit: Emit = reduce_serially,
-) -> None:
-    with b.if_(resolve(b, where, emit)):
-        values = [resolve(b, source, emit) for source in sources]
-        if len(running) == 1:
-            b.store(running[0], *reducer.combine(running, values))
-            return
-        # Each new value may depend on all the old ones.
-        for total, value in zip(running, [b.let(x) for x in reducer.combine(running, values)], strict=True):
-            b.store(total, value)
+def combine_into(b: Builder, reducer: Reducer, running: Sequence[Expr], sources: Sequence[Expr], where: Expr) -> None:
+    with b.if_(resolve(b, where, reduce_serially)):
+        _combine(b, reducer, running, [resolve(b, source, reduce_serially) for source in sources])
+
+
+def _combine(b: Builder, reducer: Reducer, running: Sequence[Expr], values: Sequence[Expr]) -> None:
+    if len(running) == 1:
+        b.store(running[0], *reducer.combine(running, values))
+        return
+    # Each new value may depend on all the old ones.
+    for total, value in zip(running, [b.let(x) for x in reducer.combine(running, values)], strict=True):
+        b.store(total, value)

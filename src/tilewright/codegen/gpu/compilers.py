@@ -34,7 +34,7 @@ class Nvrtc:
         """A cubin, or for the form "PTX", that text."""
         (program,) = self._call("nvrtcCreateProgram", source, b"kernels.cu", 0, [], [])
         try:
-            options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--disable-warnings"]
+            options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--disable-warnings", b"--fmad=false"]
             options += map(str.encode, more_options)
             if self._api.nvrtcCompileProgram(program, len(options), options)[0]:
                 log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")

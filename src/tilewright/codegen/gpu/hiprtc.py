@@ -20,7 +20,7 @@ def main(library: str, arch: str) -> None:
 
     if hiprtc.hiprtcCreateProgram(ctypes.byref(program), sys.stdin.buffer.read(), b"kernels.hip", 0, None, None):
         sys.exit("hiprtcCreateProgram failed")
-    options = [f"--offload-arch={arch}".encode(), b"-std=c++17", b"-O3", b"-w"]
+    options = [f"--offload-arch={arch}".encode(), b"-std=c++17", b"-O3", b"-w", b"-ffp-contract=off"]
     if hiprtc.hiprtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
         sys.exit(fetch("ProgramLog").rstrip(b"\0").decode(errors="replace"))
     sys.stdout.buffer.write(fetch("Code"))

@@ -28,6 +28,7 @@ from tilewright.dtype import BFLOAT16, FLOAT16
 from tilewright.ir import Function, gpu
 from tilewright.ir.fingerprint import fingerprint
 from tilewright.ir.passes.approximate import approximate_maths
+from tilewright.ir.passes.contract import contract_sums
 from tilewright.ir.passes.division import lower_divisions
 from tilewright.ir.passes.guard import guard_accesses
 from tilewright.ir.passes.narrow_floats import widen_narrow_floats
@@ -100,6 +101,7 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
     loops, _ = gpu.split_launch(function)
     lowered, shared = place_shared(function)
     lowered = simplify_function(lowered)
+    lowered = contract_sums(lowered)
     lowered = vectorize_loops(lowered)
     lowered, alignments = split_lanes(lowered, dialect.WIDEST_ACCESS)
     lowered = guard_accesses(lowered)

@@ -100,7 +100,8 @@ class OpenCl(Dialect):
         return apply(f"as_{self.type(dtype)}", f"({self.type(source)})({value})" if source.bits < 32 else value)
 
     def maths(self, name: str, arguments: Sequence[Code], dtype: DType) -> Code:
-        return apply(name, *arguments)
+        # Adreno has no fused instruction, and `fma` would be emulated.
+        return apply("mad" if name == "fma" and self.target.family == "adreno" else name, *arguments)
 
     def checked_index(self, index: Code, size: Code) -> Code:
         self.need(_CHECKED)
@@ -148,6 +149,7 @@ class OpenCl(Dialect):
 
     def begin(self, function: Function) -> None:
         super().begin(function)
+        self.need("#pragma OPENCL FP_CONTRACT OFF")
         for param in function.params:
             name = self.name(param)
             if isinstance(param, Var):

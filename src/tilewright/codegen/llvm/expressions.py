@@ -34,9 +34,9 @@ from tilewright.target import CpuTarget
 
 # Each operator's instruction for floats, signed integers and unsigned ones.
 _INSTRUCTIONS = {
-    "add": ("fadd contract", "add", "add"),
-    "sub": ("fsub contract", "sub", "sub"),
-    "mul": ("fmul contract", "mul", "mul"),
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "sdiv", "udiv"),
     "mod": ("frem", "srem", "urem"),
     "and": ("", "and", "and"),
@@ -49,7 +49,7 @@ _INSTRUCTIONS = {
     "lt": ("fcmp olt", "icmp slt", "icmp ult"),
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
 }
-_VECTOR_MATHS = frozenset({"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"})
+_VECTOR_MATHS = frozenset({"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint", "fma"})
 _ACROSS_LANES = {intrinsic: op for op, intrinsic in intrinsics.ACROSS_LANES.items()}
 
 
@@ -224,6 +224,8 @@ class Expressions:
             return self.value(operands[0])
         if intrinsic in _ACROSS_LANES:
             return self._across_lanes(_ACROSS_LANES[intrinsic], operands[0])
+        if intrinsic.name == "fma" and not self.target.has_fma:
+            return self.value(operands[0] * operands[1] + operands[2])
         if intrinsic is intrinsics.POPCOUNT or intrinsic.name in _VECTOR_MATHS:
             name = "ctpop" if intrinsic is intrinsics.POPCOUNT else intrinsic.name
             return out.call(f"llvm.{name}.{overload(node.dtype)}", result, list(map(self.typed, operands)), pure=True)

@@ -19,6 +19,7 @@ from tilewright.ir.expr import Call
 from tilewright.ir.fingerprint import fingerprint
 from tilewright.ir.intrinsics import CHECKED_INDEX, GUARD
 from tilewright.ir.passes.approximate import approximate_maths
+from tilewright.ir.passes.contract import contract_sums
 from tilewright.ir.passes.division import lower_divisions
 from tilewright.ir.passes.guard import guard_accesses
 from tilewright.ir.passes.narrow_floats import widen_narrow_floats
@@ -37,6 +38,7 @@ def lower(function: Function, target: CpuTarget) -> Function:
     verify(function)
     function = place_in_scratch(function)
     function = simplify_function(function)
+    function = contract_sums(function)
     function = vectorize_loops(function)
     function = guard_accesses(function)
     function = lower_divisions(function)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tilewright.dtype import FLOAT32, INT32
 from tilewright.ir.expr import Binary, Call, Expr, clamp, const, constant_value, maximum, select
-from tilewright.ir.intrinsics import Extern, absolute, copysign, reinterpret
+from tilewright.ir.intrinsics import Extern, absolute, copysign, multiply_add, reinterpret
 from tilewright.ir.stmt import Function
 from tilewright.ir.traverse import map_expressions, rewriter
 
@@ -70,15 +70,16 @@ def _one_plus_erf(node: Expr) -> Expr:
 def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+        total = multiply_add(total, x, coefficient)
     return total
 
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """A fraction near 1, and a value whose low nine bits are n, such that exp(x) = fraction * 2**n."""
-    shifted = x * math.log2(math.e) + _ROUNDER
+    shifted = multiply_add(x, math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
-    return _horner(n * -_LN2_LOW + (n * -_LN2_HIGH + x), _EXP), reinterpret(shifted, INT32)
+    rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    return _horner(rest, _EXP), reinterpret(shifted, INT32)
 
 
 def _power_of_two(n: Expr) -> Expr:

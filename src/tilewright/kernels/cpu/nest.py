@@ -12,14 +12,24 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Analyzer, Builder, Dim, Expr, Var, as_dim, as_index, ramp
 from tilewright.ir.expr import Binary, Call
 from tilewright.ir.intrinsics import across_lanes
-from tilewright.ir.shapes import is_one, product, unravel
+from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.ir.stmt import Store
+from tilewright.ir.summation import REDUCTION
 from tilewright.ir.traverse import block_nodes, nodes, statements, substitute
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused, Operand, Piece
 from tilewright.kernels.reductions import FAR, memory_steps
 from tilewright.te.reduction import Reduce
-from tilewright.te.serial import accumulate, has_reductions, outer_reductions, points, reduce_serially, resolve
+from tilewright.te.serial import (
+    accumulate,
+    has_reductions,
+    in_blocks,
+    outer_reductions,
+    point_count,
+    points,
+    reduce_serially,
+    resolve,
+)
 
 _INDEPENDENT_SUMS = 4
 """Vectors that a reduction keeps at once, to hide the latency of its operator."""
@@ -154,17 +164,29 @@ def _reduce_along(machine: Machine, b: Builder, reduction: Reduce) -> Sequence[E
     width = lanes * (_INDEPENDENT_SUMS if length >= 2 * _INDEPENDENT_SUMS * lanes else 1)
     if isinstance(as_dim(extent), int) and length < lanes:
         return reduce_serially(b, reduction)
-    partial, total = b.allocate("partial", reduction.dtype, [width]), b.variable("total", reduction.reducer.identity[0])
+    partial, total = b.allocate("partial", reduction.dtype, [width]), b.allocate("total", reduction.dtype)
+    b.store(total[()], reduction.reducer.identity[0])
     with b.vectorize(width) as lane:
         b.store(partial[lane], reduction.reducer.identity[0])
-    with points(b, reduction, len(reduction.axes) - 1) as at:
-        done: Any = 0
-        for step in dict.fromkeys((width, lanes)):
-            with b.loop((extent - done) // step) as span, b.vectorize(step) as lane:
-                accumulate(
-                    b, reduction, [partial[lane]], at | {axis: begin + done + span * step + lane}, reduce_serially
-                )
-            done = extent // step * step
-        with b.loop(extent - done) as rest:
-            accumulate(b, reduction, [total], at | {axis: begin + done + rest}, reduce_serially)
-    return [b.let(reduction.reducer.combine([total], [across_lanes(op, partial[ramp(0, 1, width)])])[0])]
+    lines = point_count(reduction, len(reduction.axes) - 1)
+    with (
+        in_blocks(b, reduction, partial, product([lines, ceil_div(extent, width)]), vectorized=True) as end_span,
+        in_blocks(b, reduction, total, lines, REDUCTION.in_steps_of(lanes)) as end_rest,
+        points(b, reduction, len(reduction.axes) - 1) as (at, line),
+    ):
+
+        def take(running: Expr, position: Expr) -> None:
+            accumulate(b, reduction, [running], at | {axis: begin + position}, reduce_serially)
+
+        with b.loop(extent // width) as span:
+            with b.vectorize(width) as lane:
+                take(partial[lane], span * width + lane)
+            end_span(line * (extent // width) + span)
+        if width > lanes:
+            with b.loop(extent % width // lanes) as span, b.vectorize(lanes) as lane:
+                take(partial[lane], extent // width * width + span * lanes + lane)
+            end_span(line)  # a line may be too short for the loop above
+        with b.loop(extent % lanes) as rest:
+            take(total[()], extent // lanes * lanes + rest)
+        end_rest(line)
+    return [b.let(reduction.reducer.combine([total[()]], [across_lanes(op, partial[ramp(0, 1, width)])])[0])]

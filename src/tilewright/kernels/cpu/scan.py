@@ -6,6 +6,7 @@ import functools
 
 from tilewright.ir import Builder, as_dim, minimum
 from tilewright.ir.shapes import ceil_div, is_one, larger, smaller
+from tilewright.ir.summation import REDUCTION
 from tilewright.kernels.along import Scan, Scatter
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
@@ -19,21 +20,24 @@ def build_scan(fused: Fused, machine: Machine) -> None:
     b, scan = Builder(), Scan(fused)
     if is_one(scan.inner):
         with parallel_loops(b, [scan.outer], machine, as_dim(3 * scan.length)) as (row,):
-            running = b.variable("running", scan.identity)
+            total, running = (b.variable(name, scan.identity) for name in ("total", "running"))
             with b.loop(scan.length, "step") as step:
-                scan.advance(b, running, scan.at(row, step, 0))
+                scan.advance(b, total, running, scan.at(row, step, 0))
+                scan.carry(b, total, running, REDUCTION.end_at(step))
     else:
         spans = Spans.of(scan.inner, machine.lanes(scan.identity.dtype))
         most = _STRIP * (4 if machine.threads == 1 else 1) // spans.width
         cycles = as_dim(2 * scan.length * smaller(spans.count, most))
         with parallel_loops(b, [scan.outer, ceil_div(spans.count, most)], machine, cycles) as (outer, strip):
-            totals = b.allocate("running", scan.identity.dtype, [most, spans.width])
+            totals, sums = (b.allocate(name, scan.identity.dtype, [most, spans.width]) for name in ("totals", "sums"))
             count = minimum(spans.count - strip * most, most)
             with b.loop(count, "span") as span, b.vectorize(spans.width) as lane:
                 b.store(totals[span, lane], scan.identity)
+                b.store(sums[span, lane], scan.identity)
             with b.loop(scan.length, "step") as step, b.loop(count, "span") as span:
                 with spans.vector(b, strip * most + span) as (inner, lane):
-                    scan.advance(b, totals[span, lane], scan.at(outer, step, inner))
+                    scan.advance(b, totals[span, lane], sums[span, lane], scan.at(outer, step, inner))
+                    scan.carry(b, totals[span, lane], sums[span, lane], REDUCTION.end_at(step))
     fused.launch(b, "scan", tiled=True)
 
 

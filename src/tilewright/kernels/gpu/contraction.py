@@ -15,6 +15,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, as_dim, as_index, minimum
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
+from tilewright.ir.summation import CONTRACTION, blocked
 from tilewright.kernels.fused import Fused, Operand, store_into
 from tilewright.kernels.gpu import grid, tiles
 from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, storing_vector
@@ -104,13 +105,15 @@ def _multiply(
 
         # Each turn loads one step's operands while it multiplies those of the step before. A second copy in shared
         # memory would save a barrier, but is no faster than twice the depth in one.
-        with b.loop(steps + 1, "step", kind) as step:
+        blocks = CONTRACTION.in_steps_of(tile.slice_depth)
+        with blocked(b, sums, steps, blocks) as end_step, b.loop(steps + 1, "step", kind) as step:
             with b.if_(step < steps):
                 first = (split * steps + step) * tile.depth
                 lefts.fetch([first_row, first])
                 rights.fetch([first, first_column])
             with b.if_(step > 0), b.unroll(tile.slice_depth // LANES, "part") as part:
                 patch.multiply(b, sums, left_window, right_window, number * tile.slice_depth + part * LANES)
+            end_step(step)
             b.evaluate(barrier())
             with b.if_(step < steps):
                 lefts.stash(left_window)

@@ -19,7 +19,7 @@ from tilewright.kernels.gpu.tiles import core_of
 from tilewright.kernels.reductions import memory_steps
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import Reduce, can_regroup
-from tilewright.te.serial import accumulate, has_reductions, outer_reductions, reduce_serially, resolve
+from tilewright.te.serial import accumulate, has_reductions, in_blocks, outer_reductions, reduce_serially, resolve
 
 _SHORTEST_SHARED = 32
 """A reduction of fewer elements is left to one thread."""
@@ -140,10 +140,13 @@ def _reduce_together(team: Team, b: Builder, reduction: Reduce) -> Sequence[Expr
     with b.unroll(width) as lane:
         for partial, identity in zip(partials, reducer.identity, strict=True):
             b.store(partial[lane], identity)
-    with team.share(b, as_dim(length // width)) as item, b.vectorize(width) as lane:
-        offsets = unravel(item * width + lane, [as_dim(ranges[axis][1]) for axis in axes])
-        at: dict[Var, Expr] = {axis: ranges[axis][0] + offset for axis, offset in zip(axes, offsets, strict=True)}
-        accumulate(b, reduction, [partial[lane] for partial in partials], at, reduce_serially)
+    items = as_dim(length // width)
+    with in_blocks(b, reduction, partials[0], ceil_div(items, team.size)) as end_step, team.share(b, items) as item:
+        with b.vectorize(width) as lane:
+            offsets = unravel(item * width + lane, [as_dim(ranges[axis][1]) for axis in axes])
+            at: dict[Var, Expr] = {axis: ranges[axis][0] + offset for axis, offset in zip(axes, offsets, strict=True)}
+            accumulate(b, reduction, [partial[lane] for partial in partials], at, reduce_serially)
+        end_step(item // team.size)
     values = [b.let(partial[0]) for partial in partials]
     for other in range(1, width):
         values = [b.let(x) for x in reducer.combine(values, [partial[other] for partial in partials])]

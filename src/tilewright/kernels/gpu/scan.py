@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Expr, Scope, as_dim, if_then_else, minimum
+from tilewright.ir import Builder, Expr, Scope, as_dim, const, if_then_else, minimum
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, is_one, larger, product, smaller, unravel
+from tilewright.ir.summation import REDUCTION
 from tilewright.kernels.along import Scan
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
@@ -37,28 +38,31 @@ def build(fused: Fused, target: GpuTarget) -> None:
             # A spare team repeats the last one's work, since all threads must reach each barrier.
             number = block * team.count + team.number
             part, row = (b.let(index) for index in unravel(minimum(number, product(shape) - 1), shape))
-            running, count = b.variable("running", scan.identity), b.let(turns)
+            total, running = (b.variable(name, scan.identity) for name in ("total", "running"))
+            count = b.let(turns)
             if storing and not is_one(parts):
                 with b.loop(part, "earlier") as earlier:
                     b.store(running, scan.combine(running, totals[earlier, row]))
+                    scan.carry(b, total, running, const(True))
             with b.loop(count, "turn") as turn:
                 first = ((part * count + turn) * size + team.member) * _TERMS
                 own = running
                 if size > 1 or not storing:
                     own = b.variable("own", scan.identity) if storing else running
                     with b.loop(minimum(scan.length - first, _TERMS), "step") as step:
-                        b.store(own, scan.combine(own, scan.term(scan.in_row(row, first + step))))
+                        b.store(own, scan.combine(own, scan.term(b, scan.in_row(row, first + step))))
                 if size > 1 and storing:
                     before, whole = _prefix(b, team, scan, b.let(own))
                     b.store(own, scan.combine(running, before))
                     b.store(running, scan.combine(running, whole))
                 if storing:
                     with b.if_(number < product(shape)), b.loop(minimum(scan.length - first, _TERMS), "step") as step:
-                        scan.advance(b, own, scan.in_row(row, first + step))
+                        scan.advance(b, total, own, scan.in_row(row, first + step))
+                scan.carry(b, total, running, REDUCTION.in_steps_of(_TERMS).end_at(turn))
             if not storing:
-                (total,) = team.combine(b, scan.reducer, [b.let(running)])
+                (whole,) = team.combine(b, scan.reducer, [b.let(scan.value(total, running))])
                 with b.if_((number < product(shape)) & team.member.equal(0)):
-                    b.store(totals[part, row], total)
+                    b.store(totals[part, row], whole)
         fused.launch(b, "scan")
 
     if not is_one(parts):

@@ -13,8 +13,8 @@ from typing import Any
 
 from tilewright.dtype import FLOAT32
 from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
-from tilewright.ir.expr import Call, Select, pack
-from tilewright.ir.intrinsics import absolute, copysign
+from tilewright.ir.expr import Call, Select, const, pack
+from tilewright.ir.intrinsics import absolute, copysign, multiply_add
 from tilewright.ir.shapes import ceil_div
 from tilewright.ir.stmt import Store
 from tilewright.ir.traverse import expressions, map_expressions, rewriter, statements, substitute_block
@@ -32,7 +32,8 @@ def _quick_erf(node: Expr) -> Expr:
     if not (isinstance(node, Call) and node.intrinsic.name == "erf" and node.dtype is FLOAT32):
         return node
     size = minimum(absolute(node.operands[0]), 4.0)
-    exponent = functools.reduce(lambda total, term: (total + term) * size, _ERFC_EXPONENT[1:], size * _ERFC_EXPONENT[0])
+    highest = const(_ERFC_EXPONENT[0])
+    exponent = size * functools.reduce(lambda total, term: multiply_add(total, size, term), _ERFC_EXPONENT[1:], highest)
     return copysign(1.0 - ptx.quick_exp2(exponent), node.operands[0])
 
 

@@ -108,6 +108,7 @@ TW_UNARY(sin) TW_UNARY(cos) TW_UNARY(tan) TW_UNARY(asin) TW_UNARY(acos) TW_UNARY
 TW_UNARY(sinh) TW_UNARY(cosh) TW_UNARY(tanh) TW_UNARY(asinh) TW_UNARY(acosh) TW_UNARY(atanh)
 TW_UNARY(floor) TW_UNARY(ceil) TW_UNARY(trunc) TW_UNARY(rint) TW_UNARY(round) TW_UNARY(fabs)
 TW_BINARY(pow) TW_BINARY(atan2) TW_BINARY(fmod) TW_BINARY(copysign)
+extern "C" double fma(double, double, double) noexcept; extern "C" float fmaf(float, float, float) noexcept;
 #define __expf expf
 #define __logf logf
 #define __popc __builtin_popcount

@@ -35,6 +35,7 @@ _LIMITS = {
 }
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-fno-rtti", "-U_FORTIFY_SOURCE"]
 _FLAGS += ["-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics", "-fvisibility=hidden"]
+_FLAGS += ["-ffp-contract=off"]
 _MOST_SHARED_BYTES = 227 << 10
 _lock = threading.Lock()  # shared memory and the threads' stacks are static
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.ir import Expr
+from tilewright.ir.intrinsics import multiply_add
 
 # Beside 0 and infinity, each of these is a point with both signs. Reciprocal pairs keep the rounding error at the level
 # of a direct convolution's.
@@ -55,7 +56,7 @@ class Filtering:
             coefficients = self._vanishing(1 + 2 * pair)
             even = _weighted(coefficients[::2], inputs[::2])
             odd = _weighted(np.round(coefficients[1::2] / point, 12), inputs[1::2])
-            results += [odd * point + even, even - odd if point == 1 else odd * -point + even]
+            results += [_plus(even, point, odd), _plus(even, -point, odd)]
         return [*results, _weighted(self._vanishing(None), inputs)]
 
     def interpolate(self, products: Sequence[Expr]) -> list[Expr]:
@@ -74,5 +75,11 @@ def _weighted(weights: Sequence[float] | np.ndarray, values: Sequence[Expr]) -> 
     terms = [(float(weight), value) for weight, value in zip(weights, values, strict=False) if weight]
     total = terms[-1][1] * terms[-1][0]
     for weight, value in reversed(terms[:-1]):
-        total = total - value if weight == -1 else value * weight + total
+        total = _plus(total, weight, value)
     return total
+
+
+def _plus(total: Expr, weight: float, value: Expr) -> Expr:
+    if abs(weight) == 1:
+        return total + value if weight == 1 else total - value
+    return multiply_add(value, weight, total)
