@@ -31,47 +31,121 @@ def convolutional():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)).eval()
 
 
+FREEZING = {"options": {"freezing": True}}
+
+
 @torch.no_grad()
-def test_weights_are_packed_once_and_follow_every_kind_of_change(plans):
+def test_weights_follow_every_kind_of_change_in_one_model(plans):
     module, x = convolutional(), torch.randn(2, 3, 5, 5)
     fast = compiled(module)
     changes = [
         lambda: None,
         lambda: module.load_state_dict(convolutional().state_dict()),
-        lambda: module[0].weight[0, 0, 0, 0].add_(1),
-        lambda: module[0].weight.data.mul_(2),
+        lambda: module[0].weight.data[0, 0, 0, 0].add_(1),
+        lambda: module[0].weight.detach().numpy()[-1, -1, -1].fill(2),
         lambda: setattr(module[0].bias, "data", torch.randn(8)),
         lambda: module.load_state_dict(convolutional().state_dict(), assign=True),
         lambda: (module.train()(x + 3), module.eval()),
     ]
-    for count, change in enumerate(changes, start=1):
+    for change in changes:
         change()
-        for _ in range(2):
-            agree(fast, module, x)
-        assert len(plans) == count and len(plans[-1].inputs) == 1
-
-
-@torch.no_grad()
-def test_a_weight_that_always_changes_becomes_an_input(plans):
-    module, x = nn.Linear(4, 4), torch.randn(2, 4)
-    fast = compiled(module)
-    for _ in range(8):
-        module.bias.add_(1)
         agree(fast, module, x)
-    assert len(plans) == 4 and len(plans[-1].inputs) == 2
+    assert len(plans) == 1
+
+
+def test_a_fused_optimisers_step_and_a_partial_merge_are_seen():
+    module, tokens = nn.Embedding(1024, 16), torch.tensor([0, 3])
+    fast, optimiser = compiled(module), torch.optim.Adam(module.parameters(), lr=0.5, fused=True)
+
+    def step():
+        module(tokens).sum().backward()
+        optimiser.step()
+
+    for change in (lambda: None, step, lambda: module.weight.data[:256].add_(0.05)):
+        change()
+        with torch.no_grad():
+            agree(fast, module, tokens)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.count = nn.Parameter(torch.ones(())), nn.Buffer(torch.zeros(1000))
+
+    @torch.compiler.disable
+    def between_graphs(self):
+        self.count[0] += 1
+
+    def forward(self, way):
+        if way == "between graphs":
+            self.between_graphs()
+        elif way == "in place":
+            self.count.add_(torch.arange(1000) == 0)
+        else:
+            self.count = self.count + (torch.arange(1000) == 0)
+        return self.count.sum() * self.scale
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize("way", ["between graphs", "in place", "assigned anew"])
+def test_a_buffer_that_the_model_changes_is_live_and_compiles_once(plans, way, freezing):
+    fast = compiled(Counter(), options={"freezing": freezing})
+    assert [fast(way).item() for _ in range(3)] == [1, 2, 3]
+    assert len(plans) == 1
 
 
 @torch.no_grad()
-def test_modules_that_share_a_graph_keep_their_own_weights_for_as_long_as_they_live(plans):
+@pytest.mark.parametrize(("inductors", "ours", "inputs"), [(False, True, 1), (True, None, 1), (True, False, 7)])
+def test_freezing_is_asked_for_by_our_option_or_by_inductors_setting(plans, inductors, ours, inputs):
+    module, x = convolutional(), torch.randn(2, 3, 5, 5)
+    with torch._inductor.config.patch(freezing=inductors):
+        agree(compiled(module, options={} if ours is None else {"freezing": ours}), module, x)
+    assert [len(plan.inputs) for plan in plans] == [inputs]
+
+
+@torch.no_grad()
+def test_frozen_modules_that_share_a_graph_keep_their_own_weights_for_as_long_as_they_live(plans):
     modules, x = [nn.Linear(4, 4) for _ in range(2)], torch.randn(2, 4)
-    fast = compiled(lambda module, x: module(x).relu())
+    fast = compiled(lambda module, x: module(x).relu(), **FREEZING)
     for n in (0, 1, 0, 1):
         torch.testing.assert_close(fast(modules[n], x), modules[n](x).relu())
     assert len(plans) == 2
     pieces = [each for each in gc.get_objects() if type(each) is piece.Piece]
-    before = sum(len(each._packed) for each in pieces)
+    before = sum(len(each._models) for each in pieces)
     del modules[1]
-    assert sum(len(each._packed) for each in pieces) == before - 1
+    assert sum(len(each._models) for each in pieces) == before - 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_sign_that_pytorch_has_only_noted_counts(freezing):
+    module, z = nn.Linear(3, 2), torch.randn(4, 3, dtype=torch.complex64)
+    module.bias = nn.Parameter(torch._neg_view(torch.tensor([1.0, 2.0])))
+    fast = compiled(module, options={"freezing": freezing})
+    for x in (z.conj().imag, torch._neg_view(z.real.contiguous()), z.real.contiguous()):
+        torch.testing.assert_close(fast(x), module(x))
+
+
+def test_as_strided_reads_the_storage_behind_each_input(plans):
+    def function(x):
+        return x.as_strided((2, 2), (1, 3), 3) + 1, x[1:].as_strided((3,), (2,)) * x[0], x.as_strided((2,), (1,), 1)
+
+    fast, whole = compiled(function, fullgraph=True), torch.arange(12.0)
+    for start in (0, 2, 5):
+        torch.testing.assert_close(fast(whole[start : start + 6]), function(whole[start : start + 6]))
+    assert len(plans) == 1
+
+
+def test_as_strided_never_writes_at_the_offset_of_another_call():
+    def function(x):
+        x.as_strided((2,), (1,), 3).add_(100)
+        return x * 2
+
+    fast = compiled(function)
+    agree(fast, function, torch.arange(6.0))
+    with pytest.raises(tw.Error, match="part of a larger tensor"):
+        fast(torch.arange(8.0)[2:])
 
 
 def test_views_and_changes_in_place_reach_across_graph_breaks():
@@ -115,12 +189,42 @@ def test_only_asking_for_gradients_fails():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_results_require_gradients_where_eagers_do(enabled):
+    norm, dense, x = nn.LayerNorm(4), nn.Linear(4, 4), torch.randn(3, 4)
+
+    def function(x):
+        with torch.no_grad():
+            fixed = norm(x)
+        with torch.enable_grad():
+            tracked = norm(dense(fixed))
+        y = dense(x)
+        return fixed, tracked, y, y.detach(), (y * 2).detach(), x + 1, y.argmax(1), dense.weight.detach()
+
+    with torch.set_grad_enabled(enabled):
+        ours, theirs = compiled(function, fullgraph=True)(x), function(x)
+        assert torch.is_grad_enabled() == enabled
+    torch.testing.assert_close(ours, theirs)
+    assert [y.requires_grad for y in ours] == [y.requires_grad for y in theirs]
+
+
+def test_a_model_may_turn_gradients_off_for_good():
+    def function(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    with torch.enable_grad():
+        compiled(function)(torch.ones(2))
+        assert not torch.is_grad_enabled()
+
+
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
         (convolutional().train(), {}, "training mode"),
         (lambda x: x.lgamma().digamma(), {}, "aten.digamma.*\n.*aten.lgamma"),
         (lambda x: x + 1, {"options": {"fast": True}}, "unknown option 'fast'"),
+        (lambda x: x + 1, {"options": {"freezing": "no"}}, "must be True or False"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(module, options, message):

@@ -16,11 +16,14 @@ from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, results_of
+from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, needed, results_of
 from tilewright.frontends.pytorch.piece import Options, Piece
 from tilewright.frontends.pytorch.sizes import Sizes
 
 _NO_GRADIENTS = "Tilewright compiles for inference only, so no gradient can pass through this part of the model"
+_ATEN = torch.ops.aten
+with torch.inference_mode(False):
+    _TRACKED = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def compile_fx(
@@ -32,25 +35,56 @@ def compile_fx(
 ) -> Callable[..., Any]:
     """Called for each stretch of the model between graph breaks. The modes are Inductor's, and change nothing here."""
     settings = Options.parse(options or {})
-    wants_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
+    tracked = [n for n, y in enumerate(results_of(module)) if _requires_gradient(y)]
+    last_mode = _remove_gradient_modes(module)
     _keep_interpolation_whole(module)
     table = decompositions(core_aten_decompositions().items())
     compiler = functools.partial(_compile_aten, options=settings)
     with torch.no_grad():
         run = aot_autograd(fw_compiler=compiler, bw_compiler=_refuse_gradients, decompositions=table)(module, examples)
-    return functools.partial(_WithoutGradients.apply, run) if wants_gradients else run
+    if not tracked and last_mode is None and not torch.is_grad_enabled():
+        return run
+    return functools.partial(_run_without_gradients, run, tracked, last_mode)
+
+
+def _requires_gradient(result: Any) -> bool:
+    example = result.meta.get("example_value") if isinstance(result, fx.Node) else None
+    return isinstance(example, torch.Tensor) and example.requires_grad
+
+
+def _remove_gradient_modes(module: fx.GraphModule) -> bool | None:
+    """Leaves gradients off throughout. Gives the mode in which the graph would have ended, if it sets any."""
+    last_mode = None
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        last_mode = bool(node.args[0])
+        module.graph.erase_node(node)
+    return last_mode
+
+
+def _run_without_gradients(
+    run: Callable[..., Any], tracked: Sequence[int], last_mode: bool | None, *arguments: Any
+) -> list[Any]:
+    """A model called outside torch.no_grad() runs, and only asking for the gradients of `tracked` results fails."""
+    with torch.no_grad():
+        results = list(run(*arguments))
+    with torch.enable_grad():
+        for n in tracked:
+            results[n] = _RefusesGradients.apply(_TRACKED, [results[n]])
+    if last_mode is not None:
+        torch.set_grad_enabled(last_mode)
+    return results
 
 
 def _refuse_gradients(*_: Any) -> Any:
     raise Error(_NO_GRADIENTS)
 
 
-class _WithoutGradients(torch.autograd.Function):
-    """A model called outside torch.no_grad() runs, and only asking for its gradients fails."""
+class _RefusesGradients(torch.autograd.Function):
+    """The result comes in a list, so that autograd doesn't take ours for a view of it."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
-        return tuple(y.detach() if isinstance(y, torch.Tensor) else y for y in run(*arguments))
+    def forward(ctx: Any, _tracked: torch.Tensor, result: Sequence[torch.Tensor]) -> torch.Tensor:
+        return result[0].detach()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
@@ -59,6 +93,15 @@ class _WithoutGradients(torch.autograd.Function):
 
 def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Options) -> Callable[..., Any]:
     """Results that are views or sizes are left to PyTorch, so that they share memory as they would without us."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
+    mutated = [node for n, node in enumerate(copies) if n in facts.mutated_inp_runtime_indices]
+    _take_strided_views_first(module, graph, copies)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for node in _inputs_with_offsets_assumed(module, mutated):
+        graph.call_function(_require_no_offset, (copies[node],))
+
     outer: set[fx.Node] = set()
     computed: dict[fx.Node, None] = {}
     stack = [y for y in reversed(results_of(module)) if isinstance(y, fx.Node)]
@@ -71,17 +114,13 @@ def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Opt
             stack += node.all_input_nodes
     Importer(Sizes()).check(computed)
 
-    placeholders = module.graph.find_nodes(op="placeholder")
-    facts: Any = torch._guards.TracingContext.get().fw_metadata
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
     piece: Any = Piece(placeholders, list(computed), weights, options) if computed else lambda arguments: []
 
     def run_piece(*arguments: Any) -> Any:
         return piece(arguments)
 
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in placeholders}
-    results = graph.call_function(run_piece, tuple(copies.values()))
+    results = graph.call_function(run_piece, tuple(map(copies.__getitem__, placeholders)))
     copies.update((node, graph.call_function(operator.getitem, (results, n))) for n, node in enumerate(computed))
     for node in sorted(outer - copies.keys()):
         copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -93,6 +132,41 @@ def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Opt
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _take_strided_views_first(module: fx.GraphModule, outer: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+    """Moves each `as_strided` of an input to the `outer` graph, and makes it one more input.
+
+    It speaks of the storage behind the input, which only PyTorch sees, and whose offset may differ at each call.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=_ATEN.as_strided.default):
+        steps = needed([node])
+        if not all(step.op == "placeholder" or is_number(step) or _is_view(step) for step in steps):
+            continue
+        for step in steps:
+            if step not in copies:
+                copies[step] = outer.node_copy(step, copies.__getitem__)
+        with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+            view = module.graph.placeholder(f"{node.name}_view")
+        view.meta, copies[view] = node.meta, copies[node]
+        node.replace_all_uses_with(view)
+        module.graph.erase_node(node)
+
+
+def _inputs_with_offsets_assumed(module: fx.GraphModule, mutated: Sequence[fx.Node]) -> list[fx.Node]:
+    """Those that are written, or copied with changes, at an offset into their storage."""
+    found: dict[fx.Node, None] = {}
+    for target, position in ((_ATEN.as_strided.default, 3), (_ATEN.as_strided_scatter.default, 4)):
+        for node in module.graph.find_nodes(op="call_function", target=target):
+            if node.kwargs.get("storage_offset", (*node.args, None)[position]) is not None:
+                sources = [x for x in needed(node.args[:1]) if x.op == "placeholder"]
+                found.update((x, None) for x in sources if x in mutated or _storage(x) == _storage(node.args[0]))
+    return list(found)
+
+
+def _require_no_offset(x: torch.Tensor) -> None:
+    if x.storage_offset():
+        raise Error("as_strided with an offset can't change a part of a larger tensor; pass the whole, or a copy")
 
 
 def _is_view(node: fx.Node) -> bool:

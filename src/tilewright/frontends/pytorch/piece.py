@@ -1,22 +1,22 @@
 """One graph of torch.compile, as a function of PyTorch's tensors.
 
-PyTorch passes the weights at every call, and uses one graph for all modules of the same form. So there is a compiled
-model for each set of weights, which holds them packed, and is replaced once they have changed.
+PyTorch passes the weights at every call, and uses one graph for all modules of the same form. They are live: inputs
+like any other, so that no change to them is missed. With freezing they are constants, in a model for each set of them.
 """
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor import config as inductor_config
 
 from tilewright import ops
 from tilewright.compiler.flow import compile_model
@@ -27,13 +27,14 @@ from tilewright.frontends.pytorch.call import element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, needed
 from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
+from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
-from tilewright.runtime.flow_executor import make_executor
+from tilewright.runtime.device import Memory, get_device
+from tilewright.runtime.executor import Executor
+from tilewright.runtime.flow_executor import FlowExecutor, make_executor
 from tilewright.target import parse_target
 
-_SAMPLE_BYTES = 64
-_PATIENCE = 3
-"""A weight that changes at this many calls in a row is no longer packed."""
+_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,18 @@ class Options:
     target: str | None = None
     threads: int | None = None
     precision: str = "float32"
+    freezing: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - known:
             raise Error(f"unknown option {name!r}; the options are {', '.join(known)}")
-        return cls(**given)
+        if not isinstance(given.get("freezing", False), bool):
+            raise Error(f"the option 'freezing' must be True or False, not {given['freezing']!r}")
+        # As in Inductor, its setting counts only while gradients are off.
+        inductor_freezes = bool(inductor_config.freezing) and not torch.is_grad_enabled()
+        return cls(**{"freezing": inductor_freezes, **given})
 
 
 def _memory_order(example: Any) -> tuple[int, ...] | None:
@@ -66,41 +72,55 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
 
 
-def _stamper(weight: torch.Tensor) -> Callable[[torch.Tensor], Any]:
-    """Gives a function whose result changes with the weight's values.
+@dataclass(frozen=True)
+class _Input:
+    """The argument at `position`, with its axes in this `order`, as the model's input of that name."""
 
-    PyTorch counts changes, but not those through `.data`, to running statistics, or to tensors from inference mode.
-    On the CPU, a sample from the middle shows nearly all of those.
-    """
-    counted, width = not weight.is_inference(), weight.element_size()
-    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    length = min((last + 1) * width, _SAMPLE_BYTES) if weight.is_cpu and weight.numel() else 0
-    offset, read = ((last + 1) * width - length) // 2, ctypes.string_at
+    name: str
+    position: int
+    order: tuple[int, ...] | None = None
 
-    def stamp(tensor: torch.Tensor) -> Any:
-        address = tensor.data_ptr()
-        return address, counted and tensor._version, address and length and read(address + offset, length)
-
-    return stamp
+    def read(self, argument: torch.Tensor | int) -> torch.Tensor | Array:
+        if isinstance(argument, int):
+            return torch.empty(argument, 0)  # a number travels as the length of an empty tensor
+        tensor = argument.resolve_neg()  # DLPack knows nothing of a sign that PyTorch has only noted
+        return (tensor.permute(self.order) if self.order else tensor).contiguous()
 
 
-@dataclass
-class _Packed:
-    """A model for one set of weights."""
+@dataclass(frozen=True)
+class _DenseInput(_Input):
+    """One of fixed shape that is read by its address, since DLPack is slow for a model's hundreds of weights."""
 
-    executor: Any
-    given: Sequence[tuple[str, int, tuple[int, ...] | None]]
-    """For each of its inputs: the name, the argument's position, and its order in memory."""
-    stampers: Mapping[int, Callable[[torch.Tensor], Any]]
-    stamps: Sequence[Any]
-    owners: Sequence[Any]
-    calls: int = 0
-    wasted: int = 0
-    """How many models before it served a single call each."""
+    strides: tuple[int, ...] = ()
+    like: Array = dataclasses.field(kw_only=True)
+
+    @staticmethod
+    def of(plain: _Input, tensor: torch.Tensor) -> _Input:
+        """`plain` itself if the tensor can't be read where it is."""
+        ordered = tensor.permute(plain.order) if plain.order else tensor
+        if not ordered.is_contiguous() or tensor.is_neg():
+            return plain
+        nowhere = Memory(get_device(_target_for([tensor.device])), None, 0, tensor.nbytes)
+        like = Array(nowhere, tuple(ordered.shape), element_type(tensor.dtype))
+        return _DenseInput(plain.name, plain.position, plain.order, tensor.stride(), like=like)
+
+    def read(self, argument: Any) -> torch.Tensor | Array:
+        like, nbytes = self.like, argument.nbytes
+        if nbytes != like.memory.nbytes or argument.stride() != self.strides:
+            return super().read(argument)
+        return Array(Memory(like.device, argument, argument.data_ptr(), nbytes), like.shape, like.dtype)
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    executor: Executor | FlowExecutor
+    inputs: Sequence[_Input]
+    owners: Sequence[weakref.ref[torch.Tensor]]
+    """The frozen weights."""
 
 
 class Piece:
-    """`weights` are the positions of the arguments that are expected to stay the same."""
+    """`weights` are the positions of the parameters and buffers that the graph doesn't change."""
 
     def __init__(
         self, placeholders: Sequence[fx.Node], results: Sequence[fx.Node], weights: Collection[int], options: Options
@@ -117,37 +137,32 @@ class Piece:
         devices = {x.device for node in used if isinstance(x := node.meta.get("val"), torch.Tensor)}
         self._target = options.target or _target_for(devices)
         self._on_device = self._target == "cpu" or any(device.type != "cpu" for device in devices)
-        self._packed: dict[Any, _Packed] = {}
+        self._frozen: list[int] | None = None
+        self._models: dict[Hashable, _Compiled] = {}
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        packed = self._packed_for(arguments)
-        inputs = {}
-        for name, position, order in packed.given:
-            x = arguments[position]
-            # A number travels as the length of an empty tensor.
-            inputs[name] = torch.empty(x, 0) if isinstance(x, int) else (x.permute(order) if order else x).contiguous()
-        outputs = packed.executor.run(inputs, on_device=self._on_device)
+        model = self._model_for(arguments)
+        inputs = {each.name: each.read(arguments[each.position]) for each in model.inputs}
+        outputs = model.executor.run(inputs, on_device=self._on_device)
         return list(map(_delivered, outputs, self._examples, self._orders))
 
-    def _packed_for(self, arguments: Sequence[Any]) -> _Packed:
+    def _model_for(self, arguments: Sequence[Any]) -> _Compiled:
         with self._lock:
-            key = (*(id(arguments[n]) for n in self._weights), *(min(arguments[n], 0) for n in self._numbers))
-            packed = self._packed.get(key)
-            stamps = packed and [stamp(arguments[n]) for n, stamp in packed.stampers.items()]
-            if packed is None or stamps != packed.stamps:
-                packed = self._packed[key] = self._pack(arguments, key, packed, stamps or ())
-            packed.calls += 1
-            return packed
+            if self._frozen is None:
+                self._frozen = [n for n in self._weights if self._freezes(self._placeholders[n], arguments[n])]
+            key = (*(id(arguments[n]) for n in self._frozen), *(min(arguments[n], 0) for n in self._numbers))
+            if key not in self._models:
+                self._models[key] = self._compile(arguments, self._frozen, key)
+            return self._models[key]
 
-    def _pack(self, arguments: Sequence[Any], key: Any, old: _Packed | None, stamps: Sequence[Any]) -> _Packed:
-        weights = list(old.stampers) if old else self._weights
-        wasted = old.wasted + 1 if old and old.calls == 1 else 0
-        if old and wasted >= _PATIENCE:
-            weights, wasted = [n for n, a, b in zip(weights, old.stamps, stamps, strict=True) if a == b], 0
-        stampers = {n: _stamper(arguments[n]) for n in weights}
-        stamps = [stamp(arguments[n]) for n, stamp in stampers.items()]
-        graph, given = self._import(arguments, weights)
+    def _freezes(self, node: fx.Node, weight: torch.Tensor) -> bool:
+        """Any other buffer may be the model's state, which it changes between graphs or assigns anew."""
+        is_statistic = all(user.target is _BATCH_NORM and user.args[0] is not node for user in node.users)
+        return self._options.freezing and (isinstance(weight, torch.nn.Parameter) or is_statistic)
+
+    def _compile(self, arguments: Sequence[Any], frozen: Collection[int], key: Hashable) -> _Compiled:
+        graph, inputs = self._import(arguments, frozen)
         target, narrow = parse_precision(self._options.precision, parse_target(self._target))
         threads = (
             thread_count(self._options.threads)
@@ -158,11 +173,19 @@ class Piece:
             compile_model(graph, parse_placement(graph, target, {}), threads, narrow=narrow), threads
         )
         # The model goes with its weights, before another tensor can take the identity of one.
-        forget = functools.partial(self._packed.pop, key)
-        owners = [weakref.ref(arguments[n], forget) for n in self._weights]
-        return _Packed(executor, given, stampers, stamps, owners, wasted=wasted)
+        forget = functools.partial(self._models.pop, key)
+        owners = [weakref.ref(arguments[n], forget) for n in frozen]
+        return _Compiled(executor, self._with_dense_weights(inputs, arguments), owners)
 
-    def _import(self, arguments: Sequence[Any], weights: Collection[int]) -> tuple[Graph, list[Any]]:
+    def _with_dense_weights(self, inputs: Sequence[_Input], arguments: Sequence[Any]) -> list[_Input]:
+        """One tensor on a GPU must still come through DLPack, which puts our work in order with its stream's."""
+        dense = set(self._weights)
+        on_gpu = [n for n in self._tensors if not arguments[n].is_cpu and n not in (self._frozen or ())]
+        if dense.issuperset(on_gpu):
+            dense.difference_update(on_gpu[:1])
+        return [_DenseInput.of(x, arguments[x.position]) if x.position in dense else x for x in inputs]
+
+    def _import(self, arguments: Sequence[Any], frozen: Collection[int]) -> tuple[Graph, list[_Input]]:
         sizes, inputs, given = Sizes(), [], []
         symbols: dict[str, Symbol] = {}
         values: dict[fx.Node, Any] = {}
@@ -177,23 +200,23 @@ class Piece:
 
         for n in self._tensors:
             node, tensor = self._placeholders[n], arguments[n]
-            if n in weights:
+            if n in frozen:
                 # A view with no history, so that the graph doesn't keep the parameter itself alive.
-                values[node] = tensor_constant(tensor.detach(), node.name)
+                values[node] = tensor_constant(tensor.detach().resolve_neg(), node.name)
                 continue
             shape, order = list(map(size_of, node.meta["val"].shape, tensor.shape)), _memory_order(node.meta["val"])
             inputs.append(
                 graph_input(node.name, element_type(tensor.dtype), [shape[a] for a in order] if order else shape)
             )
             values[node] = ops.transpose(inputs[-1], axes=_inverse(order)) if order else inputs[-1]
-            given.append((node.name, n, order))
+            given.append(_Input(node.name, n, order))
         for n in self._numbers:
             node = self._placeholders[n]
             if arguments[n] < 0:
                 sizes.bind(text_of(node.meta["val"]), arguments[n])
             elif sizes.unbound(text_of(node.meta["val"])):
                 inputs.append(graph_input(node.name, "float32", (size_of(node.meta["val"], arguments[n]), 0)))
-                given.append((node.name, n, None))
+                given.append(_Input(node.name, n))
         results = Importer(sizes).convert(self._results, values)
         outputs: list[Value] = [
             ops.transpose(y, axes=order) if order else y for y, order in zip(results, self._orders, strict=True)
