@@ -115,7 +115,7 @@ def open_stations(target: str, threads: int | None, cluster: str | None = None) 
             yield stations
     else:
         parsed = parse_target(target)
-        with contextlib.closing(Stations([LocalStation(parsed.kind)], parsed, count)) as stations:
+        with contextlib.closing(Stations([LocalStation(parsed)], parsed, count)) as stations:
             yield stations
 
 

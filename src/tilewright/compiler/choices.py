@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright.graph import Value
@@ -70,6 +70,7 @@ class Choices:
 def _machine(target: Target, threads: int) -> str:
     if isinstance(target, CpuTarget):
         return f"{target}, {threads} thread{'s' * (threads != 1)}"
+    target = replace(target, index=0)  # like GPUs share their records
     return f"{target}, {target.multiprocessors} multiprocessors{', tf32' * target.tf32}{', emulated' * target.emulated}"
 
 

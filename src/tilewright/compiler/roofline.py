@@ -92,7 +92,7 @@ class _Probe:
             self.device, self.host = get_device("cpu"), target
             self.workers, self.lanes = threads, target.vector_bits // FLOAT32.bits
         else:
-            self.device, self.host = get_device(target.kind).require(), target.host
+            self.device, self.host = get_device(target.kind, target.index).require(), target.host
             self.workers = grid.block_threads(target) if self.device.emulated else 2 * grid.saturating_threads(target)
             self.lanes = grid.WIDEST_BYTES // FLOAT32.bytes
         self.state = Buffer("state", FLOAT32, [chains, self.workers, self.lanes])

@@ -97,10 +97,8 @@ class Array:
         if stream is None:
             self.device.synchronize()
         elif stream not in (-1, 0, 1):  # these need no ordering, or are our own stream
-            self.device.precede(stream, array.memory)
-        versioned = max_version is not None and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-        shape, scalar = self.numpy_shape, self.dtype.scalar
-        return dlpack.export_capsule(array.memory, shape, scalar, max_version if versioned else None)
+            self.device.precede(stream)
+        return dlpack.export_capsule(array.memory, self.numpy_shape, self.dtype.scalar, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.dlpack_device(self.device)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -165,9 +166,12 @@ class Device(abc.ABC):
         """Has later work wait for what another library has put in a stream of its own."""
         raise Error(f"{self} can't take tensors from other streams")
 
-    def precede(self, stream: int, lent: Memory | None = None) -> None:
-        """Has another library's stream wait for the work so far. It may go on to use the memory that is `lent`."""
+    def precede(self, stream: int) -> None:
+        """Has another library's stream wait for the work so far."""
         self.synchronize()
+
+    def lend(self, memory: Memory) -> None:  # noqa: B027
+        """Notes that another library has the memory, and may have work for it in any stream when it lets go."""
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device takes over what `work` asks of it."""
@@ -206,6 +210,12 @@ def get_device(kind: str, index: int = 0) -> Device:
             if key not in _devices:
                 _devices[key] = _open(*key)
     return _devices[key]
+
+
+def target_device(target: str, kind: str) -> Device:
+    """The device of a kind that a Plan's target asks for: the first, unless it has -from_device."""
+    named = re.search(rf"(?:^| \+ ){re.escape(kind)} -from_device=(\d{{1,9}})", target)
+    return get_device(kind, int(named[1]) if named else 0)
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,8 +6,11 @@ integers on the CPU, which it never touches, and the true device and type are wr
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 TYPE_CODES |= {f"float8_{name}": 10 + n for n, name in enumerate(["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])}
 # The tensor's offset within each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -54,6 +58,21 @@ class _Capsule:
         return 1, 0
 
 
+class _Foreign:
+    """Keeps another library's tensor on a GPU until our work there has ended.
+
+    DLPack doesn't say which stream its owner uses, so we can't hold it back from changing or freeing the tensor.
+    """
+
+    def __init__(self, device: Device, tensor: np.ndarray) -> None:
+        self._device, self._tensor = device, tensor
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with contextlib.suppress(Error):
+                self._device.synchronize()
+
+
 def dlpack_device(device: Device) -> tuple[int, int]:
     """An emulated device's memory is the CPU's, and must not be taken for a real one's."""
     return (1, 0) if device.emulated else (DEVICE_CODES[device.kind], device.index)
@@ -75,7 +94,9 @@ def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_ver
     if code is None:
         raise BufferError(f"{dtype} values can't be shared through DLPack; copy them with numpy()")
     disguised = as_bytes(memory).view(f"uint{dtype.bits}").reshape(shape)
-    capsule = disguised.__dlpack__() if max_version is None else disguised.__dlpack__(max_version=max_version)
+    is_versioned = max_version is not None and _NUMPY_HAS_VERSIONS
+    capsule = disguised.__dlpack__(max_version=max_version) if is_versioned else disguised.__dlpack__()
+    memory.device.lend(memory)
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = dlpack_device(memory.device)
     tensor.code = code
@@ -84,6 +105,8 @@ def export_capsule(memory: Memory, shape: tuple[int, ...], dtype: DType, max_ver
 
 def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
     """The memory, shape and type of a capsule, or of an object with `__dlpack__`. It must be row-major."""
+    if hasattr(source, "is_neg") and source.is_neg():  # DLPack would drop the sign
+        raise Error("a tensor with PyTorch's negative bit can't be shared through DLPack; call its resolve_neg() first")
     try:
         capsule = _request(source) if hasattr(source, "__dlpack__") else source
         tensor = _tensor(capsule)
@@ -102,7 +125,8 @@ def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
     tensor.device_type, tensor.code = device_type, code
     if not disguised.flags.c_contiguous or not disguised.flags.aligned:
         raise Error("a tensor that is shared through DLPack must be contiguous in row-major order; copy it first")
-    return Memory(device, disguised, disguised.ctypes.data, disguised.nbytes), disguised.shape, dtype
+    handle = disguised if kind == "cpu" else _Foreign(device, disguised)
+    return Memory(device, handle, disguised.ctypes.data, disguised.nbytes), disguised.shape, dtype
 
 
 def _request(source: Any) -> Any:

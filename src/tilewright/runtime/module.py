@@ -16,7 +16,7 @@ from tilewright.errors import Error
 from tilewright.runtime import records
 from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
-from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.device import Device, get_device, target_device
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe
 from tilewright.runtime.memory import aligned_copy
@@ -55,9 +55,10 @@ class Module:
         else:
             executor.run_in_place(arguments, signature)
 
-    def array(self, values: np.ndarray, index: int = 0) -> Array:
-        """A copy of `values` on a device that this function can run on. Its `numpy()` copies them back."""
-        return Array.from_numpy(np.asarray(values), get_device(self.device, index))
+    def array(self, values: np.ndarray, index: int | None = None) -> Array:
+        """A copy of `values` on the target's device, or on another of its kind. Its `numpy()` copies them back."""
+        device = target_device(self.plan.target, self.device) if index is None else get_device(self.device, index)
+        return Array.from_numpy(np.asarray(values), device)
 
     def timer(self, *arguments: Any) -> Callable[[int], float]:
         """A function that runs this one a number of times on these arguments, and gives the seconds that took."""
@@ -150,7 +151,7 @@ class Module:
                     raise Error(f"argument {describe(port)} is on {array.device}, but {wanted}")
                 device = array.device
             values.append(array)
-        return values, device or get_device(self.device).require()
+        return values, device or target_device(self.plan.target, self.device).require()
 
     def _wrap(self, port: Port, value: Any) -> Array:
         if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):

@@ -55,6 +55,7 @@ _IMPLIED = {
 @dataclass(frozen=True)
 class CpuTarget:
     kind: ClassVar[str] = "cpu"
+    index: ClassVar[int] = 0
     triple: str
     name: str
     """The processor that instructions are scheduled for. Which ones may be used, `features` alone says."""

@@ -41,6 +41,8 @@ class GpuTarget:
     """Tensors are kept in images if both sides are shorter than this."""
     tf32: bool = False
     """Whether tensor cores may round float32 factors to 10 bits of fraction."""
+    index: int = 0
+    """Which device of its kind a model runs on."""
 
     @property
     def capability(self) -> int:
@@ -48,7 +50,8 @@ class GpuTarget:
         return _capability(self.arch)
 
     def __str__(self) -> str:
-        options = {"arch": "" if self.emulated else self.arch, "device": self.family, "libs": ",".join(self.libs)}
+        arch = "" if self.emulated else self.arch
+        options = {"from_device": self.index, "arch": arch, "device": self.family, "libs": ",".join(self.libs)}
         return " ".join([self.kind, *(f"-{key}={value}" for key, value in options.items() if value)])
 
 
@@ -87,6 +90,7 @@ def gpu_target(spec: TargetSpec, host: CpuTarget) -> GpuTarget:
         options.get("device", ""),
         device.emulated and not arch,
         texture_limit=int(min(spec.attributes["texture_spatial_limit"], longest_side)) if textured else 0,
+        index=device.index,
     )
 
 

@@ -40,7 +40,7 @@ class Hardware:
         parsed = parse_target(target)
         if (kind := parsed.kind) == "cpu":
             return Hardware(parsed, cpu_name(), available_cores())
-        return Hardware(parsed, get_device(kind).require().limits.name)
+        return Hardware(parsed, get_device(kind, parsed.index).require().limits.name)
 
     def __str__(self) -> str:
         return f"{self.name} with {self.cores} cores" if self.cores else self.name
@@ -51,7 +51,7 @@ class _Resident:
 
     def open(self, target: str) -> Hardware:
         hardware = Hardware.here(target)
-        self._station = LocalStation(hardware.target.kind)
+        self._station = LocalStation(hardware.target)
         return hardware
 
     def run(self, race: Race) -> np.ndarray | Failure:

@@ -125,20 +125,20 @@ def run_experiment(code: bytes, experiment: Experiment) -> tuple[float, ...] | F
         return Failure(Status.RUN_FAILED, describe(error))
 
 
-def _device_problem(kind: str) -> str | None:
+def _device_problem(kind: str, index: int) -> str | None:
     try:
-        get_device(kind).require().synchronize()
+        get_device(kind, index).require().synchronize()
     except Exception as error:
         return describe(error)
     return None
 
 
 class DeviceWorker:
-    """A process that has this machine's first device of a kind."""
+    """A process that has one of this machine's devices."""
 
-    def __init__(self, device: str, imports: Sequence[str] = ()) -> None:
-        get_device(device).require()
-        self._probe = pack(functools.partial(_device_problem, device))
+    def __init__(self, device: str, imports: Sequence[str] = (), index: int = 0) -> None:
+        get_device(device, index).require()
+        self._probe = pack(functools.partial(_device_problem, device, index))
         self._worker = Worker([__name__, *imports])
 
     def call(self, trial: Callable[[], _Result | Failure], timeout: float | None) -> _Result | Failure:

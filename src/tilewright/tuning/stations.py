@@ -29,8 +29,8 @@ class Station(Protocol):
 
 
 class LocalStation:
-    def __init__(self, device: str) -> None:
-        self._worker = DeviceWorker(device, [run_race.__module__])
+    def __init__(self, target: Target) -> None:
+        self._worker = DeviceWorker(target.kind, [run_race.__module__], target.index)
 
     def run(self, race: Race) -> np.ndarray | Failure:
         return self._worker.call(functools.partial(run_race, race), race.timeout)

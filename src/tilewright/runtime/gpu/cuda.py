@@ -1,7 +1,7 @@
 """NVIDIA GPUs, through the driver's API.
 
-Work goes to the default stream of the primary context, so it is in order with PyTorch's and CuPy's. Events put it in
-order with any other stream that a tensor comes from or goes to.
+Work goes to the legacy default stream of the primary context, so it is in order with PyTorch's and CuPy's. Events put
+it in order with any other stream that a tensor comes from or goes to.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,10 +57,13 @@ def open_device(kind: str, index: int) -> Device:
 class CudaDevice(Device):
     def __init__(self, driver: Any, index: int) -> None:
         super().__init__("cuda", index)
-        self.driver, self.stream = driver, driver.CUstream(0)
+        # Stream 0 would be each thread's own, if cuda.bindings is set up so.
+        self.driver, self.stream = driver, driver.CUstream(driver.CU_STREAM_LEGACY)
         self._context: Any = None
         self._process = os.getpid()
         self._spare: list[tuple[int, int]] = []  # the sizes and addresses of blocks to use again, oldest first
+        self._spare_may_be_in_use = False
+        self._catching_up = threading.Lock()
         self._handle = self._checked("cuDeviceGet", index)
         capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
@@ -123,6 +127,7 @@ class CudaDevice(Device):
         size = _size_class(nbytes)
         for block in reversed(self._spare):
             if block[0] == size and self._claim(block):
+                self._follow_borrowers()
                 return Memory(self, _Block(self, *block), block[1], nbytes)
         address = self._allocate_anew(size)
         return Memory(self, _Block(self, size, address), address, nbytes)
@@ -135,6 +140,21 @@ class CudaDevice(Device):
             return False
         return True
 
+    def _follow_borrowers(self) -> None:
+        """Once a block that was lent has come back, has our later work wait for what all streams hold by now.
+
+        Which of them use the block can't be known: PyTorch's `record_stream` ignores memory that is not its own.
+        """
+        with self._catching_up:
+            if self._spare_may_be_in_use:
+                self._spare_may_be_in_use = False
+                self.call("cuCtxRecordEvent", self._context, self._all_streams)
+                self.call("cuStreamWaitEvent", self.stream, self._all_streams, 0)
+
+    @functools.cached_property
+    def _all_streams(self) -> Any:
+        return self.call("cuEventCreate", _UNTIMED_EVENT)
+
     def _allocate_anew(self, nbytes: int) -> int:
         try:
             return int(self.call("cuMemAlloc", nbytes))
@@ -146,8 +166,10 @@ class CudaDevice(Device):
         self._trim(0)
         return self._allocate_anew(nbytes)
 
-    def recycle(self, nbytes: int, address: int) -> None:
-        """Keeps a block for the next of its size: all work is in one stream, so that needs no wait."""
+    def recycle(self, nbytes: int, address: int, was_lent: bool) -> None:
+        """Keeps a block for the next of its size. All our own work is in one stream, so that needs no wait."""
+        if was_lent:
+            self._spare_may_be_in_use = True
         self._spare.append((nbytes, address))
         if len(self._spare) > 1 or nbytes > _MOST_SPARE_BYTES:
             self._trim(_MOST_SPARE_BYTES)
@@ -164,10 +186,12 @@ class CudaDevice(Device):
     def follow(self, stream: int) -> None:
         self._order(self.driver.CUstream(stream), self.stream)
 
-    def precede(self, stream: int, lent: Memory | None = None) -> None:
+    def precede(self, stream: int) -> None:
         self._order(self.stream, self.driver.CUstream(stream))
-        if lent is not None and isinstance(lent.handle, _Block):
-            lent.handle.lent = True
+
+    def lend(self, memory: Memory) -> None:
+        if isinstance(memory.handle, _Block):
+            memory.handle.lent = True
 
     def _order(self, first: Any, then: Any) -> None:
         event = self.call("cuEventCreate", _UNTIMED_EVENT)
@@ -214,20 +238,15 @@ def _size_class(nbytes: int) -> int:
 
 
 class _Block:
-    """An allocation. Once it was `lent` to another stream, that may still be using it when it is dropped."""
+    """An allocation. Once it was `lent` to another library, that may still be using it when it is dropped."""
 
     def __init__(self, device: CudaDevice, nbytes: int, address: int) -> None:
         self._device, self._nbytes, self._address, self.lent = device, nbytes, address, False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():
-            return
-        try:
-            if self.lent:
-                self._device.call("cuCtxSynchronize")
-            self._device.recycle(self._nbytes, self._address)
-        except Error:
-            pass
+        if not is_finalizing():
+            with contextlib.suppress(Error):
+                self._device.recycle(self._nbytes, self._address, self.lent)
 
 
 class CudaProgram(GpuProgram):
