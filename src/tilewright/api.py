@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.mxnet import import_checkpoint, is_checkpoint
 from tilewright.frontends.onnx import import_onnx
+from tilewright.frontends.onnx.overrides import find_overrides
 from tilewright.frontends.pytorch import import_pytorch, is_pytorch
 from tilewright.graph import Graph
 from tilewright.model import Model
@@ -57,7 +59,10 @@ def compile(
     compiled = compile_model(graph, placed, count, progress, narrow=narrow, choices=choices)
     if choices and (complaint := choices.complaint()):
         warnings.warn(f"the log '{log}' {complaint}", stacklevel=2)
-    return Model(compiled, count)
+    if is_pytorch(model) or is_checkpoint(model):
+        return Model(compiled, count)
+    again = functools.partial(compile, target=target, threads=count, precision=precision, placement=placement)
+    return Model(compiled, count, find_overrides(model, shapes, again))  # type: ignore[arg-type]
 
 
 def read_model(

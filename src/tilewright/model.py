@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.errors import Error
 from tilewright.files import as_path
@@ -18,6 +18,9 @@ from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.saved import load_plan, save_plan
 from tilewright.runtime.sizes import format_size
+
+_Overrides: TypeAlias = Callable[[Mapping[str, Any]], "Model | None"]
+"""Gives the model that takes these inputs, if some of them replace defaults that were compiled as constants."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ def _spec(port: Port) -> TensorSpec:
 class Model:
     """Made by `compile` and `load`. Any number of threads may run one model at once."""
 
-    def __init__(self, compiled: Plan | Flow, threads: int) -> None:
-        self._compiled, self._threads = compiled, threads
+    def __init__(self, compiled: Plan | Flow, threads: int, overrides: _Overrides | None = None) -> None:
+        self._compiled, self._threads, self._overrides = compiled, threads, overrides
         self._loaded: Executor | FlowExecutor | None = None
 
     @property
@@ -83,6 +86,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the model's order, as new NumPy arrays. An input is an array, or any DLPack tensor."""
+        if self._overrides is not None and isinstance(inputs, Mapping) and (other := self._overrides(inputs)):
+            return other.run(inputs)
         return self._executor.run(inputs)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -113,20 +118,20 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded code can't be copied or sent to another process, so the copy loads its own."""
-        return _restore, (self._compiled, self._threads)
+        return _restore, (self._compiled, self._threads, self._overrides)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._compiled.inputs, self._compiled.outputs))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 
-def _restore(compiled: Plan | Flow, threads: int) -> Model:
+def _restore(compiled: Plan | Flow, threads: int, overrides: _Overrides | None = None) -> Model:
     def aligned(plan: Plan) -> Plan:
         return replace(plan, constants=aligned_copy(plan.constants))
 
     if isinstance(compiled, Flow):
-        return Model(replace(compiled, plans=tuple(map(aligned, compiled.plans))), threads)
-    return Model(aligned(compiled), threads)
+        return Model(replace(compiled, plans=tuple(map(aligned, compiled.plans))), threads, overrides)
+    return Model(aligned(compiled), threads, overrides)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
