@@ -134,9 +134,12 @@ def _restore(compiled: Plan | Flow, threads: int, overrides: _Overrides | None =
     return Model(aligned(compiled), threads, overrides)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Opens a saved model. The file holds native code, so load only what you would also run."""
-    model = Model(load_plan(as_path(path)), thread_count(threads))
+def load(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Model:
+    """Opens a saved model. The file holds native code, so load only what you would also run.
+
+    With `mmap`, processes share the file's weights instead of reading a copy each. Nothing may then write to the file.
+    """
+    model = Model(load_plan(as_path(path), mapped=mmap), thread_count(threads))
     try:
         _ = model._executor
     except Error as error:

@@ -1,6 +1,7 @@
 """The disk cache of kernels."""
 
 import os
+import stat
 
 import pytest
 
@@ -68,7 +69,7 @@ def test_a_read_only_folder_is_still_read(folder, monkeypatch):
 
 def test_the_limit_removes_what_was_used_longest_ago(folder, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")
-    folder.mkdir()
+    folder.mkdir(mode=0o700)
     (folder / "notes.txt").write_text("not ours")
     for key in range(30):
         cached((key,), lambda: bytes(100_000))
@@ -79,14 +80,30 @@ def test_the_limit_removes_what_was_used_longest_ago(folder, monkeypatch):
     assert [is_kept(29), is_kept(1), (folder / "notes.txt").exists()] == [True, False, True]
 
 
-def test_what_a_killed_process_left_is_removed(folder):
-    folder.mkdir()
-    abandoned, in_progress = folder / ".0.partial", folder / ".1.partial"
-    abandoned.touch()
-    in_progress.touch()
-    os.utime(abandoned, (0, 0))
-    cached(("key",), lambda: b"code")
-    assert (abandoned.exists(), in_progress.exists()) == (False, True)
+@pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+def test_a_folder_that_others_can_write_to_is_not_used(folder, mode):
+    cached(("old",), lambda: b"planted")
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="is not used, since another user"):
+        assert [is_kept("old"), is_kept("new"), len(list(folder.iterdir()))] == [False, False, 1]
+
+
+def test_another_users_folder_is_not_used(folder, monkeypatch):
+    cached(("old",), lambda: b"planted")
+    if os.geteuid() == 0:
+        os.chown(folder, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    with pytest.warns(UserWarning, match="is not used, since another user"):
+        assert not is_kept("old")
+
+
+def test_an_entry_that_others_can_write_to_is_replaced(folder):
+    cached(("key",), lambda: b"planted")
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert cached(("key",), lambda: b"ours") == b"ours"
+    assert is_kept("key") and stat.S_IMODE(entry.stat().st_mode) == 0o644
 
 
 def test_a_limit_of_zero_turns_it_off(folder, monkeypatch):

@@ -1,10 +1,11 @@
 """The .tw file."""
 
 import gc
-import mmap
 import os
+import shutil
 import struct
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -36,15 +37,28 @@ def test_running_needs_neither_the_compiler_nor_onnx(path, python):
     assert python(script) == ["[]"]
 
 
-def test_weights_are_mapped(path):
-    owner = tw.load(path)._plan.constants
-    while hasattr(owner, "base"):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
+def test_copying_over_the_file_changes_nothing(dense, path):
+    model, (feeds, expected) = tw.load(path), dense.example()
+    weights = dense.model.graph.initializer[0]
+    weights.raw_data = weights.raw_data[4:] + weights.raw_data[:4]
+    tw.compile(dense.model).save(path.with_name("new.tw"))
+    shutil.copyfile(path.with_name("new.tw"), path)
+    assert_close(model.run(feeds), expected)
+    os.truncate(path, 0)
+    assert_close(model.run(feeds), expected)
 
 
-def test_a_loaded_model_outlives_its_file(dense, path):
-    model, content = tw.load(path), path.read_bytes()
+def test_weights_are_the_files_own_on_request(path):
+    constants = tw.load(path, mmap=True)._plan.constants
+    with open(path, "r+b") as file:
+        file.seek(-constants.nbytes, os.SEEK_END)
+        file.write(b"changed")
+    assert np.array_equal(constants[:7], list(b"changed"))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_loaded_model_outlives_its_file(dense, path, mmap):
+    model, content = tw.load(path, mmap=mmap), path.read_bytes()
     model.save(path)
     assert path.read_bytes() == content
     path.unlink()
@@ -53,12 +67,13 @@ def test_a_loaded_model_outlives_its_file(dense, path):
     assert_close(model.run(feeds), expected)
 
 
-def test_any_changed_byte_is_noticed(path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_any_changed_byte_is_noticed(path, mmap):
     content = path.read_bytes()
     for position in [*range(48), *range(48, len(content), 499), len(content) - 1]:
         path.write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
         with pytest.raises(tw.Error, match=r"can't load .*dense\.tw"):
-            tw.load(path)
+            tw.load(path, mmap=mmap)
 
 
 @pytest.mark.parametrize("length", [8, 31, 32, 5000, -1])
@@ -68,11 +83,11 @@ def test_cut_short(path, length):
         tw.load(path)
 
 
-@pytest.mark.parametrize(("step", "remedy"), [(1, "upgrade"), (-1, "compile the model again")])
-def test_another_version(path, step, remedy):
+@pytest.mark.parametrize(("version", "remedy"), [(saved.VERSION + 1, "upgrade"), (0, "compile the model again")])
+def test_another_version(path, version, remedy):
     content = path.read_bytes()
-    path.write_bytes(content[:8] + struct.pack("<I", saved.VERSION + step) + content[12:])
-    with pytest.raises(tw.Error, match=f"version {saved.VERSION + step}.*{remedy}"):
+    path.write_bytes(content[:8] + struct.pack("<I", version) + content[12:])
+    with pytest.raises(tw.Error, match=f"version {version}.*{remedy}"):
         tw.load(path)
 
 
@@ -104,12 +119,47 @@ def test_a_failed_save_leaves_the_old_file(dense, tmp_path, monkeypatch):
     assert {file.name: file.read_text() for file in path.parent.iterdir()} == {"dense.tw": "old"}
 
 
-def test_saving_keeps_a_link_and_the_permissions(path):
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="only Linux has files without names")
+def test_a_killed_save_leaves_nothing(path, python):
+    script = """
+        import os, signal
+        model = tw.load("dense.tw")
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        if os.fork() == 0:
+            model.save("other.tw")
+        print(os.wait()[1] == signal.SIGKILL)
+    """
+    before = set(path.parent.iterdir())
+    assert python(script) == ["True"] and set(path.parent.iterdir()) == before
+
+
+def test_what_a_killed_save_left_elsewhere_is_removed_by_a_later_one(path):
+    folder = path.with_name("out")
+    folder.mkdir()
+    abandoned, in_progress, foreign = (folder / f".{name}.partial" for name in ("0" * 32, "1" * 32, "download"))
+    for file in (abandoned, in_progress, foreign):
+        file.touch()
+    for file in (abandoned, foreign):
+        os.utime(file, (0, 0))
+    tw.load(path).save(folder / "dense.tw")
+    assert set(folder.iterdir()) == {in_progress, foreign, folder / "dense.tw"}
+
+
+@pytest.mark.parametrize("lacking", [None, "nameless files", "links"])
+def test_saving_keeps_a_link_and_the_permissions(path, monkeypatch, lacking):
+    def refuse(*arguments, **options):
+        raise PermissionError
+
+    if lacking == "nameless files":
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    elif lacking == "links":
+        monkeypatch.setattr(os, "link", refuse)
+    content = path.read_bytes()
     link = path.with_name("link.tw")
     link.symlink_to(path)
     path.chmod(0o600)
     tw.load(path).save(link)
-    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, path.read_bytes()) == (True, 0o600, content)
 
 
 def test_refused_on_a_cpu_that_lacks_its_instructions(dense, path, monkeypatch):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,35 @@ from tilewright.dtype import DType
 from tilewright.errors import Error
 
 
-def read_array(path: Path, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
+@dataclass(frozen=True)
+class WeightsFile:
+    """A file as it was when a model was read from it. Weights are fetched later, and must still be that model's."""
+
+    path: Path
+    stamp: tuple[int, ...]
+
+    @staticmethod
+    def of(path: Path, status: os.stat_result) -> WeightsFile:
+        return WeightsFile(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    def require_unchanged(self, status: os.stat_result) -> None:
+        if WeightsFile.of(self.path, status) != self:
+            raise Error(f"'{self.path}' changed while the model was being compiled")
+
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        try:
+            octets = np.fromfile(self.path, np.uint8, nbytes, offset=offset)
+            self.require_unchanged(self.path.stat())
+        except OSError as error:
+            raise Error(f"can't read '{self.path}': {error.strerror or error}") from None
+        if len(octets) != nbytes:
+            raise Error(f"'{self.path}' is cut short")
+        return octets
+
+
+def read_array(file: WeightsFile, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
+    octets = file.read(offset, math.prod(shape) * dtype.bytes)
     try:
-        return (
-            np.fromfile(path, np.uint8, math.prod(shape) * dtype.bytes, offset=offset).view(dtype.numpy).reshape(shape)
-        )
-    except (OSError, ValueError) as error:
-        raise Error(f"'{path}' is missing or cut short ({error})") from None
+        return octets.view(dtype.numpy).reshape(shape)
+    except ValueError:
+        raise Error(f"'{file.path}' holds an array of the impossible shape {shape}") from None

@@ -1,7 +1,7 @@
 """The disk cache of compiled kernels.
 
 Entries are written whole and carry a checksum, so processes share the folder with no locks. A cache that can't be read
-or written only costs time.
+or written only costs time. It holds native code, so what another user could have written is never read.
 """
 
 from __future__ import annotations
@@ -10,32 +10,34 @@ import contextlib
 import functools
 import hashlib
 import os
-import time
+import stat
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tilewright.errors import Error
-from tilewright.files import PARTIAL_SUFFIX, atomic_write
+from tilewright.files import atomic_write
 from tilewright.runtime import records
 
 _Record = TypeVar("_Record")
 _SUFFIX = ".kernel"
 _DEFAULT_MEGABYTES = 512
 _DIGEST_BYTES = 32
-_ABANDONED_SECONDS = 3600
+_ENTRY_MODE = 0o644
 _bytes_since_trim: dict[Path, int] = {}
 
 
 def cached(key: tuple[Any, ...], build: Callable[[], _Record]) -> _Record:
     """What `build` gives: bytes, or records of a Plan. `key` must hold all that it depends on but our own source."""
     folder, limit = _folder(), _limit()
-    if folder is None or limit == 0:
+    if folder is None or limit == 0 or not _is_usable(folder):
         return build()
     name = hashlib.sha256(repr((_source_digest(), key)).encode()).hexdigest()
     path = folder / (name + _SUFFIX)
-    with contextlib.suppress(OSError, ValueError):
-        content = path.read_bytes()
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as entry:
+        # The folder may once have been open to others, or have been exchanged just now.
+        content = entry.read() if _is_trusted(os.fstat(entry.fileno())) else b""
         if content[:_DIGEST_BYTES] == _digest(name, content[_DIGEST_BYTES:]):
             with contextlib.suppress(OSError):
                 os.utime(path)
@@ -43,8 +45,9 @@ def cached(key: tuple[Any, ...], build: Callable[[], _Record]) -> _Record:
     result = build()
     with contextlib.suppress(OSError, Error):
         payload = records.encode(result)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_write(path, durable=False) as file:
+            if hasattr(os, "fchmod"):  # the umask may let others write
+                os.fchmod(file.fileno(), _ENTRY_MODE)
             file.write(_digest(name, payload) + payload)
         _note_write(folder, len(payload), limit)
     return result
@@ -52,6 +55,28 @@ def cached(key: tuple[Any, ...], build: Callable[[], _Record]) -> _Record:
 
 def _digest(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
+
+
+def _is_usable(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        is_trusted = _is_trusted(folder.stat())
+    except OSError:
+        return False
+    if not is_trusted:
+        warnings.warn(
+            f"the kernel cache '{folder}' is not used, since another user owns it or can write to it; "
+            "run chmod go-w on it, or name a folder of your own in TILEWRIGHT_CACHE",
+            stacklevel=1,
+        )
+    return is_trusted
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user and root can write to a file or a folder. On Windows, its status doesn't tell."""
+    if not hasattr(os, "geteuid"):
+        return True
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _folder() -> Path | None:
@@ -92,11 +117,7 @@ def _note_write(folder: Path, size: int, limit: int) -> None:
 
 
 def _trim(folder: Path, limit: int) -> None:
-    """Removes the entries used longest ago, and what killed processes left half written."""
-    for path in folder.glob(".*" + PARTIAL_SUFFIX):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+    """Removes the entries used longest ago."""
     entries = []
     for path in folder.glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):

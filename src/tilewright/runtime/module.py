@@ -23,7 +23,7 @@ from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.validate import validate
 
-_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 1
+_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 2  # it only added to version 1, which is read as it is
 _HEADER = struct.Struct("<8sII")
 _SIGNATURES_REMEMBERED = 256
 
@@ -117,8 +117,8 @@ class Module:
         if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
             raise Error("this is not a saved Tilewright kernel")
         (_, version, checksum), content = _HEADER.unpack_from(data), bytes(data[_HEADER.size :])
-        if version != _VERSION:
-            raise Error(f"the kernel has format version {version}, and this release reads version {_VERSION}")
+        if not 1 <= version <= _VERSION:
+            raise Error(f"the kernel has format version {version}, and this release reads 1 to {_VERSION}")
         if zlib.crc32(content) != checksum:
             raise Error("the saved kernel is cut short or damaged: its checksum doesn't match")
         try:

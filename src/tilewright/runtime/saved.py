@@ -1,12 +1,13 @@
-"""The `.tw` file: a header, the records of a Plan or a Flow, and the constants, which are mapped rather than read."""
+"""The `.tw` file: a header, the records of a Plan or a Flow, and the constants."""
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import struct
 import zlib
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.validate import validate
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
+"""It only added to version 1, which is read as it is."""
 # The magic bytes, the version, the CRC-32 of all that follows it, and the lengths of the records and the constants.
 _HEADER = struct.Struct("<8sIIQQ")
 _CHECKED_FROM = 16
 _CONSTANTS_ALIGNMENT = 4096
+_CHUNK_BYTES = 256 << 10
 
 
 def save_plan(compiled: Plan | Flow, path: str | os.PathLike[str]) -> None:
@@ -46,10 +49,11 @@ def save_plan(compiled: Plan | Flow, path: str | os.PathLike[str]) -> None:
         file.writelines(chunks)
 
 
-def load_plan(path: str | os.PathLike[str]) -> Plan | Flow:
+def load_plan(path: str | os.PathLike[str], mapped: bool = False) -> Plan | Flow:
+    """Constants that are `mapped` stay the file's own bytes, and change with it."""
     try:
         with open(path, "rb") as file:
-            return _read(file)
+            return _read(file, mapped)
     except OSError as error:
         raise Error(f"can't read '{path}': {error.strerror or error}") from None
     except Error as error:
@@ -60,7 +64,7 @@ def _constants_start(description_bytes: int) -> int:
     return memory.align(_HEADER.size + description_bytes, _CONSTANTS_ALIGNMENT)
 
 
-def _read(file: BinaryIO) -> Plan | Flow:
+def _read(file: io.BufferedReader, mapped: bool) -> Plan | Flow:
     header = file.read(_HEADER.size)
     if not header.startswith(MAGIC):
         reason = impostor(header) or "a model in another format must be compiled first"
@@ -68,21 +72,37 @@ def _read(file: BinaryIO) -> Plan | Flow:
     if len(header) < _HEADER.size:
         raise Error("the file is cut short")
     _, version, checksum, description_bytes, constant_bytes = _HEADER.unpack(header)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         remedy = "upgrade Tilewright" if version > VERSION else "compile the model again"
-        raise Error(f"it has format version {version}, and this release reads version {VERSION}; {remedy}")
+        raise Error(f"it has format version {version}, and this release reads 1 to {VERSION}; {remedy}")
     start, size = _constants_start(description_bytes), os.fstat(file.fileno()).st_size
     if size != start + constant_bytes:
         raise Error(f"the file is cut short or damaged: it has {size:,} bytes, not {start + constant_bytes:,}")
-    content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if zlib.crc32(content[_CHECKED_FROM:]) != checksum:
+    description = file.read(start - _HEADER.size)
+    found = zlib.crc32(description, zlib.crc32(header[_CHECKED_FROM:]))
+    if mapped:
+        constants = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[start:]
+        found = zlib.crc32(constants.data, found)
+    else:
+        constants, found = _read_constants(file, constant_bytes, found)
+    if found != checksum:
         raise Error("the file is damaged: its checksum doesn't match")
     try:
-        fields = records.decode(bytes(content[_HEADER.size : _HEADER.size + description_bytes]))
-        constants = np.frombuffer(content, np.uint8)[start:]
+        fields = records.decode(description[:description_bytes])
         plans = [Plan(**each | {"constants": constants[slice(*each["constants"])]}) for each in fields["plans"]]
         compiled = plans[0] if fields["flow"] is None else Flow(**fields["flow"], plans=tuple(plans))
         validate(compiled)
         return compiled
     except (LookupError, TypeError, ValueError):
         raise Error("the file is damaged: its description can't be read") from None
+
+
+def _read_constants(file: io.BufferedReader, nbytes: int, checksum: int) -> tuple[np.ndarray, int]:
+    """Also continues the checksum, over each chunk while that is still in the processor's cache."""
+    constants = memory.allocate(nbytes)
+    for first in range(0, nbytes, _CHUNK_BYTES):
+        chunk = constants.data[first : first + _CHUNK_BYTES]
+        if file.readinto(chunk) != len(chunk):
+            raise Error("the file was cut short while it was being read")
+        checksum = zlib.crc32(chunk, checksum)
+    return constants, checksum

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
-from tilewright.frontends.arrays import read_array
+from tilewright.frontends.arrays import WeightsFile, read_array
 from tilewright.graph import Value, lazy_constant
 from tilewright.parsing import MOST_ARRAYS, impostor, parse_json
 
@@ -76,6 +76,7 @@ def flagged_type(flag: Any) -> DType:
 def read_params(path: Path) -> dict[str, Value]:
     """By name, without the prefixes `arg:` and `aux:`. The arrays stay on disk until they are needed."""
     try:
+        weights = WeightsFile.of(path.resolve(), path.stat())
         with open(path, "rb") as file:
             if mistake := impostor(file.peek(256)):
                 raise Error(mistake)
@@ -84,8 +85,7 @@ def read_params(path: Path) -> dict[str, Value]:
                 raise Error("it is not a file of MXNet parameters")
             if count > MOST_ARRAYS:
                 raise Error(f"it claims {count:,} arrays, and the limit is {MOST_ARRAYS:,}")
-            location = path.resolve()
-            arrays = [_record(file, location) for _ in range(count)]
+            arrays = [_record(file, weights) for _ in range(count)]
             if _unpack(file, "Q") != (count,):
                 raise Error("its arrays have no names")
             names = [_take(file, *_unpack(file, "Q")).decode(errors="replace") for _ in range(count)]
@@ -110,7 +110,7 @@ def _unpack(file: BinaryIO, fields: str) -> tuple[int, ...]:
     return struct.unpack(f"<{fields}", _take(file, struct.calcsize(f"<{fields}")))
 
 
-def _record(file: BinaryIO, path: Path) -> Value:
+def _record(file: BinaryIO, weights: WeightsFile) -> Value:
     (first,) = _unpack(file, "I")
     version = _RECORD_VERSIONS.get(first, 0)
     if version >= 2 and _unpack(file, "i") != (0,):
@@ -123,6 +123,6 @@ def _record(file: BinaryIO, path: Path) -> Value:
         raise Error("it holds an array that was never given a value")
     dtype = flagged_type(_unpack(file, "iii")[2])
     _require_room(file, math.prod(shape) * dtype.bytes)
-    load = functools.partial(read_array, path, dtype, shape, file.tell())
+    load = functools.partial(read_array, weights, dtype, shape, file.tell())
     file.seek(math.prod(shape) * dtype.bytes, os.SEEK_CUR)
     return lazy_constant(dtype, shape, load)

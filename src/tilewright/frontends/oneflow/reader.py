@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
-from tilewright.frontends.arrays import read_array
+from tilewright.frontends.arrays import WeightsFile, read_array
 from tilewright.graph import Value, lazy_constant
 
 Message: TypeAlias = "defaultdict[str, list[Any]]"
@@ -92,6 +92,7 @@ def _tensor(folder: Path, subfolder: str, name: str) -> Value:
         raise Error(f"the weight {name!r} lies outside the folder")
     dtype, shape = tensor_type(parse_message((folder / subfolder / "meta").read_text()))
     data = (folder / subfolder / "out").resolve()
-    if data.stat().st_size != math.prod(shape) * dtype.bytes:
+    status = data.stat()
+    if status.st_size != math.prod(shape) * dtype.bytes:
         raise Error(f"the weight {name!r} is cut short")
-    return lazy_constant(dtype, shape, functools.partial(read_array, data, dtype, shape))
+    return lazy_constant(dtype, shape, functools.partial(read_array, WeightsFile.of(data, status), dtype, shape))
