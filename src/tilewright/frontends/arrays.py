@@ -24,14 +24,14 @@ class WeightsFile:
     def of(path: Path, status: os.stat_result) -> WeightsFile:
         return WeightsFile(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def require_unchanged(self, status: os.stat_result) -> None:
-        if WeightsFile.of(self.path, status) != self:
+    def require_unchanged(self) -> None:
+        if WeightsFile.of(self.path, self.path.stat()) != self:
             raise Error(f"'{self.path}' changed while the model was being compiled")
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         try:
             octets = np.fromfile(self.path, np.uint8, nbytes, offset=offset)
-            self.require_unchanged(self.path.stat())
+            self.require_unchanged()
         except OSError as error:
             raise Error(f"can't read '{self.path}': {error.strerror or error}") from None
         if len(octets) != nbytes:
