@@ -17,12 +17,15 @@ from tilewright.compiler.stages import Location, Progress, Stage
 from tilewright.compiler.work import bytes_moved, flops
 from tilewright.graph import Graph, Value
 from tilewright.graph.constants import constant_array
+from tilewright.graph.effects import Effects
 from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
 from tilewright.kernels.fused import Dense, Launched, Repeated, Routine
+from tilewright.ops.assertions import assertion
 from tilewright.runtime import memory
 from tilewright.runtime.plan import (
+    Assertion,
     Check,
     Copy,
     Image,
@@ -42,6 +45,7 @@ from tilewright.runtime.sizes import Size
 
 def assemble(
     graph: Graph,
+    effects: Effects,
     stages: Sequence[Stage],
     compiled: Mapping[tuple[str, Function], Kernel],
     placement: Placement,
@@ -49,8 +53,12 @@ def assemble(
     report: Progress,
 ) -> Plan:
     parts = _Parts(graph, compiled)
-    inputs = tuple(parts.port("input", x.name, x, device_of(x)) for x in graph.inputs)
-    named = zip(graph.output_names, graph.outputs, strict=True)
+    given = graph.inputs[:-1] if effects.draws else graph.inputs
+    inputs = tuple(parts.port("input", x.name, x, device_of(x)) for x in given)
+    if effects.draws:
+        keys = graph.inputs[-1]
+        parts.port("keys", keys.name, keys, device_of(keys))
+    named = list(zip(graph.output_names, graph.outputs, strict=True))[effects.assertions :]
     outputs = tuple(parts.port("output", name, y, device_of(y)) for name, y in named)
     parts.allocate(stages)
     checks = tuple(Check(parts.size(each.condition), each.message) for each in graph.requires)
@@ -87,7 +95,7 @@ class _Parts:
         self._constant_bytes = 0
         self._from_named: dict[Value, bool] = {}
 
-    def port(self, kind: Literal["input", "output"], name: str, value: Value, device: str) -> Port:
+    def port(self, kind: Literal["input", "output", "keys"], name: str, value: Value, device: str) -> Port:
         self._names[value] = name
         self._add((value, device), Storage(kind, self.size(product([*value.shape, value.dtype.bytes])), device))
         return Port(name, value.dtype, tuple(map(self.size, value.shape)), self._numbers[value, device])
@@ -169,7 +177,11 @@ class _Parts:
             return View(start, array.buffer.dtype, tuple(map(self.size, array.shape)))
 
         def launch(function: Function) -> Launch:
-            return Launch(self._kernel_numbers[stage.device, function], tuple(map(argument, function.params)))
+            kernel, arguments = self._kernel_numbers[stage.device, function], tuple(map(argument, function.params))
+            anchor = stage.group.anchor
+            if anchor.op is assertion:
+                return Assertion(kernel, arguments, anchor.attrs["message"])
+            return Launch(kernel, arguments)
 
         def record(each: Launched) -> Launch | LibraryCall | Repeat:
             if isinstance(each, Repeated):

@@ -12,10 +12,12 @@ from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Progress
 from tilewright.graph import Graph, Node, Value, graph_input
 from tilewright.graph.dependence import Item, in_order, is_straight, sources
+from tilewright.graph.effects import RandomKey
 from tilewright.graph.nodes import producers
 from tilewright.graph.statements import Found, Opaque, Region, Statement, type_of
 from tilewright.ir import Dim
 from tilewright.ir.shapes import size_vars
+from tilewright.ops.assertions import assertion
 from tilewright.runtime.flow import ANY_SIZE, ANY_SIZES, Block, Flow, Instruction, Slot
 from tilewright.runtime.plan import Check, Plan
 from tilewright.runtime.sizes import Size
@@ -80,7 +82,7 @@ class _Splitter:
         for item in in_order(results, done):
             earlier = [waves[x] + (isinstance(x, Statement) and isinstance(item, Node)) for x in sources(item, done)]
             waves[item] = max(earlier, default=0)
-            if isinstance(item, Node) and all(map(self._is_free, item.operands)):
+            if isinstance(item, Node) and item.op is not assertion and all(map(self._is_free, item.operands)):
                 self._free.add(item)
         handed = self._handed_on(waves, results, done)
         statements = defaultdict(list)
@@ -116,7 +118,7 @@ class _Splitter:
                 wanted += [x for x in item.operands if not self._is_free(x) and wave_of(x) < wave]
         handed = defaultdict(list)
         for value in dict.fromkeys(wanted):
-            if value not in done and not isinstance(value, Opaque):
+            if value not in done and not isinstance(value, Opaque | RandomKey):
                 handed[wave_of(value)].append(value)
         return handed
 

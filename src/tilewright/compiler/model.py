@@ -13,6 +13,7 @@ from tilewright.compiler.textures import use_textures
 from tilewright.dtype import DType
 from tilewright.graph import Graph, Value
 from tilewright.graph.devices import find_devices, insert_copies
+from tilewright.graph.effects import expose_effects
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.precision import lower_precision
@@ -42,6 +43,7 @@ def compile_graph(
     """
     report = progress or (lambda stage, done, total: None)
     placement = target if isinstance(target, Placement) else Placement.on(target)
+    graph, effects = expose_effects(graph)
     graph, homes = insert_copies(graph, placement.device_of, shared=placement.shares_copies)
     if late_weights:
         given, graph = graph.inputs, defer_weights(graph)
@@ -64,7 +66,7 @@ def compile_graph(
     compiled = _compile_kernels(stages, placement, report)
     if functions is not None:
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
-    return assemble(graph, stages, compiled, placement, device_of, report)
+    return assemble(graph, effects, stages, compiled, placement, device_of, report)
 
 
 def _compile_kernels(

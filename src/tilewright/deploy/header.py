@@ -24,6 +24,8 @@ class Status(enum.IntEnum):
     OUT_OF_MEMORY = 4
     BUSY = 5
     WRONG_CPU = 6
+    BAD_VALUES = 7
+    NO_ENTROPY = 8
 
 
 MEANINGS = {
@@ -34,6 +36,8 @@ MEANINGS = {
     Status.OUT_OF_MEMORY: "out of memory",
     Status.BUSY: "another thread is running this instance",
     Status.WRONG_CPU: "this CPU lacks instructions that the model was compiled for",
+    Status.BAD_VALUES: "one of the model's own assertions has failed",
+    Status.NO_ENTROPY: "the system gave no entropy for the model's random numbers",
 }
 
 _TEMPLATE = """\

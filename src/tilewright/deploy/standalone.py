@@ -49,11 +49,12 @@ from tilewright.ir.intrinsics import (
 )
 from tilewright.runtime.cpu import layout
 from tilewright.runtime.inputs import describe
+from tilewright.runtime.keys import FRESH, REPEATABLE, RUN_STRIDE
 from tilewright.runtime.memory import ALIGNMENT
-from tilewright.runtime.plan import THREADS, Launch, Plan, Port
+from tilewright.runtime.plan import THREADS, Assertion, Launch, Plan, Port
 
 # An instance's words. The pool follows them, and the arena begins with the table of launches and their arguments.
-_THREADS, _BUSY, _ERROR, _ARENA, _ARENA_BYTES, _JOB = range(6)
+_THREADS, _BUSY, _ERROR, _ARENA, _ARENA_BYTES, _RUNS, _JOB = range(7)
 _POOL = layout.LINE
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 4096, 2 << 20, 14
 _MOST_ELEMENTS = 2.0**56
@@ -251,12 +252,13 @@ class _Run(_Sized):
         self._take("output", self.plan.outputs, outputs)
         table = self._place_memory()
         self._write_table(table)
+        if self.plan.keys is not None:
+            self._write_keys(self.at(self.bases[self.plan.keys], "uint64"))
         self.evaluate(call_extern("tw_pool_run", VOID, instance.address(_POOL), instance.address(_JOB)))
-        self.status = Status.BAD_INDEX
         for (step, launch), start in zip(self.launches, self.starts, strict=False):
             if self.plan.kernels[launch.kernel].checks_indices:
-                nodes = ", ".join(map(repr, step.nodes or [step.name]))
-                self.require(table[start].equal(0), f"an index is out of range for its tensor in {nodes}")
+                self.status = Status.BAD_VALUES if isinstance(launch, Assertion) else Status.BAD_INDEX
+                self.require(table[start].equal(0), step.fault)
         self._leave(Status.OK, as_index(0))
         return self.function("run", [instance, self.sizes, inputs, outputs], result=INT32)
 
@@ -276,7 +278,7 @@ class _Run(_Sized):
         scratch = as_index(0)
         for _, launch in self.launches:
             scratch = self.let(maximum(scratch, self.kernel_extent(plan.kernels[launch.kernel].scratch_bytes, launch)))
-        offsets, temporaries = self.cut(["temporary"], ALIGNMENT)
+        offsets, temporaries = self.cut(["temporary", "keys"], ALIGNMENT)
         table_bytes, stride = aligned(as_index(8 * self.starts[-1]), _PAGE), aligned(scratch, _PAGE)
         scratch_offset = table_bytes + aligned(temporaries, _PAGE)
         arena = self._reserve(self.let(scratch_offset + stride * self.symbols[THREADS] + _PAGE))
@@ -302,6 +304,14 @@ class _Run(_Sized):
             with self.if_(is_huge):
                 self.evaluate(call_extern("madvise", INT32, cast(block, HANDLE), padded, _MADV_HUGEPAGE))
         return self.let(instance[_ARENA])
+
+    def _write_keys(self, keys: Buffer) -> None:
+        """As `runtime.keys` makes them."""
+        runs, self.status = self.let(self.instance[_RUNS]), Status.NO_ENTROPY
+        self.store(self.instance[_RUNS], runs + 1)
+        self.store(keys[REPEATABLE], cast(runs, "uint64") * RUN_STRIDE)
+        failed = self.let(call_extern("getentropy", INT32, keys.address(FRESH), as_index(8)))
+        self.require(failed.equal(0), MEANINGS[Status.NO_ENTROPY])
 
     def _write_table(self, table: Buffer) -> None:
         for number, (_, launch) in enumerate(self.launches):

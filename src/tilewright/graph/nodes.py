@@ -14,6 +14,7 @@ from tilewright.dtype import DType, as_dtype
 from tilewright.ir import Dim, Expr, Var, as_dim
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.shapes import Shape, format_shape, is_static, size_vars
+from tilewright.ops.assertions import assertion
 from tilewright.ops.definition import Operator, Traced
 from tilewright.ops.rules import Requirements
 from tilewright.te import Tensor, placeholder
@@ -107,10 +108,10 @@ class Node:
         self.origin: tuple[str, ...] = ()
         """The user's names of the nodes that this one stands for."""
         self.kind = ""
-        """The user's name for the operator that it came from, until the graph is rewritten."""
+        """The user's name for the operator that it came from."""
         self.symbols = size_vars(_flattened(self.attrs.values()))
         """Those in its attributes."""
-        self.is_constant = all(x.is_constant for x in self.operands) and not self.symbols
+        self.is_constant = all(x.is_constant for x in self.operands) and not self.symbols and op is not assertion
         self.outputs = tuple(Value(tensor.dtype, tensor.shape) for tensor in self.definition.outputs)
         for index, value in enumerate(self.outputs):
             value.node, value.index, value.is_constant = self, index, self.is_constant and is_static(value.shape)
@@ -236,7 +237,7 @@ class Graph:
                 result = Node(node.op, [x and new(x) for x in node.inputs], node.attrs).outputs
             if result is not None:
                 values = (result,) if isinstance(result, Value) else result
-                name_nodes(values, node.origin)
+                name_nodes(values, node.origin, node.kind)
                 changed.update(zip(node.outputs, values, strict=True))
         if not changed:
             return self

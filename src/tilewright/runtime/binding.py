@@ -17,7 +17,7 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.cpu.program import Scratch
 from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, get_device, transfer
-from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, Step, View
+from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, View
 from tilewright.runtime.resizing import Resizer
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.vendors import LIBRARIES
@@ -97,8 +97,7 @@ class Binding:
         for task in self._tasks:
             faulted = task.run(ports)
             if faulted is not None:
-                nodes = _nodes(self._plan.steps[faulted])
-                raise Error(f"an index is out of range for its tensor in {nodes}; check the inputs' values")
+                raise Error(self._plan.steps[faulted].fault)
 
     def time_steps(self, ports: Sequence[Memory]) -> list[float]:
         """The seconds that each step takes in one run."""
@@ -107,10 +106,6 @@ class Binding:
             for step, duration in task.time(ports):
                 seconds[step] += duration
         return seconds
-
-
-def _nodes(step: Step) -> str:
-    return ", ".join(map(repr, step.nodes or [step.name]))
 
 
 def _unrolled(items: Iterable[Any], symbols: _Symbols) -> Iterator[tuple[Any, _Symbols]]:
@@ -125,7 +120,7 @@ def _unrolled(items: Iterable[Any], symbols: _Symbols) -> Iterator[tuple[Any, _S
 class _Task(abc.ABC):
     @abc.abstractmethod
     def run(self, ports: Sequence[Memory]) -> int | None:
-        """Gives the step that met an index out of range, if any did."""
+        """Gives the step that met an index out of range or a failed assertion, if any did."""
 
     @abc.abstractmethod
     def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:
@@ -180,7 +175,7 @@ class _Launches(_Task):
         try:
             faulted = self._job.run()
         except StrayAccess as stray:
-            raise Error(f"{stray}, while computing {_nodes(self._plan.steps[self._steps[stray.launch]])}") from None
+            raise Error(f"{stray}, while computing {self._plan.steps[self._steps[stray.launch]].label}") from None
         return None if faulted is None else self._steps[faulted]
 
     def time(self, ports: Sequence[Memory]) -> Iterable[tuple[int, float]]:

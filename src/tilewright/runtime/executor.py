@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from tilewright.runtime.cpu.program import Scratch
 from tilewright.runtime.device import Device, Memory, get_device, host_memory, transfer
 from tilewright.runtime.exchange import give_back
 from tilewright.runtime.inputs import as_input, bind_symbols, describe, in_order
+from tilewright.runtime.keys import Keys, keys_of_run
 from tilewright.runtime.memory import ALIGNMENT, align
 from tilewright.runtime.plan import THREADS, Plan, Port
 from tilewright.runtime.sizes import evaluate_size
@@ -37,26 +39,30 @@ class Executor:
         self._loaded = LoadedPlan(plan, devices)
         self._constants = place_constants(self._loaded)
         self._idle: list[_Workspace] = []
+        self._runs, self.draws = itertools.count(), plan.keys is not None
 
-    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None, entropy: int | None = None) -> list[Any]:
         """New NumPy arrays; or with `on_device`, `Array`s that stay where they were computed.
 
-        By default they stay there if any input came from a GPU.
+        By default they stay there if any input came from a GPU. If the Plan `draws` random numbers, those that have no
+        seed follow from `entropy`, or by default from the system's.
         """
         arrays = self._arrays(inputs)
         if on_device is None:
             on_device = Array in map(type, arrays)
         try:
-            return self.call(arrays, (), on_device)
+            return self.call(arrays, (), on_device, keys_of_run(next(self._runs), entropy))
         finally:
             for array in arrays if on_device else ():
                 give_back(array)
 
-    def call(self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int], on_device: bool) -> list[Any]:
+    def call(
+        self, arrays: Sequence[np.ndarray | Array], numbers: Sequence[int], on_device: bool, keys: Keys
+    ) -> list[Any]:
         """Like `run`, for arrays that are known to be fit, and then the inputs that are numbers."""
         workspace = self._borrow()
         try:
-            return workspace.instance(arrays, numbers).run(arrays, on_device)
+            return workspace.instance(arrays, numbers).run(arrays, on_device, keys)
         finally:
             self._idle.append(workspace)
 
@@ -166,7 +172,8 @@ class _Workspace:
                 number: storage.nbytes
                 for number, storage in enumerate(loaded.plan.storages)
                 if storage.device == kind
-                and storage.kind in (("temporary",) if kind == "cpu" else ("temporary", "input", "output"))
+                and storage.kind
+                in (("temporary", "keys") if kind == "cpu" else ("temporary", "keys", "input", "output"))
                 and number not in self._fixed
             }
             for kind in self._arenas
@@ -243,8 +250,9 @@ class _Instance:
     """A Plan with its symbols known. Only where the inputs and outputs lie changes from run to run."""
 
     def __init__(self, plan: Plan, binding: Binding, symbols: Mapping[str, int], memories: Sequence[Memory]) -> None:
-        inputs = [port for port in plan.inputs if not port.symbol]
+        inputs, keys = [port for port in plan.inputs if not port.symbol], plan.keys
         self._binding, self._memories = binding, memories
+        self._keys = None if keys is None else memories[keys]
 
         def staging(port: Port) -> Memory | None:
             return None if plan.storages[port.storage].device == "cpu" else memories[port.storage]
@@ -254,7 +262,9 @@ class _Instance:
         shapes = {shape: tuple([max(0, evaluate_size(size, symbols)) for size in shape]) for shape in declared}
         self._outputs = [(port, shapes[port.shape], staging(port)) for port in plan.outputs]
 
-    def run(self, inputs: Sequence[np.ndarray | Array], on_device: bool) -> list[Any]:
+    def run(self, inputs: Sequence[np.ndarray | Array], on_device: bool, keys: Keys) -> list[Any]:
+        if self._keys is not None:
+            transfer(self._keys, host_memory(next(keys)))
         ports = list(map(_delivered, inputs, self._inputs))
         outputs: list[Any] = []
         for port, shape, staging in self._outputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,11 +17,12 @@ from tilewright.runtime.exchange import give_back
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.flow import ANY_SIZES, Block, Flow, Instruction, Slot
 from tilewright.runtime.inputs import as_input, bind_symbols, describe, in_order
+from tilewright.runtime.keys import Keys, keys_of_run
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import evaluate_size
 
 _Tensor: TypeAlias = np.ndarray | Array
-_Call: TypeAlias = Callable[[int, Sequence[_Tensor], Mapping[str, int]], list[Any]]
+_Call: TypeAlias = Callable[[int, Sequence[_Tensor], Mapping[str, int], Keys], list[Any]]
 """Runs the Plan of that number."""
 _LARGEST_INTEGER = 2**56
 """Larger ones mean "to the end". They are cut down so that kernels' arithmetic on them can't overflow."""
@@ -36,17 +38,18 @@ class FlowExecutor:
     def __init__(self, flow: Flow, threads: int) -> None:
         self._flow, self._device = flow, get_device(flow.device).require()
         self._executors = [Executor(plan, threads) for plan in flow.plans]
+        self._runs, self.draws = itertools.count(), any(executor.draws for executor in self._executors)
 
-    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None) -> list[Any]:
-        return self._run(inputs, on_device, self._call)
+    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None, entropy: int | None = None) -> list[Any]:
+        return self._run(inputs, on_device, self._call, entropy)
 
     def time_steps(self, inputs: Mapping[str, Any]) -> list[float]:
         """The seconds that each step of each Plan takes in one run, summed over all the times that it is reached."""
         seconds = [np.zeros(len(plan.steps)) for plan in self._flow.plans]
 
-        def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int]) -> list[Any]:
+        def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int], keys: Keys) -> list[Any]:
             seconds[plan] += self._executors[plan].time_call(arrays, self._numbers(plan, symbols))
-            return self._call(plan, arrays, symbols)
+            return self._call(plan, arrays, symbols, keys)
 
         self._run(inputs, None, call)
         return [float(each) for steps in seconds for each in steps]
@@ -55,9 +58,9 @@ class FlowExecutor:
         """For each Plan, the symbols at each time that it is reached in one run."""
         visits: list[list[dict[str, int]]] = [[] for _ in self._flow.plans]
 
-        def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int]) -> list[Any]:
+        def call(plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int], keys: Keys) -> list[Any]:
             visits[plan].append(dict(symbols))
-            return self._call(plan, arrays, symbols)
+            return self._call(plan, arrays, symbols, keys)
 
         self._run(inputs, None, call)
         return visits
@@ -65,10 +68,12 @@ class FlowExecutor:
     def _numbers(self, plan: int, symbols: Mapping[str, int]) -> list[int]:
         return [symbols[port.symbol] for port in self._flow.plans[plan].inputs if port.symbol]
 
-    def _call(self, plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int]) -> list[Any]:
-        return self._executors[plan].call(arrays, self._numbers(plan, symbols), self._device.kind != "cpu")
+    def _call(self, plan: int, arrays: Sequence[_Tensor], symbols: Mapping[str, int], keys: Keys) -> list[Any]:
+        return self._executors[plan].call(arrays, self._numbers(plan, symbols), self._device.kind != "cpu", keys)
 
-    def _run(self, inputs: Mapping[str, Any], on_device: bool | None, call: _Call) -> list[Any]:
+    def _run(
+        self, inputs: Mapping[str, Any], on_device: bool | None, call: _Call, entropy: int | None = None
+    ) -> list[Any]:
         flow = self._flow
         if isinstance(inputs, Mapping):
             inputs = {**{slot.name: None for slot in flow.inputs if slot.optional}, **inputs}
@@ -77,7 +82,8 @@ class FlowExecutor:
         plain = {
             slot: x.shape for slot, x in zip(flow.inputs, values, strict=True) if not (slot.sequence or slot.optional)
         }
-        frame = _Frame(call, self._device, bind_symbols(list(plain), flow.checks, list(plain.values())))
+        symbols = bind_symbols(list(plain), flow.checks, list(plain.values()))
+        frame = _Frame(call, self._device, symbols, keys_of_run(next(self._runs), entropy))
         whole = Block(tuple(x.storage for x in flow.inputs), flow.instructions, tuple(y.storage for y in flow.outputs))
         stays = Array in map(type, given) if on_device is None else on_device
         seen = set(map(id, given))
@@ -129,8 +135,8 @@ def _index(sequence: Sequence[_Tensor], position: Sequence[_Tensor], extra: int 
 class _Frame:
     """The registers and the symbols of one run."""
 
-    def __init__(self, call: _Call, device: Device, symbols: dict[str, int]) -> None:
-        self._call, self._device, self._symbols = call, device, symbols
+    def __init__(self, call: _Call, device: Device, symbols: dict[str, int], keys: Keys) -> None:
+        self._call, self._device, self._symbols, self._keys = call, device, symbols, keys
         self._registers: dict[int, Any] = {}
 
     def enter(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
@@ -148,7 +154,7 @@ class _Frame:
         symbols = self._symbols
         match instruction.kind, values:
             case "run", _:
-                return self._call(evaluate_size(instruction.sizes[0], {}), values, symbols)
+                return self._call(evaluate_size(instruction.sizes[0], {}), values, symbols, self._keys)
             case "read", [tensor]:
                 for symbol, number in zip(instruction.symbols, _on_host(tensor).reshape(-1).tolist(), strict=True):
                     symbols[symbol] = max(-_LARGEST_INTEGER, min(int(number), _LARGEST_INTEGER))

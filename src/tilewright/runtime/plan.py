@@ -69,9 +69,12 @@ class Image:
 
 @dataclass(frozen=True)
 class Storage:
-    """A block of memory. Values whose lives don't overlap share a temporary one."""
+    """A block of memory. Values whose lives don't overlap share a temporary one.
 
-    kind: Literal["input", "output", "constant", "temporary"]
+    A Plan that draws random numbers has one for its keys, which whoever runs it fills first. See `keys.py`.
+    """
+
+    kind: Literal["input", "output", "constant", "temporary", "keys"]
     nbytes: Size
     device: str = "cpu"
     offset: int = 0
@@ -90,6 +93,13 @@ class Pointer:
 class Launch:
     kernel: int
     arguments: tuple[Pointer | Size, ...]
+
+
+@dataclass(frozen=True)
+class Assertion(Launch):
+    """Its kernel's fault stands for no bad index, but for a condition of the model's own that doesn't hold."""
+
+    message: str
 
 
 @dataclass(frozen=True)
@@ -164,6 +174,18 @@ class Step:
     preparing: int = 0
     """So many of the first launches depend on weights alone, and write only `temporaries`."""
 
+    @property
+    def label(self) -> str:
+        return ", ".join(map(repr, self.nodes or [self.name]))
+
+    @property
+    def fault(self) -> str:
+        """What to tell the user if one of its kernels sets the fault word."""
+        for launch in self.launches:
+            if isinstance(launch, Assertion):
+                return f"{launch.message} (at {self.label})"
+        return f"an index is out of range for its tensor in {self.label}; check the inputs' values"
+
 
 @dataclass(frozen=True)
 class Port:
@@ -212,6 +234,11 @@ class Plan:
     steps: tuple[Step, ...]
     constants: np.ndarray
     """The bytes of all constant storages."""
+
+    @property
+    def keys(self) -> int | None:
+        """The storage for the keys of its random numbers, if it draws any."""
+        return next((number for number, storage in enumerate(self.storages) if storage.kind == "keys"), None)
 
     @property
     def libraries(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import types
 import typing
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, Literal
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.flow import Flow
+from tilewright.runtime.keys import KEYS_DTYPE, KEYS_SHAPE
 from tilewright.runtime.plan import Image, Kernel, Launch, Plan, Pointer, Port, Scalar, Storage, View
 from tilewright.runtime.sizes import OPERATORS, Size
 from tilewright.runtime.validate_flow import validate_flow
@@ -82,6 +84,8 @@ def _makes_sense(record: Any, plan: Plan | None) -> bool:
             return 0 <= kernel < len(plan.kernels)
         case Kernel(grid=grid):
             return bool(grid)
+        case Storage(kind="keys", nbytes=nbytes):
+            return nbytes == math.prod(KEYS_SHAPE) * as_dtype(KEYS_DTYPE).bytes
         case Storage(kind="constant", nbytes=nbytes, offset=offset):
             return isinstance(nbytes, int) and 0 <= offset <= offset + nbytes <= len(plan.constants)
     return True

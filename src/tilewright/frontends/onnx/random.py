@@ -12,19 +12,21 @@ from tilewright.dtype import FLOAT32, INT32, DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import OnnxNode, converts
-from tilewright.graph import Value, apply
+from tilewright.graph import Value, constant
+from tilewright.graph.constants import scalar_value
+from tilewright.graph.effects import RandomKey, checked
 from tilewright.ir import Dim
 from tilewright.ops.rules import accumulator
 
 
-def _draw(node: OnnxNode, op: ops.Operator, shape: Sequence[Dim], dtype: DType, **attrs: Any) -> Value:
+def _key(node: OnnxNode) -> RandomKey:
     seed = node.attr("seed", None)
-    if seed is None:
-        raise Error(
-            "it has no seed, and a compiled model draws the same numbers at every run; "
-            "set its attribute 'seed' to accept that, or make the numbers an input"
-        )
-    return apply(op, shape=tuple(shape), seed=int(np.float32(seed).view(np.uint32)), dtype=dtype, **attrs)
+    # Dropout's is an integer, and all others are floats.
+    return RandomKey(int(np.float32(seed).view(np.uint32)) if isinstance(seed, float) else seed)
+
+
+def _draw(node: OnnxNode, op: ops.Operator, shape: Sequence[Dim], dtype: DType, **attrs: Any) -> Value:
+    return op(_key(node), shape=tuple(shape), dtype=dtype, **attrs)
 
 
 def _result_type(node: OnnxNode, default: DType) -> DType:
@@ -48,9 +50,18 @@ def _bernoulli(node: OnnxNode, chances: Value) -> Value:
 
 @converts("Multinomial")
 def _multinomial(node: OnnxNode, logits: Value) -> Value:
-    """The largest of the logits plus Gumbel's noise is a fair draw."""
-    batch, classes = logits.shape
-    draws = _draw(node, ops.random_uniform, (batch, node.attr("sample_size", 1), classes), accumulator(logits.dtype))
-    wide = ops.expand_dims(ops.cast(logits, dtype=draws.dtype), [1])
-    noisy = ops.subtract(wide, ops.log(ops.negative(ops.log(draws))))
-    return ops.cast(ops.arg_extreme(noisy, axis=2, largest=True), dtype=_result_type(node, INT32))
+    if logits.ndim != 2:
+        raise Error(f"its input must have two axes, not {logits.ndim}")
+    classes = ops.random_classes(logits, _key(node), count=node.attr("sample_size", 1))
+    return ops.cast(classes, dtype=_result_type(node, INT32))
+
+
+@converts("Dropout")
+def _dropout(node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    node.ignore("ratio", "seed")
+    if training is None or scalar_value(training) == 0 or scalar_value(ratio) == 0:
+        return [x, ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else x.dtype), shape=x.shape)]
+    share = ops.cast(ops.reshape(ratio or constant(0.5), shape=()), dtype=accumulator(x.dtype))
+    share = ops.where(ops.reshape(training, shape=()), share, 0)
+    valid = ops.bitwise_and(ops.greater_equal(share, 0), ops.less(share, 1))
+    return list(ops.dropout(x, _key(node), checked(share, valid, "its ratio must be at least 0, and less than 1")))

@@ -12,10 +12,12 @@ from torch import fx
 
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
-from tilewright.frontends.pytorch import attention, indexing, layers, maths, products, recurrent, shaping  # noqa: F401
+from tilewright.frontends.pytorch import attention, indexing, layers, maths, products, random, recurrent, shaping  # noqa: F401
+from tilewright.frontends.pytorch.assertions import ASSERTIONS, assertions_in, checks_of, is_inferred
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
-from tilewright.graph import Value, flow
+from tilewright.graph import Value, effects, flow
+from tilewright.graph.dependence import name_items
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
 _FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
@@ -50,8 +52,9 @@ def results_of(module: fx.GraphModule) -> list[Any]:
 
 
 def needed(results: Iterable[Any]) -> list[fx.Node]:
-    """In the graph's order. Assertions are left out, since nothing needs them."""
+    """In the graph's order, with all of its assertions."""
     stack = [node for node in results if isinstance(node, fx.Node)]
+    stack += assertions_in(stack[0].graph) if stack else []
     found = set(stack)
     while stack:
         operands = [node for node in stack.pop().all_input_nodes if node not in found]
@@ -81,7 +84,11 @@ class Importer:
         for node in needed(results):
             if node.op == "get_attr" and isinstance(inner := _attribute(node), fx.GraphModule):
                 yield from self._unsupported(results_of(inner))
-            known = node.op != "call_function" or node.target in (operator.getitem, _ITEM, *_FLOW) or is_number(node)
+            known = (
+                node.op != "call_function"
+                or node.target in (operator.getitem, _ITEM, *_FLOW, *ASSERTIONS)
+                or is_number(node)
+            )
             if not known and _converter_name(node.target) is None:
                 yield str(node.target).removesuffix(".default"), self._name(node)
 
@@ -93,16 +100,29 @@ class Importer:
         """The results, which are nodes or numbers, from what the placeholders stand for."""
         values = dict(given)
         firsts, calls = {node: node for node in given}, dict[Any, fx.Node]()
-        for node in needed(results):
+        checks: list[Value] = []
+        for node in needed([*results, *given]):
             if node in given:
+                continue
+            if node.target in ASSERTIONS:
+                values[node] = True
+                checks += self._checks(node, values)
                 continue
             # A call that is repeated, as each layer's of its mask or its positions, is made once.
             spelt = repr(fx.node.map_arg((node.args, node.kwargs), firsts.__getitem__))
-            firsts[node] = node if node.target is _ITEM else calls.setdefault((node.target, spelt), node)
+            firsts[node] = calls.setdefault((node.target, spelt), node) if _is_repeatable(node) else node
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = self._convert(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
             self._learn_sizes(node, values[node])
-        return [as_tensor(values[y] if isinstance(y, fx.Node) else y) for y in results]
+        # A converter's own check holds even if only the shape of its result is wanted.
+        made = [x for node, x in values.items() if node not in given and isinstance(x, Value)]
+        checks = sorted(dict.fromkeys([*effects.checks_behind(made, given.values()), *checks]), key=is_inferred)
+        return [effects.after(as_tensor(values[y] if isinstance(y, fx.Node) else y), checks) for y in results]
+
+    def _checks(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[Value]:
+        checks = list(checks_of(node, values))
+        name_items(checks, self._name(node), str(node.target))
+        return checks
 
     def _convert(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
         example = node.meta.get("val")
@@ -163,6 +183,12 @@ class Importer:
 
         (starts,) = self._call(test, [*state, *others])
         return flow.loop(turn, state, None, starts, [x for x in others if isinstance(x, Value)])
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    """Whether another call with the same arguments can stand for it. A branch or a loop may draw random numbers."""
+    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return not draws and node.target not in (_ITEM, *_FLOW)
 
 
 def _attribute(node: fx.Node) -> Any:

@@ -160,9 +160,9 @@ def _evaluate(text: str, symbols: dict[str, Any]) -> Any:
                     raise Error(f"the size {text} follows neither from the inputs' shapes nor from their values")
                 return symbols[name]
             case ast.UnaryOp(op=ast.USub()):
-                return _binary(ast.Mult, -1, walk(node.operand))
+                return ARITHMETIC["neg"](walk(node.operand))
             case ast.UnaryOp(op=ast.Not()):
-                return _binary(ast.Eq, walk(node.operand), False)
+                return ARITHMETIC["sym_not"](walk(node.operand))
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 return _binary(type(node.op), walk(node.left), walk(node.right))
             case ast.Compare(ops=[relation], comparators=[right]) if type(relation) in _OPERATORS:
@@ -171,12 +171,7 @@ def _evaluate(text: str, symbols: dict[str, Any]) -> Any:
                 both = ast.BitAnd if isinstance(node.op, ast.And) else ast.BitOr
                 return functools.reduce(functools.partial(_binary, both), map(walk, node.values))
             case ast.IfExp():
-                test, yes, no = walk(node.test), walk(node.body), walk(node.orelse)
-                if isinstance(test, Expr):
-                    return ir.select(test, ir.as_index(yes), ir.as_index(no))
-                return (
-                    ops.where(test, as_tensor(yes), as_tensor(no)) if isinstance(test, Value) else yes if test else no
-                )
+                return _either(walk(node.test), walk(node.body), walk(node.orelse))
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), keywords=[]) if name in _FUNCTIONS:
                 return _FUNCTIONS[name](*map(walk, node.args))
         raise Error(f"can't compute the size {text}")
@@ -185,6 +180,12 @@ def _evaluate(text: str, symbols: dict[str, Any]) -> Any:
         return walk(_parse(text))
     except (ArithmeticError, RecursionError, TypeError, ValueError) as error:
         raise Error(f"can't compute the size {text} ({error})") from None
+
+
+def _either(test: Any, yes: Any, no: Any) -> Any:
+    if isinstance(test, Expr):
+        return ir.select(test, ir.as_index(yes), ir.as_index(no))
+    return ops.where(test, as_tensor(yes), as_tensor(no)) if isinstance(test, Value) else yes if test else no
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -268,3 +269,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": lambda number: ops.log2(_real(number)),
 }
 _FUNCTIONS.update(sym_float=_FUNCTIONS["float"], _sym_sqrt=_FUNCTIONS["sqrt"])
+
+_NAMES = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod}
+_NAMES |= {"pow": ast.Pow, "and_": ast.BitAnd, "or_": ast.BitOr}
+_NAMES |= dict(zip(("eq", "ne", "lt", "le", "gt", "ge"), _RELATIONS, strict=True))
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_binary, kind) for name, kind in _NAMES.items()},
+    **_FUNCTIONS,
+    "neg": functools.partial(_binary, ast.Mult, -1),
+    "sym_int": _FUNCTIONS["trunc"],
+    "sym_ite": _either,
+    "sym_max": _FUNCTIONS["max"],
+    "sym_min": _FUNCTIONS["min"],
+    "sym_not": lambda truth: _binary(ast.Eq, truth, False),
+}
+"""What a graph calls on numbers, by the function's name."""
