@@ -1,4 +1,7 @@
-"""A check in a PyTorch program is a check in the result."""
+"""A check in a PyTorch program is a check in the result.
+
+PYTEST_DONT_REWRITE, since Dynamo must see a plain `assert`.
+"""
 
 import pytest
 import torch
@@ -62,10 +65,10 @@ CASES = [
     (nothing_but_a_check, [1.0, 2, 0, torch.nan], "negative input"),
     (no_message, [0.0, 2, 0, 3], "assertion"),
     (whole_tensor, [1.0, 2, -1, 3], "assertion"),
-    (equal_number, [1.0, 2, 1, 3], "Eq|=="),
+    (equal_number, [1.0, 2, 1, 3], "assertion"),
     (float_number, [1.0, 1, 0, 3], "5.5"),
     (bounded_number, [1.0, 0, 0, 3], ">= 3|at least 3"),
-    (size_from_data, [1.0, 0, 0, 3], "Eq|=="),
+    (size_from_data, [1.0, 0, 0, 3], "assertion"),
     (only_a_shape_is_used, [1.0, 7, 0, 3], "[Cc]lass"),
 ]
 each_case = pytest.mark.parametrize(("function", "bad", "message"), CASES, ids=[case[0].__name__ for case in CASES])

@@ -26,6 +26,7 @@ _SHAPES_REMEMBERED = 64
 _MOST_SPARE_BYTES = 64 << 20
 _GPU_ALIGNMENT = 256
 _WIDEST_GPU_ACCESS = 16
+_OUR_OWN = ("temporary", "keys")
 
 
 class Executor:
@@ -49,7 +50,7 @@ class Executor:
         """
         arrays = self._arrays(inputs)
         if on_device is None:
-            on_device = Array in map(type, arrays)
+            on_device = any(isinstance(x, Array) and x.device.kind != "cpu" for x in arrays)
         try:
             return self.call(arrays, (), on_device, keys_of_run(next(self._runs), entropy))
         finally:
@@ -90,7 +91,8 @@ class Executor:
             self._idle.append(workspace)
 
     def _arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray | Array]:
-        return list(map(as_input, self.plan.inputs, in_order(self.plan.inputs, inputs)))
+        given = zip(self.plan.inputs, in_order(self.plan.inputs, inputs), strict=True)
+        return [x if type(x) is Array and x.dtype == port.dtype else as_input(port, x) for port, x in given]
 
     def _borrow(self) -> _Workspace:
         try:
@@ -172,8 +174,7 @@ class _Workspace:
                 number: storage.nbytes
                 for number, storage in enumerate(loaded.plan.storages)
                 if storage.device == kind
-                and storage.kind
-                in (("temporary", "keys") if kind == "cpu" else ("temporary", "keys", "input", "output"))
+                and storage.kind in (_OUR_OWN if kind == "cpu" else (*_OUR_OWN, "input", "output"))
                 and number not in self._fixed
             }
             for kind in self._arenas
@@ -292,9 +293,9 @@ def _is_readable(memory: Memory, device: Device) -> bool:
 
 def _delivered(array: np.ndarray | Array, staging: Memory | None) -> Memory:
     """An input's values, where the Plan can read them: on the CPU, or else on the device of `staging`."""
-    if staging is None:
-        return host_memory(array.numpy() if isinstance(array, Array) else array)
     memory = array.memory if isinstance(array, Array) else host_memory(array)
+    if staging is None:
+        return host_memory(array.numpy()) if isinstance(array, Array) and array.device.kind != "cpu" else memory
     if _is_readable(memory, staging.device):
         return memory
     transfer(staging, memory)

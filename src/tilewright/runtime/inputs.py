@@ -34,6 +34,8 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
 
 def as_input(port: Port, value: Any) -> np.ndarray | Array:
     """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
+    if hasattr(value, "resolve_neg"):  # DLPack knows nothing of a sign that PyTorch has only noted
+        value = value.resolve_neg()
     if type(value) is not np.ndarray and (
         (lent := borrow(value)) or isinstance(value, Array) or _eludes_numpy(port, value)
     ):

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tilewright import ir, ops
-from tilewright.frontends.pytorch.call import converted, reshaped
+from tilewright.frontends.pytorch.call import converted, converts, reshaped
 from tilewright.frontends.pytorch.sizes import ARITHMETIC
 from tilewright.graph import Value, effects
 from tilewright.ir.shapes import product
@@ -21,6 +21,11 @@ ASSERTIONS = (*_CONDITIONS, *_RANGES)
 
 # PyTorch takes the one without a message for dead code, and would drop it before we see the graph.
 fx.node.has_side_effect(aten._assert_async.default)
+
+
+@converts("aten._is_all_true")
+def _is_all_true(x: Value) -> Value:
+    return ops.reduce_min(x)
 
 
 def assertions_in(graph: fx.Graph) -> list[fx.Node]:

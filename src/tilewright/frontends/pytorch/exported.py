@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import re
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error
@@ -217,8 +219,15 @@ def export_for(module: torch.nn.Module, inputs: Sequence[Value], examples: Seque
     open_axes = [
         {n: torch.export.Dim.AUTO for n, size in enumerate(x.shape) if isinstance(size, Symbol)} for x in inputs
     ]
+    export = functools.partial(torch.export.export, module, (list(examples),), dynamic_shapes=(open_axes,))
     with _tracing("export the model"):
-        return torch.export.export(module, (list(examples),), dynamic_shapes=(open_axes,), strict=False)
+        try:
+            return export(strict=False)
+        except GuardOnDataDependentSymNode:
+            # If it was an `assert` that asked for a tensor's truth, Dynamo can make that a node.
+            with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
+                return export(strict=True)
+            raise
 
 
 def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:

@@ -21,6 +21,7 @@ from tilewright.graph.dependence import name_items
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
 _FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+_WITHOUT_CONVERTERS = (operator.getitem, _ITEM, *_FLOW, *ASSERTIONS)
 
 
 def _converter_name(target: Any) -> str | None:
@@ -84,11 +85,7 @@ class Importer:
         for node in needed(results):
             if node.op == "get_attr" and isinstance(inner := _attribute(node), fx.GraphModule):
                 yield from self._unsupported(results_of(inner))
-            known = (
-                node.op != "call_function"
-                or node.target in (operator.getitem, _ITEM, *_FLOW, *ASSERTIONS)
-                or is_number(node)
-            )
+            known = node.op != "call_function" or node.target in _WITHOUT_CONVERTERS or is_number(node)
             if not known and _converter_name(node.target) is None:
                 yield str(node.target).removesuffix(".default"), self._name(node)
 
