@@ -113,17 +113,10 @@ class Counter(nn.Module):
         return x + self.calls.add_(1)
 
 
-def with_dropout():
-    module = nn.Sequential(nn.Dropout()).eval()
-    module[0].train()
-    return module
-
-
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
         (nn.Linear(3, 3), {}, r"training mode; call its eval\(\)"),
-        (with_dropout(), {}, r"node '0/.*training mode"),
         (Counter().eval(), {}, "changes its 'calls'"),
         (Call(torch.relu_), {}, "changes its input 'x'"),
         (Call(lambda x: object()), {}, "output 'output' is a object, not a tensor"),

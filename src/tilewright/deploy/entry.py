@@ -13,7 +13,7 @@ from tilewright.ir.expr import Binary
 from tilewright.ir.intrinsics import function_return
 from tilewright.ir.passes.division import lower_division
 from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer
-from tilewright.runtime.sizes import Size
+from tilewright.runtime.sizes import Size, fold_size
 
 
 class Native(Builder):
@@ -56,15 +56,16 @@ class Entry(Native, abc.ABC):
             self.require(self.size(check.condition), f"can't run with these sizes: {check.message}")
 
     def size(self, size: Size, symbols: Mapping[str, Expr] | None = None) -> Expr:
-        if isinstance(size, int):
-            return as_index(size)
-        if isinstance(size, str):
-            return (symbols or self.symbols)[size]
-        operands = [self.size(operand, symbols) for operand in size[1:]]
-        value = select(*operands) if size[0] == "select" else binary(size[0], *operands)
-        if isinstance(value, Binary) and value.op == size[0] and value.op.endswith(("div", "mod")):
-            return lower_division(value, nonnegative=False)
-        return cast(value, INT64)
+        def leaf(name: int | str) -> Expr:
+            return as_index(name) if isinstance(name, int) else (symbols or self.symbols)[name]
+
+        def combine(op: str, operands: list[Expr]) -> Expr:
+            value = select(*operands) if op == "select" else binary(op, *operands)
+            if isinstance(value, Binary) and value.op == op and op.endswith(("div", "mod")):
+                return lower_division(value, nonnegative=False)
+            return cast(value, INT64)
+
+        return fold_size(size, leaf, combine)
 
     def extent(self, size: Size, symbols: Mapping[str, Expr] | None = None) -> Expr:
         return maximum(self.size(size, symbols), 0)

@@ -19,6 +19,7 @@ from tilewright.runtime.flow import ANY_SIZES, Block, Flow, Instruction, Slot
 from tilewright.runtime.inputs import as_input, bind_symbols, describe, in_order
 from tilewright.runtime.keys import Keys, keys_of_run
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.sequences import SharedSequence
 from tilewright.runtime.sizes import evaluate_size
 
 _Tensor: TypeAlias = np.ndarray | Array
@@ -105,7 +106,7 @@ class FlowExecutor:
 
 
 def _tensors(value: Any) -> Sequence[_Tensor]:
-    return () if value is None else value if isinstance(value, tuple) else (value,)
+    return () if value is None else tuple(value) if isinstance(value, SharedSequence) else (value,)
 
 
 def _checked(slot: Slot, value: Any) -> Any:
@@ -113,7 +114,7 @@ def _checked(slot: Slot, value: Any) -> Any:
         return None
     if slot.sequence and not isinstance(value, list | tuple):
         raise Error(f"input {describe(slot)} is a sequence, so it takes a list of arrays, not a {type(value).__name__}")
-    held = tuple(as_input(slot, x) for x in value) if slot.sequence else as_input(slot, value)
+    held = SharedSequence.of(as_input(slot, x) for x in value) if slot.sequence else as_input(slot, value)
     for tensor in _tensors(held) if slot.shape != (ANY_SIZES,) else ():
         differs = any(isinstance(a, int) and a != b for a, b in zip(slot.shape, tensor.shape, strict=False))
         if differs or len(tensor.shape) != len(slot.shape):
@@ -125,7 +126,7 @@ def _on_host(tensor: _Tensor) -> np.ndarray:
     return tensor.numpy() if isinstance(tensor, Array) else tensor
 
 
-def _index(sequence: Sequence[_Tensor], position: Sequence[_Tensor], extra: int = 0) -> int:
+def _index(sequence: SharedSequence[_Tensor], position: Sequence[_Tensor], extra: int = 0) -> int:
     index = int(_on_host(position[0])) if position else len(sequence) + extra - 1
     if not -len(sequence) <= index < len(sequence) + extra:
         raise Error(f"there is no position {index} in a sequence of {len(sequence)} tensors")
@@ -169,19 +170,17 @@ class _Frame:
             case "loop", [count, goes_on, *state]:
                 return self._loop(instruction.blocks[0], int(_on_host(count)), goes_on, state)
             case "sequence", _:
-                return [tuple(values)]
+                return [SharedSequence.of(values)]
             case "length", [sequence]:
                 return [np.array(len(sequence), "int64")]
             case "element", [sequence, *position]:
                 return [sequence[_index(sequence, position)]]
             case "insert", [sequence, tensor, *position]:
-                index = _index(sequence, position, extra=1)
-                return [(*sequence[:index], tensor, *sequence[index:])]
+                return [sequence.inserted(_index(sequence, position, extra=1), tensor)]
             case "erase", [sequence, *position]:
-                index = _index(sequence, position)
-                return [sequence[:index] + sequence[index + 1 :]]
+                return [sequence.erased(_index(sequence, position))]
             case "stack" | "concatenate", [sequence]:
-                return [self._join(instruction, sequence)]
+                return [self._join(instruction, list(sequence))]
             case "optional", _:
                 return values or [None]
             case "is_present", [value]:
@@ -203,7 +202,7 @@ class _Frame:
             state = results[: len(state)]
             for sequence, tensor in zip(gathered, results[len(state) :], strict=True):
                 sequence.append(tensor)
-        return [*state, *map(tuple, gathered)]
+        return [*state, *map(SharedSequence.of, gathered)]
 
     def _join(self, instruction: Instruction, tensors: Sequence[_Tensor]) -> _Tensor:
         shapes = [(1, *x.shape) if instruction.kind == "stack" else x.shape for x in tensors]

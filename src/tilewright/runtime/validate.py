@@ -15,7 +15,7 @@ from tilewright.errors import Error
 from tilewright.runtime.flow import Flow
 from tilewright.runtime.keys import KEYS_DTYPE, KEYS_SHAPE
 from tilewright.runtime.plan import Image, Kernel, Launch, Plan, Pointer, Port, Scalar, Storage, View
-from tilewright.runtime.sizes import OPERATORS, Size
+from tilewright.runtime.sizes import Size, is_size
 from tilewright.runtime.validate_flow import validate_flow
 
 _Test = Callable[[Any, Any], bool]
@@ -40,7 +40,7 @@ def validate(record: Any) -> None:
 def _test(kind: Any) -> _Test:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind == _EXPRESSION:
-        return lambda value, plan: _is_expression(value)
+        return lambda value, plan: type(value) is tuple and is_size(value)
     if origin is Literal:
         return lambda value, plan: value in arguments
     if origin in (types.UnionType, typing.Union):
@@ -53,12 +53,6 @@ def _test(kind: Any) -> _Test:
         return lambda value, plan: isinstance(value, kind) and _is_record(value, plan)
     wanted = int if kind is bool else origin or kind
     return lambda value, plan: isinstance(value, wanted)
-
-
-def _is_expression(value: Any) -> bool:
-    if type(value) is not tuple or not value or value[0] not in OPERATORS or len(value) != 3 + (value[0] == "select"):
-        return False
-    return all(isinstance(operand, int | str) or _is_expression(operand) for operand in value[1:])
 
 
 @functools.cache

@@ -6,24 +6,23 @@ import functools
 import os
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import replace
-from typing import cast
 
 import onnx
 
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
-from tilewright.frontends.inputs import Declared, make_inputs
+from tilewright.frontends.inputs import Declared
 from tilewright.frontends.onnx import control
 from tilewright.frontends.onnx.functions import Functions, subgraphs
-from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Subgraph, declared_type, inputs_behind
+from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Subgraph, inputs_behind
 from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
 from tilewright.frontends.onnx.reader import ModelFile, read_model
+from tilewright.frontends.onnx.signature import declares_zeros, model_inputs, standard_opset
 from tilewright.graph import Graph, Value
 from tilewright.graph.containers import unwrap
 from tilewright.graph.dependence import everything, name_items
 from tilewright.graph.measuring import checking, comes_from_data, stretched, unchecked
-from tilewright.graph.statements import Opaque, Statement, is_tensor, type_of
+from tilewright.graph.statements import Statement, is_tensor, type_of
 
 _OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -34,19 +33,28 @@ def import_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Declared] | None = None
 ) -> Graph:
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
+    try:
+        return _import(file, shapes, zeros_are_open=True)
+    except Error:
+        if not declares_zeros(file.model):
+            raise
+    # An operator needs to know that an input is empty, as Resize does of its scales.
+    return _import(file, shapes, zeros_are_open=False)
+
+
+def _import(file: ModelFile, shapes: Mapping[str, Declared] | None, *, zeros_are_open: bool) -> Graph:
     graph, importer = file.model.graph, _Importer(file)
     nodes = needed_nodes(graph)
     used = list(importer.functions.used_by(nodes))
     _require_text(graph, used)
-    version = _version(file.model)
+    version = standard_opset(file.model)
     assumed = version or onnx.defs.onnx_opset_version()
     refuse_unsupported((_operator(node), node_name(node)) for node in used if not importer.supports(node, assumed))
     opset = _opset(version, used)
     if not graph.output:
         raise Error("the model has no outputs")
     values = file.initializers()
-    # Old exporters list the weights among the inputs.
-    inputs = _inputs([x for x in graph.input if x.name not in values], shapes)
+    inputs = model_inputs(file.model, shapes, zeros_are_open=zeros_are_open)
     values.update((x.name, x) for x in inputs)
     outputs = importer.run(graph, nodes, values, opset)
     requires = unchecked(importer.measured, outputs)
@@ -57,17 +65,10 @@ def import_onnx(
 
 def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
     """Each needed node's operator and name, and whether it is supported; in subgraphs and functions too."""
-    importer, opset = _Importer(file), _version(file.model) or onnx.defs.onnx_opset_version()
+    importer, opset = _Importer(file), standard_opset(file.model) or onnx.defs.onnx_opset_version()
     used = list(importer.functions.used_by(needed_nodes(file.model.graph)))
     _require_text(file.model.graph, used)
     return [(_operator(node), node_name(node), importer.supports(node, opset)) for node in used]
-
-
-def _version(model: onnx.ModelProto) -> int | None:
-    for entry in (x for owner in (model, *model.functions) for x in owner.opset_import):
-        if not 0 <= entry.version < 2**31:
-            raise Error(f"the model is damaged: it asks for opset {entry.version}")
-    return next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
 
 
 class _Importer:
@@ -204,26 +205,6 @@ def _require_text(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> No
     for name in names + [size.dim_param for x in graph.input for size in x.type.tensor_type.shape.dim]:
         if not isinstance(name, str):
             raise Error(f"the model is damaged: the name {name!r} is not text")
-
-
-def _inputs(declared: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Declared] | None) -> list[Value]:
-    types = {x.name: declared_type(x.type, f"input {x.name!r}") for x in declared}
-    containers = {name: kind for name, kind in types.items() if kind.sequence or kind.optional}
-    if containers and isinstance(shapes, Mapping):
-        for name in containers.keys() & shapes.keys():
-            own = cast("Declared | None", types[name].shape)
-            (element,) = make_inputs({name: (types[name].dtype, own)}, {name: shapes[name]})
-            shape = tuple(size if isinstance(size, int) else None for size in element.shape)
-            containers[name] = replace(types[name], shape=shape)
-        shapes = {name: shape for name, shape in shapes.items() if name not in containers}
-    tensors = {x.name: (types[x.name].dtype, _shape(x.type.tensor_type)) for x in declared if x.name not in containers}
-    made = {x.name: x for x in make_inputs(tensors, shapes)}
-    return [Opaque(containers[name], name=name) if name in containers else made[name] for name in types]
-
-
-def _shape(tensor: onnx.TypeProto.Tensor) -> Declared | None:
-    shape = [size.dim_value if size.HasField("dim_value") else size.dim_param or None for size in tensor.shape.dim]
-    return shape if tensor.HasField("shape") else None
 
 
 def _breach_of_schema(proto: onnx.NodeProto, opset: int) -> str | None:

@@ -152,8 +152,12 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | No
     }
     promise = Promise(names, tensors, ranges, getattr(program, "_guards_code", []))
     inputs = promise.inputs(shapes)
-    outputs = output_names(pytree.tree_unflatten(range(signature.out_spec.num_leaves), signature.out_spec))
-    return build_graph(program, inputs, outputs, promise.requirements(inputs))
+    return build_graph(program, inputs, _outputs_of(program), promise.requirements(inputs))
+
+
+def _outputs_of(program: ExportedProgram) -> list[str]:
+    structure: Any = program.call_spec.out_spec
+    return output_names(pytree.tree_unflatten(range(structure.num_leaves), structure))
 
 
 def input_names(parameters: Sequence[str] | None, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
@@ -237,29 +241,29 @@ def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:
 
 
 class _Flattened(torch.nn.Module):
-    """A module from a list of tensors to a list of tensors."""
+    """A module from a list of tensors to a dictionary of them, by the names of the outputs."""
 
     def __init__(self, inner: torch.nn.Module, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         super().__init__()
         self.inner = inner
         given, structure = pytree.tree_flatten((tuple(arguments), dict(keywords)))
-        names: list[str] = []
 
-        def call(tensors: Iterator[torch.Tensor]) -> list[Any]:
+        def call(tensors: Iterator[torch.Tensor]) -> dict[str, Any]:
             filled = [next(tensors) if isinstance(x, torch.Tensor) else x for x in given]
             arguments, keywords = pytree.tree_unflatten(filled, structure)
             result = inner(*arguments, **keywords)
-            names[:] = output_names(result)
-            for name, (_, y) in zip(names, leaves(result), strict=True):
+            names = _distinct(output_names(result), "outputs")
+            named = {name: y for name, (_, y) in zip(names, leaves(result), strict=True)}
+            for name, y in named.items():
                 if not isinstance(y, (torch.Tensor, *SYMBOLIC, int, float, str, type(None))):
                     hint = " (for a model of transformers, pass use_cache=False)" * ("Cache" in type(y).__name__)
                     raise Error(f"the model's output {name!r} is a {type(y).__name__}, not a tensor{hint}")
-            return [y for _, y in leaves(result)]
+            return named
 
         # In a closure, since exporting resets a module's attributes and takes its tensors for weights.
-        self._call, self.output_names = call, lambda: names
+        self._call = call
 
-    def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
+    def forward(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
         return self._call(iter(tensors))
 
 
@@ -320,7 +324,7 @@ def import_module(
         for size, found in zip(x.shape, map(text_of, traced.shape), strict=True):
             if isinstance(size, Symbol) and isinstance(found, int):
                 raise Error(f"the size {size.name!r} of {x.name!r} can't vary: the model's code fixes it at {found}")
-    return build_graph(program, inputs, flattened.output_names(), rename=lambda path: path.partition(".")[2])
+    return build_graph(program, inputs, _outputs_of(program), rename=lambda path: path.partition(".")[2])
 
 
 def _declared(example: torch.Tensor, name: str, shapes: Mapping[str, Declared] | None) -> Declared:
