@@ -88,6 +88,7 @@ def test_a_module_keeps_its_checks(function, bad, message):
     check(tw.compile(Call(function), example_inputs=GOOD, threads=1), function, bad, message)
 
 
+@pytest.mark.slow
 @each_case
 def test_torch_compile_keeps_the_checks(function, bad, message):
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
