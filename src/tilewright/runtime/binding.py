@@ -16,7 +16,7 @@ from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.cpu.program import Scratch
-from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, get_device, transfer
+from tilewright.runtime.device import Argument, Device, Memory, Program, StrayAccess, target_device, transfer
 from tilewright.runtime.plan import Copy, Launch, LibraryCall, Plan, Pointer, PythonCall, Repeat, Scalar, View
 from tilewright.runtime.resizing import Resizer
 from tilewright.runtime.sizes import evaluate_size
@@ -34,7 +34,7 @@ class LoadedPlan:
         kinds = dict.fromkeys(
             [kernel.device for kernel in plan.kernels] + [storage.device for storage in plan.storages]
         )
-        self.devices = {kind: (chosen.get(kind) or get_device(kind)).require() for kind in kinds}
+        self.devices = {kind: (chosen.get(kind) or target_device(plan.target, kind)).require() for kind in kinds}
         libraries = [LIBRARIES[name] for name in plan.libraries]
         for library in libraries:
             library.require(self.devices[library.kind])

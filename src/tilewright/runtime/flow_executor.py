@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Device, as_bytes, get_device, host_memory, transfer
+from tilewright.runtime.device import Device, as_bytes, host_memory, target_device, transfer
 from tilewright.runtime.exchange import give_back
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.flow import ANY_SIZES, Block, Flow, Instruction, Slot
@@ -37,7 +37,7 @@ class FlowExecutor:
     """Like `Executor`. A sequence is a list, and an optional that holds nothing is None, or for an input left out."""
 
     def __init__(self, flow: Flow, threads: int) -> None:
-        self._flow, self._device = flow, get_device(flow.device).require()
+        self._flow, self._device = flow, target_device(flow.target, flow.device).require()
         self._executors = [Executor(plan, threads) for plan in flow.plans]
         self._runs, self.draws = itertools.count(), any(executor.draws for executor in self._executors)
 
