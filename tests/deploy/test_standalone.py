@@ -14,12 +14,15 @@ import tilewright as tw
 from nets import Net, assert_close, in_float64
 from tilewright.cli.app import compile_model
 from tilewright.deploy import linker
-from tilewright.deploy.entry import Entry
+from tilewright.deploy.entry import Entry, Native
 from tilewright.deploy.header import Status, prefix_for
+from tilewright.deploy.processor import has_features
 from tilewright.deploy.unit import Unit
 from tilewright.ir import Buffer
 from tilewright.runtime.cpu import host
+from tilewright.runtime.cpu.features import CPUID_BITS
 from tilewright.runtime.cpu.loader import Library
+from tilewright.runtime.plan import Host
 from tilewright.runtime.sizes import OPERATORS, evaluate_size
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_model.c"
@@ -215,19 +218,46 @@ def test_an_older_cpu_is_refused(folder, require_programs):
 def test_each_question_to_the_processor_gets_its_own_answer(tmp_path, monkeypatch, require_programs):
     """Like VNNI's, this bit lies in a register that an earlier leaf has filled. Intel's and AMD's names set it."""
     require_programs("cc")
-    monkeypatch.setattr("tilewright.deploy.processor._X86_BITS", {(1, 0, 2): {"sse3": 0}, (0, 0, 2): {"ssse3": 16}})
-    tw.compile(make_net()[1], "llvm -mcpu=x86-64-v2", threads=1).save(tmp_path / "model.so")
+    monkeypatch.setattr("tilewright.deploy.processor.CPUID_BITS", {(1, 0, 2): {"sse3": 0}, (0, 0, 2): {"ssse3": 16}})
+    tw.compile(make_net()[1], "llvm -mcpu=x86-64 -mattr=+sse3,+ssse3", threads=1).save(tmp_path / "model.so")
     assert run_example(tmp_path, "cc").returncode == 0
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it asks cpuid")
+def test_a_library_finds_the_features_that_llvm_finds():
+    names, unit = [name for bits in CPUID_BITS.values() for name in bits], Unit(None)
+    b, answers = Native(unit), Buffer("answers", "int64", [len(names)])
+    b.store_all(answers, 0, [has_features(b, Host(host.triple(), (name,), b"")) for name in names])
+    unit.add(b.function("ask", [answers]))
+    loaded, found = Library([bytes(unit.emit())], ["ask"]), words([0] * len(names))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address("ask"))(found)
+    assert {name for name, answer in zip(names, found, strict=True) if answer} == host.features() & set(names)
+
+
+def test_a_feature_that_a_library_cannot_ask_for_is_refused(tmp_path):
+    net = Net()
+    model = tw.compile(net.model(net.Relu(net.input(4))), "llvm -mtriple=x86_64-linux-gnu -mattr=+ndd")
+    with pytest.raises(tw.Error, match="whether a CPU has ndd"):
+        model.save(tmp_path / "model.so")
+
+
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="there, the other tests run it natively")
-def test_the_example_runs_on_aarch64(tmp_path, require_programs):
+@pytest.mark.parametrize(
+    ("options", "enough", "too_old"),
+    [
+        ("-mattr=+dotprod", "neoverse-n1", "cortex-a53"),
+        ("-mcpu=cortex-a76", "cortex-a76", "cortex-a72"),
+        ("-mattr=+v8.2a", "cortex-a76", "cortex-a72"),
+        ("-mattr=+i8mm", "max", "neoverse-n1"),
+    ],
+)
+def test_the_example_runs_on_aarch64(tmp_path, require_programs, options, enough, too_old):
     require_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    target = "llvm -mtriple=aarch64-linux-gnu -mattr=+dotprod"
-    tw.compile(make_net()[1], target, threads=2).save(tmp_path / "model.so")
+    tw.compile(make_net()[1], f"llvm -mtriple=aarch64-linux-gnu {options}", threads=2).save(tmp_path / "model.so")
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
-    assert run_example(tmp_path, "aarch64-linux-gnu-gcc", *qemu, "neoverse-n1").returncode == 0
-    assert "lacks instructions" in run_example(tmp_path, "aarch64-linux-gnu-gcc", *qemu, "cortex-a53").stderr
+    assert run_example(tmp_path, "aarch64-linux-gnu-gcc", *qemu, enough).returncode == 0
+    if too_old:
+        assert "lacks instructions" in run_example(tmp_path, "aarch64-linux-gnu-gcc", *qemu, too_old).stderr
 
 
 def test_a_library_for_android_needs_only_bionic(tmp_path, require_programs, monkeypatch):

@@ -4,44 +4,49 @@ from __future__ import annotations
 
 from tilewright.deploy.entry import Native
 from tilewright.dtype import INT32, INT64, VOID
-from tilewright.ir import Expr, all_of, as_index, const
+from tilewright.errors import Error
+from tilewright.ir import Expr, all_of, as_index, cast, const
 from tilewright.ir.intrinsics import call_extern, call_pointer
 from tilewright.runtime.cpu import host
+from tilewright.runtime.cpu.features import CPUID_BITS, EAX, ECX, EXTENDED_LEAVES, hardware_capabilities
 from tilewright.runtime.plan import Host
 
 # LLVM has no intrinsic for cpuid, and llvmlite can assemble only for the machine that it runs on.
 _CPUID = bytes.fromhex(
     "53 89f8 89f1 4989d0"  # push rbx; mov eax, edi; mov ecx, esi; mov r8, rdx
-    "0fa2 418900 41895804 41894808"  # cpuid; store eax, ebx and ecx at r8
+    "0fa2 418900 41895804 41894808 4189500c"  # cpuid; store eax, ebx, ecx and edx at r8
     "5b c3"  # pop rbx; ret
 )
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
-_EAX, _EBX, _ECX = range(3)
-# By leaf, subleaf and register, the bit of each feature.
-_X86_BITS = {
-    (1, 0, _ECX): {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "popcnt": 23, "avx": 28, "f16c": 29},
-    (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28}
-    | {"avx512bw": 30, "avx512vl": 31},
-    (7, 0, _ECX): {"avx512vnni": 11},
-    (7, 1, _EAX): {"avxvnni": 4},
-}
 _SYSTEM_SAVES_REGISTERS = 1 << 27
-_AVX_REGISTERS, _AVX512_REGISTERS = 0x06, 0xE6
-_AT_HWCAP = 16
-_ARM_BITS = {"fullfp16": 10, "dotprod": 20}
+# For the features whose names begin so, the registers that the system must save.
+_SAVED_REGISTERS = {("avx", "fma", "f16c", "vaes", "vpclmulqdq", "xop"): 0x06, ("avx512",): 0xE6, ("amx",): 0x60000}
+
+
+def undetectable_features(needed: Host) -> list[str]:
+    """Those that `has_features` can't ask for. Only a user's -mattr names any."""
+    architecture = host.architecture(needed.triple)
+    tables = CPUID_BITS.values() if architecture == "x86_64" else [hardware_capabilities(architecture)]
+    return [name for name in needed.features if not any(name in table for table in tables)]
 
 
 def has_features(b: Native, needed: Host) -> Expr:
-    """Features that only a user's -mattr can name are taken on trust."""
+    if unknown := undetectable_features(needed):
+        raise Error(f"a library can't find out whether a CPU has {', '.join(unknown)}; leave that out of -mattr")
     architecture, features = host.architecture(needed.triple), needed.features
     if architecture == "x86_64":
         return _x86_has(b, features)
-    mask = _mask(_ARM_BITS, features) if architecture == "aarch64" else 0
-    return _has_bits(call_extern("getauxval", INT64, as_index(_AT_HWCAP)), mask) if mask else const(True)
-
-
-def _mask(bits: dict[str, int], features: tuple[str, ...]) -> int:
-    return sum(1 << bit for feature, bit in bits.items() if feature in features)
+    # Every 64-bit Arm processor has NEON, and only Linux and Android can be asked for the rest.
+    capabilities = hardware_capabilities(architecture)
+    asked = [capabilities[name] for name in features if name != "neon" and "linux" in needed.triple]
+    return all_of(
+        *(
+            _has_bits(call_extern("getauxval", INT64, as_index(entry)), mask)
+            for masks in asked
+            for entry, mask in masks.items()
+            if mask
+        )
+    )
 
 
 def _has_bits(word: Expr, mask: int) -> Expr:
@@ -49,18 +54,24 @@ def _has_bits(word: Expr, mask: int) -> Expr:
 
 
 def _x86_has(b: Native, features: tuple[str, ...]) -> Expr:
-    registers = b.allocate("registers", INT32, [3])
+    registers, found = b.allocate("registers", INT32, [4]), []
 
     def cpuid(leaf: int, subleaf: int, register: int) -> Expr:
-        b.evaluate(call_pointer(b.unit.machine_code("x86.cpuid", _CPUID), VOID, leaf, subleaf, registers.address()))
-        return b.let(registers[register])
+        code = b.unit.machine_code("x86.cpuid", _CPUID)
+        b.evaluate(call_pointer(code, VOID, const(leaf, "uint32"), subleaf, registers.address()))
+        return b.let(as_index(cast(registers[register], "uint32")))
 
-    last_leaf = cpuid(0, 0, _EAX)
-    masks = {place: mask for place, bits in _X86_BITS.items() if (mask := _mask(bits, features))}
-    found = all_of(*((last_leaf >= place[0]) & _has_bits(cpuid(*place), mask) for place, mask in masks.items()))
-    if "avx" not in features:
-        return found
-    saved = b.variable("saved", const(0))
-    with b.if_(_has_bits(cpuid(1, 0, _ECX), _SYSTEM_SAVES_REGISTERS)):
-        b.store(saved, call_pointer(b.unit.machine_code("x86.xgetbv", _XGETBV), INT32))
-    return found & _has_bits(saved, _AVX512_REGISTERS if "avx512f" in features else _AVX_REGISTERS)
+    for (leaf, subleaf, register), bits in CPUID_BITS.items():
+        if mask := sum({1 << bit for name, bit in bits.items() if name in features}):
+            last_leaf = cpuid(leaf & EXTENDED_LEAVES, 0, EAX)
+            found += [last_leaf >= leaf, _has_bits(cpuid(leaf, subleaf, register), mask)]
+    to_save = 0
+    for beginnings, mask in _SAVED_REGISTERS.items():
+        if any(name.startswith(beginnings) for name in features):
+            to_save |= mask
+    if to_save:
+        saved = b.variable("saved", const(0))
+        with b.if_(_has_bits(cpuid(1, 0, ECX), _SYSTEM_SAVES_REGISTERS)):
+            b.store(saved, call_pointer(b.unit.machine_code("x86.xgetbv", _XGETBV), INT32))
+        found.append(_has_bits(saved, to_save))
+    return all_of(*found)

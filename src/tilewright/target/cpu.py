@@ -37,9 +37,16 @@ _X86_PROCESSORS = {
 _ARCHITECTURES = r"x86_64|i[3-6]86|aarch64|(arm|thumb)(v\d\w*)?(?<!eb)|riscv(32|64)|(ppc|powerpc)64le|wasm32|hexagon"
 # As it would for a RISC-V processor that it doesn't know to be of that width.
 _RISCV_PROCESSORS = {
-    "riscv32": ("generic", "generic-rv32"),
-    "riscv64": ("generic", "generic-rv64", "rocket-rv64", "sifive-u54", "sifive-u74", "sifive-p550", "spacemit-x60"),
+    "riscv32": {"generic": "", "generic-rv32": ""},
+    "riscv64": dict.fromkeys(["generic", "generic-rv64", "rocket-rv64"], "")
+    | dict.fromkeys(["sifive-u54", "sifive-u74", "sifive-p550"], "mafdc")
+    | {"spacemit-x60": "mafdcv"},
 }
+# The 64-bit Arm processors that have dotprod and fullfp16. Any other is taken to have only NEON.
+_NEWER_ARM = (
+    r"cortex-(a55|a7[5-8](ae|c)?|a[57][12]\d(ae)?|x\d+c?)|neoverse-\w+|apple-(m\d|a1[3-9])|ampere1\w?|grace|oryon-1"
+)
+_BASELINES = {"x86_64": "x86-64", "aarch64": "generic", "riscv64": "generic-rv64"}
 _X86_FEATURES = (*_V4, "avxvnni", "avx512vnni")
 _ARM_FEATURES = ("neon", "dotprod", "fullfp16")
 _IMPLIED = {
@@ -67,6 +74,11 @@ class CpuTarget:
     @property
     def architecture(self) -> str:
         return host.architecture(self.triple)
+
+    @property
+    def baseline(self) -> str:
+        """The processor that LLVM is told of, which brings no instructions beyond `features`, as `name` would."""
+        return _BASELINES.get(self.architecture, self.name)
 
     @property
     def vector_bits(self) -> int:
@@ -130,7 +142,7 @@ def reported_cpu(triple: str, name: str, features: Iterable[str]) -> CpuTarget:
     is_x86 = host.architecture(triple) == "x86_64"
     usable = frozenset(features).intersection(_X86_FEATURES if is_x86 else _ARM_FEATURES)
     # A virtual machine may lack features that the name implies.
-    fits = not is_x86 or (name in _X86_PROCESSORS and usable.issuperset(_X86_PROCESSORS[name]))
+    fits = (not is_x86 or name in _X86_PROCESSORS) and usable >= _named_cpu(triple, name).features
     return CpuTarget(triple, name if fits else "generic", usable)
 
 
@@ -141,8 +153,12 @@ def _named_cpu(triple: str, name: str) -> CpuTarget:
     known = {"x86_64": _X86_PROCESSORS, **_RISCV_PROCESSORS}.get(architecture, [name])
     if name not in known:
         raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(known)}")
+    if architecture == "aarch64":
+        return CpuTarget(triple, name, frozenset(_ARM_FEATURES if re.fullmatch(_NEWER_ARM, name) else ["neon"]))
+    if architecture in _RISCV_PROCESSORS:
+        return CpuTarget(triple, name, frozenset(_RISCV_PROCESSORS[architecture][name]))
     if architecture != "x86_64":
-        return CpuTarget(triple, name, frozenset(["neon"] if architecture == "aarch64" else []))
+        return CpuTarget(triple, name, frozenset())
     features = frozenset(_X86_PROCESSORS[name])
     return CpuTarget(triple, name, features, l2_bytes=(1024 if "avx512f" in features else 512) << 10)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tilewright.errors import Error
+from tilewright.runtime.cpu.features import hardware_capabilities
 
 _MOST_THREADS = 1024
 
@@ -34,7 +36,15 @@ def features() -> frozenset[str]:
         found = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM can't ask on every system
         found = set()
+    if "linux" in triple():  # where LLVM knows few of Arm's features, and not dotprod
+        for name, masks in hardware_capabilities(architecture(triple())).items():
+            if all(_auxiliary_value(entry) & mask == mask for entry, mask in masks.items()):
+                found.add(name)
     return frozenset(found | {"neon"} if architecture(triple()) == "aarch64" else found)
+
+
+def _auxiliary_value(entry: int) -> int:
+    return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))(entry)
 
 
 def require(wanted_triple: str, wanted_features: Iterable[str]) -> None:
@@ -43,9 +53,10 @@ def require(wanted_triple: str, wanted_features: Iterable[str]) -> None:
         raise Error(f"this code was compiled for {wanted_triple}, but this machine is {triple()}; compile it here")
     missing = sorted(set(wanted_features) - features())
     if missing:
+        plain = "-mcpu=x86-64-v3" if architecture(triple()) == "x86_64" else f"-mtriple={wanted_triple}"
         raise Error(
             f"this code uses instructions that this CPU ({cpu_name()}) lacks: {', '.join(missing)}; "
-            "compile it here, or for a target that both machines can run, such as 'llvm -mcpu=x86-64-v3'"
+            f"compile it here, or for a target that both machines can run, such as 'llvm {plain}'"
         )
 
 
