@@ -23,8 +23,9 @@ class Module:
     def text(self) -> str:
         target = self.target
         attributes = f'nounwind "min-legal-vector-width"="{target.vector_bits}"'
+        attributes += f' "tune-cpu"="{target.name}"'
         if target.architecture == "x86_64":
-            attributes += f' "tune-cpu"="{target.name}" "prefer-vector-width"="{target.vector_bits}"'
+            attributes += f' "prefer-vector-width"="{target.vector_bits}"'
         declarations = [text for name, text in self._declarations.items() if name not in self._definitions]
         return "\n\n".join([*self._definitions.values(), *declarations, f"attributes #0 = {{ {attributes} }}\n"])
 

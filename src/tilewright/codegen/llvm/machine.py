@@ -40,10 +40,8 @@ def emit(
     """Object code, or assembly text. `transform_loops` lets LLVM unroll and vectorize on its own."""
     if not re.fullmatch(r"[\w.+-]+", "".join([target.triple, target.name, *target.features]), re.ASCII):
         raise Error(f"the target {str(target)!r} has a character that no triple, processor or feature has")
-    # On x86 the name only tunes, as an attribute of each function, so that it brings no instructions of its own.
-    processor = "x86-64" if target.architecture == "x86_64" else target.name
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    request = (text, (target.triple, processor, features), transform_loops, assembly, imports)
+    request = (text, (target.triple, target.baseline, features), transform_loops, assembly, imports)
     code = _thread.helper.emit(request) if hasattr(_thread, "helper") else None
     if code is None:
         try:
