@@ -8,11 +8,12 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32
-from tilewright.ir import Builder, Dim, Expr, if_then_else
+from tilewright.ir import Builder, Dim, Expr, cast, if_then_else, select
 from tilewright.ir.shapes import ceil_div, unravel
-from tilewright.kernels.cpu.machine import Machine
+from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.part import Part, Rearranged
+from tilewright.ops.rules import widen
 from tilewright.ops.windows import Slide, inside
 from tilewright.te import Tensor, compute
 
@@ -58,13 +59,14 @@ def _layers(x: Tensor, *, slide: Slide, count: Dim) -> Tensor:
 
 
 def _in_threes(fused: Fused, slide: Slide) -> Fused:
-    """Outputs that lie a dilation apart are a line of their own, and each three taps have their own channels."""
+    """Outputs that lie a dilation apart are a line of their own, and each three taps have their own channels.
+
+    The last three are moved back to fit, since a tap of zero would bring in a NaN from outside the window.
+    """
     (x, w), length = fused.operands, fused.shape[2]
 
     def weights(w: Any) -> Any:
-        whole = ops.pad(w, widths=((0, 0), (0, 0), (0, -slide.size % _TAPS)))
-        threes = ops.transpose(ops.reshape(whole, shape=(*w.shape[:2], -1, _TAPS)), axes=(0, 2, 1, 3))
-        return ops.reshape(threes, shape=(w.shape[0], -1, _TAPS))
+        return ops.reshape(_threes(w), shape=(w.shape[0], -1, _TAPS))
 
     def store(b: Builder, at: Sequence[Expr], value: Expr) -> None:
         image, phase = unravel(at[0], [fused.shape[0], slide.dilation])
@@ -77,12 +79,27 @@ def _in_threes(fused: Fused, slide: Slide) -> Fused:
 
 
 @ops.operator(ops.Kind.MOVEMENT)
+def _threes(w: Tensor) -> Tensor:
+    """As (filters, threes, channels, taps). A tap that is in the last two threes gives half its weight to each."""
+    filters, channels, size = w.shape
+    threes = Spans(size, _TAPS)
+
+    def element(output: Expr, three: Expr, channel: Expr, offset: Expr) -> Expr:
+        tap = threes.start(three) + offset
+        is_shared = (tap >= size - _TAPS) & (tap < (threes.count - 1) * _TAPS)
+        return cast(widen(w[output, channel, tap]) * select(is_shared, 0.5, 1.0), w.dtype)
+
+    return compute((filters, threes.count, channels, _TAPS), element, "threes")
+
+
+@ops.operator(ops.Kind.MOVEMENT)
 def _lines(x: Tensor, *, slide: Slide, count: Dim) -> Tensor:
-    (images, channels, length), threes = x.shape, ceil_div(slide.size, _TAPS)
+    (images, channels, length), threes = x.shape, Spans(slide.size, _TAPS)
 
     def element(line: Expr, column: Expr, position: Expr) -> Expr:
-        (image, phase), (three, channel) = unravel(line, [images, slide.dilation]), unravel(column, [threes, channels])
-        source = slide.source(phase, position + three * _TAPS)
+        image, phase = unravel(line, [images, slide.dilation])
+        three, channel = unravel(column, [threes.count, channels])
+        source = slide.source(phase, position + threes.start(three))
         return if_then_else(inside([source], [length]), x[image, channel, source], 0)
 
-    return compute((images * slide.dilation, threes * channels, count + _TAPS - 1), element, "lines")
+    return compute((images * slide.dilation, threes.count * channels, count + _TAPS - 1), element, "lines")
