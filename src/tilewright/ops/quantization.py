@@ -24,6 +24,17 @@ def encode(x: Expr, *, dtype: str, saturate: bool, rounding: str = "nearest") ->
     return coded.encode(x, as_dtype(dtype), saturate=saturate, rounding=rounding)
 
 
+def _saturated(steps: Expr, lowest: float, highest: float) -> Expr:
+    """NaN counts as the lowest, as in ONNX Runtime."""
+    return ir.minimum(ir.select(steps > lowest, steps, lowest), highest)
+
+
+@elementwise
+def whole_steps(x: Expr, scale: Expr, *, lowest: int, highest: int) -> Expr:
+    """What `quantize` gives less its zero point, as a float. Like an integer, it is never -0.0."""
+    return _saturated(intrinsics.round_even(x / scale), lowest, highest) + 0.0
+
+
 @elementwise
 def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
     """Rounds halves to even, and saturates."""
@@ -31,7 +42,7 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
     real = FLOAT64 if result.bits > 16 else FLOAT32  # one that holds the limits exactly
     steps = ir.cast(intrinsics.round_even(widen(x) / widen(scale)), real)
     shifted = steps if constant_value(zero_point) == 0 else steps + ir.cast(zero_point, real)
-    return ir.cast(ir.clamp(shifted, result.lowest, result.highest), result)
+    return ir.cast(_saturated(shifted, result.lowest, result.highest), result)
 
 
 @elementwise

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tilewright import ops
 from tilewright.graph.constants import scalar_value, uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, constant
 from tilewright.graph.passes.matching import New, either_order, made_by
-from tilewright.ir import as_dim
+from tilewright.ir import Expr, as_dim, select
+from tilewright.ir.intrinsics import sqrt
 from tilewright.ir.shapes import is_empty, same_shape, same_size
+from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import normal_axis, replaced
 
 
@@ -29,6 +32,8 @@ def _unchanged_operand(node: Node) -> Value | None:
     """The operand that the result equals, provided that it has the same type and shape."""
     op, attrs = node.op, node.attrs
     if op in (ops.add, ops.multiply) or (op is ops.bitwise_and and node.output.dtype.is_bool):
+        if op is ops.add and node.output.dtype.is_float:
+            return None  # adding zero turns -0.0 into 0.0
         neutral = 0 if op is ops.add else 1
         return next((x for x, other in either_order(node) if uniform_value(other) == neutral), None)
     does_nothing = (
@@ -113,8 +118,14 @@ def _power(node: Node, new: New) -> Value | None:
     if exponent is None or not same_shape(base.shape, node.output.shape):
         return None
     if exponent == 0.5 and base.dtype.is_float:
-        return ops.sqrt(new(base))
+        return _half_power(new(base))
     return ops.integer_power(new(base), exponent=int(exponent)) if exponent in range(5) else None
+
+
+@elementwise
+def _half_power(x: Expr) -> Expr:
+    """It differs from the root at -0.0 and at minus infinity."""
+    return select(x.equal(-math.inf), math.inf, sqrt(x) + 0.0)
 
 
 def _multiply(node: Node, new: New) -> Value | None:

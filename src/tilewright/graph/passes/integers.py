@@ -13,31 +13,23 @@ from tilewright.dtype import FLOAT32, INT32, as_dtype
 from tilewright.graph.constants import constant_array, scalar_value
 from tilewright.graph.nodes import Graph, Node, Value, constant, typical
 from tilewright.graph.passes.matching import New, made_by
-from tilewright.ir.shapes import is_one, same_shape
+from tilewright.ir.shapes import is_one, product, same_shape
+from tilewright.ops.quantization import whole_steps
 
 _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
 _MOST_VIEWS = 16
+_LARGEST_TERM = 255 * 255
+"""Of two bytes, each less its zero point."""
 
 
 def recover_integer_products(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
     """A product of dequantised operands is an integer product, scaled."""
-    from_products: set[Value] = set()
 
     def rule(node: Node, new: New) -> Value | None:
         if node.op is ops.conv and byte_products is None and _suits_winograd(node):
             return None
-        result = _integer_product(node, new) if node.op in _INTEGER_FORM else _pool_integers(node, new)
-        inherits = node.op.kind is ops.Kind.ELEMENTWISE and not from_products.isdisjoint(node.operands)
-        if inherits or (result is not None and node.op in _INTEGER_FORM):
-            from_products.add(node.output)
-        if inherits and node.op is ops.quantize and node.operands[1].is_constant:
-            # The sum is exact, so rounding its scale once more costs less accuracy than the float product would have.
-            x, scale, zero = node.operands
-            return ops.quantize(
-                ops.multiply(new(x), ops.reciprocal(scale)), constant(1, x.dtype), new(zero), **node.attrs
-            )
-        return result
+        return _integer_product(node, new) if node.op in _INTEGER_FORM else _pool_integers(node, new)
 
     return graph.rewrite(rule)
 
@@ -63,7 +55,7 @@ def skip_round_trips(graph: Graph) -> Graph:
         offset, kind = scalar_value(zero), source.output.dtype
         if offset is None or offset != scalar_value(node.operands[2]) or {x.dtype, node.output.dtype} != {FLOAT32}:
             return None
-        steps = ops.clip(ops.round_even(ops.divide(new(x), new(scale))), kind.lowest - offset, kind.highest - offset)
+        steps = whole_steps(new(x), new(scale), lowest=kind.lowest - offset, highest=kind.highest - offset)
         result = ops.multiply(steps, new(node.operands[1]))
         return result if same_shape(result.shape, node.output.shape) and stays_in_registers(node) else None
 
@@ -110,6 +102,9 @@ def _integer_product(node: Node, new: New) -> Value | None:
     if not (left and right and right[0].is_constant and all(map(_is_scalar, left[1:]))) or "out_dtype" in node.attrs:
         return None
     (x, x_scale, x_zero), (w, w_scale, w_zero) = left, right
+    depth = product(w.shape[1:]) if node.op is ops.conv else w.shape[-2]
+    if not (isinstance(depth, int) and depth * _LARGEST_TERM <= INT32.highest):
+        return None
     channel_axis = 0 if node.op is ops.conv else w.ndim - 1
     if not all(is_one(size) for axis, size in enumerate(w_scale.shape) if axis != channel_axis):
         return None

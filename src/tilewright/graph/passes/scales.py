@@ -12,6 +12,8 @@ from tilewright.graph.nodes import Graph, Node, Value, name_nodes
 from tilewright.graph.passes.matching import New, either_order
 from tilewright.ir.shapes import is_one, same_shape
 
+_LARGEST_FACTOR = 2.0**40
+
 
 @dataclass(frozen=True)
 class _Layer:
@@ -21,6 +23,8 @@ class _Layer:
     product: Value
     weights: Value
     bias: Value | None = None
+    is_scaled: bool = False
+    """Whether a factor came after the bias. Two shifts in a row stay apart, as one may be there to round."""
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -39,8 +43,10 @@ def fold_scales(graph: Graph) -> Graph:
         return None
 
     def shift(node: Node, layer: _Layer, offset: Value, new: New) -> Value | None:
+        if layer.bias is not None and not layer.is_scaled:
+            return None
         bias = offset if layer.bias is None else ops.add(layer.bias, offset)
-        layers[node.output] = replace(layer, bias=bias)
+        layers[node.output] = replace(layer, bias=bias, is_scaled=False)
         return layer.bias and ops.add(new(layer.product), bias)
 
     def scale(node: Node, layer: _Layer, factor: Value, new: New) -> Value | None:
@@ -53,16 +59,22 @@ def fold_scales(graph: Graph) -> Graph:
         if earlier is not linear:
             earlier.origin = ()  # It is replaced, and a long chain must not keep all its lists of names.
         bias = layer.bias and ops.multiply(layer.bias, factor)
-        layers[node.output] = _Layer(linear, product, weights, bias)
+        layers[node.output] = _Layer(linear, product, weights, bias, is_scaled=True)
         return product if bias is None else ops.add(product, bias)
 
     return graph.rewrite(rule)
+
+
+def _is_moderate(factors: np.ndarray) -> bool:
+    """Whether weights can take them without leaving their range."""
+    sizes = np.abs(factors)
+    return bool(np.all((sizes <= _LARGEST_FACTOR) & (sizes >= 1 / _LARGEST_FACTOR)))
 
 
 def _scaled_weights(layer: _Layer, factor: Value) -> Value | None:
     linear, weights, rank = layer.linear, layer.weights, layer.product.ndim
     channel_axis = 1 if linear.op is ops.conv else rank - 1
     varies = [axis for axis, size in enumerate(factor.shape, start=rank - factor.ndim) if not is_one(size)]
-    if set(varies) - {channel_axis} or factor.is_late or not np.isfinite(constant_array(factor)).all():
+    if set(varies) - {channel_axis} or factor.is_late or not _is_moderate(constant_array(factor)):
         return None
     return ops.multiply(weights, ops.along_axis(factor, 0 if linear.op is ops.conv else -1, weights.ndim))
