@@ -39,7 +39,7 @@ class Blocks:
         return (step % self.size).equal(self.size - 1)
 
 
-REDUCTION = Blocks(64, 256)
+REDUCTION = Blocks(64, 128)
 CONTRACTION = Blocks(256, 8192)
 """Its sums fill the registers, so totals beside them have a price, which the layers of networks don't pay."""
 

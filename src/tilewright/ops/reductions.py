@@ -127,8 +127,10 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @operator(Kind.HEAVY)
 def standardize(x: Tensor, *, axes: Axes, epsilon: float, center: bool = True) -> Tensor:
     """Zero mean and unit variance along `axes`: the heart of layer, group and instance norms. Uncentred, RMS norm."""
-    wide = _widened(x)
-    centered = pw.subtract(wide, reduce_mean(wide, axes=axes, keepdims=True)) if center else wide
+    centered = _widened(x)
+    # The second time takes away the first mean's rounding error, which can exceed the spread of the values.
+    for _ in range(2 if center else 0):
+        centered = pw.subtract(centered, reduce_mean(centered, axes=axes, keepdims=True))
     variance = reduce_mean(pw.integer_power(centered, exponent=2), axes=axes, keepdims=True)
     return _narrowed(pw.multiply(centered, pw.rsqrt(pw.add(variance, epsilon))), x)
 
@@ -158,5 +160,5 @@ def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsil
     scale, bias, mean, variance = (pw.cast(vector, dtype=wide) for vector in (scale, bias, mean, variance))
     factor = pw.divide(scale, pw.sqrt(pw.add(variance, epsilon)))
     shift = pw.subtract(bias, pw.multiply(mean, factor))
-    factor, shift = (along_axis(pw.cast(vector, dtype=x.dtype), axis, x.ndim) for vector in (factor, shift))
-    return pw.add(pw.multiply(x, factor), shift)
+    factor, shift = (along_axis(vector, axis, x.ndim) for vector in (factor, shift))
+    return _narrowed(pw.add(pw.multiply(_widened(x), factor), shift), x)

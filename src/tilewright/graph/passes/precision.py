@@ -2,12 +2,14 @@
 
 Sums, norms, softmax and all arithmetic within a kernel stay in float32, as do the model's inputs and outputs. So does
 any value whose range is in doubt, such as a mask, a power, or a coordinate that was computed from the inputs alone.
+A product stays float32 if the 16-bit type can't hold its weights, and so do those that take its result.
 """
 
 from __future__ import annotations
 
 import functools
 
+import ml_dtypes
 import numpy as np
 
 from tilewright import ops
@@ -20,6 +22,7 @@ from tilewright.ir.shapes import product
 
 _PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose, ops.attention)
 _NORMS = (ops.standardize, ops.softmax)
+_BOUNDED = (*_NORMS, ops.sigmoid, ops.tanh)
 _GROWING = {ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan}
 _GROWING |= {ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.cumprod}
 _LARGEST_CONSTANT = 1024.0
@@ -29,7 +32,8 @@ _TABLE = 1 << 16
 
 def lower_precision(graph: Graph, narrow: DType) -> Graph:
     stored = {y for group in fuse(graph) for y in group.outputs} - set(graph.outputs)
-    moderate = _moderate_values(graph)
+    unfit = _unfit_values(graph, narrow)
+    moderate = _moderate_values(graph) - unfit
 
     @functools.cache
     def convert(x: Value, dtype: DType) -> Value:
@@ -38,7 +42,8 @@ def lower_precision(graph: Graph, narrow: DType) -> Graph:
     def rule(node: Node, new: New) -> list[Value]:
         floats = [x for x in node.operands if x.dtype is FLOAT32]
         wanted, attrs = dict.fromkeys(floats, FLOAT32), node.attrs
-        if node.op in _PRODUCTS and node.output.dtype is node.operands[0].dtype is FLOAT32:
+        is_product = node.op in _PRODUCTS and node.output.dtype is node.operands[0].dtype is FLOAT32
+        if is_product and node.output not in unfit:
             wanted = {x: narrow if x in node.operands[:3] else new(x).dtype for x in floats}
             attrs = {**attrs, "out_dtype": FLOAT32} if node.op in (ops.matmul, ops.conv) else attrs
         elif _only_moves(node) and all(new(x).dtype is narrow or _is_moderate_constant(x) for x in floats):
@@ -64,6 +69,33 @@ def _is_table(x: Value) -> bool:
 
 def _is_moderate_constant(x: Value) -> bool:
     return x.is_constant and (x.is_late or bool(np.abs(constant_array(x)).max(initial=0) <= _LARGEST_CONSTANT))
+
+
+def _largest(x: Value) -> float:
+    array = constant_array(x)
+    return float(max(array.max(initial=0), -array.min(initial=0)))
+
+
+def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
+    """What follows from a factor or a table out of the type's range, until a norm or the like brings it back."""
+    limits = ml_dtypes.finfo(narrow.numpy)
+    least, most = float(limits.tiny), float(limits.max)
+    huge: set[Value] = set()
+    tiny: set[Value] = set()
+    for node in graph.nodes:
+        if node.op in _BOUNDED:
+            continue
+        results = [y for y in node.outputs if y.dtype is FLOAT32]
+        # Attention's mask has no bearing on the size of its result.
+        factors = node.operands[:3] if node.op in (*_PRODUCTS, ops.multiply, ops.take) else ()
+        sizes = [_largest(x) for x in factors if x.dtype is FLOAT32 and x.is_constant and not x.is_late]
+        if any(size > most for size in sizes) or not huge.isdisjoint(factors or node.operands):
+            huge.update(results)
+        terms = [x for x in node.operands if x.dtype is FLOAT32 and not x.is_constant]
+        follows = not tiny.isdisjoint(factors) if factors else bool(terms) and tiny.issuperset(terms)
+        if any(0 < size < least for size in sizes) or follows:
+            tiny.update(results)
+    return huge | tiny
 
 
 def _moderate_values(graph: Graph) -> set[Value]:

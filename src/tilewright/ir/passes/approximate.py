@@ -100,10 +100,10 @@ def exp_of_nonpositive(x: Expr) -> Expr:
 
 
 def _saturating(x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Expr:
-    """An odd rational function that is exactly ±1 past ±limit."""
+    """An odd rational function that is exactly ±1 past ±limit, and never beyond."""
     square = x * x
     inside = x * _horner(square, numerator) / _horner(square, denominator)
-    return select(absolute(x) > limit, copysign(const(1.0), x), inside)
+    return select((absolute(x) > limit) | (absolute(inside) > 1.0), copysign(const(1.0), x), inside)
 
 
 def _erf(x: Expr) -> Expr:

@@ -105,8 +105,8 @@ def _multiply(
 
         # Each turn loads one step's operands while it multiplies those of the step before. A second copy in shared
         # memory would save a barrier, but is no faster than twice the depth in one.
-        blocks = CONTRACTION.in_steps_of(tile.slice_depth)
-        with blocked(b, sums, steps, blocks) as end_step, b.loop(steps + 1, "step", kind) as step:
+        carried = blocked(b, sums, ceil_div(problem.depth, tile.slice_depth), CONTRACTION.in_steps_of(tile.slice_depth))
+        with carried as end_step, b.loop(steps + 1, "step", kind) as step:
             with b.if_(step < steps):
                 first = (split * steps + step) * tile.depth
                 lefts.fetch([first_row, first])

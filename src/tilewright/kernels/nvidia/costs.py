@@ -13,7 +13,7 @@ from tilewright.ir.shapes import ceil_div
 from tilewright.ir.traverse import block_nodes
 from tilewright.kernels.nvidia.instructions import LINE
 from tilewright.kernels.nvidia.products import Product
-from tilewright.kernels.nvidia.tile import Tile, has_clusters
+from tilewright.kernels.nvidia.tile import BLOCKS, Tile, has_clusters
 from tilewright.target import GpuTarget
 
 # Rows, columns, warps down the rows, warps along the columns, teams, and blocks on a multiprocessor.
@@ -123,6 +123,8 @@ def candidates(problem: Product, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
     has_groups = target.arch == "sm_90a" and problem.dtype.bits == 16
     work, shapes = Work.of(problem), _STAGED + (_SPECIALISED + _FILLING if has_groups else _LARGE_STAGED)
+    if BLOCKS.are_needed(FLOAT32, problem.steps):
+        shapes = _STAGED  # which have registers to spare for the totals
     tiles = [tile for shape in shapes for tile in _variants(work, target, shape)]
     return sorted(tiles, key=lambda tile: cycles(work, target, tile))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tilewright import ops
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Expr, Loop, cast, gpu, minimum, select
+from tilewright.ir import Builder, Expr, Loop, cast, gpu, maximum, minimum, select
 from tilewright.ir.intrinsics import rsqrt
 from tilewright.ir.shapes import ceil_div, is_empty, product, unravel
 from tilewright.kernels.fused import Fused
@@ -55,10 +55,14 @@ def build(fused: Fused, target: GpuTarget) -> None:
             b.store(values[cell, lane], cast(fused.operands[0][at], FLOAT32))
         results = Results(rows, length, lambda b, i, j, value: fused.store(b, [*unravel(i, leading), j], value))
         cells = Cells(b, results, count, 1, lambda cell, _: (row, first_column(cell)), 64 if few else 16)
-        if fused.attrs.get("center", True):
+        is_centered = fused.attrs.get("center", True)
+        if is_centered:
             center = mean(lambda x: x)
             with b.loops(values.shape, kind=Loop.UNROLLED) as index:
                 b.store(values[index], values[index] - center)
-        scale = b.let(rsqrt(mean(lambda x: x * x) + fused.attrs["epsilon"]), "scale")
-        cells.finish(b, lambda cell, _: lambda lane: values[cell, lane] * scale)
+        # What is left of the mean is its rounding error. It is found beside the squares, so it costs no latency.
+        error = mean(lambda x: x) if is_centered else cast(0, FLOAT32)
+        variance = maximum(mean(lambda x: x * x) - error * error, 0.0)
+        scale = b.let(rsqrt(variance + fused.attrs["epsilon"]), "scale")
+        cells.finish(b, lambda cell, _: lambda lane: (values[cell, lane] - error) * scale)
     fused.launch(b, "norm")

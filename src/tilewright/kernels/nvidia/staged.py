@@ -8,11 +8,12 @@ from tilewright.dtype import FLOAT32
 from tilewright.ir import Buffer, Builder, Expr, Loop
 from tilewright.ir.expr import pack
 from tilewright.ir.intrinsics import barrier, extract
+from tilewright.ir.summation import blocked
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD, run_of
-from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, PANEL, LeftCopier, Tiling
+from tilewright.kernels.nvidia.tile import BLOCKS, FRAGMENT_ROWS, PANEL, LeftCopier, Tiling
 
 
 def write(b: Builder, tiling: Tiling) -> None:
@@ -41,7 +42,8 @@ def write(b: Builder, tiling: Tiling) -> None:
 
         finisher.begin(b, place, warp, lane)
         sums = allocate_sums(b, tile)
-        with b.loop(steps, "step", tiling.step_loop) as step:
+        carried = blocked(b, sums, tiling.problem.steps, BLOCKS)
+        with carried as end_step, b.loop(steps, "step", tiling.step_loop) as step:
             ptx.wait_for_copies(b, lead - 1)
             b.evaluate(barrier())
             with b.if_(step + lead < steps):
@@ -49,6 +51,7 @@ def write(b: Builder, tiling: Tiling) -> None:
                 copy_right((step + lead) % tile.stages, step + lead)
             ptx.commit_copies(b)
             _multiply(b, tiling, sums, left, right, step % tile.stages, warp, lane)
+            end_step(step)
         finisher.finish(b, sums)
 
 

@@ -11,6 +11,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_dim, select
 from tilewright.ir.expr import address
 from tilewright.ir.shapes import ceil_div, is_one, product, unravel
+from tilewright.ir.summation import Blocks
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.nvidia import instructions as ptx
@@ -23,6 +24,8 @@ from tilewright.target import GpuTarget
 FRAGMENT_ROWS = 16
 PANEL = 32
 """So many columns are packed in the order that gives each thread the sums of 8 neighbours."""
+BLOCKS = Blocks(16, 1024)
+"""In steps of the depth. The error of the longest plain sum is about that of rounding a result to 16 bits."""
 _BAND_BYTES = 16 << 20
 _BRIEF = 1024
 
