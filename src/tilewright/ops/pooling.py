@@ -39,15 +39,19 @@ def adaptive_pool(x: Tensor, *, size: Sequence[Dim], average: bool) -> Tensor:
 
 
 @operator(Kind.HEAVY)
-def max_positions(x: Tensor, largest: Tensor, *, window: Sequence[Slide], column_major: bool = False) -> Tensor:
-    """Where in its channel each window's `largest` element first stands, as one number."""
+def max_positions(
+    x: Tensor, largest: Tensor, *, window: Sequence[Slide], column_major: bool = False, last_nan: bool = False
+) -> Tensor:
+    """Where in its channel each window's `largest` element first stands, as one number. Of NaNs, the last may count."""
     extents = x.shape[2:]
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         taps = [te.reduce_axis(slide.size) for slide in window]
         at = list(map(Slide.source, window, position, taps))
-        wins = x[(n, c, *at)].equal(largest[(n, c, *position)]) | intrinsics.isnan(x[(n, c, *at)])
-        first = te.min(ir.select(wins, ravel(at, extents), product(extents)), taps, where=inside(at, extents))
+        value, place = x[(n, c, *at)], ravel(at, extents)
+        rank = ir.select(value.equal(largest[(n, c, *position)]), place, product(extents))
+        rank = ir.select(intrinsics.isnan(value), -place if last_nan else place, rank)
+        first = intrinsics.absolute(te.min(rank, taps, where=inside(at, extents)))
         return ravel(unravel(first, extents)[::-1], extents[::-1]) if column_major else first
 
     return compute(largest.shape, element, "max_positions")

@@ -35,7 +35,7 @@ COORDINATES = (
     "tf_crop_and_resize",
 )
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-_RADIUS = {"linear": 1, "cubic": 2}
+RADIUS = {"linear": 1, "cubic": 2}
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,28 @@ class Stretch:
         return index * self.step + self.start
 
 
+@dataclass(frozen=True)
+class Ratio:
+    """A scale that is exact: `above` of the result's elements lie on `below` of the input's."""
+
+    above: Dim
+    below: Dim
+
+    @property
+    def shrink(self) -> float:
+        """The scale if that is less than 1, and otherwise 1."""
+        if ir.prove(ir.as_index(self.above) >= self.below):
+            return 1.0
+        if not (isinstance(self.above, int) and isinstance(self.below, int)):
+            raise Error("antialiasing needs scales, or sizes that are known when compiling")
+        return self.above / self.below
+
+
 def resize(
     x: Any,
     *,
     shape: Sequence[Dim] | None = None,
-    scales: Sequence[float] | None = None,
+    scales: Sequence[float | Ratio] | None = None,
     method: str = "nearest",
     coordinates: str = "half_pixel",
     rounding: str = "round_prefer_floor",
@@ -70,29 +87,26 @@ def resize(
     extrapolation: float = 0.0,
 ) -> Any:
     """ONNX's Resize. `shape`, `scales` and `roi` have an entry for every axis; one of the first two suffices."""
-    one_of(method, ("nearest", *_RADIUS), "interpolation method")
+    one_of(method, ("nearest", *RADIUS), "interpolation method")
     one_of(coordinates, COORDINATES, "coordinate mode")
     if any(given is not None and len(given) != x.ndim for given in (shape, scales, roi)) or shape is scales is None:
         raise Error(f"resizing {format_shape(x.shape)} needs a size or a scale for each of its {x.ndim} axes")
-    if scales is not None and not all(0 < scale < math.inf for scale in scales):
+    if scales is not None and not all(isinstance(scale, Ratio) or 0 < scale < math.inf for scale in scales):
         raise Error(f"the scales {list(scales)} must be positive")
     cropping = coordinates == "tf_crop_and_resize"
-    stretches = []
+    stretches, ratios = [], []
     for axis, old in enumerate(x.shape):
-        scale = None if scales is None else _fraction(scales[axis])
-        scaled = old if scale is None else old * scale.numerator // scale.denominator
+        scale = None if scales is None else _ratio(scales[axis])
+        scaled = old if scale is None or shape is not None else old * scale.above // scale.below
         new = as_dim(scaled if shape is None else shape[axis])
-        region = roi[axis] if roi is not None and cropping else (0, 1)
-        if not (same_size(old, new) and scale in (None, 1) and tuple(region) == (0, 1)):
-            stretches.append(Stretch(axis, new, *map(as_dim, _line(coordinates, old, new, scale, region))))
+        ratio, region = scale or Ratio(new, old), roi[axis] if roi is not None and cropping else (0, 1)
+        if not (same_size(old, new) and same_size(ratio.above, ratio.below) and tuple(region) == (0, 1)):
+            stretches.append(Stretch(axis, new, *map(as_dim, _line(coordinates, old, new, ratio, region))))
+            ratios.append(ratio)
     fill = float(extrapolation) if cropping else None
     if method == "nearest" or not stretches:
         return resize_nearest(x, stretches=tuple(stretches), rounding=rounding, fill=fill)
-    shrink = [1.0] * len(stretches)
-    if antialias:
-        if scales is None and not all(isinstance(n, int) for s in stretches for n in (s.size, x.shape[s.axis])):
-            raise Error("antialiasing needs scales, or sizes that are known when compiling")
-        shrink = [min(1.0, float(scales[s.axis] if scales else s.size / x.shape[s.axis])) for s in stretches]
+    shrink = [ratio.shrink if antialias else 1.0 for ratio in ratios]
     options = {"method": method, "cubic_a": cubic_a, "exclude_outside": exclude_outside, "fill": fill}
     return interpolate(x, stretches=tuple(stretches), shrink=tuple(shrink), **options)
 
@@ -104,9 +118,13 @@ def _fraction(number: float) -> Fraction:
     return simple if np.float32(float(simple)) == np.float32(number) else exact.limit_denominator(1 << 16)
 
 
-def _line(mode: str, old: Any, new: Any, scale: Fraction | None, region: Sequence[float]) -> tuple[Any, Any, Any]:
+def _ratio(scale: float | Ratio) -> Ratio:
+    return scale if isinstance(scale, Ratio) else Ratio(*_fraction(scale).as_integer_ratio())
+
+
+def _line(mode: str, old: Any, new: Any, scale: Ratio, region: Sequence[float]) -> tuple[Any, Any, Any]:
     """The step, start and unit of a `Stretch`."""
-    p, q = (new, old) if scale is None else (scale.numerator, scale.denominator)
+    p, q = scale.above, scale.below
     if mode in ("align_corners", "tf_crop_and_resize"):
         first, last = map(_fraction, region)
         parts = first.denominator * last.denominator
@@ -169,7 +187,8 @@ def interpolate(
     real = _real(x.dtype)
 
     def along(source: Tensor, s: Stretch, factor: float) -> Tensor:
-        radius, size = math.ceil(_RADIUS[method] / factor), x.shape[s.axis]
+        radius, size = math.ceil(RADIUS[method] / factor), x.shape[s.axis]
+        has_idle_taps = exclude_outside or factor < 1  # what they read has no effect, even if it is NaN
 
         def element(*i: Expr) -> Expr:
             below = s.source(i[s.axis]) // s.unit
@@ -180,10 +199,11 @@ def interpolate(
                 return ir.select(inside([below + tap], [size]), value, 0) if exclude_outside else value
 
             def term(tap: Any) -> Expr:
-                return ir.cast(source[replaced(i, s.axis, ir.clamp(below + tap, 0, size - 1))], real) * weight(tap)
+                value = ir.cast(source[replaced(i, s.axis, ir.clamp(below + tap, 0, size - 1))], real) * weight(tap)
+                return ir.select(weight(tap).equal(0), 0, value) if has_idle_taps else value
 
             total = _over_taps(radius, term)
-            return total / _over_taps(radius, weight) if exclude_outside or factor < 1 else total
+            return total / _over_taps(radius, weight) if has_idle_taps else total
 
         return compute(replaced(source.shape, s.axis, s.size), element, "interpolate")
 
@@ -234,7 +254,7 @@ def sample(
         return read([_whole(intrinsics.round_even(place)) for place in point])
     below = [intrinsics.floor(place) for place in point]
     terms = []
-    for taps in itertools.product(range(1 - _RADIUS[method], _RADIUS[method] + 1), repeat=len(point)):
+    for taps in itertools.product(range(1 - RADIUS[method], RADIUS[method] + 1), repeat=len(point)):
         term = read([_whole(corner) + tap for corner, tap in zip(below, taps, strict=True)])
         for place, corner, tap in zip(point, below, taps, strict=True):
             term = term * _weight(method, tap - (place - corner), -0.75)
@@ -247,7 +267,7 @@ def grid_sample(
     x: Tensor, grid: Tensor, *, method: str = "linear", padding: str = "zeros", align_corners: bool = False
 ) -> Tensor:
     """`grid` is (batch, *spatial, point). A point's coordinates run from -1 to 1, that of the last axis first."""
-    one_of(method, ("nearest", *_RADIUS), "interpolation method")
+    one_of(method, ("nearest", *RADIUS), "interpolation method")
     one_of(padding, ("zeros", "border", "reflection"), "padding mode")
     sizes, real, requires = x.shape[2:], _real(x.dtype), Requirements()
     message = f"a grid of shape {format_shape(grid.shape)} doesn't fit a tensor of shape {format_shape(x.shape)}"

@@ -19,6 +19,7 @@ from tilewright.errors import Error
 from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, needed, results_of
 from tilewright.frontends.pytorch.piece import Options, Piece
 from tilewright.frontends.pytorch.sizes import Sizes
+from tilewright.frontends.pytorch.whole import keep_whole
 
 _NO_GRADIENTS = "Tilewright compiles for inference only, so no gradient can pass through this part of the model"
 _ATEN = torch.ops.aten
@@ -37,7 +38,7 @@ def compile_fx(
     settings = Options.parse(options or {})
     tracked = [n for n, y in enumerate(results_of(module)) if _requires_gradient(y)]
     last_mode = _remove_gradient_modes(module)
-    _keep_interpolation_whole(module)
+    keep_whole(module)
     table = decompositions(core_aten_decompositions().items())
     compiler = functools.partial(_compile_aten, options=settings)
     with torch.no_grad():
@@ -183,43 +184,3 @@ def _is_view(node: fx.Node) -> bool:
 def _storage(node: fx.Node) -> Any:
     example = node.meta.get("val")
     return example.untyped_storage()._cdata if isinstance(example, torch.Tensor) else None
-
-
-def _interpolate(
-    x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None, mode: str, align_corners: bool | None
-) -> torch.Tensor:
-    return torch.nn.functional.interpolate(x, size, scales, mode, align_corners)
-
-
-# AOTAutograd turns PyTorch's own upsampling into gathers, whatever it is told, but leaves another's operator alone.
-torch.library.custom_op("tilewright::interpolate", _interpolate, mutates_args=()).register_fake(_interpolate)
-
-
-def _whole_interpolation(
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> torch.Tensor:
-    size, scales = ([x] * (input.ndim - 2) if not isinstance(x, Sequence | None) else x for x in (size, scale_factor))
-    plain = all(isinstance(x, int | torch.SymInt) for x in size or ()) and all(
-        isinstance(x, int | float) for x in scales or ()
-    )
-    rare = (
-        recompute_scale_factor
-        or antialias
-        or mode in ("area", "lanczos")
-        or torch.is_autocast_enabled(input.device.type)
-    )
-    if plain and not rare:
-        return torch.ops.tilewright.interpolate(input, size, scales and list(map(float, scales)), mode, align_corners)
-    return torch.nn.functional.interpolate(input, size, scales, mode, align_corners, recompute_scale_factor, antialias)
-
-
-def _keep_interpolation_whole(module: fx.GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.interpolate):
-        node.target = _whole_interpolation
-    module.recompile()

@@ -6,18 +6,22 @@ keyword `out`, it is also told what PyTorch has inferred of the result, so that 
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright import ops
-from tilewright.dtype import DType, as_dtype
+from tilewright.dtype import FLOAT32, DType, Minifloat, as_dtype
 from tilewright.errors import Error
 from tilewright.frontends.converters import Converters
 from tilewright.frontends.pytorch.sizes import Sizes, as_tensor, text_of
 from tilewright.graph import Value, constant, lazy_constant
 from tilewright.ir.shapes import Shape, same_shape
+from tilewright.ops.rules import accumulator
 
 # Where and how a tensor is stored is our own choice, and `out` has the type.
 CONVERTERS = Converters(["out", "dtype", "device", "layout", "memory_format", "non_blocking", "pin_memory"])
@@ -43,7 +47,7 @@ def tensor_constant(tensor: torch.Tensor, name: str = "") -> Value:
 
     def load() -> np.ndarray:
         # NumPy lacks some of PyTorch's types, so the bits are passed.
-        bits = tensor.detach().cpu().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.bytes])
+        bits = tensor.detach().resolve_neg().cpu().view(getattr(torch, f"int{8 * dtype.bytes}"))
         return np.from_dlpack(bits).view(dtype.numpy)
 
     return lazy_constant(dtype, tensor.shape, load, name)
@@ -96,7 +100,31 @@ def converted(x: Any, dtype: DType | str) -> Value:
         with np.errstate(all="ignore"):
             return constant(np.asarray(x).astype(as_dtype(dtype).numpy))
     x = as_tensor(x)
-    return x if x.dtype == dtype else ops.cast(x, dtype=dtype)
+    return x if x.dtype == dtype else _cast(x, as_dtype(dtype))
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:  # it wraps, as an integer would
+        return ops.cast(ops.cast(x, dtype="int32"), dtype=dtype)
+    if dtype.coding is None:
+        return ops.cast(x, dtype=dtype)
+    x = converted(x, FLOAT32)
+    if isinstance(dtype.coding, Minifloat):
+        return ops.encode(x, dtype=dtype, saturate=_saturates(dtype))
+    # Of the powers of two, the least stands for all that is smaller, but none for what is too large.
+    return ops.encode(ops.where(ops.less(ops.absolute(x), 1.5 * 2**127), x, math.nan), dtype=dtype, saturate=True)
+
+
+@functools.cache
+def _saturates(dtype: DType) -> bool:
+    """It depends on the type, and on PyTorch's version."""
+    with unset_fake_temporarily():
+        return bool(torch.tensor(1e30, device="cpu").to(getattr(torch, dtype)).float().isfinite())
+
+
+def widened(x: Value) -> Value:
+    """An operator of several steps takes them in float32 and rounds once, if its type is narrower."""
+    return converted(x, accumulator(x.dtype))
 
 
 def reshaped(x: Value, shape: Shape) -> Value:

@@ -12,7 +12,17 @@ from torch import fx
 
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
-from tilewright.frontends.pytorch import attention, indexing, layers, maths, products, random, recurrent, shaping  # noqa: F401
+from tilewright.frontends.pytorch import (  # noqa: F401
+    attention,
+    indexing,
+    layers,
+    maths,
+    products,
+    random,
+    recurrent,
+    resizing,
+    shaping,
+)
 from tilewright.frontends.pytorch.assertions import ASSERTIONS, assertions_in, checks_of, is_inferred
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of

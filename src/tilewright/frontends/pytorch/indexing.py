@@ -7,12 +7,15 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.call import CONVERTERS, converted, converts, expanded, reshaped
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, expanded, reshaped, widened
+from tilewright.frontends.pytorch.maths import scaled
 from tilewright.frontends.pytorch.shaping import positions, transposed_back
 from tilewright.graph import Value, varying
+from tilewright.graph.effects import checked
 from tilewright.graph.measuring import measure_size
-from tilewright.ir.shapes import Shape, is_one, product
-from tilewright.ops.rules import Requirements
+from tilewright.ir import Dim
+from tilewright.ir.shapes import Shape, is_empty, is_one, product, same_size
+from tilewright.ops.rules import Requirements, normal_axis
 
 _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -22,11 +25,22 @@ def _vector(x: Value) -> Value:
     return reshaped(x, x.shape or (1,))
 
 
+def _within(indices: Value, size: Dim, *, from_end: bool = False) -> Value:
+    """The indices, which are all checked even if only some of the result is used. Few operators take negative ones."""
+    wide, limit = converted(indices, "int64"), converted(size, "int64")
+    holds = ops.bitwise_and(ops.greater_equal(wide, ops.negative(limit) if from_end else 0), ops.less(wide, limit))
+    return checked(indices, holds, "an index is out of range")
+
+
+def _along(x: Value, axis: int, indices: Value) -> Value:
+    return _within(_vector(indices), _vector(x).shape[axis])
+
+
 CONVERTERS.update(
     {
-        "aten.embedding": lambda table, indices, *_: ops.take(table, indices, axis=0),
+        "aten.embedding": lambda table, indices, *_: ops.take(table, _within(indices, table.shape[0]), axis=0),
         "aten.index_select": lambda x, axis, i, *, out: reshaped(
-            ops.take(_vector(x), _vector(i), axis=axis), out.shape
+            ops.take(_vector(x), _along(x, axis, i), axis=axis), out.shape
         ),
         "aten.nonzero": lambda x: ops.swap_last_axes(varying.nonzero(x)),
     }
@@ -35,7 +49,17 @@ CONVERTERS.update(
 
 @converts("aten.gather")
 def _gather(x: Value, axis: int, indices: Value, *, sparse_grad: bool = False) -> Value:
-    return reshaped(ops.take_along_axis(_vector(x), _vector(indices), axis=axis), indices.shape)
+    if is_empty(indices.shape):
+        return expanded(converted(0, x.dtype), indices.shape)
+    return reshaped(ops.take_along_axis(_vector(x), _along(x, axis, indices), axis=axis), indices.shape)
+
+
+@converts("aten.one_hot.default", "tilewright.one_hot")
+def _one_hot(indices: Value, classes: Dim = -1) -> Value:
+    if same_size(classes, -1):
+        classes = measure_size(ops.add(ops.reduce_max(indices), 1))
+    hot = ops.equal(ops.expand_dims(_within(indices, classes), [-1]), positions(classes))
+    return converted(hot, "int64")
 
 
 @converts("aten.masked_select")
@@ -46,8 +70,11 @@ def _masked_select(x: Value, mask: Value) -> Value:
 
 @converts("aten.repeat_interleave.Tensor")
 def _repeated_positions(counts: Value, *, output_size: Any = None) -> Value:
-    size = measure_size(ops.reduce_sum(converted(counts, "int64"))) if output_size is None else output_size
-    ends = ops.cumsum(converted(counts, "int64"), axis=0)
+    wide = checked(converted(counts, "int64"), ops.greater_equal(counts, 0), "a count of repeats is negative")
+    total, ends = ops.reduce_sum(wide), ops.cumsum(wide, axis=0)
+    size = measure_size(total) if output_size is None else output_size
+    if output_size is not None:
+        ends = checked(ends, ops.equal(total, converted(size, "int64")), "the repeats don't add up to output_size")
     return converted(ops.searchsorted(ends, positions(size), right=True), counts.dtype)
 
 
@@ -59,7 +86,8 @@ def _histogram(x: Value, bins: int = 100, low: float = 0, high: float = 0) -> Va
     inside = ops.bitwise_and(ops.greater_equal(flat, low), ops.less_equal(flat, high))
     places = ops.divide(ops.multiply(ops.subtract(flat, low), bins), high - low)
     places = converted(ops.where(inside, ops.minimum(places, bins - 1), 0), "int64")
-    counts = _scatter_add(expanded(converted(0, "int32"), (bins,)), 0, places, inside)
+    zeros = expanded(converted(0, "int32"), (bins,))
+    counts = ops.scatter_along_axis(zeros, places, converted(inside, "int32"), combine="add")
     return converted(counts, x.dtype)
 
 
@@ -70,7 +98,7 @@ class _Selection:
         spread: list[Value | None] = []
         for index in indices:
             if index is None or index.dtype not in ("bool", "uint8"):
-                spread.append(index)
+                spread.append(index if index is None else _within(index, x.shape[len(spread)], from_end=True))
                 continue
             rows = varying.nonzero(index)
             spread += [ops.squeeze(row, [0]) for row in ops.split(rows, 0, [1] * index.ndim)]
@@ -115,9 +143,33 @@ def _index_put(x: Value, indices: Sequence[Value | None], values: Value, accumul
     return transposed_back(ops.scatter_nd(moved, chosen.points, updates, combine=combine), chosen.order)
 
 
+def _put_along(x: Value, axis: int, indices: Value, values: Value, accumulate: bool) -> Value:
+    before = [None] * normal_axis(axis, _vector(x).ndim)
+    return reshaped(_index_put(_vector(x), [*before, _along(x, axis, indices)], values, accumulate), x.shape)
+
+
+@converts("aten.index_copy")
+def _index_copy(x: Value, axis: int, indices: Value, values: Value) -> Value:
+    return _put_along(x, axis, indices, values, accumulate=False)
+
+
+@converts("aten.index_add")
+def _index_add(x: Value, axis: int, indices: Value, values: Value, *, alpha: Any = 1) -> Value:
+    return converted(_put_along(widened(x), axis, indices, scaled(widened(values), alpha), accumulate=True), x.dtype)
+
+
+@converts("aten.max_unpool2d", "aten.max_unpool3d")
+def _unpool(x: Value, indices: Value, size: Sequence[Dim], *_: Any, out: Result) -> Value:
+    planes, area = x.shape[: -len(size)], product(x.shape[-len(size) :])
+    zeros = expanded(converted(0, x.dtype), (*planes, product(out.shape[-len(size) :])))
+    return reshaped(_scatter(zeros, -1, *(reshaped(y, (*planes, area)) for y in (indices, x))), out.shape)
+
+
 @converts("aten.scatter")
 def _scatter(x: Value, axis: int, indices: Value, updates: Any, *, reduce: str | None = None) -> Value:
-    indices, updates = _vector(indices), converted(updates, x.dtype)
+    if is_empty(indices.shape):
+        return x
+    indices, updates = _along(x, axis, indices), converted(updates, x.dtype)
     updates = updates if updates.ndim else expanded(updates, indices.shape)
     combine = _COMBINATIONS[reduce] if reduce else "replace"
     return reshaped(ops.scatter_along_axis(_vector(x), indices, updates, axis=axis, combine=combine), x.shape)
@@ -137,6 +189,7 @@ def _scatter_reduce(
         x = _scatter(x, axis, indices, neutral)
     if how != "mean":
         return _scatter(x, axis, indices, updates, reduce=how)
-    counts = _scatter(expanded(converted(int(include_self), x.dtype), x.shape), axis, indices, 1, reduce="add")
+    total = _scatter_add(widened(x), axis, indices, updates)
+    counts = _scatter(expanded(converted(int(include_self), total.dtype), x.shape), axis, indices, 1, reduce="add")
     divide = ops.divide if x.dtype.is_float else ops.floor_divide
-    return divide(_scatter_add(x, axis, indices, updates), ops.maximum(counts, 1))
+    return converted(divide(total, ops.maximum(counts, 1)), x.dtype)

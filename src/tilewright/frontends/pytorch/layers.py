@@ -8,8 +8,19 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.call import CONVERTERS, TRAINING, Result, converted, converts, expanded, reshaped
+from tilewright.frontends.pytorch.call import (
+    CONVERTERS,
+    TRAINING,
+    Result,
+    converted,
+    converts,
+    expanded,
+    reshaped,
+    widened,
+)
+from tilewright.frontends.pytorch.products import unrounded
 from tilewright.graph import Value
+from tilewright.graph.effects import checked
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import same_size
 
@@ -46,8 +57,13 @@ def _convolution(
     if transposed:
         pairs = zip(window, _each(output_padding, len(window)), strict=True)
         window = tuple(replace(slide, after=as_dim(slide.after - extra)) for slide, extra in pairs)
-    y = (ops.conv_transpose if transposed else ops.conv)(x, w, window=window, groups=groups)
-    return y if bias is None else ops.add(y, ops.along_axis(bias, 1, y.ndim))
+    if bias is None:
+        return (ops.conv_transpose if transposed else ops.conv)(x, w, window=window, groups=groups)
+    if transposed:
+        y = ops.conv_transpose(x, w, window=window, groups=groups)
+    else:
+        y = ops.conv(x, w, window=window, groups=groups, **unrounded(x))
+    return converted(_affine(y, None, bias, axis=1), x.dtype)
 
 
 def _pooling(rank: int, pool: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,7 +81,7 @@ def _max_pool(
 ) -> list[Value]:
     window = _window(rank, size, stride, padding, dilation, ceil)
     largest = ops.max_pool(x, window=window)
-    return [largest, ops.max_positions(x, largest, window=window)]
+    return [largest, ops.max_positions(x, largest, window=window, last_nan=True)]
 
 
 def _average_pool(
@@ -127,7 +143,8 @@ def _batch_norm(x: Value, scale: Any, bias: Any, mean: Value, variance: Value, _
 @converts("aten._native_batch_norm_legit.no_stats")
 def _own_statistics_norm(x: Value, scale: Any, bias: Any, training: bool, _: float, epsilon: float) -> list[Value]:
     """Instance norms and standardised weights come as this."""
-    return [_affine(ops.standardize(x, axes=(0, *range(2, x.ndim)), epsilon=epsilon), scale, bias, axis=1)]
+    y = ops.standardize(widened(x), axes=(0, *range(2, x.ndim)), epsilon=epsilon)
+    return [converted(_affine(y, scale, bias, axis=1), x.dtype)]
 
 
 @converts("aten._native_batch_norm_legit.default", "aten._native_batch_norm_legit_functional", "aten.native_batch_norm")
@@ -141,7 +158,8 @@ def _any_batch_norm(x: Value, scale: Any, bias: Any, mean: Any, variance: Any, t
 
 @converts("aten.native_layer_norm")
 def _layer_norm(x: Value, shape: Sequence[Dim], scale: Any, bias: Any, epsilon: float) -> list[Value]:
-    return [_affine(ops.standardize(x, axes=tuple(range(x.ndim - len(shape), x.ndim)), epsilon=epsilon), scale, bias)]
+    y = ops.standardize(widened(x), axes=tuple(range(x.ndim - len(shape), x.ndim)), epsilon=epsilon)
+    return [converted(_affine(y, scale, bias), x.dtype)]
 
 
 @converts("aten.native_group_norm")
@@ -149,9 +167,9 @@ def _group_norm(
     x: Value, scale: Any, bias: Any, _n: Dim, _c: Dim, _hw: Dim, groups: int, epsilon: float
 ) -> list[Value]:
     grouped = ops.reshape(x, shape=(x.shape[0], groups, as_dim(x.shape[1] // groups), *x.shape[2:]))
-    y = ops.standardize(grouped, axes=tuple(range(2, grouped.ndim)), epsilon=epsilon)
+    y = ops.standardize(widened(grouped), axes=tuple(range(2, grouped.ndim)), epsilon=epsilon)
     scale, bias = (given and ops.reshape(given, shape=(groups, -1, *[1] * (x.ndim - 2))) for given in (scale, bias))
-    return [ops.reshape(_affine(y, scale, bias), shape=x.shape)]
+    return [ops.reshape(converted(_affine(y, scale, bias), x.dtype), shape=x.shape)]
 
 
 @converts("aten.native_dropout")
@@ -161,50 +179,26 @@ def _dropout(x: Value, share: float, training: bool | None) -> list[Value]:
     return [x, expanded(converted(True, "bool"), x.shape)]
 
 
-def _resized(x: Value, scales: Any, method: str, align_corners: bool, antialias: bool, out: Result) -> Value:
-    """PyTorch places the samples by the scales if it is given any, and otherwise by the sizes."""
-    options: dict[str, Any] = {"method": method, "coordinates": "align_corners" if align_corners else "half_pixel"}
-    if method.startswith("nearest"):
-        coordinates = "asymmetric" if method == "nearest" else "tf_half_pixel_for_nn"
-        options = {"coordinates": coordinates, "rounding": "floor"}
-    if antialias:
-        options |= {"antialias": True, "exclude_outside": True, "cubic_a": -0.5}
-    if scales and None not in scales and not align_corners:
-        # An axis that keeps its size is copied, whatever its scale.
-        kept = [
-            1.0 if same_size(a, b) else scale for scale, a, b in zip(scales, x.shape[2:], out.shape[2:], strict=True)
-        ]
-        options["scales"] = (1.0, 1.0, *(scales if method == "cubic" or antialias else kept))
-    return ops.resize(x, shape=(*x.shape[:2], *out.shape[2:]), **options)
-
-
-def _upsampling(method: str, antialias: bool = False) -> Callable[..., Value]:
-    def convert(x: Value, size: Any, *rest: Any, out: Result) -> Value:
-        align_corners, *scales = (False, *rest) if method.startswith("nearest") else rest
-        given = scales[0] if scales and isinstance(scales[0], list | tuple) else scales
-        return _resized(x, given if len(given) == x.ndim - 2 else None, method, align_corners, antialias, out)
-
-    return convert
-
-
-_UPSAMPLINGS = {
-    **{f"upsample_nearest{rank}d": _upsampling("nearest") for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": _upsampling("nearest-exact") for rank in (1, 2, 3)},
-    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _upsampling("linear")),
-    "upsample_bicubic2d": _upsampling("cubic"),
-    "_upsample_bilinear2d_aa": _upsampling("linear", antialias=True),
-    "_upsample_bicubic2d_aa": _upsampling("cubic", antialias=True),
-}
-CONVERTERS.update({f"aten.{name}.{form}": each for name, each in _UPSAMPLINGS.items() for form in ("default", "vec")})
-
-
-@converts("tilewright.interpolate")
-def _interpolate(x: Value, size: Any, scales: Any, mode: str, align_corners: bool | None, *, out: Result) -> Value:
-    method = "linear" if mode.endswith("linear") else mode.removeprefix("bi")
-    return _resized(x, scales, method, bool(align_corners), False, out)
-
-
 @converts("aten.grid_sampler_2d", "aten.grid_sampler_3d")
 def _grid_sample(x: Value, grid: Value, method: int, padding: int, align_corners: bool) -> Value:
     methods, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
     return ops.grid_sample(x, grid, method=methods[method], padding=paddings[padding], align_corners=align_corners)
+
+
+def _reduced_loss(losses: Value, reduction: int, out: Result) -> Value:
+    """PyTorch numbers its reductions: none, mean, sum."""
+    if reduction and losses.ndim:
+        losses = ops.reduce_mean(losses) if reduction == 1 else ops.reduce_sum(losses)
+    return reshaped(converted(losses, out.dtype), out.shape)
+
+
+@converts("aten.binary_cross_entropy")
+def _cross_entropy(x: Value, target: Value, weight: Value | None = None, reduction: int = 1, *, out: Result) -> Value:
+    def probabilities(p: Value) -> Value:
+        holds = ops.bitwise_and(ops.greater_equal(p, 0), ops.less_equal(p, 1))
+        return widened(checked(p, holds, "a probability isn't between 0 and 1"))
+
+    x, target = probabilities(x), probabilities(target)
+    log_no, log_yes = (ops.maximum(log, -100) for log in (ops.log1p(ops.negative(x)), ops.log(x)))
+    losses = ops.subtract(ops.multiply(ops.subtract(target, 1), log_no), ops.multiply(target, log_yes))
+    return _reduced_loss(_affine(losses, weight, None), reduction, out)

@@ -6,18 +6,23 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import torch
 
 from tilewright import ops
-from tilewright.dtype import FLOAT32, INT64, DType
-from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, element_type, reshaped
+from tilewright.dtype import INT64, DType
+from tilewright.errors import Error
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, element_type, reshaped, widened
 from tilewright.graph import Value
+from tilewright.graph.effects import checked
 from tilewright.graph.measuring import integers
+from tilewright.ir import Expr
+from tilewright.ir.semantics import represent
 from tilewright.ir.shapes import product
 from tilewright.ops.rules import accumulator, normal_axes
 
 _SAME_NAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
-    exp expm1 fmod log log10 log1p log2 maximum minimum reciprocal relu rsqrt sigmoid sign sin sinh sqrt tan tanh"""
+    exp expm1 log log10 log1p log2 maximum minimum reciprocal relu rsqrt sigmoid sin sinh sqrt tan tanh"""
 # These compute in the type of their result.
 _PROMOTING: dict[str, Callable[..., Value]] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
@@ -26,7 +31,9 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "exp2": lambda x: ops.power(2, x),
     "abs": ops.absolute,
     "neg": ops.negative,
-    "remainder": ops.floor_mod,
+    "sign": lambda x: ops.subtract(*(converted(op(x, 0), x.dtype) for op in (ops.greater, ops.less))),
+    "fmod": lambda a, b: ops.fmod(a, _divisor(b)),
+    "remainder": lambda a, b: ops.floor_mod(a, _divisor(b)),
     "logical_and": ops.bitwise_and,
     "logical_or": ops.bitwise_or,
     "logical_xor": ops.bitwise_xor,
@@ -40,13 +47,14 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "ceil": lambda x: ops.ceil(x) if x.dtype.is_float else x,
     "trunc": lambda x: ops.trunc(x) if x.dtype.is_float else x,
     "round.default": lambda x: ops.round_even(x) if x.dtype.is_float else x,
-    "silu": lambda x: ops.multiply(x, ops.sigmoid(x)),
-    "mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
     "hardsigmoid": ops.hard_sigmoid,
-    "hardswish": lambda x: ops.multiply(x, ops.hard_sigmoid(x)),
-    "hardtanh": lambda x, low=-1, high=1: ops.minimum(ops.maximum(x, low), high),
-    "leaky_relu": lambda x, slope=0.01: ops.prelu(x, slope),
     "_prelu_kernel": ops.prelu,
+}
+# x times one of these.
+_GATES: dict[str, Callable[[Value], Value]] = {
+    "silu": ops.sigmoid,
+    "mish": lambda x: ops.tanh(ops.softplus(x)),
+    "hardswish": ops.hard_sigmoid,
 }
 _COMPARISONS = {
     "eq": ops.equal,
@@ -59,13 +67,41 @@ _COMPARISONS = {
 
 
 def _in_type(dtype: DType, operands: Sequence[Any]) -> list[Value]:
-    """PyTorch doesn't round a number to a narrow float, which matters if it is out of that type's range."""
+    """For one step with a result of that type. A scalar joins a narrow float in float32, if that matters."""
 
-    def misfits(x: Any) -> bool:
-        return isinstance(x, int | float) and 0 < abs(x) < math.inf and not 2**-14 <= abs(x) <= 65504
+    def fits(x: Any) -> bool:
+        if isinstance(x, int | float):
+            return represent(x, dtype) == x
+        return isinstance(x, Value) and (x.ndim > 0 or x.dtype is dtype)
 
-    wide = dtype == "float16" and any(map(misfits, operands))
-    return [converted(x, FLOAT32 if wide else dtype) for x in operands]
+    return [converted(x, dtype if all(map(fits, operands)) else accumulator(dtype)) for x in operands]
+
+
+def _divisor(x: Value) -> Value:
+    return x if x.dtype.is_float else checked(x, ops.not_equal(x, 0), "an integer is divided by zero")
+
+
+def _held(number: Any, dtype: DType) -> Value:
+    """A bound or a filling, which eager refuses if the type can't hold it. An unsigned one takes negative numbers."""
+    if isinstance(number, Value) or dtype.is_bool or dtype.coding or dtype.bits == 64:
+        return converted(number, dtype)
+    highest = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else dtype.highest
+    lowest = dtype.lowest if dtype.kind == "int" else -highest
+    is_special = dtype.is_float and isinstance(number, float) and not math.isfinite(number)
+    message = f"the number {number} is out of the range of {dtype}"
+    if isinstance(number, Expr):
+        return checked(converted(number, dtype), dtype.is_float or (number >= lowest) & (number <= highest), message)
+    if not (is_special or lowest <= number <= highest):
+        raise Error(message)
+    return converted(number, dtype)
+
+
+def _gated(gate: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    def convert(x: Value) -> Value:
+        wide = widened(x)
+        return converted(ops.multiply(wide, gate(wide)), x.dtype)
+
+    return convert
 
 
 def _promoting(formula: Callable[..., Value]) -> Callable[..., Value]:
@@ -88,6 +124,7 @@ def _stand_in(x: Any) -> Any:
 
 
 CONVERTERS.update({f"aten.{name}": _promoting(formula) for name, formula in _PROMOTING.items()})
+CONVERTERS.update({f"aten.{name}": _gated(gate) for name, gate in _GATES.items()})
 CONVERTERS.update({f"aten.{name}": _comparing(op) for name, op in _COMPARISONS.items()})
 CONVERTERS.update(
     {
@@ -97,19 +134,27 @@ CONVERTERS.update(
         "aten.where": lambda c, a, b, *, out: ops.where(
             converted(c, "bool"), *(converted(x, out.dtype) for x in (a, b))
         ),
-        "aten.masked_fill": lambda x, mask, fill: ops.where(mask, converted(fill, x.dtype), x),
+        "aten.masked_fill": lambda x, mask, fill: ops.where(mask, _held(fill, x.dtype), x),
+        "aten.leaky_relu": lambda x, slope=0.01: converted(ops.prelu(*_in_type(x.dtype, (x, slope))), x.dtype),
+        "aten.hardtanh": lambda x, low=-1, high=1, *, out: _clamp(x, low, high, out=out),
     }
 )
 
 
+def _is_unit(factor: Any) -> bool:
+    return isinstance(factor, int | float) and factor == 1
+
+
 def scaled(x: Value, factor: Any) -> Value:
-    return x if isinstance(factor, int | float) and factor == 1 else ops.multiply(x, converted(factor, x.dtype))
+    return x if _is_unit(factor) else converted(ops.multiply(*_in_type(x.dtype, (x, factor))), x.dtype)
 
 
 def _summing(op: ops.Operator) -> Callable[..., Value]:
     def convert(a: Any, b: Any, factor: Any = 1, *, alpha: Any = 1, out: Result) -> Value:
         a, b = _in_type(out.dtype, (a, b))
-        return converted((ops.bitwise_or if out.dtype.is_bool else op)(a, scaled(scaled(b, factor), alpha)), out.dtype)
+        if not (_is_unit(factor) and _is_unit(alpha)):
+            a, b = widened(a), scaled(scaled(widened(b), factor), alpha)
+        return converted(op(a, b), out.dtype)
 
     return convert
 
@@ -121,47 +166,68 @@ CONVERTERS.update({"aten.add": _summing(ops.add), "aten.sub": _summing(ops.subtr
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None, out: Result) -> Value:
     a, b = _in_type(out.dtype, (a, b))
     if not out.dtype.is_float:
-        return (ops.floor_divide if rounding_mode == "floor" else ops.divide)(a, b)
-    if rounding_mode == "floor":  # as in Python, 1 // 0.1 is 9 although 1 / 0.1 is 10
-        whole = ops.round_even(ops.divide(ops.subtract(a, ops.floor_mod(a, b)), b))
-        return converted(ops.where(ops.isfinite(whole), whole, ops.floor(ops.divide(a, b))), out.dtype)
+        return (ops.floor_divide if rounding_mode == "floor" else ops.divide)(a, _divisor(b))
+    if rounding_mode == "floor":
+        return converted(_floored_quotient(widened(a), widened(b)), out.dtype)
     return converted(ops.trunc(ops.divide(a, b)) if rounding_mode else ops.divide(a, b), out.dtype)
+
+
+def _floored_quotient(a: Value, b: Value) -> Value:
+    """As in Python, 1 // 0.1 is 9 although 1 / 0.1 is 10, and -5 // inf is -1."""
+    rest, quotient = ops.fmod(a, b), ops.divide(a, b)
+    signs_differ = ops.bitwise_and(ops.not_equal(rest, 0), ops.bitwise_xor(ops.less(rest, 0), ops.less(b, 0)))
+    nearly_whole = ops.subtract(ops.divide(ops.subtract(a, rest), b), converted(signs_differ, a.dtype))
+    below = ops.floor(nearly_whole)
+    whole = ops.where(ops.greater(ops.subtract(nearly_whole, below), 0.5), ops.add(below, 1), below)
+    return ops.where(ops.equal(b, 0), quotient, ops.copysign(whole, quotient))
 
 
 @converts("aten.pow")
 def _power(base: Any, exponent: Any, *, out: Result) -> Value:
-    base = converted(base, out.dtype)
-    if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5) and out.dtype.is_float:
-        return ops.rsqrt(base) if exponent == -0.5 else ops.integer_power(base, exponent=int(exponent))
-    return ops.power(base, converted(exponent, accumulator(out.dtype)))
+    is_number = isinstance(exponent, int | float)
+    if is_number and exponent < 0 and not out.dtype.is_float:
+        raise Error("an integer has no negative power; make it a float first")
+    if is_number and exponent in (-2, -1, -0.5, 0.5):  # roots differ from powers at -0 and -inf
+        base = converted(base, out.dtype)
+        if abs(exponent) == 0.5:
+            return ops.sqrt(base) if exponent > 0 else ops.rsqrt(base)
+        return ops.integer_power(base, exponent=int(exponent))
+    return converted(ops.power(*_in_type(out.dtype, (base, exponent))), out.dtype)
 
 
 @converts("aten.round.decimals")
 def _round(x: Value, *, decimals: int) -> Value:
     shift, back = (ops.multiply, ops.divide) if decimals > 0 else (ops.divide, ops.multiply)
     factor = 10.0 ** abs(decimals)
-    return converted(back(ops.round_even(shift(converted(x, accumulator(x.dtype)), factor)), factor), x.dtype)
+    return converted(back(ops.round_even(shift(widened(x), factor)), factor), x.dtype)
 
 
 @converts("aten.clamp")
 def _clamp(x: Value, low: Any = None, high: Any = None, *, out: Result) -> Value:
     x = converted(x, out.dtype)
     for op, bound in ((ops.maximum, low), (ops.minimum, high)):
-        x = x if bound is None else op(x, converted(bound, out.dtype))
+        x = x if bound is None else op(x, (converted if out.dtype.is_float else _held)(bound, out.dtype))
     return x
 
 
 @converts("aten.elu")
 def _elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Value:
-    y = ops.elu(scaled(x, input_scale), alpha=float(alpha))
-    return scaled(y if input_scale == 1 else ops.where(ops.greater(x, 0), x, y), scale)
+    wide = widened(x)
+    if input_scale == 1:
+        y = ops.elu(wide, alpha=float(alpha))
+    else:
+        y = ops.where(ops.greater(wide, 0), wide, ops.multiply(ops.expm1(scaled(wide, input_scale)), alpha))
+    return converted(scaled(y, scale), x.dtype)
 
 
 @converts("aten.softplus")
 def _softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    y = scaled(ops.softplus(scaled(x, beta)), 1 / beta)
+    wide = widened(x)
+    steep = scaled(wide, beta)
+    y = ops.softplus(steep) if beta == 1 else ops.divide(ops.softplus(steep), beta)
     # From 20 on, the two differ by less than float32 can tell.
-    return y if threshold >= 20 and x.dtype.bits <= 32 else ops.where(ops.greater(scaled(x, beta), threshold), x, y)
+    is_plain = beta == 1 and threshold >= 20 and x.dtype.bits <= 32
+    return converted(y if is_plain else ops.where(ops.greater(steep, threshold), wide, y), x.dtype)
 
 
 def item(x: Value) -> Any:
@@ -223,7 +289,7 @@ CONVERTERS.update({f"aten.{name}.dim": _with_position(name) for name in ("max", 
 def _variance_and_mean(
     x: Value, axes: Any = None, *, correction: Any = None, keepdim: bool = False, out: Result
 ) -> Any:
-    wide, axes = converted(x, accumulator(x.dtype)), _axes(x, axes)
+    wide, axes = widened(x), _axes(x, axes)
     mean = ops.reduce_mean(wide, axes=axes, keepdims=True)
     squares = ops.reduce_sum(ops.integer_power(ops.subtract(wide, mean), exponent=2), axes=axes, keepdims=keepdim)
     count = converted(product(x.shape[axis] for axis in axes), wide.dtype)

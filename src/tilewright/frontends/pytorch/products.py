@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import DType
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.call import CONVERTERS, Result, converts, expanded, reshaped
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, expanded, reshaped
 from tilewright.frontends.pytorch.maths import scaled
 from tilewright.graph import Value
 from tilewright.graph.measuring import measure_size
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import Shape, same_shape
+from tilewright.ops.rules import accumulator
 
 CONVERTERS.update(
     {
         "aten.matmul.default": lambda a, b: ops.dot(a, b),
+        **dict.fromkeys(("aten.mv.default", "aten.dot.default", "aten.vdot.default"), lambda a, b: ops.dot(a, b)),
         "aten._int_mm": lambda a, b: ops.matmul(a, b, out_dtype="int32"),
     }
 )
@@ -28,10 +32,18 @@ def _einsum(equation: str, operands: Sequence[Value], *, path: Any = None) -> Va
     return ops.einsum(equation, *operands)
 
 
+def unrounded(x: Value) -> dict[str, DType]:
+    """The attribute with which a product of narrow floats gives its sums as they are, for more to join them."""
+    return {} if accumulator(x.dtype) is x.dtype else {"out_dtype": accumulator(x.dtype)}
+
+
 @converts("aten.linear.default")
 def linear(x: Value, w: Value, bias: Value | None = None) -> Value:
-    y = ops.dot(x, ops.swap_last_axes(w) if w.ndim > 1 else w)
-    return y if bias is None else ops.add(y, bias)
+    w = ops.swap_last_axes(w) if w.ndim > 1 else w
+    if bias is None:
+        return ops.dot(x, w)
+    y = ops.dot(x, w, functools.partial(ops.matmul, **unrounded(x)))
+    return converted(ops.add(y, converted(bias, y.dtype)), x.dtype)
 
 
 def _unflattened(x: Value, shape: Shape) -> Value:
@@ -44,11 +56,11 @@ def _unflattened(x: Value, shape: Shape) -> Value:
     return x
 
 
-def _product(a: Value, b: Value, shape: Shape) -> Value:
+def _product(a: Value, b: Value, shape: Shape, **attrs: DType) -> Value:
     """PyTorch flattens the batch axes around a product. Putting them back lets it fuse with its neighbours."""
     if b.ndim == 2:
-        return expanded(ops.matmul(_unflattened(a, (*shape[:-1], a.shape[-1])), b), shape)
-    return expanded(ops.matmul(*(_unflattened(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))), shape)
+        return expanded(ops.matmul(_unflattened(a, (*shape[:-1], a.shape[-1])), b, **attrs), shape)
+    return expanded(ops.matmul(*(_unflattened(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b)), **attrs), shape)
 
 
 def _whole_shape(out: Result) -> Shape:
@@ -61,11 +73,28 @@ def _matrix_product(a: Value, b: Value, *, out: Result) -> Value:
     return reshaped(_product(a, b, _whole_shape(out)), out.shape)
 
 
-@converts("aten.addmm.default")
+def _with_bias(product: Value, bias: Value, beta: Any, alpha: Any, out: Result) -> Value:
+    """Where `beta` is zero, the bias isn't read."""
+    y = scaled(product, alpha)
+    if not (isinstance(beta, int | float) and beta == 0):
+        y = ops.add(y, scaled(converted(bias, y.dtype), beta))
+    return reshaped(converted(y, out.dtype), out.shape)
+
+
+@converts("aten.addmm.default", "aten.baddbmm.default")
 def _add_product(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1, out: Result) -> Value:
-    shape = _whole_shape(out) if bias.ndim <= 1 else out.shape
-    y = scaled(_product(a, b, shape), alpha)
-    return reshaped(y if isinstance(beta, int | float) and beta == 0 else ops.add(y, scaled(bias, beta)), out.shape)
+    shape = _whole_shape(out) if bias.ndim <= 1 and b.ndim == 2 else out.shape
+    return _with_bias(_product(a, b, shape, **unrounded(a)), bias, beta, alpha, out)
+
+
+@converts("aten.addmv.default")
+def _add_vector_product(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1, out: Result) -> Value:
+    return _with_bias(ops.dot(a, b, functools.partial(ops.matmul, **unrounded(a))), bias, beta, alpha, out)
+
+
+@converts("aten.addbmm.default")
+def _add_products(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1, out: Result) -> Value:
+    return _with_bias(ops.reduce_sum(ops.matmul(a, b, **unrounded(a)), axes=(0,)), bias, beta, alpha, out)
 
 
 @converts("aten._grouped_mm", "transformers.grouped_mm_fallback")

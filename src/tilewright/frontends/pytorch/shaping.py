@@ -43,6 +43,7 @@ CONVERTERS.update(
     {
         "aten.expand": lambda x, _, *, implicit=False, out: expanded(x, out.shape),
         "aten.permute": lambda x, axes: ops.transpose(x, axes=tuple(normal_axis(axis, x.ndim) for axis in axes)),
+        "aten._neg_view": lambda x: ops.negative(x),
         "aten.flip": lambda x, axes: functools.reduce(ops.flip, axes if x.ndim else (), x),
         "aten.tril": lambda x, k=0: ops.triangle(x, converted(k, "int64"), upper=False),
         "aten.triu": lambda x, k=0: ops.triangle(x, converted(k, "int64"), upper=True),
@@ -62,6 +63,9 @@ def positions(size: Dim) -> Value:
 @converts("aten.arange")
 def _range(*bounds: Any, out: Result) -> Value:
     start, _, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if out.dtype.is_integer:  # eager drops the fractions first
+        start, step = (converted(number, "int64") for number in (start, step))
+        return converted(ops.add(ops.multiply(positions(out.shape[0]), step), start), out.dtype)
     # A constant costs nothing in float64, which some GPUs lack.
     real = "float64" if is_static(out.shape) or out.dtype == "float64" else "float32"
     exact = real if any(isinstance(number, float | Value) for number in (start, step)) else "int64"
