@@ -1,0 +1,90 @@
+"""The database's samples, each as a function of a list of tensors."""
+
+import contextlib
+import functools
+import random
+
+import numpy as np
+import torch
+from torch.testing._internal import common_methods_invocations
+from torch.utils import _pytree as pytree
+
+DTYPES = ("float32", "float16", "bfloat16", "int64", "uint8")
+OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
+
+# The database seeds some operators at each call, which can't be traced, and would hide that they draw numbers.
+common_methods_invocations.wrapper_set_seed = lambda op, *arguments, **keywords: op(*arguments, **keywords)
+
+
+class Case:
+    def __init__(self, op, sample):
+        self.op, self.sample = op, sample
+        self._leaves, self._structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        self.tensors = [x for x in self._leaves if isinstance(x, torch.Tensor)]
+
+    def arguments(self, tensors):
+        remaining = iter(tensors)
+        leaves = [next(remaining) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    def __call__(self, *tensors):
+        """The results that are tensors."""
+        arguments, keywords = self.arguments(tensors)
+        return [y for y in pytree.tree_leaves(self.op.op(*arguments, **keywords)) if isinstance(y, torch.Tensor)]
+
+    @functools.cached_property
+    def eager(self):
+        """Its results, or None if eager refuses the sample."""
+        with contextlib.suppress(Exception):
+            return self(*map(torch.clone, self.tensors))
+        return None
+
+    @functools.cached_property
+    def exact(self):
+        """Eager's results from float64 operands, or None."""
+        with contextlib.suppress(Exception):
+            return self(*(x.double().clone() if x.is_floating_point() else x.clone() for x in self.tensors))
+        return None
+
+    @property
+    def draws(self):
+        """Whether eager draws random numbers for it."""
+        state = torch.get_rng_state()
+        self(*map(torch.clone, self.tensors))
+        return not torch.equal(state, torch.get_rng_state())
+
+    def signature(self, size=lambda size: size):
+        """All but the tensors' values."""
+        types = [f"{str(x.dtype).removeprefix('torch.')}{list(map(size, x.shape))}" for x in self.tensors]
+        arguments, keywords = self.arguments(types)
+        return ", ".join([*map(str, arguments), *(f"{key}={value}" for key, value in keywords.items())])
+
+    def __str__(self):
+        return f"{self.op.full_name}({self.signature()})"
+
+    @property
+    def is_hard(self):
+        """Whether it has huge values, or some that aren't finite."""
+        dense = [x for x in self.tensors if x.layout == torch.strided and x.numel() < 10_000]
+        return any(not (x.cdouble().abs() < 100).all() for x in dense)
+
+
+@functools.lru_cache(maxsize=1)
+def cases_of(op, dtype, seed):
+    """The reference inputs, which include the ordinary samples. Hard ones take turns with the others."""
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    cases = []
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    # Some generators fail part of the way, in a type that PyTorch's own tests skip.
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+        for sample in op.reference_inputs("cpu", dtype, set_seed=False):
+            cases.append(Case(op, sample))
+    random.Random(f"{seed} {op.full_name} {dtype}").shuffle(cases)
+    kinds = {True: [], False: []}
+    for case in cases:
+        kinds[case.is_hard].append(case)
+    turns = {case: (n, not hard) for hard, kind in kinds.items() for n, case in enumerate(kind)}
+    return sorted(cases, key=turns.get)

@@ -1,0 +1,43 @@
+"""All that isn't compared with eager, each with its reason. Types and shapes are always compared."""
+
+import fnmatch
+
+import torch
+
+
+def _all(case, ours, eager):
+    return True
+
+
+def _random(case, ours, eager):
+    return case.draws
+
+
+def _ties(case, ours, eager):
+    """Of topk: other positions of the same values."""
+    x, (_, *rest), keywords = case.tensors[0], case.sample.args, case.sample.kwargs
+    axis = rest[0] if rest else keywords.get("dim", -1)
+    return ours.dtype == torch.int64 and x.gather(axis, ours) == x.gather(axis, eager)
+
+
+def _out_of_range(case, ours, eager):
+    x = case.tensors[0]
+    return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
+
+
+# The operators, which elements of a result are meant, and why eager's may differ from any others.
+EXCLUSIONS = [
+    ("*", _random, "Random numbers follow eager's distribution, but not its generator."),
+    ("empty empty_* new_empty new_empty_*", _all, "The memory isn't initialised."),
+    ("topk", _ties, "The order of equal elements is unspecified."),
+    ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
+]
+
+
+def excluded(case, ours, eager):
+    """Where in one result any value will do."""
+    found = torch.tensor(False)
+    for patterns, elements, _ in EXCLUSIONS:
+        if any(fnmatch.fnmatchcase(case.op.full_name, pattern) for pattern in patterns.split()):
+            found = found | elements(case, ours, eager)
+    return found
