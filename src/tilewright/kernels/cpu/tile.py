@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtype import DType
-from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, minimum
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, as_index, maximum, minimum, select
 from tilewright.ir.expr import Call, address
 from tilewright.ir.intrinsics import prefetch
-from tilewright.ir.shapes import ravel
+from tilewright.ir.shapes import ceil_div, product, ravel
+from tilewright.ir.summation import CONTRACTION, carry
 from tilewright.ir.traverse import block_nodes
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.target import CpuTarget
@@ -106,7 +107,7 @@ def multiply(
     with each_sum(b, tile) as at:
         b.store(sums[at], 0)
     # Unrolled, LLVM would keep the values that neighbouring steps share, and run out of registers.
-    with b.loops(depth, "k") as k:
+    with _steps(b, tile, sums, depth) as k:
         if ahead is not None:
             for line in range(ahead.lines):
                 offset = line * CACHE_LINE // ahead.buffer.dtype.bytes
@@ -116,6 +117,34 @@ def multiply(
                 sums[row, vector, lane], arithmetic.step(sums[row, vector, lane], left(row, k), right(k, vector, lane))
             )
     return sums
+
+
+@contextlib.contextmanager
+def _steps(b: Builder, tile: Tile, sums: Buffer, depth: Sequence[Dim]) -> Iterator[Sequence[Expr]]:
+    """The loops over `depth`. A long sum is cut into blocks, and is carried into totals after each."""
+    if not CONTRACTION.are_needed(sums.dtype, product(depth)):
+        with b.loops(depth, "k") as k:
+            yield k
+        return
+
+    # A block is some turns of one loop, with all of the loops inside that.
+    axis, turns = len(depth) - 1, CONTRACTION.size
+    while axis > 0 and isinstance(extent := depth[axis], int) and 0 < extent <= turns:
+        axis, turns = axis - 1, turns // extent
+    is_long = as_index(product(depth)) > CONTRACTION.plain
+    length = b.let(select(is_long, turns, maximum(as_index(depth[axis]), 1)), "length")
+    blocks = select(is_long, as_index(ceil_div(depth[axis], turns)), 1)
+
+    totals = b.allocate("totals", sums.dtype, sums.shape)
+    with b.if_(is_long), each_sum(b, tile) as at:
+        b.store(totals[at], 0)
+    with b.loops([*depth[:axis], blocks], "block") as (*outer, block):
+        with b.loops([minimum(depth[axis] - block * length, length), *depth[axis + 1 :]], "k") as (turn, *inner):
+            yield [*outer, block * length + turn, *inner]
+        with b.if_(is_long), each_sum(b, tile) as at:
+            carry(b, totals[at], sums[at])
+    with b.if_(is_long), each_sum(b, tile) as at:
+        b.store(sums[at], totals[at] + sums[at])
 
 
 @contextlib.contextmanager
