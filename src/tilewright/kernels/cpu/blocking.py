@@ -10,6 +10,8 @@ from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.tile import Tile, tiles
 
 CYCLES_PER_LAUNCH = 2000
+MOST_REPEATS = 2
+"""How many tasks may each pack the same live weights."""
 _MEMORY_BYTES_PER_CYCLE = 5
 """What one core can stream from main memory."""
 _MOST_STREAMING_CORES = 6
@@ -43,7 +45,10 @@ class Problem:
     lanes: int
     element_bytes: int
     left: LeftCosts
-    packs_right: bool = False
+    packing_cycles: float = 0
+    """For each vector of a right operand that must be packed at each run."""
+    matrices: int = 0
+    """How many right operands the batch has, if a launch of its own may pack them."""
     most_rows: int = 14
     rows_vary: bool = False
     needs_temporary: bool = False
@@ -70,6 +75,12 @@ def candidates(problem: Problem, machine: Machine) -> list[Blocking]:
     )
     best = sorted(options, key=lambda tile: _arithmetic(problem, tile, machine))[:_TILES_CONSIDERED]
     return sorted((found for tile in best for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
+
+
+def packs_first(problem: Problem, tile: Tile, block_tiles: int) -> bool:
+    """Whether a launch of its own packs a live right operand, since many tasks would each pack the same panels."""
+    row_splits = math.ceil(math.ceil(problem.rows / tile.rows) / block_tiles)
+    return problem.matrices > 0 and problem.batch * row_splits > MOST_REPEATS * problem.matrices
 
 
 def tile_cycles(tile: Tile, depth: int, machine: Machine) -> float:
@@ -105,6 +116,11 @@ def with_weights(cycles: float, weight_bytes: int, row_splits: int, column_ways:
     return cycles - first_pass + (first_pass**3 + fetch**3) ** (1 / 3)
 
 
+def launch_cycles(compute: float, written_bytes: float, threads: int) -> float:
+    """For a launch that prepares live weights, and writes them where other cores will read them."""
+    return (compute + written_bytes / _EXCHANGE_BYTES_PER_CYCLE) / threads + CYCLES_PER_LAUNCH
+
+
 def exchange_cycles(left_bytes: float, result_bytes: float, column_ways: float, threads: int) -> float:
     """Other layers share their work by rows. What threads that share it by columns read and write changes cores."""
     return (left_bytes * column_ways + result_bytes) * (1 - 1 / column_ways) / threads / _EXCHANGE_BYTES_PER_CYCLE
@@ -121,11 +137,13 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
     few_weights = machine.target.l2_bytes / 8 if is_far else machine.target.l1_bytes * 0.6
     room = machine.target.l2_bytes * 0.6
 
-    def task(block_tiles: float, block_panels: float, rows_inside: bool) -> float:
+    packing = problem.depth * tile.vectors * problem.packing_cycles
+
+    def task(block_tiles: float, block_panels: float, rows_inside: bool, packs: bool) -> float:
         left = block_tiles * tile.rows * problem.left.row_bytes + problem.left.halo_bytes
         right = block_panels * panel_bytes
         traffic = left * (block_panels if rows_inside and left + min(2 * panel_bytes, room / 2) > room else 1) + right
-        copies = left * problem.left.staging_cycles + right * problem.packs_right / 8
+        copies = left * problem.left.staging_cycles + block_panels * packing * packs
         return task_cycles(block_tiles * block_panels * each + copies, traffic)
 
     for column_splits in splits(panels, machine.threads):
@@ -133,13 +151,15 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
         if problem.rows_vary and problem.batch * column_splits < min(machine.threads, panels // 4):
             continue
         block_panels = math.ceil(panels / column_splits)
-        rows_inside = problem.packs_right or block_panels * panel_bytes > few_weights
         for row_splits in splits(row_tiles, machine.threads):
             block_tiles = math.ceil(row_tiles / row_splits)
+            is_packed_first = packs_first(problem, tile, block_tiles)
+            packs = problem.packing_cycles > 0 and not is_packed_first
+            rows_inside = packs or block_panels * panel_bytes > few_weights
             cycles = parallel_cycles(
                 problem.batch * row_splits * column_splits,
-                task(row_tiles / row_splits, panels / column_splits, rows_inside),
-                task(block_tiles, block_panels, rows_inside),
+                task(row_tiles / row_splits, panels / column_splits, rows_inside, packs),
+                task(block_tiles, block_panels, rows_inside, packs),
                 machine.threads,
             )
             row_tasks, threads = problem.batch * row_splits, machine.threads
@@ -149,4 +169,8 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
             for columns_first, column_ways in orders.items():
                 total = with_weights(cycles, panels * panel_bytes, row_tasks, column_ways, threads)
                 total += exchange_cycles(left_bytes, result_bytes, column_ways, threads)
+                if is_packed_first:
+                    total += launch_cycles(
+                        problem.matrices * panels * packing, problem.matrices * panels * panel_bytes, threads
+                    )
                 yield Blocking(tile, block_tiles, column_splits, rows_inside, columns_first, total)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tilewright import ops
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, as_index, cast, equal, minimum
+from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Load, as_index, cast, equal, minimum
 from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, unravel
 from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
-from tilewright.kernels.cpu.machine import Machine, Spans, share
-from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
+from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused
+from tilewright.kernels.fused import Fused, Operand
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
@@ -48,6 +49,8 @@ class Contraction(abc.ABC):
     rows: Dim
     depth: Shape
     columns: Dim
+    matrices: Shape | None
+    """The batch of the arranged weights, unless it is as large as the product's own."""
     left_costs: LeftCosts
     linear_rows: bool
     """Whether rows lie at even steps, so that one pointer serves a whole tile."""
@@ -61,8 +64,12 @@ class Contraction(abc.ABC):
         """Gives a task its left operand, which it may first copy to somewhere nearer."""
 
     @abc.abstractmethod
-    def right(self, batch: Sequence[Expr], k: Sequence[Expr], column: Expr) -> Expr:
-        """An element of a right operand that is not constant."""
+    def right(self, matrix: Sequence[Any]) -> Operand:
+        """A right operand that is not constant, as (columns, *its own axes of the depth), at a `right_batch`."""
+
+    @abc.abstractmethod
+    def step_of(self, point: Sequence[Expr]) -> Expr:
+        """The number of the step that takes a point on those axes."""
 
     @abc.abstractmethod
     def arrange(self, weights: Value) -> Value:
@@ -94,8 +101,8 @@ class Contraction(abc.ABC):
             b.store(block[row, k], cast(element(rows.first + row, k), dtype))
         return lambda row, k: block[row - rows.first, k[0]]
 
-    def candidates(self, machine: Machine | None = None) -> list[Blocking]:
-        """Best first."""
+    @functools.cached_property
+    def sizes(self) -> Problem:
         spans = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums))
         problem = Problem(
             batch=max(1, typical(product(self.batch))),
@@ -105,12 +112,19 @@ class Contraction(abc.ABC):
             lanes=spans.width,
             element_bytes=self.arithmetic.sums.bytes,
             left=self.left_costs,
-            packs_right=not self.w.is_constant,
             most_rows=14 if self.linear_rows and isinstance(self.rows, int) else 8,
             rows_vary=not isinstance(self.rows, int),
             needs_temporary=self.arithmetic.left == "int16",
         )
-        return costs.candidates(problem, machine or self.machine)
+        if self.w.is_constant:
+            return problem
+        first = self.right(self.right_batch([as_index(0)] * len(self.batch)))
+        matrices = 0 if self.matrices is None else typical(product(self.matrices))
+        return replace(problem, packing_cycles=LiveColumns(first, spans.width).cycles, matrices=matrices)
+
+    def candidates(self, machine: Machine | None = None) -> list[Blocking]:
+        """Best first."""
+        return costs.candidates(self.sizes, machine or self.machine)
 
 
 def build(problem: Contraction, blocking: Blocking) -> None:
@@ -136,7 +150,12 @@ class Loops:
         )
         self.row_splits = ceil_div(self.row_tiles, blocking.block_tiles)
         self.panel_words = product([*problem.steps, self.tile.columns])
-        self.weights = self._pack_weights() if problem.w.is_constant else None
+        self.weights: tuple[Shape, Buffer] | None = None
+        """How many panels there are along each axis, and their words; unless each task packs its own."""
+        if problem.w.is_constant:
+            self.weights = self._pack_constants()
+        elif costs.packs_first(problem.sizes, self.tile, blocking.block_tiles):
+            self.weights = self._launch_packing()
 
     def emit(self, b: Builder, batch: Sequence[Expr], row_split: Any, column_split: Any) -> None:
         """One task's block of the result."""
@@ -200,12 +219,13 @@ class Loops:
                 with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
                     problem.store(b, batch, self._row(first_tile + number, row), column, total(lane))
 
-            ahead = None
-            if self.weights is not None and blocking.rows_inside:
+            ahead, source = None, self._source_of(batch, panel) if self.weights is None else right[start]
+            if isinstance(source, Load) and blocking.rows_inside:
+                here = source.buffer, source.index, product(problem.steps), tile, number
                 if isinstance(problem.rows, int):
-                    ahead = micro.stream(right, start, product(problem.steps), tile, number, blocking.block_tiles)
+                    ahead = micro.stream(*here, blocking.block_tiles)
                 else:
-                    ahead = micro.varying_stream(b, right, start, product(problem.steps), tile, number, tile_count)
+                    ahead = micro.varying_stream(b, *here, tile_count)
             micro.finish(
                 b, tile, micro.multiply(b, tile, problem.arithmetic, problem.steps, left_at, right_at, ahead), finish
             )
@@ -229,14 +249,15 @@ class Loops:
         first, count = share(self.panels, self.blocking.column_splits, column_split)
         with b.loop(count, "panel") as offset:
             if self.weights is None:
-                yield first + offset, self._pack_panel(b, batch, first + offset), as_index(0)
+                packed = b.allocate("panel", self.problem.arithmetic.sums, [self.panel_words])
+                self._pack_panel(b, self.problem.right_batch(batch), first + offset, packed, 0)
+                yield first + offset, packed, as_index(0)
             else:
                 counts, weights = self.weights
                 number = ravel([*self.problem.right_batch(batch), first + offset], counts)
                 yield first + offset, weights, number * self.panel_words
 
-    def _pack_weights(self) -> tuple[Shape, Buffer]:
-        """How many panels there are along each axis, and their words."""
+    def _pack_constants(self) -> tuple[Shape, Buffer]:
         problem, tile, arithmetic = self.problem, self.tile, self.problem.arithmetic
 
         def pack(weights: Value) -> Value:
@@ -248,14 +269,26 @@ class Loops:
         buffer.dtype, buffer.shape, buffer.strides = arithmetic.sums, (product([*counts, self.panel_words]),), (1,)
         return counts, buffer
 
-    def _pack_panel(self, b: Builder, batch: Sequence[Expr], panel: Expr) -> Buffer:
+    def _launch_packing(self) -> tuple[Shape, Buffer]:
+        b, problem = Builder(), self.problem
+        assert problem.matrices is not None
+        counts = (*problem.matrices, self.panels)
+        packed = problem.fused.temporary("panels", problem.arithmetic.sums, [product([*counts, self.panel_words])])
+        cycles = product([*problem.steps, self.tile.vectors, math.ceil(problem.sizes.packing_cycles)])
+        with parallel_loops(b, counts, problem.machine, cycles) as at:
+            self._pack_panel(b, at[:-1], at[-1], packed, ravel(at, counts) * self.panel_words)
+        problem.fused.launch(b, "map", tiled=True)
+        return counts, packed
+
+    def _pack_panel(self, b: Builder, matrix: Sequence[Any], panel: Expr, packed: Buffer, start: Dim) -> None:
         problem, tile = self.problem, self.tile
-        packed = b.allocate("panel", problem.arithmetic.sums, [self.panel_words])
-        with b.loops(problem.depth, "k") as k, b.unroll(tile.vectors) as vector:
-            start = ravel(k, problem.depth) * tile.columns + vector * tile.lanes
-            if not isinstance(problem.columns, int):
-                with b.vectorize(tile.lanes) as lane:
-                    b.store(packed[start + lane], 0)  # whatever was here could be a denormal, which is slow
-            with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
-                b.store(packed[start + lane], cast(problem.right(batch, k, column), packed.dtype))
-        return packed
+
+        def place(point: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
+            return packed[start + problem.step_of(point) * tile.columns + vector * tile.lanes + lane]
+
+        LiveColumns(problem.right(matrix), tile.lanes).copy(b, panel * tile.vectors, tile.vectors, place)
+
+    def _source_of(self, batch: Sequence[Expr], panel: Expr) -> Load | None:
+        """Where a panel is packed from, if it is one stretch of memory, which that of the next panel follows."""
+        problem, tile = self.problem, self.tile
+        return LiveColumns(problem.right(problem.right_batch(batch)), tile.lanes).start(panel * tile.vectors)

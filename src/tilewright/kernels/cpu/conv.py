@@ -12,7 +12,7 @@ from tilewright.graph import Value
 from tilewright.graph.layout import channels_last, dense_strides
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, as_dim, cast
-from tilewright.ir.shapes import Shape, ceil_div, is_one, larger, product, same_size, smaller, unravel
+from tilewright.ir.shapes import Shape, ceil_div, is_one, larger, product, ravel, same_size, smaller, unravel
 from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine, Spans
@@ -47,6 +47,7 @@ class Convolution(Contraction):
         split = len(points) - 1 if by_line else 0 if self.in_place or self.pointwise else 1
         self.batch, self.row_shape = (*points[:split], self.groups), points[split:]
         self.rows, self.columns = product(self.row_shape), as_dim(self.w.shape[0] // self.groups)
+        self.matrices = (self.groups,)
         self.linear_rows = by_line or (self.pointwise and (not self.in_place or self._rows_are_linear()))
         self.left_costs = self._left_costs()
 
@@ -95,9 +96,14 @@ class Convolution(Contraction):
             return self.copy_rows(b, rows, lambda row, k: self._element(rows.batch, row, [k]))
         return self._copy_strip(b, rows)
 
-    def right(self, batch: Sequence[Expr], k: Sequence[Expr], column: Expr) -> Expr:
-        channel, taps = self._split(k)
-        return self.w[(batch[-1] * self.columns + column, channel, *taps)]
+    def right(self, matrix: Sequence[Any]) -> Operand:
+        first, shape = matrix[0] * self.columns, (self.columns, *self.w.shape[1:])
+        return Operand(self.w.dtype, shape, lambda at: self.w[(first + at[0], *at[1:])])
+
+    def step_of(self, point: Sequence[Expr]) -> Expr:
+        if self.planar:
+            return ravel(point, [self.channels, *self.taps])
+        return ravel([*point[1:], point[0]], [*self.taps, self.channels])
 
     def arrange(self, weights: Value) -> Value:
         spatial = range(3, 3 + len(self.taps))

@@ -38,6 +38,7 @@ class Matmul(Contraction):
         split = 0 if all(map(is_one, self.w.shape[:-2])) else len(fused.shape) - 2
         self.batch, self.row_shape = fused.shape[:split], fused.shape[split:-1]
         self.rows, self.depth, self.columns = product(self.row_shape), (depth,), fused.shape[-1]
+        self.matrices = None if self.batch else ()
         contiguous = strides is not None and (is_one(strides[-1]) or is_one(depth))
         self.in_place = contiguous and self.is_read_in_place(depth)
         matrices = Operand(self.x.dtype, (*self.batch, self.rows, depth), lambda i: self._element(i[:-2], *i[-2:]))
@@ -54,8 +55,12 @@ class Matmul(Contraction):
             return lambda row, k: self._element(rows.batch, row, k[0])
         return self.copy_rows(b, rows, lambda row, k: self._element(rows.batch, row, k))
 
-    def right(self, batch: Sequence[Expr], k: Sequence[Expr], column: Expr) -> Expr:
-        return self.w[(*(self.right_batch(batch) or [0] * (len(self.w.shape) - 2)), k[0], column)]
+    def right(self, matrix: Sequence[Any]) -> Operand:
+        batch = matrix or [0] * (len(self.w.shape) - 2)
+        return Operand(self.w.dtype, (self.columns, *self.depth), lambda at: self.w[(*batch, at[1], at[0])])
+
+    def step_of(self, point: Sequence[Expr]) -> Expr:
+        return point[0]
 
     def arrange(self, weights: Value) -> Value:
         return weights if self.batch else ops.reshape(weights, shape=self.w.shape[-2:])

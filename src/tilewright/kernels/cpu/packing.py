@@ -1,13 +1,34 @@
-"""Puts weights in the order in which a micro-kernel reads them."""
+"""Puts weights in the order in which a micro-kernel reads them: constants once, and live ones at each run."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from tilewright import ops
 from tilewright.graph import Value
-from tilewright.ir import Expr
-from tilewright.ir.shapes import ceil_div, round_up
-from tilewright.kernels.cpu.machine import Spans
+from tilewright.ir import Buffer, Builder, Expr, Load, Var, as_index, minimum, select
+from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
+from tilewright.kernels.cpu import nest
+from tilewright.kernels.cpu.machine import Machine, Spans
+from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.reductions import load_steps
 from tilewright.te import Tensor, compute
+
+# For each vector that is packed.
+_COPY_CYCLES = 4
+_TRANSPOSE_CYCLES = 6
+_GATHER_CYCLES_PER_LANE = 2
+
+
+def rearranged(fused: Fused, machine: Machine, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+    """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
+    if operand.is_constant:
+        return fused.prepared(operand, arrange)
+    result = operand.through(arrange)
+    first = nest.stored(fused, machine, result, tuple(range(len(result.shape))))[[0] * len(result.shape)]
+    assert isinstance(first, Load)
+    return first.buffer
 
 
 def pack_columns(x: Value, depth_axes: int, vectors: int, lanes: int, terms: int = 1) -> Value:
@@ -30,3 +51,88 @@ def _panels(x: Tensor, *, depth_axes: int, vectors: int, lanes: int, terms: int)
 
     steps = (*x.shape[split:-2], x.shape[-2] // terms)
     return compute((*x.shape[:split], ceil_div(spans.count, vectors), *steps, vectors, lanes, terms), element, "panels")
+
+
+class LiveColumns:
+    """Reads an operand of the shape (columns, *depth) as vectors of `lanes` columns, in the order of its memory.
+
+    PyTorch's weights lie column by column. They are read along the depth, and transposed in registers.
+    """
+
+    def __init__(self, source: Operand, lanes: int) -> None:
+        self._source, self._spans = source, Spans(source.shape[0], lanes)
+        axes = [Var(f"i{n}") for n in range(len(source.shape))]
+        found = load_steps([source[axes]], dict(zip(axes, source.shape, strict=True)))
+        self._column_step, *steps = (found[axis] for axis in axes)
+        depth = source.shape[1:]
+        self._outer = sorted(range(len(depth)), key=lambda axis: 0 if is_one(depth[axis]) else -steps[axis])
+        self._run: list[int] = []
+        """The axes of the depth along which a column's elements are neighbours."""
+        length = 1
+        while self._outer and isinstance(size := depth[self._outer[-1]], int):
+            if size != 1 and steps[self._outer[-1]] != length:
+                break
+            self._run, length = [self._outer.pop(), *self._run], length * size
+        is_power_of_two = lanes & (lanes - 1) == 0
+        self.transposes = is_power_of_two and 1 < lanes <= length
+        self.is_dense = not self._outer and self._column_step == length
+        """Whether the columns follow each other in memory."""
+
+    @property
+    def cycles(self) -> float:
+        """For each vector."""
+        if self.transposes:
+            return _TRANSPOSE_CYCLES
+        return _COPY_CYCLES if self._column_step == 1 else _GATHER_CYCLES_PER_LANE * self._spans.width
+
+    def copy(self, b: Builder, first: Expr, vectors: int, place: Callable[[Sequence[Expr], Expr, Expr], Expr]) -> None:
+        """Stores so many vectors of columns, from the vector `first` on, each lane at `place(point, vector, lane)`."""
+        if self.transposes:
+            with b.loop(vectors, "vector") as vector:
+                self._transpose(b, first + vector, lambda point, lane: place(point, vector, lane))
+            return
+        spans = self._spans
+        with b.loops(self._source.shape[1:], "k") as point, b.unroll(vectors) as vector:
+            if not isinstance(spans.extent, int):
+                with b.vectorize(spans.width) as lane:
+                    b.store(place(point, vector, lane), 0)  # whatever was here could be a denormal, which is slow
+            with spans.vector(b, first + vector) as (column, lane):
+                element = place(point, vector, lane)
+                b.store(element, self._source[(column, *point)].astype(element.dtype))
+
+    def _transpose(self, b: Builder, span: Expr, place: Callable[[Sequence[Expr], Expr], Expr]) -> None:
+        source, spans, lanes = self._source, self._spans, self._spans.width
+        outer, run = ([source.shape[1 + axis] for axis in axes] for axes in (self._outer, self._run))
+        along = Spans(product(run), lanes)
+        with b.loops(outer, "k") as at, b.loop(along.count, "span") as number:
+
+            def point(offset: Expr) -> list[Expr]:
+                indices = [*at, *unravel(along.start(number) + offset, run)]
+                return [indices[[*self._outer, *self._run].index(axis)] for axis in range(len(indices))]
+
+            dtype = place(point(as_index(0)), as_index(0)).dtype
+            block = b.allocate("block", dtype, [lanes, lanes])
+            with b.unroll(lanes, "row") as row, b.vectorize(lanes) as lane:
+                column = spans.start(span) + row
+                column = column if isinstance(spans.extent, int) else minimum(column, spans.extent - 1)
+                b.store(block[row, lane], source[(column, *point(lane))].astype(dtype))
+            block = transposed(b, block, lanes)
+            with b.unroll(lanes, "row") as row, b.vectorize(lanes) as lane:
+                b.store(place(point(row), lane), block[row, lane])
+
+    def start(self, span: Expr) -> Load | None:
+        """The first element of a vector of columns, if the later ones follow it in memory."""
+        element = self._source[(span * self._spans.width, *[0] * len(self._source.shape[1:]))]
+        return element if self.is_dense and isinstance(element, Load) else None
+
+
+def transposed(b: Builder, block: Buffer, lanes: int) -> Buffer:
+    """Each round swaps one bit of the row with that of the lane, by a shuffle and a blend."""
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        swapped = b.allocate("block", block.dtype, block.shape)
+        for row in range(lanes):
+            with b.vectorize(lanes) as lane:
+                stays = (lane & bit).equal(row & bit)
+                b.store(swapped[row, lane], select(stays, block[row, lane], block[row ^ bit, lane ^ bit]))
+        block = swapped
+    return block

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from tilewright import ops
 from tilewright.graph.layout import channels_last
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, Var, minimum, select
+from tilewright.ir import Builder, Expr, Var, minimum
 from tilewright.ir.expr import load
 from tilewright.ir.shapes import Shape, ceil_div, is_empty, product, unravel
 from tilewright.ir.stmt import Store
 from tilewright.ir.traverse import statements
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.packing import transposed
 from tilewright.kernels.fused import Fused, Piece, store_into
 from tilewright.kernels.part import Part
 from tilewright.kernels.reductions import load_steps
@@ -98,7 +99,7 @@ def _turn(fused: Fused, machine: Machine, piece: Piece, *, to_planes: bool) -> N
             block = b.allocate("block", dtype, [lanes, lanes])
             with _each(b, written, destinations) as (destination, row), read.vector(b, sources) as (source, lane):
                 b.store(block[row, lane], piece.element(at(source, destination)))
-            block = _transposed(b, block, lanes)
+            block = transposed(b, block, lanes)
             with _each(b, read, sources) as (source, row), written.vector(b, destinations) as (destination, lane):
                 piece.store(b, at(source, destination), block[row, lane])
     fused.launch(b, "map", tiled=True)
@@ -110,15 +111,3 @@ def _each(b: Builder, spans: Spans, span: Expr) -> Iterator[tuple[Expr, Expr]]:
     with b.unroll(spans.width, "row") as row:
         with b.if_(isinstance(spans.extent, int) or spans.start(span) + row < spans.extent):
             yield spans.start(span) + row, row
-
-
-def _transposed(b: Builder, block: Buffer, lanes: int) -> Buffer:
-    """Each round swaps one bit of the row with that of the lane, by a shuffle and a blend."""
-    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
-        swapped = b.allocate("block", block.dtype, block.shape)
-        for row in range(lanes):
-            with b.vectorize(lanes) as lane:
-                stays = (lane & bit).equal(row & bit)
-                b.store(swapped[row, lane], select(stays, block[row, lane], block[row ^ bit, lane ^ bit]))
-        block = swapped
-    return block
