@@ -16,7 +16,8 @@ from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, needed, results_of
+from tilewright.frontends.pytorch.assertions import assertions_in
+from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, results_of
 from tilewright.frontends.pytorch.piece import Options, Piece
 from tilewright.frontends.pytorch.sizes import Sizes
 from tilewright.frontends.pytorch.whole import keep_whole
@@ -113,6 +114,7 @@ def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Opt
         elif node not in outer:
             outer.add(node)
             stack += node.all_input_nodes
+    computed = computed or dict.fromkeys(assertions_in(module.graph))  # they come along with any result
     Importer(Sizes()).check(computed)
 
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
@@ -141,7 +143,7 @@ def _take_strided_views_first(module: fx.GraphModule, outer: fx.Graph, copies: d
     It speaks of the storage behind the input, which only PyTorch sees, and whose offset may differ at each call.
     """
     for node in module.graph.find_nodes(op="call_function", target=_ATEN.as_strided.default):
-        steps = needed([node])
+        steps = _ancestry(node)
         if not all(step.op == "placeholder" or is_number(step) or _is_view(step) for step in steps):
             continue
         for step in steps:
@@ -160,9 +162,18 @@ def _inputs_with_offsets_assumed(module: fx.GraphModule, mutated: Sequence[fx.No
     for target, position in ((_ATEN.as_strided.default, 3), (_ATEN.as_strided_scatter.default, 4)):
         for node in module.graph.find_nodes(op="call_function", target=target):
             if node.kwargs.get("storage_offset", (*node.args, None)[position]) is not None:
-                sources = [x for x in needed(node.args[:1]) if x.op == "placeholder"]
+                sources = [x for x in _ancestry(node.args[0]) if x.op == "placeholder"]
                 found.update((x, None) for x in sources if x in mutated or _storage(x) == _storage(node.args[0]))
     return list(found)
+
+
+def _ancestry(node: Any) -> list[fx.Node]:
+    """The node and all that it is computed from, in the graph's order."""
+    found = {node}
+    for earlier in reversed(node.graph.nodes):
+        if earlier in found:
+            found.update(earlier.all_input_nodes)
+    return sorted(found)
 
 
 def _require_no_offset(x: torch.Tensor) -> None:

@@ -132,7 +132,7 @@ class Piece:
         self._weights = [
             n for n in self._tensors if n in weights and all(isinstance(size, int) for size in examples[n].shape)
         ]
-        self._examples = [y.meta["val"] for y in results]
+        self._examples = [y.meta.get("val") for y in results]
         self._orders = list(map(_memory_order, self._examples))
         devices = {x.device for node in used if isinstance(x := node.meta.get("val"), torch.Tensor)}
         self._target = options.target or _target_for(devices)
@@ -144,7 +144,9 @@ class Piece:
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         model = self._model_for(arguments)
         inputs = {each.name: each.read(arguments[each.position]) for each in model.inputs}
-        outputs = model.executor.run(inputs, on_device=self._on_device)
+        # From PyTorch's generator, so that torch.manual_seed repeats the model's random numbers.
+        entropy = int(torch.randint(2**63 - 1, (), device="cpu")) if model.executor.draws else None
+        outputs = model.executor.run(inputs, on_device=self._on_device, entropy=entropy)
         return list(map(_delivered, outputs, self._examples, self._orders))
 
     def _model_for(self, arguments: Sequence[Any]) -> _Compiled:

@@ -11,7 +11,7 @@ from tilewright import ops
 from tilewright.graph.fusion import Group
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr, maximum, minimum, select
-from tilewright.ir.shapes import is_empty, product, smaller, unravel
+from tilewright.ir.shapes import is_empty, is_static, product, smaller, unravel
 from tilewright.kernels.cpu import window, winograd
 from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.contraction import Loops
@@ -38,7 +38,7 @@ def pays(lead: Group, follower: Group, machine: Machine) -> bool:
         return False
     weights, slide, target = conv.operands[1], follower.anchor.attrs["window"][0], machine.target
     sizes = [*link.shape[1:], *conv.operands[0].shape[1:]]
-    if not (weights.is_constant and all(isinstance(size, int) for size in sizes)) or is_empty(link.shape):
+    if not (is_static(weights.shape) and all(isinstance(size, int) for size in sizes)) or is_empty(link.shape):
         return False
     channels, height, width = map(typical, link.shape[1:])
     lines = typical(link.shape[0]) * height // machine.threads

@@ -14,7 +14,7 @@ from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, same_size
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
-from tilewright.kernels.cpu.packing import pack_columns
+from tilewright.kernels.cpu.packing import pack_columns, rearranged
 from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.rules import accumulator
@@ -30,7 +30,7 @@ _SHARED_CHANNELS = 64
 def applies(node: Node) -> bool:
     if node.op is ops.conv:
         w = node.operands[1]
-        if not (w.is_constant and is_one(w.shape[1]) and same_size(w.shape[0], node.attrs.get("groups", 1))):
+        if not (is_static(w.shape) and is_one(w.shape[1]) and same_size(w.shape[0], node.attrs.get("groups", 1))):
             return False
     elif node.op not in (ops.max_pool, ops.average_pool):
         return False
@@ -84,7 +84,7 @@ class Lines:
         *self.leading, self.slide = fused.attrs["window"]
         self.channels = Spans.of(fused.shape[1], patch.vectors * machine.lanes(self.dtype))
         self.columns = Spans.of(fused.shape[-1], patch.width)
-        self.weights = fused.prepared(fused.operands[1], self._pack) if fused.op is ops.conv else None
+        self.weights = rearranged(fused, machine, fused.operands[1], self._pack) if fused.op is ops.conv else None
         self.name = "pool" if self.weights is None else "depthwise"
         self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
         self.cycles = product([*(slide.size for slide in fused.attrs["window"]), self.channels.count, fused.shape[-1]])
