@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 
 from tilewright.codegen import compile_kernel
-from tilewright.ir import Buffer, Builder
+from tilewright.ir import Buffer, Builder, Var
+from tilewright.ir.evaluate import evaluate
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
@@ -59,3 +60,22 @@ def launch(blocks, threads):
     b = Builder()
     with b.threads(blocks, "blockIdx.x") as block, b.threads(threads, "threadIdx.x") as thread:
         yield b, block, thread
+
+
+def apply_all(gpu, formulas, *inputs):
+    """Each formula of the inputs, from one kernel and from the evaluator."""
+    count, variables = len(inputs[0]), [Var("x", array.dtype, is_data=True) for array in inputs]
+    sources = [Buffer("x", array.dtype, [count]) for array in inputs]
+    exprs = [formula(*variables) for formula in formulas]
+    rows = {dtype: [n for n, expr in enumerate(exprs) if expr.dtype == dtype] for dtype in {e.dtype: 0 for e in exprs}}
+    tables = [Buffer("y", dtype, [len(numbers), count]) for dtype, numbers in rows.items()]
+    with launch(count, 1) as (b, i, _):
+        for table, numbers in zip(tables, rows.values(), strict=True):
+            for row, n in enumerate(numbers):
+                b.store(table[row, i], formulas[n](*(source[i] for source in sources)))
+    blanks = [np.zeros(table.shape, table.dtype.numpy) for table in tables]
+    outputs = run(b.function("f", sources + tables), gpu, *inputs, *blanks)[len(inputs) :]
+    for output, numbers in zip(outputs, rows.values(), strict=True):
+        for actual, n in zip(output, numbers, strict=True):
+            expected = evaluate(exprs[n], dict(zip(variables, inputs, strict=True)))
+            yield str(exprs[n]), actual, np.broadcast_to(expected, count)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from gpu_kernels import assert_same, check, launch, run
+from gpu_kernels import apply_all, assert_same, check, launch, run
 from tilewright.dtype import as_dtype
 from tilewright.ir import Buffer, Builder, Var, binary, cast, const, intrinsics, select
 from tilewright.ir.evaluate import evaluate
-from tilewright.runtime.device import get_device
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -25,25 +24,6 @@ def awkward(dtype):
         return np.array([0, 1, -1, 0.5, -2.75, 3, 96, 1e-3, np.inf, -np.inf, np.nan]).astype(dtype.numpy)
     small = [value for value in (0, 1, 2, 7, 33, 100, -1, -7) if dtype.lowest <= value <= dtype.highest]
     return np.array([*small, dtype.lowest, dtype.highest, dtype.highest - 1], dtype.numpy)
-
-
-def apply_all(gpu, formulas, *inputs):
-    """Each formula of the inputs, from one kernel and from the evaluator."""
-    count, variables = len(inputs[0]), [Var("x", array.dtype, is_data=True) for array in inputs]
-    sources = [Buffer("x", array.dtype, [count]) for array in inputs]
-    exprs = [formula(*variables) for formula in formulas]
-    rows = {dtype: [n for n, expr in enumerate(exprs) if expr.dtype == dtype] for dtype in {e.dtype: 0 for e in exprs}}
-    tables = [Buffer("y", dtype, [len(numbers), count]) for dtype, numbers in rows.items()]
-    with launch(count, 1) as (b, i, _):
-        for table, numbers in zip(tables, rows.values(), strict=True):
-            for row, n in enumerate(numbers):
-                b.store(table[row, i], formulas[n](*(source[i] for source in sources)))
-    blanks = [np.zeros(table.shape, table.dtype.numpy) for table in tables]
-    outputs = run(b.function("f", sources + tables), gpu, *inputs, *blanks)[len(inputs) :]
-    for output, numbers in zip(outputs, rows.values(), strict=True):
-        for actual, n in zip(output, numbers, strict=True):
-            expected = evaluate(exprs[n], dict(zip(variables, inputs, strict=True)))
-            yield str(exprs[n]), actual, np.broadcast_to(expected, count)
 
 
 def pairs(dtype):
@@ -71,18 +51,30 @@ def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
         lambda a, b: a // b % 2 * b,
         lambda a, b: binary("mod", a // b, const(2, dtype)) * b,
         lambda a, b: (a * a >> 41 & 1) * b,
+        lambda a, b: (a // b - (a // b >> 1 << 1)) * b,
+        lambda a, b: (a - (a >> 1 << 1)) * b,
+        lambda a, b: (a & 1) * b,
     ]
     results = apply_all(gpu, formulas, numbers, numbers % 7 + 1)
     assert not [name for name, actual, expected in results if actual.tolist() != expected.tolist()]
 
 
-def test_the_last_bit_of_a_wide_quotient_by_shifts(gpu, request):
-    if gpu == "vulkan" and "NVIDIA" in get_device(gpu).limits.name:
-        request.applymarker(pytest.mark.xfail(reason="the driver makes a mask of this itself; see docs/targets.md"))
-    numbers = np.array([*range(1, 40), *range(2**40, 2**40 + 40)], "int64")
-    formula = [lambda a, b: (a // b - (a // b >> 1 << 1)) * b]
-    ((_, actual, expected),) = apply_all(gpu, formula, numbers, numbers % 7 + 1)
-    assert actual.tolist() == expected.tolist()
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_wide_division(gpu, dtype):
+    """Operands of every length, and dividends on both sides of a multiple."""
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(2**64, size=(2, 4000), dtype="uint64").view(dtype) >> rng.integers(
+        64, size=(2, 4000), dtype=dtype
+    )
+    b[b == 0] = 1
+    multiples = a // b * b
+    a, b = (
+        np.concatenate([a, multiples, multiples - np.ones_like(b), np.full_like(a, np.iinfo(dtype).max)]),
+        np.tile(b, 4),
+    )
+    formulas = operators(DIVISIONS) + [lambda a, b, n=n: a // const(n, dtype) for n in (3, 10**10)]
+    for name, actual, expected in apply_all(gpu, formulas, a, b):
+        assert_same(actual, expected, name)
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])

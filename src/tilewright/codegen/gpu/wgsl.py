@@ -26,8 +26,9 @@ from tilewright.ir.traverse import block_nodes, statements
 
 _UINT32 = as_dtype("uint32")
 _LANES = 4
+_NUMBER = re.compile(r"-?\d[\d.e+-]*l?f")
 _RENAMED = {"fabs": "abs", "rint": "round", "popcount": "countOneBits"}
-_IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint")
+_IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "fma")
 
 
 class Wgsl(Dialect):
@@ -51,9 +52,10 @@ class Wgsl(Dialect):
         return (BFLOAT16,)
 
     def _library(self, name: str, *arguments: str) -> Code:
-        for used in re.findall(r"tw_\w+", LIBRARY[name])[1:]:
-            self._library(used)
-        self.need(LIBRARY[name])
+        if LIBRARY[name] not in self.helpers:
+            for used in re.findall(r"tw_\w+", LIBRARY[name])[1:]:
+                self._library(used)
+            self.need(LIBRARY[name])
         return apply(name, *arguments)
 
     # Values
@@ -65,21 +67,16 @@ class Wgsl(Dialect):
         return super().literal(value, dtype)
 
     def binary(self, op: str, a: Code, b: Code, dtype: DType) -> Code:
+        kind = self.type(dtype)
         if dtype.is_float and op == "ne":
             equal = self.binary("eq", a, b, dtype)
-            return self._library(f"tw_isnan_{self.type(dtype)}", a) if a == b else Code(f"!{equal}", PREFIX)
-        if dtype.is_float and op == "mod":
-            return Code(f"{a.within(PRODUCT)} % {b.within(PREFIX)}", PRODUCT)
-        is_wide = dtype.is_integer and dtype.bits == 64
-        # Vulkan leaves the remainder of a negative number undefined.
-        if op == "mod" and (dtype.kind == "int" or is_wide):
-            a, b = self._held(a, dtype), self._held(b, dtype)
-            return Code(f"{a} - {self.binary('div', a, b, dtype)} * {b}", SUM)
-        if op == "and" and dtype.is_integer and (one := self.literal(1, dtype)) in (a, b):
-            # NVIDIA's driver takes the last bit of a 64-bit value for 1 in a product, if a mask picks it out.
-            return apply(self.type(dtype), apply("extractBits", apply("u32", b if a == one else a), "0u", "1u"))
-        if op == "div" and is_wide:
-            return self._library(f"tw_divide_{self.type(dtype)}", a, b)
+            return self._library(f"tw_isnan_{kind}", a) if a == b else Code(f"!{equal}", PREFIX)
+        if op == "mod":
+            return self._library(f"tw_{'fmod' if dtype.is_float else 'remainder'}_{kind}", a, b)
+        if op == "div" and f"tw_divide_{kind}" in LIBRARY:
+            return self._library(f"tw_divide_{kind}", a, b)
+        if dtype.is_float and op not in ("min", "max"):
+            a, b = self._hidden(a, dtype), self._library(f"tw_right_{kind}", b)
         if dtype.is_bool and op in ("lt", "le"):
             a, b = apply("u32", a), apply("u32", b)
         if op in ("shl", "shr"):
@@ -88,6 +85,12 @@ class Wgsl(Dialect):
         code = super().binary(op, a, b, dtype)
         # Without parentheses, `a < b, c >> d` would be read as a template.
         return Code(code.within(SUM)) if code.strength == LOOSE else code
+
+    def _hidden(self, value: Code, dtype: DType) -> Code:
+        """The same value, but the driver can't rewrite it together with its use."""
+        if dtype.is_float:
+            return self._library(f"tw_left_{self.type(dtype)}", value)
+        return Code(f"({value.within(PREFIX)} ^ {self.type(dtype)}({self._library('tw_zero')}))")
 
     def select(self, condition: Code, a: Code, b: Code) -> Code:
         return apply("select", b, a, condition)
@@ -99,6 +102,8 @@ class Wgsl(Dialect):
             return self._library("tw_to_float16", value)
         if dtype.is_bool:
             return self.binary("ne", value, self.literal(0, source), source)
+        if not source.is_bool and (source.is_float or dtype.is_float):
+            value = self._hidden(value, source)  # or a driver may drop a conversion there and back
         # The width changes first, by the source's sign.
         steps = [self.type(dtype)]
         if source.is_integer and dtype.is_integer:
@@ -118,6 +123,8 @@ class Wgsl(Dialect):
         return self.cast(value, source, dtype)
 
     def maths(self, name: str, arguments: Sequence[Code], dtype: DType) -> Code:
+        if name == "fma":  # the inner loops, which can afford to hide only their constants
+            arguments = [self._hidden(x, dtype) if _NUMBER.fullmatch(x) else x for x in arguments]
         if f"tw_{name}_{self.type(dtype)}" in LIBRARY:
             return self._library(f"tw_{name}_{self.type(dtype)}", *arguments)
         if dtype == "float64" and name not in _IN_FLOAT64:
