@@ -193,3 +193,13 @@ def check_random_indices(gpu, seed, count=60):
 
 def test_random_indices_keep_their_values(gpu):
     check_random_indices(gpu, seed=0)
+
+
+def test_a_widened_integer_compares_by_its_sign(gpu):
+    """In a variable, its range is unknown to us, but lavapipe has seen it and compared wrongly."""
+    x, y = Buffer("x", "int32", [4]), Buffer("y", "int32", [3, 4])
+    with launch(1, 4) as (b, _, i):
+        wide = b.variable("wide", cast(x[i], "int64"))
+        for row, value in enumerate([wide < 0, wide >= 7, wide.equal(-5)]):
+            b.store(y[row, i], cast(value, "int32"))
+    check(b.function("f", [x, y]), gpu, np.int32([-5, 0, 7, -(2**31)]), np.zeros((3, 4), "int32"))

@@ -77,6 +77,8 @@ class Wgsl(Dialect):
             return self._library(f"tw_divide_{kind}", a, b)
         if dtype.is_float and op not in ("min", "max"):
             a, b = self._hidden(a, dtype), self._library(f"tw_right_{kind}", b)
+        if dtype is INT64 and op in ("lt", "le"):  # lavapipe 22 compares a widened int32 with a constant wrongly
+            a, b = self._hidden(a, dtype), self._hidden(b, dtype)
         if dtype.is_bool and op in ("lt", "le"):
             a, b = apply("u32", a), apply("u32", b)
         if op in ("shl", "shr"):
