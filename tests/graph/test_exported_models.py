@@ -121,7 +121,7 @@ def test_a_mask_that_is_the_same_for_all_queries_stays_one_row():
     scores = net.Add(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1])), net.Where(square, 0.0, -1e4))
     y = net.MatMul(net.Softmax(scores), x)
     check(net, y, sizes=[{}])
-    mask = optimise(import_onnx(net.model(y))).nodes[-1].inputs[3]
+    mask = optimise(import_onnx(net.model(y))).nodes[-1].inputs[4]
     assert mask.node.op.name == "where" and mask.shape[1] == 1
 
 
@@ -193,5 +193,5 @@ def test_other_spellings_of_a_mask(masked):
     weights = net.Softmax(masked(net, net.Div(net.MatMul(queries, keys), 2.0), seen, bias))
     model, feeds = net.model(net.MatMul(weights, net.input(5, 4))), net.feeds()
     graph = optimise(import_onnx(model))
-    assert (graph.nodes[-1].op.name == "attention") == (masked is not filled_with_a_small_number)
+    assert graph.nodes[-1].op.name == "attention"
     assert_close(evaluate_graph(graph, list(feeds.values())), in_float64(model, feeds))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from tilewright import ir, te
 from tilewright.dtype import as_dtype
@@ -12,7 +13,7 @@ from tilewright.ir.shapes import format_shape
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.movement import expand_dims, squeeze
-from tilewright.ops.reductions import softmax
+from tilewright.ops.reductions import reduce_max, softmax
 from tilewright.ops.rules import Requirements, accumulator, broadcast_indices, same_dtype
 from tilewright.te import Tensor, compute
 
@@ -45,15 +46,41 @@ def dot(a: Any, b: Any, product: Callable[[Any, Any], Any] = matmul) -> Any:
 
 @operator(Kind.HEAVY)
 def attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *, scale: float, zero_nans: bool = False
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    seen: Tensor | None,
+    bias: Tensor | None,
+    *,
+    scale: float,
+    fill: float = -math.inf,
+    zero_rows: Literal["blind", "nan"] | None = None,
 ) -> Tensor:
-    """softmax(queries @ keys * scale + mask) @ values, with the keys in the columns of `keys`.
+    """softmax(where(seen, queries @ keys * scale, fill) + bias) @ values, with the keys in the columns of `keys`.
 
-    With `zero_nans`, a row of weights that would be NaN, as a wholly masked one is, counts as zero.
+    `zero_rows` says which rows of weights are zero rather than NaN: the "blind" ones, whose scores are all minus
+    infinity, or all that would be "nan".
     """
     wide = accumulator(same_dtype(queries, keys, values))
-    scores = pw.multiply(matmul(queries, keys, out_dtype=wide), scale)
-    weights = softmax(scores if mask is None else pw.add(scores, pw.cast(mask, dtype=wide)))
-    if zero_nans:
+    query_scale, product_scale = split_scale(scale)
+    scaled = pw.multiply(pw.cast(queries, dtype=wide), query_scale)
+    scores = pw.multiply(matmul(scaled, keys, out_dtype=wide), product_scale)
+    if seen is not None:
+        scores = pw.where(seen, scores, fill)
+    if bias is not None:
+        scores = pw.add(scores, pw.cast(bias, dtype=wide))
+    weights = safe_softmax(scores) if zero_rows == "blind" else softmax(scores)
+    if zero_rows == "nan":
         weights = pw.where(pw.isnan(weights), 0.0, weights)
     return matmul(weights, values, out_dtype=values.dtype)
+
+
+def split_scale(scale: float) -> tuple[float, float]:
+    """The factors for the queries and for their products with the keys. Neither overflows unless the score does."""
+    return (scale, 1.0) if abs(scale) <= 1 else (1.0, scale)
+
+
+def safe_softmax(x: Any, axis: int = -1) -> Any:
+    """Zeros where all along the axis is minus infinity."""
+    blind = pw.equal(reduce_max(x, axes=axis, keepdims=True), -math.inf)
+    return pw.where(blind, 0, softmax(x, axis=axis))

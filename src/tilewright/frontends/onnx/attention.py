@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -10,10 +9,11 @@ import onnx
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.frontends.masks import visible
 from tilewright.frontends.onnx.node import OnnxNode, converts
-from tilewright.graph import Value, apply
+from tilewright.graph import Value, constant
 from tilewright.ir import Dim, as_dim
-from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size
+from tilewright.ir.shapes import format_shape, is_one, same_size
 from tilewright.ops.rules import accumulator
 
 
@@ -39,39 +39,48 @@ def _attention(
         raise Error("it takes past keys and past values together, and not with nonpad_kv_seqlen")
     if past_keys and past_values:
         k, v = ops.concatenate(past_keys, k, axis=2), ops.concatenate(past_values, v, axis=2)
-    bias = _bias(node, q, k, mask, lengths, past_keys.shape[2] if past_keys else 0)
+    seen, bias = _masks(node, q.shape[2], k.shape[2], mask, lengths, past_keys.shape[2] if past_keys else 0)
     # Without these, each query sees the first key or its own.
     may_see_nothing = mask or lengths or node.attr("left_window_size", -1) >= 0
-    blind = ops.equal(ops.reduce_max(bias, axes=-1, keepdims=True), -math.inf) if may_see_nothing else None
+    blind = _sees_nothing(seen, bias) if may_see_nothing else None
     exact = node.attr("softmax_precision", 0) == onnx.TensorProto.DOUBLE
-    y, *scores = attend(q, k, v, bias, node.attr("scale", None), node.attr("softcap", 0.0), blind, in_float64=exact)
+    scale, cap = node.attr("scale", None), node.attr("softcap", 0.0)
+    y, *scores = attend(q, k, v, seen, bias, scale, cap, blind, in_float64=exact)
     return [ops.join_heads(y) if packed else y, k, v, dict(enumerate(scores))[node.attr("qk_matmul_output_mode", 0)]]
 
 
-def _bias(node: OnnxNode, q: Value, k: Value, mask: Value | None, lengths: Value | None, past: Dim) -> Any:
+def _masks(
+    node: OnnxNode, queries: Dim, keys: Dim, mask: Value | None, lengths: Value | None, past: Dim
+) -> tuple[Value | None, Value | None]:
+    """Which keys each query sees, and what is added to their scores."""
     left, right = node.attr("left_window_size", -1), node.attr("right_window_size", -1)
     if min(left, right) < -1:
         raise Error("the size of its window can't be below -1")
     behind, ahead = left if left >= 0 else None, 0 if node.attr("is_causal", 0) else right if right >= 0 else None
-    if mask is lengths is behind is ahead is None:
-        return None
-    sizes = {"queries": q.shape[2], "keys": k.shape[2], "past": past, "behind": behind, "ahead": ahead}
-    if mask is lengths is None and is_static((q.shape[2], k.shape[2], past)):
-        return _fixed_bias(dtype=q.dtype, **sizes)
-    return apply(ops.attention_bias, mask, lengths, dtype=q.dtype, **sizes)
+    bias = None if mask is None or mask.dtype.is_bool else mask
+    if bias is not None and 1 <= bias.ndim <= 4 and same_size(bias.shape[-1], keys):
+        mask = None
+    seen = None
+    if not (mask is lengths is behind is ahead is None):
+        seen = visible(mask, lengths, queries=queries, keys=keys, past=past, behind=behind, ahead=ahead)
+    if bias is not None and mask is not None:
+        bias = ops.pad(bias, widths=(*[(0, 0)] * (bias.ndim - 1), (0, as_dim(keys - bias.shape[-1]))))
+    return seen, bias
 
 
-@functools.lru_cache(maxsize=16)
-def _fixed_bias(**attrs: Any) -> Value:
-    """A constant, which all layers share so that it is stored once."""
-    return apply(ops.attention_bias, None, None, **attrs)
+def _sees_nothing(seen: Value | None, bias: Value | None) -> Value:
+    """For each query. The masks alone decide it, whatever the scores are."""
+    added = constant(0, "float32") if bias is None else bias
+    added = added if seen is None else ops.where(seen, added, -math.inf)
+    return ops.equal(ops.reduce_max(added, axes=-1, keepdims=True), -math.inf)
 
 
 def attend(
     q: Value,
     k: Value,
     v: Value,
-    bias: Any,
+    seen: Value | None,
+    bias: Value | None,
     scale: Any,
     cap: float = 0.0,
     blind: Any = None,
@@ -80,7 +89,7 @@ def attend(
 ) -> list[Value]:
     """The result, then the scores as they are, capped, biased, and as weights. Only those that are used are computed.
 
-    All have the axes (batch, heads, length, size). A query for which `blind` is true gives zeros.
+    All have, or broadcast to, the axes (batch, heads, length, size). A query for which `blind` is true gives zeros.
     """
     batch, heads, count, size = q.shape
     groups, dtype = k.shape[1], q.dtype
@@ -95,8 +104,9 @@ def attend(
 
     def grouped(x: Any) -> Any:
         """The heads that share keys get an axis of their own, along which the keys broadcast."""
-        if same_size(heads, groups) or same_shape(x.shape[:2], (1, 1)):
+        if same_size(heads, groups) or all(map(is_one, x.shape[:-2])):
             return x
+        x = x if x.ndim == 4 else ops.expand_dims(x, [0])
         parts = (1, 1) if is_one(x.shape[1]) else (groups, as_dim(x.shape[1] // groups))
         return ops.reshape(x, shape=(x.shape[0], *parts, *x.shape[2:]))
 
@@ -107,15 +117,16 @@ def attend(
         return ops.where(grouped(blind), 0, x) if blind else x
 
     q, k, v = (grouped(ops.cast(x, dtype=common)) for x in (q, ops.swap_last_axes(k), v))
-    bias = bias and grouped(bias)
+    seen, bias = (mask and grouped(mask) for mask in (seen, bias))
     raw = ops.multiply(ops.matmul(ops.cast(q, dtype=wide), ops.cast(k, dtype=wide)), scale)
     capped = ops.multiply(ops.tanh(ops.divide(raw, cap)), cap) if cap > 0 else raw
-    biased = ops.add(capped, ops.cast(bias, dtype=wide)) if bias else capped
+    masked = ops.where(seen, capped, -math.inf) if seen else capped
+    biased = ops.add(masked, ops.cast(bias, dtype=wide)) if bias else masked
     weights = unless_blind(ops.softmax(biased))
     if cap > 0:
         y = ops.matmul(weights, ops.cast(v, dtype=wide))
     else:
-        y = unless_blind(ops.attention(q, k, v, bias, scale=scale))
+        y = unless_blind(ops.attention(q, k, v, seen, bias, scale=scale))
     return list(map(finished, (y, raw, capped, biased, weights)))
 
 

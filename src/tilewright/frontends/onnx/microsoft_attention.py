@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.frontends.masks import visible
 from tilewright.frontends.onnx.attention import attend, rotated
 from tilewright.frontends.onnx.node import OnnxNode, converts, known_sizes
 from tilewright.graph import Value, apply, constant
@@ -35,7 +36,10 @@ def _counting_from(starts: Value, count: Dim) -> Value:
 
 
 def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None) -> Value:
-    """The mask holds each sequence's length, or zero for each hidden key, or for each hidden pair."""
+    """The mask holds each sequence's length, or zero for each hidden key, or for each hidden pair.
+
+    As in ONNX Runtime, it only lowers their scores.
+    """
     (batch, _, queries, _), keys = q.shape, k.shape[2]
     hidden = constant(node.attr("mask_filter_value", -10000.0), q.dtype)
     if mask is not None:
@@ -48,10 +52,10 @@ def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value 
             seen = ops.greater(mask, 0)
         penalty = ops.where(ops.expand_dims(seen, range(1, 5 - seen.ndim)), 0, hidden)
         bias = ops.add(bias, penalty) if bias else penalty
+    earlier = None
     if node.attr("unidirectional", 0):
-        sizes = {"queries": queries, "keys": keys, "past": as_dim(keys - queries), "behind": None, "ahead": 0}
-        bias = apply(ops.attention_bias, bias, None, dtype=q.dtype, **sizes)
-    return ops.join_heads(attend(q, k, v, bias, node.attr("scale", 0.0) or None)[0])
+        earlier = visible(queries=queries, keys=keys, past=as_dim(keys - queries), ahead=0)
+    return ops.join_heads(attend(q, k, v, earlier, bias, node.attr("scale", 0.0) or None)[0])
 
 
 @converts("com.microsoft.Attention")
@@ -118,8 +122,9 @@ def _group_query_attention(node: OnnxNode, q: Value, *optional: Value | None) ->
     window, causal = node.attr("local_window_size", -1), node.attr("causal", 1)
     reach = {"behind": window - 1 if window > 0 else None, "ahead": 0 if causal else None}
     lengths = ops.add(starts, added) if causal else ends
-    bias = apply(ops.attention_bias, None, lengths, queries=count, keys=k.shape[2], past=0, dtype=q.dtype, **reach)
-    return [ops.join_heads(attend(q, k, v, bias, node.attr("scale", 0.0) or None, node.attr("softcap", 0.0))[0]), k, v]
+    seen = visible(None, lengths, queries=count, keys=k.shape[2], **reach)
+    y = attend(q, k, v, seen, None, node.attr("scale", 0.0) or None, node.attr("softcap", 0.0))[0]
+    return [ops.join_heads(y), k, v]
 
 
 @converts("com.microsoft.RotaryEmbedding")

@@ -8,16 +8,16 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.pytorch.call import TRAINING, Result, converted, converts
+from tilewright.frontends.masks import visible
+from tilewright.frontends.pytorch.call import TRAINING, converted, converts
 from tilewright.frontends.pytorch.maths import scaled
 from tilewright.frontends.pytorch.products import linear
-from tilewright.frontends.pytorch.shaping import positions
 from tilewright.graph import Value
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import is_one, same_size
 
 
-@converts("aten.scaled_dot_product_attention.default")
+@converts("aten.scaled_dot_product_attention.default", "tilewright.attention")
 def _attention(
     queries: Value,
     keys: Value,
@@ -28,7 +28,6 @@ def _attention(
     *,
     scale: Any = None,
     enable_gqa: bool = False,
-    out: Result,
 ) -> Value:
     if dropout:
         raise Error(TRAINING)
@@ -38,15 +37,11 @@ def _attention(
     if not isinstance(scale, int | float):
         queries, scale = scaled(queries, scale), 1.0
     keys, values = (_for_each_head(x, queries) for x in (keys, values))
-    blocked, open_ = converted(-math.inf, queries.dtype), converted(0, queries.dtype)
-    may_block_a_row = mask is not None
-    if mask is not None and mask.dtype.is_bool:
-        mask = out.shared.setdefault((mask, queries.dtype), ops.where(mask, open_, blocked))
+    seen, bias = (mask, None) if mask is not None and mask.dtype.is_bool else (None, mask)
     if is_causal:
-        seen = ops.less_equal(positions(keys.shape[-2]), ops.expand_dims(positions(queries.shape[-2]), [1]))
-        causal = ops.where(seen, converted(mask, queries.dtype) if mask else open_, blocked)
-        mask = out.shared.setdefault((mask, causal.dtype, causal.shape), causal)
-    return ops.attention(queries, ops.swap_last_axes(keys), values, mask, scale=float(scale), zero_nans=may_block_a_row)
+        earlier = visible(queries=queries.shape[-2], keys=keys.shape[-2], ahead=0)
+        seen = earlier if seen is None else ops.bitwise_and(seen, earlier)
+    return ops.attention(queries, ops.swap_last_axes(keys), values, seen, bias, scale=float(scale), zero_rows="blind")
 
 
 def _for_each_head(x: Value, queries: Value) -> Value:
@@ -57,26 +52,28 @@ def _for_each_head(x: Value, queries: Value) -> Value:
     return x if same_size(heads, wanted) else ops.repeat(x, as_dim(wanted // heads), -3)
 
 
-@converts("aten._scaled_dot_product_flash_attention_for_cpu", "aten._scaled_dot_product_flash_attention")
-def _flash_attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    *_: Any,
-    attn_mask: Any = None,
-    scale: Any = None,
-    out: Result,
+@converts("aten._scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention_for_cpu(
+    q: Value, k: Value, v: Value, *options: Any, attn_mask: Value | None = None, scale: Any = None
 ) -> list[Value]:
-    return [_attention(q, k, v, attn_mask, dropout, is_causal, scale=scale, out=out)]
+    return [_attention(q, k, v, attn_mask, *options, scale=scale)]
+
+
+@converts("aten._scaled_dot_product_flash_attention.default")
+def _flash_attention(
+    q: Value, k: Value, v: Value, dropout: float = 0.0, is_causal: bool = False, *_: Any, scale: Any = None
+) -> list[Value]:
+    """Unlike the others, it is causal from the lower right: the last query sees the last key."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    seen = visible(queries=queries, keys=keys, past=as_dim(keys - queries), ahead=0) if is_causal else None
+    return [_attention(q, k, v, seen, dropout, scale=scale)]
 
 
 @converts("aten._scaled_dot_product_efficient_attention", "aten._scaled_dot_product_cudnn_attention")
 def _efficient_attention(
-    q: Value, k: Value, v: Value, mask: Any, _log_sums: bool, *rest: Any, scale: Any = None, out: Result
+    q: Value, k: Value, v: Value, mask: Value | None, _log_sums: bool, *rest: Any, scale: Any = None
 ) -> list[Value]:
-    return [_attention(q, k, v, mask, *rest[:2], scale=scale, out=out)]
+    return [_attention(q, k, v, mask, *rest[:2], scale=scale)]
 
 
 @converts("aten._native_multi_head_attention")
@@ -94,23 +91,25 @@ def _multi_head_attention(
     _gives_weights: bool = True,
     averages: bool = True,
     mask_kind: int | None = None,
-    *,
-    out: Result,
 ) -> list[Value]:
-    """The fast path of nn.MultiheadAttention. A mask hides where it isn't zero, and one of kind 1 is of padding."""
+    """The fast path of nn.MultiheadAttention. A mask hides where it isn't zero, and one of kind 1 is of padding.
+
+    A query that sees no key gives NaN here.
+    """
     parts = zip((queries, keys, values), *(ops.split(x, 0, [width] * 3) for x in (in_weights, in_bias)), strict=True)
     q, k, v = (ops.split_heads(linear(*part), heads) for part in parts)
-    if mask is not None:
-        mask = ops.where(converted(mask, "bool"), converted(-math.inf, q.dtype), converted(0, q.dtype))
-        mask = ops.expand_dims(mask, [1, 2]) if mask_kind == 1 else mask
-    y = linear(ops.join_heads(_attention(q, k, v, mask, out=out)), out_weights, out_bias)
-    scores = scaled(ops.matmul(q, ops.swap_last_axes(k)), (width // heads) ** -0.5)
-    weights = ops.softmax(scores if mask is None else ops.add(scores, mask))
+    seen = None if mask is None else ops.logical_not(converted(mask, "bool"))
+    if seen is not None and mask_kind == 1:
+        seen = ops.expand_dims(seen, [1, 2])
+    k, scale = ops.swap_last_axes(k), (width // heads) ** -0.5
+    y = linear(ops.join_heads(ops.attention(q, k, v, seen, None, scale=scale)), out_weights, out_bias)
+    scores = ops.matmul(scaled(q, scale), k)
+    weights = ops.softmax(scores if seen is None else ops.where(seen, scores, -math.inf))
     return [y, ops.reduce_mean(weights, axes=(1,)) if averages else weights]
 
 
 @converts("aten._transformer_encoder_layer_fwd")
-def _encoder_layer(x: Value, *arguments: Any, out: Result) -> Value:
+def _encoder_layer(x: Value, *arguments: Any) -> Value:
     """The fast path of nn.TransformerEncoderLayer."""
     attention, (uses_gelu, norm_first, epsilon), norms, dense = (
         arguments[start:stop] for start, stop in itertools.pairwise((0, 6, 9, 13, 17))
@@ -118,7 +117,7 @@ def _encoder_layer(x: Value, *arguments: Any, out: Result) -> Value:
     mask, mask_kind = (*arguments[17:], None, None)[:2]
 
     def attend(x: Value) -> Value:
-        return _multi_head_attention(x, x, x, *attention, *(mask, False, False, mask_kind), out=out)[0]
+        return _multi_head_attention(x, x, x, *attention, *(mask, False, False, mask_kind))[0]
 
     def feed_forward(x: Value) -> Value:
         return linear((ops.gelu if uses_gelu else ops.relu)(linear(x, *dense[:2])), *dense[2:])

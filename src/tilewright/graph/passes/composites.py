@@ -6,22 +6,31 @@ import math
 from collections.abc import Mapping
 
 from tilewright import ops
-from tilewright.graph.constants import uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, name_nodes, producers
+from tilewright.graph.passes.attention import recover_attention
+from tilewright.graph.passes.masks import MaskMerger
 from tilewright.graph.passes.matching import New, either_order, made_by, with_scalar, without_scale
 from tilewright.ir.shapes import same_shape
-from tilewright.ops.rules import normal_axes, normal_axis
+from tilewright.ops.rules import normal_axes
 
 
 def recover_composites(graph: Graph) -> Graph:
-    def rule(node: Node, new: New) -> Value | None:
-        if not node.output.dtype.is_float:
-            return None
-        found = _standardize(node) or _gelu(node) or _softmax(node) or _attention(node, graph)
+    merger = MaskMerger()
+
+    def recover(node: Node, new: New) -> tuple[Value, list[Value]] | None:
+        if node.op is ops.matmul:
+            return recover_attention(node, graph, new, merger)
+        found = _standardize(node) or _gelu(node) or _softmax(node)
         if found is None:
             return None
-        op, inputs, attrs = found
-        result = op(*(x and new(x) for x in inputs), **attrs)
+        op, x, attrs = found
+        return op(new(x), **attrs), [x]
+
+    def rule(node: Node, new: New) -> Value | None:
+        recovered = recover(node, new) if node.output.dtype.is_float else None
+        if recovered is None:
+            return None
+        result, inputs = recovered
         if result.dtype is not node.output.dtype or not same_shape(result.shape, node.output.shape):
             return None
         pieces = producers([node.output], lambda value: value.is_constant or value in inputs)
@@ -31,7 +40,7 @@ def recover_composites(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-_Found = tuple[ops.Operator, list[Value | None], Mapping[str, object]]
+_Found = tuple[ops.Operator, Value, Mapping[str, object]]
 
 
 def _mean_of(value: Value) -> tuple[Value, tuple[int, ...]] | None:
@@ -56,7 +65,7 @@ def _standardize(node: Node) -> _Found | None:
         difference = made_by(deviation, ops.subtract)
         centered = difference is not None and _mean_of(difference.operands[1]) == (difference.operands[0], variance[1])
         x = difference.operands[0] if difference and centered else deviation
-        return ops.standardize, [x], {"axes": variance[1], "epsilon": shifted[1], "center": centered}
+        return ops.standardize, x, {"axes": variance[1], "epsilon": shifted[1], "center": centered}
     return None
 
 
@@ -73,8 +82,8 @@ def _gelu(node: Node) -> _Found | None:
         if erf is None or outer * first * second != 0.5:
             continue
         argument, scale = without_scale(erf.operands[0])
-        if argument is x and math.isclose(scale, math.sqrt(0.5), rel_tol=2.0 ** -(22 if x.dtype.bits > 16 else 9)):
-            return (ops.gelu, [x], {}) if x.dtype.bits <= 32 else None
+        if argument is x and math.isclose(scale, math.sqrt(0.5), rel_tol=2.0 ** -(22 if x.dtype.bits > 16 else 12)):
+            return (ops.gelu, x, {}) if x.dtype.bits <= 32 else None
     return None
 
 
@@ -95,41 +104,4 @@ def _softmax(node: Node) -> _Found | None:
     wanted = (ops.subtract, shift.output) if logarithm else (ops.divide, powers.output)
     if len(axes) != 1 or axes != other or (node.op, top) != wanted:
         return None
-    return ops.log_softmax if logarithm else ops.softmax, [x], {"axis": axes[0]}
-
-
-def _attention(node: Node, graph: Graph) -> _Found | None:
-    """softmax(queries @ keys * scale + mask) @ values, if nothing else needs the scores or the weights."""
-    if node.op is not ops.matmul or graph.use_count(node.operands[0]) > 1:
-        return None
-    weights, values = node.operands
-    guarded = _nans_zeroed(weights)
-    softmax = made_by(guarded or weights, ops.softmax)
-    if softmax is None or graph.use_count(softmax.output) > (2 if guarded else 1):
-        return None
-    logits = softmax.operands[0]
-    if normal_axis(softmax.attrs.get("axis", -1), logits.ndim) != logits.ndim - 1:
-        return None
-    masking = made_by(logits, ops.add)
-    choices: list[tuple[Value, Value | None]] = list(either_order(masking)) if masking else [(logits, None)]
-    for scaled, mask in choices:
-        scores, scale = without_scale(scaled)
-        product = made_by(scores, ops.matmul)
-        if product is None or max(map(graph.use_count, (logits, scores))) > 1:
-            continue
-        (queries, query_scale), (keys, key_scale) = map(without_scale, product.operands)
-        if same_shape(scores.shape, logits.shape) and queries.dtype is keys.dtype is values.dtype is scores.dtype:
-            attrs = {"scale": scale * query_scale * key_scale, "zero_nans": guarded is not None}
-            return ops.attention, [queries, keys, values, mask], attrs
-    return None
-
-
-def _nans_zeroed(value: Value) -> Value | None:
-    """The x of where(isnan(x), 0, x)."""
-    choice = made_by(value, ops.where)
-    if choice is None:
-        return None
-    condition, zero, x = choice.operands
-    test = made_by(condition, ops.isnan)
-    is_zero = uniform_value(zero) == 0
-    return x if test and test.operands[0] is x and is_zero and same_shape(x.shape, value.shape) else None
+    return ops.log_softmax if logarithm else ops.softmax, x, {"axis": axes[0]}

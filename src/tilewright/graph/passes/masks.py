@@ -1,83 +1,108 @@
-"""Clears the way for attention: all between its scores and its softmax becomes the addition of one mask, and rows of
-weights that are zeroed after the softmax are zeroed in the result instead."""
+"""Attention's masks: gathers all that lies between its scores and its softmax into them, and keeps them small."""
 
 from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
 
 from tilewright import ops
 from tilewright.graph.constants import scalar_value, uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, constant
-from tilewright.graph.passes.matching import New, made_by, without_scale
-from tilewright.ir.shapes import is_one, same_shape
-from tilewright.ops.rules import normal_axis
+from tilewright.graph.passes.matching import New, made_by
+from tilewright.ir.shapes import same_shape
+from tilewright.ops.rules import accumulator
 
-_MOST_STEPS = 6
-_HIDING = -1e30
-"""Adding a score to a number below this leaves that number, so to add it is to put it in the score's place."""
+
+@dataclass(frozen=True)
+class Masks:
+    """Stands for where(seen, scores, fill) + bias. A hidden score is gone, where a bias would keep a NaN."""
+
+    seen: Value | None = None
+    fill: float = -math.inf
+    bias: Value | None = None
+
+
+class MaskMerger:
+    """Layers that mask alike share what it makes."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[object, ...], Value] = {}
+
+    def after(self, masks: Masks, step: Node, scores: Value, new: New) -> Masks:
+        """The masks that stand for these and one more step, of which `scores` is an operand."""
+        if step.op is ops.reshape:
+            seen, bias = (mask and _reshaped(mask, scores, step.output) for mask in (masks.seen, masks.bias))
+            return Masks(seen, masks.fill, bias)
+        if step.op is ops.add:
+            other = new(step.operands[1] if step.operands[0] is scores else step.operands[0])
+            return replace(masks, bias=self._sum(masks.bias, other))
+        condition, when_true, when_false = step.operands
+        if when_true is scores:
+            return self._hiding(masks, new(condition), new(when_false))
+        return self._hiding(masks, self._negated(new(condition)), new(when_true))
+
+    def _hiding(self, masks: Masks, kept: Value, filler: Value) -> Masks:
+        """For where(kept, the masked scores, filler)."""
+        seen = kept if masks.seen is None else self._apply(ops.bitwise_and, masks.seen, kept)
+        fill = scalar_value(filler)
+        if masks.bias is None and fill is not None and (masks.seen is None or fill == masks.fill):
+            return Masks(seen, float(fill))
+        # Hidden scores become zero, and the bias brings what takes their place.
+        bias = constant(0, filler.dtype)
+        if masks.seen is not None:
+            bias = self._sum(masks.bias, ops.where(masks.seen, bias, masks.fill))
+        elif masks.bias is not None:
+            bias = masks.bias
+        return Masks(seen, 0.0, ops.where(kept, bias, _widened(filler) if bias.dtype is not filler.dtype else filler))
+
+    def _sum(self, bias: Value | None, other: Value) -> Value:
+        return other if bias is None else ops.add(_widened(bias), _widened(other))
+
+    def _negated(self, condition: Value) -> Value:
+        inner = made_by(condition, ops.logical_not, ops.bitwise_not)
+        if inner is not None and inner.operands[0].dtype.is_bool:
+            return inner.operands[0]
+        return self._apply(ops.logical_not, _unbroadcast(condition))
+
+    def _apply(self, op: ops.Operator, *operands: Value) -> Value:
+        if (op, *operands) not in self._made:
+            self._made[(op, *operands)] = op(*operands)
+        return self._made[(op, *operands)]
+
+
+def _widened(x: Value) -> Value:
+    return x if accumulator(x.dtype) is x.dtype else ops.cast(x, dtype=accumulator(x.dtype))
+
+
+def _reshaped(mask: Value, scores: Value, reshaped_scores: Value) -> Value:
+    """Only the axes before the last two change."""
+    last = (1, 1, *mask.shape)[-2:]
+    whole = ops.broadcast_to(mask, shape=(*scores.shape[:-2], *last))
+    return ops.reshape(whole, shape=(*reshaped_scores.shape[:-2], *last))
+
+
+def _unbroadcast(value: Value) -> Value:
+    while inner := made_by(value, ops.broadcast_to):
+        value = inner.operands[0]
+    return value
 
 
 def merge_masks(graph: Graph) -> Graph:
+    """Attention broadcasts its masks itself, and needs none that changes nothing."""
+
+    def smallest(mask: Value | None, neutral: float) -> Value | None:
+        if mask is None or uniform_value(_unbroadcast(mask)) == neutral:
+            return None
+        return _unbroadcast(mask)
+
     def rule(node: Node, new: New) -> Value | None:
-        y = node.output
-        if node.op is ops.matmul:
-            return _rows_zeroed_later(node, graph, new)
-        if node.op is not ops.softmax or y.ndim < 2 or normal_axis(node.attrs.get("axis", -1), y.ndim) != y.ndim - 1:
+        if node.op is not ops.attention:
             return None
-        if not any(user.op in (ops.matmul, ops.isnan) for user in graph.users[y]):
+        *operands, seen, bias = (x and new(x) for x in node.inputs)
+        masks = smallest(seen, True), smallest(bias, 0)
+        if masks == (seen, bias):
             return None
-        path = _from_scores(node.operands[0], graph, _MOST_STEPS)
-        if not path or [step.op for step, _ in path] == [ops.add] or not same_shape(path[0][1].shape, y.shape):
-            return None
-        mask = None
-        for step, scores in path:
-            mask = _after(step, scores, mask, new)
-        return mask and ops.softmax(ops.add(new(path[0][1]), mask), **node.attrs)
+        result = ops.attention(*operands, *masks, **node.attrs)
+        return result if same_shape(result.shape, node.output.shape) else None
 
     return graph.rewrite(rule)
-
-
-def _rows_zeroed_later(product: Node, graph: Graph, new: New) -> Value | None:
-    """where(blind, 0, weights) @ values, which is how ONNX's definition treats the queries that see no key."""
-    weights, values = product.operands
-    choice = made_by(weights, ops.where)
-    if choice is None or min(weights.ndim, values.ndim) < 2:
-        return None
-    blind, zero, softmax = choice.operands
-    whole_rows = all(map(is_one, blind.shape[-1:])) and same_shape(softmax.shape, weights.shape)
-    unshared = graph.use_count(weights) == graph.use_count(softmax) == 1
-    if not (whole_rows and unshared and made_by(softmax, ops.softmax) and scalar_value(zero) == 0):
-        return None
-    y = ops.matmul(new(softmax), new(values), **product.attrs)
-    return y if uniform_value(blind) == 0 else ops.where(new(blind), 0, y)
-
-
-def _from_scores(value: Value, graph: Graph, steps: int) -> list[tuple[Node, Value]] | None:
-    """The nodes that lead from a scaled product to `value`, each with its operand that holds the scores."""
-    if graph.use_count(value) > 1:
-        return None
-    if made_by(without_scale(value)[0], ops.matmul):
-        return []
-    node = made_by(value, ops.add, ops.where, ops.reshape)
-    if node is None or not steps:
-        return None
-    if node.op is ops.reshape:
-        candidates = [x for x in node.operands if same_shape(x.shape[-2:], value.shape[-2:])]
-    else:
-        pairs = (node.operands[-2:], node.operands[:-3:-1])
-        kept = (x for x, other in pairs if node.op is ops.add or (scalar_value(other) or 0) <= _HIDING)
-        candidates = [x for x in kept if same_shape(x.shape, value.shape)]
-    paths = ([*path, (node, x)] for x in candidates if (path := _from_scores(x, graph, steps - 1)) is not None)
-    return min(paths, key=len, default=None)
-
-
-def _after(step: Node, scores: Value, mask: Value | None, new: New) -> Value | None:
-    """The mask that stands for the steps so far and this one."""
-    if step.op is ops.reshape:
-        if mask is None:
-            return None
-        last = (1, 1, *mask.shape)[-2:]
-        whole = ops.broadcast_to(mask, shape=(*scores.shape[:-2], *last))
-        return ops.reshape(whole, shape=(*step.output.shape[:-2], *last))
-    if step.op is ops.where:
-        return ops.where(*((mask or constant(0, x.dtype)) if x is scores else new(x) for x in step.operands))
-    other = new(step.operands[step.operands[0] is scores])
-    return other if mask is None else ops.add(mask, other)

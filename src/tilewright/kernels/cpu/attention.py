@@ -6,7 +6,6 @@ The lanes run over queries. The softmax is then elementwise, and the keys are re
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,17 +13,19 @@ from typing import Any
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, as_index, cast, const, minimum, prove, select, simplify
+from tilewright.ir import Buffer, Builder, Expr, as_index, const, minimum, prove, select, simplify
 from tilewright.ir.intrinsics import isnan
 from tilewright.ir.passes.approximate import exp_of_nonpositive
 from tilewright.ir.shapes import ceil_div, product, smaller, unravel
+from tilewright.ir.summation import blocked
+from tilewright.kernels.attention import Attention, element, headroom, shift
 from tilewright.kernels.cpu import decoding, nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine, Spans, share
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused, Operand
-from tilewright.ops.rules import accumulator, broadcast_indices
+from tilewright.kernels.fused import Fused
+from tilewright.ops.rules import accumulator
 
 _FLOATS = Arithmetic.plain(FLOAT32)
 _SOFTMAX_CYCLES = 10
@@ -53,16 +54,11 @@ def build(fused: Fused, machine: Machine) -> None:
         few = simplify(few & decoding.applies(kernel.keys, kernel.lanes))
         if not prove(~few):
             with b.if_(few), b.loop(kernel.query_count, "query") as query:
-                read = functools.partial(_read, head)
-                decoding.attend(b, fused, kernel.keys, read, head, query, kernel.lanes)
+                decoding.attend(b, fused, kernel, head, query, kernel.lanes)
         if not prove(few):
             with contextlib.nullcontext() if prove(~few) else b.if_(~few):
                 kernel.attend(b, head, *share(blocks, parts, part))
     fused.launch(b, "attention", tiled=True)
-
-
-def _read(head: Sequence[Expr], operand: Operand, *indices: Any) -> Expr:
-    return cast(operand[broadcast_indices(operand.shape, [*head, *indices])], FLOAT32)
 
 
 def _parts(heads: int, blocks: int, threads: int) -> int:
@@ -74,15 +70,14 @@ def _parts(heads: int, blocks: int, threads: int) -> int:
     return min(range(1, max(1, min(blocks, 4 * threads)) + 1), key=longest)
 
 
-class _Attention:
+class _Attention(Attention):
     def __init__(self, fused: Fused, machine: Machine) -> None:
+        super().__init__(fused)
         self.fused, self.lanes = fused, machine.lanes(FLOAT32)
-        self.queries, self.keys, self.values, self.mask = fused.operands
         if self.keys.strides() is None:
             rank = len(self.keys.shape)
             self.keys = nest.stored(fused, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
-        self.query_count, (self.depth, self.key_count) = fused.shape[-2], self.keys.shape[-2:]
-        self.columns = Spans.of(fused.shape[-1], self.lanes)
+        self.depth, self.columns = self.keys.shape[-2], Spans.of(fused.shape[-1], self.lanes)
         chosen = fused.choose(self._candidates(machine))
         self.score_tile, self.value_tile = chosen.scores, chosen.values
         self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
@@ -120,19 +115,18 @@ class _Attention:
 
     def pack_values(self, b: Builder, head: Sequence[Expr]) -> Buffer:
         """One head's rows lie far apart, where they would crowd a few sets of the cache."""
-        tile = self.value_tile
+        tile, factor = self.value_tile, b.let(headroom(self.key_count))
         packed = b.allocate("values", FLOAT32, [self.panels, self.key_count, tile.vectors, tile.lanes])
         with b.loops([self.key_count, self.panels]) as (key, panel), b.unroll(tile.vectors) as vector:
             with self.columns.vector(b, panel * tile.vectors + vector) as (column, lane):
-                b.store(packed[panel, key, vector, lane], _read(head, self.values, key, column))
+                b.store(packed[panel, key, vector, lane], element(self.values, head, key, column) * factor)
         return packed
 
     def scores(self, b: Builder, head: Sequence[Expr], block: Expr) -> tuple[Buffer, Buffer]:
         """By key and query, and the largest for each query."""
         tile, queries = self.score_tile, b.allocate("queries", FLOAT32, [self.depth, self.block])
         with b.loops([self.block, self.depth]) as (column, k):
-            element = _read(head, self.queries, self._query(block, column), k)
-            b.store(queries[k, column], element * self.fused.attrs["scale"])
+            b.store(queries[k, column], element(self.queries, head, self._query(block, column), k) * self.query_scale)
         scores, largest = b.allocate("scores", FLOAT32, [self.key_count, self.block]), self._filled(b, -math.inf)
         with b.loop(ceil_div(self.key_count, tile.rows), "tile") as number:
 
@@ -146,27 +140,36 @@ class _Attention:
                 tile,
                 _FLOATS,
                 [self.depth],
-                lambda row, k: _read(head, self.keys, k[0], key(row)),
+                lambda row, k: element(self.keys, head, k[0], key(row)),
                 lambda k, vector, lane: queries[k[0], vector * self.lanes + lane],
             )
             with micro.each_sum(b, tile) as (row, vector, lane):
-                position, score = vector * self.lanes + lane, sums[row, vector, lane]
-                if self.mask:
-                    score = b.let(score + _read(head, self.mask, self._query(block, position), key(row)))
+                position = vector * self.lanes + lane
+                masks = self.masks(head, self._query(block, position), key(row))
+                score = b.let(self.score(sums[row, vector, lane], self.product_scale, *masks))
                 b.store(scores[key(row), position], score)
                 # A NaN need not win here: it makes its own weight NaN, and so the total.
                 b.store(largest[position], select(score > largest[position], score, largest[position]))
         return scores, largest
 
     def softmax(self, b: Builder, scores: Buffer, largest: Buffer) -> tuple[Buffer, Buffer]:
-        """The weights, in place of the scores and not yet divided, and the inverse of their total for each query."""
+        """The weights, in place of the scores and not yet divided, and the factor for each query's sums."""
         total, inverse = self._filled(b, 0.0), b.allocate("inverse", FLOAT32, [self.block])
-        with b.loop(self.key_count, "key") as key, b.vectorize(self.block) as position:
-            weight = b.let(exp_of_nonpositive(scores[key, position] - largest[position]))
-            b.store(scores[key, position], weight)
-            b.store(total[position], total[position] + weight)
         with b.vectorize(self.block) as position:
-            b.store(inverse[position], select(self.key_count > 0, 1.0 / total[position], 0.0))
+            b.store(largest[position], shift(largest[position]))
+        with blocked(b, total, self.key_count, vectorized=True) as end_step, b.loop(self.key_count, "key") as key:
+            with b.vectorize(self.block) as position:
+                weight = b.let(exp_of_nonpositive(scores[key, position] - largest[position]))
+                b.store(scores[key, position], weight)
+                b.store(total[position], total[position] + weight)
+            end_step(key)
+        with b.vectorize(self.block) as position:
+            b.store(inverse[position], 1.0 / (self.divisor(total[position]) * headroom(self.key_count)))
+        if self.zeroes_nan_rows:
+            with b.loop(self.block, "position") as position, b.if_(isnan(inverse[position])):
+                b.store(inverse[position], 1.0)
+                with b.loop(self.key_count, "key") as key:
+                    b.store(scores[key, position], 0)
         return scores, inverse
 
     def weigh_values(
@@ -179,8 +182,6 @@ class _Attention:
                 position = number * tile.rows + row
                 with self.columns.vector(b, panel * tile.vectors + vector) as (column, lane):
                     result = weighted(lane) * inverse[position]
-                    if self.fused.attrs.get("zero_nans"):
-                        result = select(isnan(inverse[position]), 0.0, result)
                     self.fused.store(b, [*head, self._query(block, position), column], result)
 
             sums = micro.multiply(

@@ -9,19 +9,22 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, Scope, cast, const, if_then_else, maximum, select
+from tilewright.ir import Buffer, Builder, Expr, Scope, cast, const, maximum, minimum, select
 from tilewright.ir.intrinsics import barrier, exp
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, unravel
+from tilewright.ir.summation import CONTRACTION
+from tilewright.kernels.attention import Attention, headroom, shift
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.gpu.online import RunningSums, weigh_by_zero
 from tilewright.kernels.gpu.products import matrix_of
-from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded, storing_vector
+from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, padded, storing_vector
 from tilewright.kernels.gpu.tiles import core_of
-from tilewright.ops.rules import accumulator, broadcast_indices
+from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
 
@@ -83,7 +86,8 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
 
 def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
     *batch_shape, query_count, width = fused.shape
-    key_count, mask, shapes = fused.operands[1].shape[-1], fused.operands[3], blocking.shapes
+    attention, shapes = Attention(fused), blocking.shapes
+    key_count, steps = attention.key_count, ceil_div(attention.key_count, blocking.keys)
     b, counts = Builder(), [*batch_shape, ceil_div(query_count, blocking.queries)]
     with grid.blocks(b, target, product(counts), blocking.threads) as (block, thread):
         *batch, tile = unravel(block, counts)
@@ -92,24 +96,20 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
             name: Window(b.allocate(name, FLOAT32, [rows * padded(columns)], Scope.SHARED), 0, padded(columns))
             for name, (rows, columns) in shapes.items()
         }
-        queries, keys, values = (
-            Transfer(b, thread, blocking.threads, matrix_of(operand, batch), shapes[name])
-            for operand, name in zip(fused.operands, ("queries", "keys", "values"), strict=False)
-        )
+        matrices = {
+            "queries": _scaled(matrix_of(attention.queries, batch), attention.query_scale),
+            "keys": matrix_of(attention.keys, batch),
+            "values": matrix_of(attention.values, batch),
+        }
+        queries, keys, values = (Transfer(b, thread, blocking.threads, x, shapes[name]) for name, x in matrices.items())
         scoring = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, 1)
         summing = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, ceil_div(width, blocking.keys))
-        sums = summing.zeros(b, "sums", FLOAT32)
-        largest, total = (b.allocate(name, FLOAT32, [scoring.rows]) for name in ("largest", "total"))
-        with b.unroll(scoring.rows, "row") as row:
-            b.store(largest[row], -math.inf)
-            b.store(total[row], 0)
+        running = RunningSums(b, [summing.rows, summing.vectors, LANES], summing.rows, lambda at: at[0])
+        factor = b.let(headroom(key_count), "headroom")
 
         def score(product: Expr, query: Expr, key: Expr) -> Expr:
-            scaled = product * fused.attrs["scale"]
-            if mask:
-                bias = cast(mask[broadcast_indices(mask.shape, [*batch, query, key])], FLOAT32)
-                scaled = scaled + if_then_else(query < query_count, bias, 0)
-            return if_then_else(key < key_count, scaled, const(-math.inf))
+            masks = attention.masks(batch, minimum(query, query_count - 1), minimum(key, key_count - 1))
+            return select(key < key_count, attention.score(product, attention.product_scale, *masks), const(-math.inf))
 
         def fetch(first_key: Expr | int) -> None:
             keys.fetch([0, first_key])
@@ -118,7 +118,7 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
         queries.fetch([first_query, 0])
         fetch(0)
         queries.stash(shared["queries"])
-        with b.loop(ceil_div(key_count, blocking.keys), "step") as step:
+        with b.loop(steps, "step") as step:
             keys.stash(shared["keys"])
             values.stash(shared["values"])
             b.evaluate(barrier())
@@ -129,21 +129,34 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
             with b.unroll(scoring.rows, "row") as row, b.unroll(LANES, "lane") as lane:
                 key = step * blocking.keys + scoring.column(0) + lane
                 b.store(scores[row, 0, lane], score(scores[row, 0, lane], first_query + scoring.row(row), key))
-            _weigh(b, summing, scores, sums, largest, total, shared["parts"], shared["weights"])
+            _weigh(b, summing, scores, running, factor, shared["parts"], shared["weights"])
             with b.loop(blocking.across, "part") as part:
-                summing.multiply(b, sums, shared["weights"], shared["values"], part * LANES)
+                summing.multiply(b, running.sums, shared["weights"], shared["values"], part * LANES)
             b.evaluate(barrier())
+            launch, blocks = (product(counts), blocking.threads), CONTRACTION.in_steps_of(blocking.keys)
+            running.carry(fused, (block, thread), launch, step, steps, blocks, _weight)
 
         with b.unroll(summing.rows, "row") as row:
-            b.store(shared["parts"][summing.row(row), summing.position[1]], total[row])
+            b.store(shared["parts"][summing.row(row), summing.position[1]], running.totals[row])
         b.evaluate(barrier())
         with summing.each(b) as (query, vector):
-            whole = b.let(functools.reduce(operator.add, _parts(summing, shared["parts"], query)))
-            defined = whole > 0 if fused.attrs.get("zero_nans") else key_count > 0
-            place = (first_query + summing.row(query), summing.column(vector))
+            total = b.let(functools.reduce(operator.add, _parts(summing, shared["parts"], query)))
+            results, first = b.allocate("results", FLOAT32, [LANES]), summing.column(vector)
+            with b.vectorize(LANES) as lane:
+                b.store(results[lane], running.sums[query, vector, lane] / attention.divisor(total))
+            weigh_by_zero(b, attention, batch, total, results, first)
+            place = (first_query + summing.row(query), first)
             with storing_vector(b, place, (query_count, width)) as (inner, at, offset):
-                fused.store(inner, [*batch, *at], select(defined, sums[query, vector, offset] / whole, 0.0))
+                fused.store(inner, [*batch, *at], results[offset])
     fused.launch(b, "attention")
+
+
+def _scaled(matrix: Matrix, factor: float) -> Matrix:
+    return replace(matrix, element=lambda i, j: cast(matrix.element(i, j), FLOAT32) * factor, dtype=FLOAT32)
+
+
+def _weight(score: Expr, peak: Expr) -> Expr:
+    return exp(score - shift(peak))
 
 
 def _parts(patch: Patch, parts: Window, row: Expr) -> Sequence[Expr]:
@@ -152,21 +165,20 @@ def _parts(patch: Patch, parts: Window, row: Expr) -> Sequence[Expr]:
 
 
 def _weigh(
-    b: Builder, patch: Patch, scores: Buffer, sums: Buffer, largest: Buffer, total: Buffer, parts: Window, out: Window
+    b: Builder, patch: Patch, scores: Buffer, running: RunningSums, factor: Expr, parts: Window, out: Window
 ) -> None:
-    """Turns scores into weights in shared memory, and brings the sums so far to the same scale."""
+    """Turns scores into weights, times `factor`, in shared memory, and brings the sums so far to the same scale."""
+    sums, largest, total = running.sums, running.peaks, running.totals
     with b.unroll(patch.rows, "row") as row:
         own = functools.reduce(maximum, (scores[row, 0, lane] for lane in range(LANES)))
         b.store(parts[patch.row(row), patch.position[1]], own)
     b.evaluate(barrier())
     with b.unroll(patch.rows, "row") as row:
         peak = b.let(functools.reduce(maximum, _parts(patch, parts, row), largest[row]))
-        # While all keys so far are masked, their weights are zero rather than NaN.
-        shift = b.let(select(peak.equal(-math.inf), 0.0, peak))
-        shrink = b.let(exp(largest[row] - shift))
+        shrink = b.let(_weight(largest[row], peak))
         b.store(largest[row], peak)
         with b.vectorize(LANES) as lane:
-            b.store(scores[row, 0, lane], exp(scores[row, 0, lane] - shift))
+            b.store(scores[row, 0, lane], _weight(scores[row, 0, lane], peak) * factor)
             b.store(out[patch.row(row), patch.column(0) + lane], scores[row, 0, lane])
         b.store(total[row], sum((scores[row, 0, lane] for lane in range(LANES)), total[row] * shrink))
         with b.unroll(patch.vectors, "vector") as vector, b.vectorize(LANES) as lane:

@@ -9,16 +9,20 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtype import FLOAT32
+from tilewright.dtype import FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, cast, const, gpu, maximum, minimum, select
 from tilewright.ir.expr import address, pack
-from tilewright.ir.intrinsics import barrier
+from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
-from tilewright.kernels.fused import Fused
+from tilewright.ir.summation import Blocks
+from tilewright.kernels.attention import Attention, halvings, shift
+from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.gpu.online import RunningSums, filled, weigh_by_zero
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
@@ -29,6 +33,10 @@ from tilewright.target import GpuTarget
 _QUERIES = 16
 _LANES = 8
 _WIDEST_HEAD = 160
+_SUM_BLOCKS = Blocks(4096, 8192)
+"""In keys. An instruction adds 16 of them at once, and the result is narrow."""
+_FLOAT16_DOUBLINGS = 14
+"""Weights are scaled up by these, or the many small ones of a long row would be lost to float16's range."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Blocking:
 
 def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     """The quickest first; none if this family can't do the job."""
-    queries, _, values, _ = fused.operands
+    queries, _, values = fused.operands[:3]
     heads = (queries.shape[-1], values.shape[-1])
     if not is_static(heads) or any(size % _LANES or size > _WIDEST_HEAD for size in heads):
         return []
@@ -72,39 +80,36 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
 
 
 def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
-    queries, keys, values, _ = fused.operands
+    queries, keys, values = fused.operands[:3]
     sources = [with_runs(fused, target, x, transposed=x is keys) for x in (queries, keys, values)]
     b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
-        *batch, tile = unravel(block, tiles)
-        _Block(b, fused, blocking, batch, tile * blocking.query_warps * _QUERIES, thread).run(*sources)
+        _Block(b, fused, blocking, tiles, block, thread).run(*sources)
     fused.launch(b, "attention", shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
 
 
-class _Block:
+class _Block(Attention):
     """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
 
     def __init__(
-        self, b: Builder, fused: Fused, blocking: Blocking, batch: list[Expr], first_query: Expr, thread: Expr
+        self, b: Builder, fused: Fused, blocking: Blocking, tiles: Sequence[Dim], block: Expr, thread: Expr
     ) -> None:
-        self.b, self.fused, self.blocking, self.batch, self.thread = b, fused, blocking, batch, thread
-        queries, _, values, self.mask = fused.operands
-        self.dtype, self.first_query, self.key_count = queries.dtype, first_query, values.shape[-2]
-        self.depth, self.width = round_up(queries.shape[-1], 16), round_up(values.shape[-1], 16)
+        super().__init__(fused)
+        self.b, self.fused, self.blocking, self.block, self.thread = b, fused, blocking, block, thread
+        *self.batch, tile = unravel(block, tiles)
+        self.grid = (product(tiles), blocking.warps * WARP)
+        self.dtype, self.first_query = self.queries.dtype, tile * blocking.query_warps * _QUERIES
+        self.depth, self.width = round_up(self.queries.shape[-1], 16), round_up(self.values.shape[-1], 16)
         self.lane, self.key_warp = thread % WARP, thread // WARP // blocking.query_warps
         self.own_query = thread // WARP % blocking.query_warps * _QUERIES
         self.own_key = self.key_warp * blocking.keys
-        # A positive scale can wait for the exponential, unless a mask is added before that.
-        scale = fused.attrs["scale"]
-        self.early_scale = None if self.mask is None and scale > 0 else scale
-        self.exponent_scale = math.log2(math.e) * (scale if self.early_scale is None else 1)
-
-    def filled(self, name: str, shape: tuple[int, ...], value: float) -> Buffer:
-        registers = self.b.allocate(name, FLOAT32, shape)
-        with self.b.loops(shape, kind=Loop.UNROLLED) as at:
-            self.b.store(registers[at], value)
-        return registers
+        # A positive scale can wait for the exponential, unless it is extreme or a mask brings numbers before that.
+        can_wait = 2.0**-64 < self.scale < 2.0**64 and self.bias is None and self.fill == -math.inf
+        self.early_scale = 1.0 if can_wait else self.scale
+        self.exponent_scale = math.log2(math.e) * (self.scale if can_wait else 1)
+        doublings = const(_FLOAT16_DOUBLINGS) if self.dtype is FLOAT16 else -halvings(self.key_count)
+        self.doublings = b.let(cast(doublings, FLOAT32), "doublings")
 
     def copy(self, tiles: Buffer, stage: Any, number: int, source: Strided, first: Any, count: Dim) -> None:
         """Rows of an operand, from `first` on, with zeros past its `count` rows and its last column."""
@@ -141,25 +146,26 @@ class _Block:
 
         self.copy(query_tile, 0, 0, queries, self.first_query, self.fused.shape[-2])
         copy_step(0)
-        sums = self.filled("sums", (self.width // 8, 4), 0.0)
-        peaks, totals = self.filled("peaks", (2,), -math.inf), self.filled("totals", (2,), 0.0)
+        running = RunningSums(b, (self.width // 8, 4), 2, lambda at: at[1] // 2)
         with b.loop(steps, "step", Loop.ROLLED) as step:
             first_key = step * stride + self.own_key
-            biases = self.fetch_mask(first_key)
+            masks = [mask and self.fetch_mask(mask, first_key) for mask in (self.seen, self.bias)]
             ptx.wait_for_copies(b, 0)
             b.evaluate(barrier())
             with b.if_(step + 1 < steps):
                 copy_step(step + 1)
             has_work = (self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)
             with b.if_(has_work):
-                scores = self.filled("scores", (blocking.keys // 8, 4), 0.0)
-                self.score(scores, query_tile, key_tiles, step % stages)
-                self.adjust(scores, biases, first_key)
-                self.soften(scores, sums, peaks, totals)
-                self.weigh(sums, scores, value_tiles, step % stages)
-        self.merge(sums, peaks, totals)
+                scores = filled(b, "scores", (blocking.keys // 8, 4), 0.0)
+                self.multiply(scores, query_tile, key_tiles, step % stages)
+                self.adjust(scores, masks, first_key)
+                self.soften(scores, running.sums, running.peaks, running.totals)
+                self.weigh(running.sums, scores, value_tiles, step % stages)
+            blocks = _SUM_BLOCKS.in_steps_of(blocking.keys)
+            running.carry(self.fused, (self.block, self.thread), self.grid, step, steps, blocks, self.weight)
+        self.merge(running.sums, running.peaks, running.totals)
 
-    def score(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
+    def multiply(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:
         b, lane = self.b, self.lane
         with b.unroll(self.depth // 16) as part:
             rows = b.let(ptx.load_matrices(queries.address(0, self.own_query + lane % 16, part * 16 + lane // 16 * 8)))
@@ -192,28 +198,25 @@ class _Block:
     def key(self, first: Expr, matrix: Expr, n: Expr) -> Expr:
         return first + matrix * 8 + self.lane % 4 * 2 + n % 2
 
-    def fetch_mask(self, first_key: Expr) -> Buffer | None:
-        if self.mask is None:
-            return None
-        biases = self.b.allocate("biases", self.mask.dtype, (self.blocking.keys // 8, 4))
-        with self.b.loops(biases.shape, kind=Loop.UNROLLED) as (matrix, n):
-            query = minimum(self.first_query + self.own_query + n // 2 * 8 + self.lane // 4, self.fused.shape[-2] - 1)
+    def fetch_mask(self, mask: Operand, first_key: Expr) -> Buffer:
+        held = self.b.allocate("mask", mask.dtype, (self.blocking.keys // 8, 4))
+        with self.b.loops(held.shape, kind=Loop.UNROLLED) as (matrix, n):
+            query = minimum(self.first_query + self.own_query + n // 2 * 8 + self.lane // 4, self.query_count - 1)
             key = minimum(self.key(first_key, matrix, n), self.key_count - 1)
-            self.b.store(biases[matrix, n], self.mask[broadcast_indices(self.mask.shape, [*self.batch, query, key])])
-        return biases
+            self.b.store(held[matrix, n], mask[broadcast_indices(mask.shape, [*self.batch, query, key])])
+        return held
 
-    def adjust(self, scores: Buffer, biases: Buffer | None, first_key: Expr) -> None:
+    def adjust(self, scores: Buffer, masks: Sequence[Buffer | None], first_key: Expr) -> None:
         b = self.b
-        if self.early_scale is not None:
-            with b.loops(scores.shape, kind=Loop.UNROLLED) as at:
-                scaled = scores[at] * self.early_scale
-                b.store(scores[at], scaled if biases is None else scaled + cast(biases[at], FLOAT32))
+        with b.loops(scores.shape, kind=Loop.UNROLLED) as at:
+            seen, bias = (None if mask is None else mask[at] for mask in masks)
+            b.store(scores[at], self.score(scores[at], self.early_scale, seen, bias))
         with b.if_(first_key + self.blocking.keys > self.key_count), b.loops(scores.shape, kind=Loop.UNROLLED) as at:
             b.store(scores[at], select(self.key(first_key, *at) < self.key_count, scores[at], -math.inf))
 
-    def weight(self, score: Expr, peak: Expr) -> Expr:
-        """exp(score - peak), and zero while all scores are minus infinity."""
-        return ptx.quick_exp2((score - select(peak.equal(-math.inf), 0.0, peak)) * self.exponent_scale)
+    def weight(self, score: Expr, peak: Expr, doublings: Expr | float = 0.0) -> Expr:
+        """exp(score - peak) * 2**doublings, and zero while all scores are minus infinity."""
+        return ptx.quick_exp2(multiply_add(score - shift(peak), self.exponent_scale, doublings))
 
     def across_row(self, value: Expr, combine: Any) -> None:
         for mask in (1, 2):
@@ -231,7 +234,7 @@ class _Block:
             b.store(totals[half], totals[half] * shrink)
             with b.loops((scores.shape[0], 2), kind=Loop.UNROLLED) as (matrix, side):
                 score = scores[matrix, half * 2 + side]
-                b.store(score, self.weight(score, peaks[half]))
+                b.store(score, self.weight(score, peaks[half], self.doublings))
                 b.store(totals[half], totals[half] + score)
             with b.loops((sums.shape[0], 2), kind=Loop.UNROLLED) as (matrix, side):
                 b.store(sums[matrix, half * 2 + side], sums[matrix, half * 2 + side] * shrink)
@@ -259,11 +262,15 @@ class _Block:
                     weights = [b.let(self.weight(parts[n, row, self.width], peak)) for n in shares]
 
                 def merged(column: Any) -> Expr:
-                    return functools.reduce(operator.add, [parts[n, row, column] * weights[n] for n in shares])
+                    total = parts[0, row, column] * weights[0]
+                    for n in shares[1:]:
+                        total = multiply_add(parts[n, row, column], weights[n], total)
+                    return total
 
                 total = b.let(merged(self.width + 1), "total")
-                inverse = b.let(1.0 / total, "inverse")
+                inverse, results = b.let(1.0 / self.divisor(total), "inverse"), b.allocate("results", FLOAT32, [_LANES])
                 with b.vectorize(_LANES) as lane:
-                    value = merged(chunk * _LANES + lane) * inverse
-                    value = select(total > 0, value, 0.0) if fused.attrs.get("zero_nans") else value
-                    fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], value)
+                    b.store(results[lane], merged(chunk * _LANES + lane) * inverse)
+                weigh_by_zero(b, self, self.batch, total, results, chunk * _LANES)
+                with b.vectorize(_LANES) as lane:
+                    fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], results[lane])
