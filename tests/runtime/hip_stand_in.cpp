@@ -71,6 +71,7 @@ hipError_t copy_now(void* destination, const void* source, size_t size) {
 
 extern "C" {
 void set_version(int value) { version = value; }
+int queued_work() { return queued.size(); }
 int live_objects() { return blocks.size() + modules + events; }
 
 const char* hipGetErrorName(hipError_t error) { return error == hipErrorInvalidImage ? "hipErrorInvalidImage" : "other"; }

@@ -61,6 +61,15 @@ def test_dlpack_with_numpy():
             Array.from_dlpack(used)
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="only later capsules can be read-only")
+def test_a_read_only_capsule_is_refused():
+    values = np.ones(3)
+    assert Array.from_dlpack(values.__dlpack__(max_version=(1, 0))).shape == (3,)
+    values.flags.writeable = False
+    with pytest.raises(tw.Error, match="read-only"):
+        Array.from_dlpack(values.__dlpack__(max_version=(1, 0)))
+
+
 def test_dlpack_on_cuda(require_gpu):
     array = Array.from_numpy(np.float32([1, 2]), get_device(require_gpu("cuda")))
     shared = Array.from_dlpack(array.__dlpack__())

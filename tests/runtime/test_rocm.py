@@ -64,6 +64,19 @@ def test_a_launch_on_the_second_device(stand_in):
     assert current.value == 0
 
 
+def test_another_librarys_tensor_is_released_only_after_our_work(stand_in, monkeypatch):
+    device = open_device("rocm", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("tilewright.runtime.dlpack.get_device", lambda kind, index: device)
+        theirs = Array.from_numpy(np.ones(8, "float32"), device)
+        x = Array.from_dlpack(theirs.__dlpack__())
+    job = device.load([SCALE]).job([(SCALE, [x.memory, x.memory, word(2, FLOAT32)])])
+    job.run()
+    assert stand_in.queued_work() == 1
+    del x
+    assert stand_in.queued_work() == 0
+
+
 def test_errors_leave_the_device_usable(stand_in):
     device = open_device("rocm", 1)
     held = device.allocate(700 << 10)

@@ -25,6 +25,7 @@ TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 TYPE_CODES |= {f"float8_{name}": 10 + n for n, name in enumerate(["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])}
 # The tensor's offset within each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET, _READ_ONLY = 24, 1
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -112,6 +113,8 @@ def import_capsule(source: Any) -> tuple[Memory, tuple[int, ...], DType]:
         tensor = _tensor(capsule)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"a {type(source).__name__} can't be shared through DLPack: {error}") from None
+    if _is_read_only(capsule):
+        raise Error("a read-only array can't be shared through DLPack; copy it first")
     device_type, code = tensor.device_type, tensor.code
     dtype = element_type(code, tensor.bits)
     if device_type not in _SHAREABLE or dtype is None or tensor.lanes != 1:
@@ -140,3 +143,10 @@ def _tensor(capsule: Any) -> TensorHead:
     if name not in _OFFSETS:
         raise ValueError("its capsule has been used already")
     return TensorHead.from_address(_OFFSETS[name] + capsule_pointer(capsule, name))
+
+
+def _is_read_only(capsule: Any) -> bool:
+    name = b"dltensor_versioned"
+    if _capsule_name(capsule) != name:
+        return False
+    return bool(ctypes.c_uint64.from_address(capsule_pointer(capsule, name) + _FLAGS_OFFSET).value & _READ_ONLY)
