@@ -271,3 +271,17 @@ def test_a_transformer_layer_gets_the_same_kernels_by_either_way(plans):
     agree(compiled(module), module, x)
     # The norm, two products, and attention.
     assert len(plans[0].steps) == len(tw.compile(module, example_inputs=x)._plan.steps) == 4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("opencl", torch.float32), ("cuda", torch.float32), ("cuda", torch.float16)]
+)
+def test_weights_are_live_on_a_gpu(require_gpu, kind, dtype):
+    layers = *convolutional(), nn.Conv2d(8, 8, 3, groups=8), nn.Flatten(), nn.Linear(32, 8)
+    module, x = nn.Sequential(*layers).eval().to(dtype), torch.randn(2, 3, 6, 6).to(dtype)
+    fast = compiled(module, options={"target": require_gpu(kind)})
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), module(x), rtol=0, atol=1e-5 if dtype is torch.float32 else 4e-3)
+        for weight in (*module.parameters(), module[1].running_mean):
+            weight.data.add_(torch.randn_like(weight) * 0.1)

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import Node, typical
 from tilewright.ir import Dim
-from tilewright.ir.shapes import ceil_div, product
+from tilewright.ir.shapes import ceil_div, is_static, product
 from tilewright.kernels.cpu import blocking
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.machine import Machine
+from tilewright.kernels.cpu.packing import LiveColumns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import toom_cook
 from tilewright.kernels.cpu.winograd.toom_cook import Filtering
@@ -25,6 +26,8 @@ _OUTPUTS = (2, 4)
 # Cycles for one vector of channels at one point of a patch.
 _SPREAD_CYCLES = 3.5
 _INTERPOLATE_CYCLES = 3.0
+_TRANSFORM_CYCLES = 4.0
+"""For one vector of live filters, at one point."""
 _COPY_CYCLES = 1.5
 """For each element of a folded input."""
 
@@ -47,7 +50,7 @@ class Choice:
 def applies(conv: Node, machine: Machine) -> bool:
     w, window = conv.operands[1], conv.attrs["window"]
     plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
-    dense = len(window) <= 2 and conv.attrs.get("groups", 1) == 1 and w.is_constant
+    dense = len(window) <= 2 and conv.attrs.get("groups", 1) == 1 and is_static(w.shape)
     wide = accumulator(conv.output.dtype) is FLOAT32 and min(map(typical, w.shape[:2])) >= machine.lanes(FLOAT32)
     return plain and dense and wide and any(toom_cook.supported(n, window[0].size) for n in _OUTPUTS)
 
@@ -61,6 +64,11 @@ def candidates(fused: Fused, machine: Machine) -> list[Choice]:
     return sorted((c for f in filterings for c in _choices(fused, machine, f)), key=lambda choice: choice.cycles)
 
 
+def transforms_first(choice: Choice, row_tiles: int) -> bool:
+    """Whether a launch of its own transforms live filters, since many tasks would each transform the same."""
+    return math.ceil(row_tiles / choice.block_tiles) > blocking.MOST_REPEATS
+
+
 def patch_grid(fused: Fused, filtering: Filtering) -> list[Dim]:
     return [fused.shape[0], *(ceil_div(extent, filtering.outputs) for extent in fused.shape[2:])]
 
@@ -70,8 +78,14 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
     lanes, threads = machine.lanes(FLOAT32), machine.threads
     patches, vectors = max(1, typical(product(patch_grid(fused, filtering)))), math.ceil(columns / lanes)
 
-    x = fused.operands[0]
+    x, w = fused.operands
     copying = typical(product(x.shape)) * _COPY_CYCLES / threads if isinstance(x, Rearranged) else 0
+    if not w.is_constant:
+        count = typical(product(w.shape))
+        packing = count / lanes * LiveColumns(w, lanes).cycles
+        copying += blocking.with_weights(
+            blocking.launch_cycles(packing, count * 4, threads), count * 4, 1, threads, threads
+        )
 
     def counts(tile: Tile) -> tuple[int, int]:
         return math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
@@ -86,22 +100,30 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
                 choice = Choice(
                     filtering, tile, math.ceil(row_tiles / row_splits), column_splits, group, column_splits > 2
                 )
-                cycles = _cycles(choice, machine, len(fused.shape) - 2, channels, row_tiles, panels)
+                cycles = _cycles(
+                    choice, machine, len(fused.shape) - 2, channels, row_tiles, panels, is_live=not w.is_constant
+                )
                 yield replace(choice, cycles=cycles + copying)
 
 
-def _cycles(choice: Choice, machine: Machine, rank: int, channels: int, row_tiles: int, panels: int) -> float:
+def _cycles(
+    choice: Choice, machine: Machine, rank: int, channels: int, row_tiles: int, panels: int, *, is_live: bool
+) -> float:
     tile, points, group = choice.tile, choice.filtering.size**rank, choice.group_panels
     row_splits, groups, room = math.ceil(row_tiles / choice.block_tiles), panels // group, machine.target.l2_bytes * 0.6
     spread = points * tile.rows * math.ceil(channels / tile.lanes) * _SPREAD_CYCLES
     each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
     group_bytes = points * channels * group * tile.columns * 4
+    transform = points * channels * group * tile.vectors * _TRANSFORM_CYCLES
+    tasks_transform = is_live and not transforms_first(choice, row_tiles)
 
     def task(tiles: float, task_groups: float) -> float:
         spread_bytes, products_bytes = (points * tiles * tile.rows * n * 4 for n in (channels, group * tile.columns))
+        products_bytes += 2 * group_bytes / choice.filtering.size * tasks_transform
         passes = choice.shares_patches + (spread_bytes + products_bytes > room) * (1 + task_groups)
         spilled = 2 * products_bytes * task_groups * (products_bytes > (room if group == 1 else room / 2))
         compute = tiles * (task_groups * group * each + spread * (not choice.shares_patches))
+        compute += task_groups * transform * tasks_transform
         return blocking.task_cycles(compute, passes * spread_bytes + task_groups * group_bytes + spilled)
 
     mean = task(row_tiles / row_splits, groups / choice.column_splits)
@@ -111,7 +133,10 @@ def _cycles(choice: Choice, machine: Machine, rank: int, channels: int, row_tile
         min(machine.threads, choice.column_splits),
         row_tiles * tile.rows * choice.filtering.outputs**rank * 4,
     )
-    cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, column_ways, machine.threads)
+    if not is_live:
+        cycles = blocking.with_weights(cycles, groups * group_bytes, row_splits, column_ways, machine.threads)
+    elif not tasks_transform:
+        cycles += blocking.launch_cycles(groups * transform, groups * group_bytes, machine.threads)
     cycles += blocking.exchange_cycles(
         image_bytes * channels, image_bytes * panels * tile.columns, column_ways, machine.threads
     )

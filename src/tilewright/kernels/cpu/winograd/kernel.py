@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright import ops, te
 from tilewright.dtype import BOOL, FLOAT32
-from tilewright.graph import Value, constant
 from tilewright.graph.layout import channels_last
+from tilewright.graph.nodes import typical
 from tilewright.ir import (
     Buffer,
     Builder,
@@ -32,36 +30,15 @@ from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
-from tilewright.kernels.cpu.packing import pack_columns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import evenness
 from tilewright.kernels.cpu.winograd.choice import Choice, patch_grid
+from tilewright.kernels.cpu.winograd.filters import Filters
 from tilewright.kernels.fused import Fused
-from tilewright.ops.rules import replaced
 from tilewright.ops.windows import inside
-from tilewright.te import Tensor
 
 _DIRECT_ROWS = 8
 """Outputs that a direct convolution sums at once: enough to hide the latency of the sums."""
-
-
-@ops.operator(ops.Kind.HEAVY)
-def _transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: int) -> Tensor:
-    """Each filter times `matrix` along each of its axes, as (groups, *point, panels, channels, vectors, lanes)."""
-    size, taps = matrix.shape
-    spans = Spans(w.shape[0], tile.lanes)
-    groups = ceil_div(spans.count, tile.vectors * group_panels)
-    rest = (group_panels, w.shape[1], tile.vectors, tile.lanes)
-
-    def packed(*i: Expr) -> Expr:
-        g, *tap, p, c, v, lane = i
-        return cast(w[(spans.start((g * group_panels + p) * tile.vectors + v) + lane, c, *tap)], FLOAT32)
-
-    def along(filters: Tensor, axis: int) -> Tensor:
-        r, shape = te.reduce_axis(taps), replaced(filters.shape, axis, size)
-        return te.compute(shape, lambda *i: te.sum(matrix[i[axis], r] * filters[replaced(i, axis, r)], r))
-
-    return functools.reduce(along, range(1, w.ndim - 1), te.compute((groups, *w.shape[2:], *rest), packed))
 
 
 def build(fused: Fused, machine: Machine, choice: Choice) -> None:
@@ -92,16 +69,7 @@ class _Winograd:
         self.grid = patch_grid(fused, self.filtering)
         self.patches = product(self.grid)
         self.row_tiles = ceil_div(self.patches, self.tile.rows)
-        matrix = constant(self.filtering.filter_matrix, FLOAT32)
-        attrs = {"tile": self.tile, "group_panels": choice.group_panels}
-        self.weights = fused.prepared(w, lambda x: ops.reshape(_transform_filters(x, matrix, **attrs), shape=(-1,)))
-        self.filters = fused.prepared(w, self._pack_filters, "filters")
-        self.energy = fused.prepared(w, evenness.energy, "energy")
-
-    def _pack_filters(self, w: Value) -> Value:
-        """As (vectors of output channels, *taps, channels, 1, lanes, 1)."""
-        turned = ops.transpose(w, axes=(*range(2, w.ndim), 1, 0))
-        return pack_columns(turned, w.ndim - 1, 1, self.tile.lanes)
+        self.filters = Filters(fused, machine, choice, typical(self.row_tiles))
 
     def launch_spreading(self) -> _Patches:
         b, shape = Builder(), [self.points, as_dim(self.row_tiles * self.tile.rows), self.channels.extent]
@@ -191,7 +159,7 @@ class _Winograd:
             with b.loop(size if self.rank == 2 else 0, "column") as column:
                 for n, value in enumerate(self.filtering.spread([b.let(half[n, column]) for n in range(size)])):
                     b.store(patches.spread[n * size + column, row, channel], value)
-        is_even = b.let(gauge.is_even(self.energy[0, 0]), "is_even")
+        is_even = b.let(gauge.is_even(self.filters.energy[0, 0]), "is_even")
         b.store(patches.is_even[row], is_even)
         with b.if_(~is_even), b.loops([self.points, self.channels.count], "point") as (point, span):
             with self.channels.vector(b, span) as (channel, _):
@@ -200,21 +168,24 @@ class _Winograd:
     def _multiply(
         self, b: Builder, spread: Buffer, first: Any, tile_count: Expr, group: Expr, products: Buffer
     ) -> None:
-        tile, depth, panels = self.tile, self.channels.extent, self.choice.group_panels
-        with b.loops([self.points, panels], "point") as (point, panel), b.loop(tile_count, "tile") as number:
-            start = ((group * self.points + point) * panels + panel) * depth * tile.columns
-            sums = micro.multiply(
-                b,
-                tile,
-                Arithmetic.plain(FLOAT32),
-                [depth],
-                lambda row, k: spread[point, first + number * tile.rows + row, k[0]],
-                lambda k, vector, lane: self.weights[start + k[0] * tile.columns + vector * tile.lanes + lane],
-                micro.stream(self.weights, start, depth, tile, number, self.choice.block_tiles),
-            )
-            with micro.each_sum(b, tile) as (row, vector, lane):
-                column = panel * tile.columns + vector * tile.lanes + lane
-                b.store(products[point, number * tile.rows + row, column], sums[row, vector, lane])
+        tile, depth, panels, size = self.tile, self.channels.extent, self.choice.group_panels, self.filtering.size
+        with b.loop(self.filters.lines, "line") as line:
+            weights, line_start = self.filters.line(b, group, line)
+            with b.loops([size, panels], "point") as (along, panel), b.loop(tile_count, "tile") as number:
+                point, start = line * size + along, line_start + (along * panels + panel) * depth * tile.columns
+                is_far = weights is self.filters.transformed
+                sums = micro.multiply(
+                    b,
+                    tile,
+                    Arithmetic.plain(FLOAT32),
+                    [depth],
+                    lambda row, k: spread[point, first + number * tile.rows + row, k[0]],
+                    lambda k, vector, lane: weights[start + k[0] * tile.columns + vector * tile.lanes + lane],
+                    micro.stream(weights, start, depth, tile, number, self.choice.block_tiles) if is_far else None,
+                )
+                with micro.each_sum(b, tile) as (row, vector, lane):
+                    column = panel * tile.columns + vector * tile.lanes + lane
+                    b.store(products[point, number * tile.rows + row, column], sums[row, vector, lane])
 
     def _convolve(
         self, b: Builder, pixels: Buffer, row: Expr, span: Expr, output_at: Callable[[Expr, Expr], Expr]
@@ -230,7 +201,7 @@ class _Winograd:
                 return pixels[point, row, k[-1]]
 
             def right(k: Sequence[Expr], _: Expr, lane: Expr) -> Expr:
-                return cast(self.filters[(panel, *k, 0, lane, 0)], FLOAT32)
+                return cast(self.filters.plain[(panel, *k, 0, lane, 0)], FLOAT32)
 
             depth = [*[filtering.taps] * self.rank, self.channels.extent]
             sums = micro.multiply(b, tile, Arithmetic.plain(FLOAT32), depth, left, right)

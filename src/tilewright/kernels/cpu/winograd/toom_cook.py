@@ -49,6 +49,9 @@ class Filtering:
         ]
         return np.array([*rows, np.arange(self.taps) == self.taps - 1])
 
+    def transform(self, taps: Sequence[Expr]) -> list[Expr]:
+        return [_weighted(row, taps) for row in self.filter_matrix]
+
     def spread(self, inputs: Sequence[Expr]) -> list[Expr]:
         """Opposite points share their even and their odd terms."""
         results = [_weighted(self._vanishing(0), inputs)]

@@ -1,0 +1,145 @@
+"""A convolution's weights in the forms that Winograd's method reads: made once of constants, or else at each run."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from tilewright import ops, te
+from tilewright.dtype import FLOAT32
+from tilewright.graph import Value, constant
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, minimum, ramp
+from tilewright.ir.intrinsics import across_lanes, multiply_add
+from tilewright.ir.shapes import ceil_div, product, ravel, unravel
+from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
+from tilewright.kernels.cpu.tile import Tile
+from tilewright.kernels.cpu.winograd import evenness
+from tilewright.kernels.cpu.winograd.choice import Choice, transforms_first
+from tilewright.kernels.fused import Fused
+from tilewright.ops.rules import replaced
+from tilewright.te import Tensor
+
+
+@ops.operator(ops.Kind.HEAVY)
+def _transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: int) -> Tensor:
+    """Each filter times `matrix` along each of its axes, as (groups, *point, panels, channels, vectors, lanes)."""
+    size, taps = matrix.shape
+    spans = Spans(w.shape[0], tile.lanes)
+    groups = ceil_div(spans.count, tile.vectors * group_panels)
+    rest = (group_panels, w.shape[1], tile.vectors, tile.lanes)
+
+    def packed(*i: Expr) -> Expr:
+        g, *tap, p, c, v, lane = i
+        return cast(w[(spans.start((g * group_panels + p) * tile.vectors + v) + lane, c, *tap)], FLOAT32)
+
+    def along(filters: Tensor, axis: int) -> Tensor:
+        r, shape = te.reduce_axis(taps), replaced(filters.shape, axis, size)
+        return te.compute(shape, lambda *i: te.sum(matrix[i[axis], r] * filters[replaced(i, axis, r)], r))
+
+    return functools.reduce(along, range(1, w.ndim - 1), te.compute((groups, *w.shape[2:], *rest), packed))
+
+
+class Filters:
+    plain: Buffer
+    """As (vectors of output channels, *taps, channels, 1, lanes, 1)."""
+    energy: Buffer
+    transformed: Buffer | None
+    """Flat, in the order of `_transform_filters`. Without it, each task transforms what it needs."""
+
+    def __init__(self, fused: Fused, machine: Machine, choice: Choice, row_tiles: int) -> None:
+        self._fused, self._machine, self._choice = fused, machine, choice
+        w, tile = fused.operands[1], choice.tile
+        self._channels, self._taps, self._vectors = w.shape[1], w.shape[2:], Spans(w.shape[0], tile.lanes).count
+        self.lines = choice.filtering.size ** (len(self._taps) - 1)
+        """Of points."""
+        self._line_shape = (choice.filtering.size, choice.group_panels, self._channels, tile.vectors, tile.lanes)
+        if w.is_constant:
+            self.transformed = fused.prepared(w, self._transform_constants)
+            self.plain = fused.prepared(w, self._pack_constants, "filters")
+            self.energy = fused.prepared(w, evenness.energy, "energy")
+        else:
+            self._launch_packing()
+            self.transformed = self._launch_transform() if transforms_first(choice, row_tiles) else None
+
+    def line(self, b: Builder, group: Expr, line: Expr) -> tuple[Buffer, Expr]:
+        """Where a group's transformed filters start, for one line of points."""
+        if self.transformed is not None:
+            return self.transformed, (group * self.lines + line) * product(self._line_shape)
+        own = b.allocate("transformed", FLOAT32, [product(self._line_shape)])
+        self._transform(b, group, line, own, 0)
+        return own, as_index(0)
+
+    def _transform_constants(self, w: Value) -> Value:
+        choice = self._choice
+        matrix = constant(choice.filtering.filter_matrix, FLOAT32)
+        return ops.reshape(
+            _transform_filters(w, matrix, tile=choice.tile, group_panels=choice.group_panels), shape=(-1,)
+        )
+
+    def _pack_constants(self, w: Value) -> Value:
+        turned = ops.transpose(w, axes=(*range(2, w.ndim), 1, 0))
+        return pack_columns(turned, w.ndim - 1, 1, self._choice.tile.lanes)
+
+    def _launch_packing(self) -> None:
+        """Fills `plain`, and then `energy`."""
+        b, fused, lanes = Builder(), self._fused, self._choice.tile.lanes
+        self.plain = fused.temporary("filters", FLOAT32, [self._vectors, *self._taps, self._channels, 1, lanes, 1])
+        energies = fused.temporary("energies", FLOAT32, [self._vectors])
+        columns, taps = LiveColumns(fused.operands[1], lanes), product(self._taps)
+        cycles = product([taps, self._channels, columns.cycles])
+        with parallel_loops(b, [self._vectors], self._machine, cycles) as (span,):
+            columns.copy(b, span, 1, lambda point, _, lane: self.plain[(span, *point[1:], point[0], 0, lane, 0)])
+            squares = b.allocate("squares", FLOAT32, [taps, lanes])
+            with b.unroll(taps, "tap") as tap, b.vectorize(lanes) as lane:
+                b.store(squares[tap, lane], 0)
+            with b.loop(self._channels, "channel") as channel, b.unroll(taps, "tap") as tap, b.vectorize(lanes) as lane:
+                weight = b.let(self.plain[(span, *unravel(tap, self._taps), channel, 0, lane, 0)])
+                b.store(squares[tap, lane], multiply_add(weight, weight, squares[tap, lane]))
+            b.store(energies[span], across_lanes("add", _sum([squares[n, ramp(0, 1, lanes)] for n in range(taps)])))
+        fused.launch(b, "map", tiled=True)
+
+        b, self.energy = Builder(), fused.temporary("energy", FLOAT32, [1, 1])
+        b.store(self.energy[0, 0], 0)
+        with b.loop(self._vectors, "span") as span:
+            b.store(self.energy[0, 0], self.energy[0, 0] + energies[span])
+        fused.launch(b, "map", tiled=True)
+
+    def _launch_transform(self) -> Buffer:
+        b, words = Builder(), product(self._line_shape)
+        groups = ceil_div(self._vectors, self._choice.group_panels * self._choice.tile.vectors)
+        transformed = self._fused.temporary("transformed", FLOAT32, [groups * self.lines * words])
+        with parallel_loops(b, [groups, self.lines], self._machine, words // 4) as (group, line):
+            self._transform(b, group, line, transformed, (group * self.lines + line) * words)
+        self._fused.launch(b, "map", tiled=True)
+        return transformed
+
+    def _transform(self, b: Builder, group: Expr, line: Expr, destination: Buffer, start: Dim) -> None:
+        """One line of points at a time, since all of a group's would not stay in the core's cache."""
+        tile, panels, filtering = self._choice.tile, self._choice.group_panels, self._choice.filtering
+        matrix = b.allocate("matrix", FLOAT32, filtering.filter_matrix.shape)
+        for at in itertools.product(range(filtering.size), range(filtering.taps)):
+            b.store(matrix[at], const(float(filtering.filter_matrix[at]), FLOAT32))
+        factors = [b.let(matrix[line, tap]) for tap in range(filtering.taps)]
+        with b.loops([panels, self._channels, tile.vectors], "k") as (panel, channel, vector):
+            span = minimum((group * panels + panel) * tile.vectors + vector, self._vectors - 1)
+            with b.vectorize(tile.lanes) as lane:
+
+                def folded(column: int) -> Expr:
+                    """A column of taps as one."""
+                    if len(self._taps) == 1:
+                        return self.plain[span, column, channel, 0, lane, 0]
+                    first, *rest = (self.plain[span, tap, column, channel, 0, lane, 0] for tap in range(filtering.taps))
+                    total = first * factors[0]
+                    for weight, factor in zip(rest, factors[1:], strict=True):
+                        total = multiply_add(weight, factor, total)
+                    return total
+
+                taps = [b.let(folded(column)) for column in range(filtering.taps)]
+                for point, value in enumerate(filtering.transform(taps)):
+                    b.store(destination[start + ravel([point, panel, channel, vector, lane], self._line_shape)], value)
+
+
+def _sum(terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda total, term: total + term, terms)
