@@ -44,6 +44,13 @@ class Service:
         outputs = self.run(self.inputs)
         return FirstResult(outputs, start - before_imports, loaded - start, time.perf_counter() - start, memory.rise())
 
+    def load_pytorch(self, engine_name: str, model_name: str, threads: int) -> FirstResult:
+        """A module, eager or under one of torch.compile's back ends."""
+        from benchmarks import torch_compile  # here, since it imports parts of Tilewright
+
+        self.run, self.inputs, first = torch_compile.load(engine_name, model_name, threads)
+        return first
+
     def time(self, seconds: float) -> float:
         """The median time of a run in a burst of about that length."""
         return statistics.median(self._burst(seconds))
