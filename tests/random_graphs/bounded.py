@@ -1,7 +1,8 @@
 """NumPy arithmetic that carries, for each element, how far a correct implementation may be from the exact value.
 
-Each rounding may cost its type's unit roundoff, a sum of n terms n of them whatever its order, and a function such as
-exp a few. So a tolerance follows from the graph and its data. Integers and booleans have no error.
+Each rounding may cost its type's unit roundoff, a function such as exp a few, and a sum one for each term, up to a
+limit that doesn't depend on its length. So a tolerance follows from the graph and its data. Integers and booleans have
+no error, and nor has an Add, Sub or Mul of exact operands.
 """
 
 import functools
@@ -14,6 +15,8 @@ import numpy as np
 # That of float64 has room for the reference's own roundings.
 UNITS = {"float64": 2.0**-50, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 FUNCTION_UNITS = 16
+SUM_UNITS = 160
+LONGEST_PLAIN_PRODUCT, LONG_PRODUCT_UNITS = 8192, 1024
 
 
 class Unsuitable(Exception):
@@ -85,7 +88,7 @@ class Bounded:
 
     def __truediv__(self, other):
         other = like(self, other)
-        require(np.all(np.abs(other.value) > 2 * other.error))
+        require(not np.any(np.abs(other.value) <= 2 * other.error))
         return each(np.divide, self, other).rounded(6)  # GPUs may be 2.5 units in the last place off
 
 
@@ -120,9 +123,26 @@ def each(function, *operands, dtype=None):
     return Bounded(value, error, dtype)
 
 
+def correctly_rounded(operation, a, b):
+    """One addition, subtraction or multiplication. Of exact operands, it has just one result, which may overflow."""
+    if not a.is_float:
+        return operation(a, b)
+    is_exact, wide = (a.error == 0) & (b.error == 0), accumulator(a.dtype)
+    result = operation(a.value.astype(wide), b.value.astype(wide)).astype(a.dtype).astype("float64")
+    least = float(ml_dtypes.finfo(a.dtype).tiny)
+    is_denormal = (np.abs(result) < least) & (result != 0)  # which may have become zero
+    rest = operation(
+        *(Bounded(np.where(is_exact, 0, x.value), np.where(is_exact, 0, x.error), x.dtype) for x in (a, b))
+    )
+    return Bounded(np.where(is_exact, result, rest.value), np.where(is_exact, is_denormal * least, rest.error), a.dtype)
+
+
 def smooth(function, x, near=0):
     """A function such as exp. With `near`, it is only as accurate as numbers of that size, as sin is near its zeros."""
-    y = each(function, x.widened().rounded(4))
+    wide = x.widened()
+    y = each(function, wide.rounded(4, np.minimum(wide.size, float(np.finfo(wide.dtype).max) / 8)))
+    overflows = np.abs(y.value) - y.error > 2 * float(ml_dtypes.finfo(x.dtype).max)
+    y = Bounded(np.where(overflows, y.value * np.inf, y.value), y.error, y.dtype)
     return y.rounded(FUNCTION_UNITS, y.size + near).narrowed(x.dtype)
 
 
@@ -136,7 +156,7 @@ def total(function, x, terms):
     if not x.is_float:
         return Bounded(function(x.value), 0.0, x.dtype)
     y = Bounded(function(x.value), function(x.error), accumulator(x.dtype))
-    return y.rounded(terms, function(x.size)).narrowed(x.dtype)
+    return y.rounded(min(terms, SUM_UNITS), function(x.size)).narrowed(x.dtype)
 
 
 def summed(x, axes, keepdims=True):
@@ -152,12 +172,16 @@ def products(function, a, b, terms):
     """For a function that adds up to `terms` products. A scale may have been folded into either side."""
     if not a.is_float:
         return Bounded(function(a.value, b.value), 0.0, a.dtype)
+    for factor, other in ((a, b), (b, a)):
+        has_unsure_sign = np.any((other.error > 0) & (np.abs(other.value) <= other.error))
+        require(not (has_unsure_sign and np.isinf(factor.value).any()))
+    terms = terms if terms <= LONGEST_PLAIN_PRODUCT else LONG_PRODUCT_UNITS
     y = Bounded(function(a.value, b.value), function(a.size, b.error) + function(a.error, b.size), a.dtype)
     size = function(a.size, b.size)
     return y.widened().rounded(terms, size).narrowed(a.dtype).rounded(2, size)
 
 
-def disagreement(actual, expected):
+def disagreement(actual, expected, has_signed_zeros=False):
     """What is wrong with an array, or None."""
     if (actual.dtype.name, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype.name} {actual.shape}, not {expected.dtype} {expected.shape}"
@@ -165,6 +189,8 @@ def disagreement(actual, expected):
     right = (actual == value) | ((actual != actual) & (value != value))
     with np.errstate(invalid="ignore"):
         right = right | (expected.is_float and np.abs(actual - value) <= expected.error)
+    if has_signed_zeros and expected.is_float:
+        right = right & ((value != 0) | (expected.error > 0) | (np.signbit(actual) == np.signbit(value)))
     if np.all(right):
         return None
     at = tuple(map(int, np.unravel_index(np.argmin(right), value.shape)))

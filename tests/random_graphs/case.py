@@ -75,7 +75,7 @@ class Case:
         """`run` takes the inputs by name, and gives a list of the outputs."""
         for trial in range(trials):
             for y, actual in zip(self.outputs, run(self.feeds(trial)), strict=True):
-                problem = disagreement(actual, y.trials[trial])
+                problem = disagreement(actual, y.trials[trial], y.has_signed_zeros)
                 assert problem is None, f"in run {trial}, {y.name} {problem}"
 
     def compiled(self, target="cpu", level=2, threads=2, checked=False):

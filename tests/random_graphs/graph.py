@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from random_graphs.bounded import UNITS, exact, require
+from random_graphs.hard import hard_numbers
 
 OPSET = 22
 TRIALS = 3
@@ -17,6 +18,9 @@ TYPES = ("float32",) * 12 + ("float16",) * 3 + ("bfloat16", "float64", "float64"
 TYPES += ("int8", "uint8", "int16", "uint16", "uint32", "uint64")
 # A step is left out if rounding alone could change its result by more than this part of its largest element.
 WIDEST_BOUND = 0.1
+# These say what sign a zero has. The maximum of 0.0 and -0.0, for one, may be either.
+SIGNED = {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Identity", "Floor", "Ceil", "Round", "Cast", "Where", "Transpose"}
+SIGNED |= {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Concat", "Pad", "Tile", "Expand", "Gather"}
 
 
 @dataclass(eq=False)
@@ -55,6 +59,12 @@ class Tensor:
     def rank(self):
         return len(self.shape)
 
+    @functools.cached_property
+    def has_signed_zeros(self):
+        if self.node is None or not self.is_float:
+            return True
+        return self.node.operator in SIGNED and all(x.has_signed_zeros for x in self.node.operands if x)
+
 
 def is_static(*sizes):
     return all(isinstance(size, int) for size in sizes)
@@ -86,11 +96,12 @@ class Graph:
     The meaning is given the values of the operands that are tensors. Any other is None, or becomes an int64 weight.
     """
 
-    def __init__(self, seed, most_elements, without):
-        self.rng, self.most_elements = np.random.default_rng(seed), most_elements
-        self.types, self._only_finite = [dtype for dtype in TYPES if dtype not in without], "nan" in without
+    def __init__(self, seed, most_elements, without, is_hard=False):
+        self.rng, self.most_elements, self.is_hard = np.random.default_rng(seed), most_elements, is_hard
+        self.types = [dtype for dtype in TYPES if dtype not in without]
+        self.allows_nan, self.allows_denormals = "nan" not in without, "denormal" not in without
         self.pool, self._prefix, self._count = [], f"g{seed}_", 0
-        self.has_nan = self.chance(0.1) and not self._only_finite
+        self.has_nan = self.chance(0.1) and self.allows_nan
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -121,14 +132,21 @@ class Graph:
         return self.rng.integers(max(limits.min, -9), 10, shape)
 
     def weight(self, values, dtype):
-        return Tensor(self.name("w"), [exact(np.asarray(values).astype(dtype))] * TRIALS, is_weight=True)
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(dtype)
+        require(self.allows_nan or np.isfinite(array).all())
+        return Tensor(self.name("w"), [exact(array)] * TRIALS, is_weight=True)
 
     def source(self, shape, dtype, make=None, *, weight=0.6, scale=1):
         """A new weight with that probability, if its shape allows, or an input. `make` gives values for a shape."""
         shapes = [tuple(size if is_static(size) else size[trial] for size in shape) for trial in range(TRIALS)]
         require(max(map(np.prod, shapes)) <= 8 * self.most_elements)
 
+        is_hard = self.is_hard and dtype in UNITS and not make and self.chance(0.8 if scale == 1 else 0.3)
+
         def values(shape):
+            if is_hard:
+                return hard_numbers(self, shape, dtype).astype(dtype)
             array = np.array(make(shape) if make else self.numbers(shape, dtype))
             if dtype in UNITS and not make:
                 array *= scale
@@ -182,6 +200,6 @@ class Graph:
             for each in values:
                 largest = (each.size - each.error).max(initial=1e-3)
                 require(each.value.size <= self.most_elements and each.error.max(initial=0) <= WIDEST_BOUND * largest)
-                require(each.is_finite or not self._only_finite)
+                require(each.is_finite or self.allows_nan)
             node.results.append(Tensor(self.name(operator.lower()), list(values), node))
         return node.results if several else node.results[0]

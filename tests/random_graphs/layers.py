@@ -4,15 +4,31 @@ import functools
 import math
 import operator
 
+import ml_dtypes
 import numpy as np
 
-from random_graphs.bounded import UNITS, Bounded, each, exact, mean, moved, products, require, smooth, summed, total
+from random_graphs.bounded import (
+    UNITS,
+    Bounded,
+    correctly_rounded,
+    each,
+    exact,
+    mean,
+    moved,
+    products,
+    require,
+    smooth,
+    summed,
+    total,
+)
 from random_graphs.graph import SIZES, is_static, least
 from random_graphs.movement import transposed
-from random_graphs.pointwise import activation, dequantised
+from random_graphs.pointwise import activation, by_a_number, dequantised, where
 
 # Winograd's transforms mix a whole patch, and magnify the roundings of its largest products by about this much.
 WINOGRAD_UNITS = 32
+# No pixel of the patch may be more than so many times the largest in an output's own window.
+WINOGRAD_RATIO = 256
 
 
 def extreme(function, a, axes, keepdims):
@@ -77,8 +93,8 @@ def running_sum(g, x):
 
 def softmax_of(a, axis, log=False):
     """Softmax doesn't depend on the peak that is subtracted, so that has no error."""
-    require(not np.isinf(a.value).any())
-    shifted = a.widened() - Bounded(a.value.max(axis, keepdims=True, initial=-1e30), 0.0, a.widened().dtype)
+    peak = Bounded(a.value.max(axis, keepdims=True, initial=-np.inf), 0.0, a.widened().dtype)
+    shifted = correctly_rounded(operator.sub, a.widened(), peak)
     powers = smooth(np.exp, shifted)
     whole = summed(powers, [axis])
     whole = Bounded(np.where(a.shape[axis], whole.value, 1), whole.error, whole.dtype)
@@ -88,12 +104,14 @@ def softmax_of(a, axis, log=False):
 
 def softmax(g, x):
     axis, log = g.pick(g.axis(x), x.rank - 1), g.chance(0.3)
+    if g.is_hard and g.chance(0.5):
+        x = by_a_number(g, x)
     name = "LogSoftmax" if log else "Softmax"
     return g.apply(name, x, meaning=lambda a: softmax_of(a, axis, log), axis=g.spelt(axis, x))
 
 
 def standardised(a, axes, epsilon):
-    require(a.is_finite and all(a.shape[axis] for axis in axes))
+    require(all(a.shape[axis] for axis in axes))
     centred = a.widened() - mean(a.widened(), axes)
     return (centred / smooth(np.sqrt, mean(centred * centred, axes) + epsilon)).narrowed(a.dtype)
 
@@ -114,7 +132,7 @@ def layer_norm(g, x):
 
 
 def layer_norm_written_out(g, x):
-    require(x.rank and x.is_float and least(x.shape[-1]) and not g.has_nan)
+    require(x.rank and x.is_float and least(x.shape[-1]))
 
     def averaged(y):
         return g.ReduceMean(y, [-1], meaning=lambda a: mean(a, [-1]))
@@ -189,7 +207,7 @@ def einsum(g, x):
 
 
 def attention(g, x):
-    require(x.rank > 1 and x.is_float and not g.has_nan)
+    require(x.rank > 1 and x.is_float)
     length = g.pick(x.shape[-2], x.shape[-2], g.pick(*SIZES))
     keys, values = (g.operand((*x.shape[:-2], length, x.shape[-1]), x.dtype) for _ in range(2))
     scores = g.MatMul(x, transposed(g, keys, [*range(x.rank - 2), x.rank - 1, x.rank - 2]), meaning=matrix_product)
@@ -197,6 +215,9 @@ def attention(g, x):
         scores = g.Mul(scores, g.weight(g.pick(0.125, -0.25), x.dtype), meaning=operator.mul)
     if g.chance(0.5):
         scores = g.Add(scores, g.operand(g.pick((1, length), scores.shape[-2:]), x.dtype), meaning=operator.add)
+    if g.is_hard and g.chance(0.5):
+        fill = g.weight(g.pick(-np.inf, -1e4, ml_dtypes.finfo(x.dtype).min), x.dtype)
+        scores = g.Where(g.source(g.pick((1, length), scores.shape[-2:]), "bool"), scores, fill, meaning=where)
     weights = g.Softmax(scores, meaning=lambda a: softmax_of(a, -1))
     return g.MatMul(weights, values, meaning=matrix_product)
 
@@ -204,12 +225,12 @@ def attention(g, x):
 class Window:
     """A random one that fits `x` in every trial."""
 
-    def __init__(self, g, x, sizes=(1, 1, 2, 3, 3, 5)):
+    def __init__(self, g, x, sizes=(1, 1, 2, 3, 3, 5), is_dense=False):
         require(3 <= x.rank <= 5)
         self.rank = rank = x.rank - 2
         self.sizes, self.strides, self.dilations = (
-            [g.pick(*options) for _ in range(rank)] if g.chance(0.4) else [g.pick(*options)] * rank
-            for options in (sizes, (1, 1, 1, 2, 2, 3), (1, 1, 1, 1, 2))
+            [g.pick(*options) for _ in range(rank)] if g.chance(0.4) and not is_dense else [g.pick(*options)] * rank
+            for options in ((sizes, (1,), (1,)) if is_dense else (sizes, (1, 1, 1, 2, 2, 3), (1, 1, 1, 1, 2)))
         )
         centred = g.chance(0.5)
         self.pads = [[size // 2 if centred else g.pick(*range(size)) for _ in range(2)] for size in self.sizes]
@@ -237,25 +258,36 @@ class Window:
         return y.reshape(batch, filters, *positions)
 
 
-def convolution(g, x, groups=None, sizes=(1, 1, 2, 3, 3, 5), make_weights=None):
-    window, channels = Window(g, x, sizes), x.shape[1]
+def convolution(g, x, groups=None, sizes=(1, 1, 2, 3, 3, 5), make_weights=None, is_wide=False):
+    window, channels = Window(g, x, sizes, is_dense=is_wide), x.shape[1]
     require(is_static(channels) and channels and x.is_float)
     groups = groups or g.pick(*(n for n in (1, 1, 1, 2, 3) if channels % n == 0))
     filters = groups * (g.pick(1, 1, 1, 2) if groups == channels > 1 else g.pick(*SIZES))
+    filters = g.pick(32, 40) if is_wide else filters
     shape = (filters, channels // groups, *window.sizes)
     terms = math.prod(shape[1:])
     weights = make_weights(shape) if make_weights else g.source(shape, x.dtype, weight=0.85, scale=terms**-0.5)
 
     def meaning(a, w, bias=None):
-        require(a.is_finite and w.is_finite)
+        require(w.is_finite)  # the standard doesn't say whether the padding is multiplied
         y = products(functools.partial(window.convolve, groups), a, w, terms)
         if groups == 1 and min(window.sizes) > 2 and max(window.strides) == 1:
-            mixed = WINOGRAD_UNITS * UNITS["float32"] * a.size.max(initial=0) * w.size.reshape(filters, -1).sum(1)
-            y = Bounded(y.value, y.error + (a.dtype == "float32") * mixed.reshape(-1, *[1] * window.rank), y.dtype)
+            nearby = np.minimum(
+                WINOGRAD_RATIO * window.patches(a.size.max(1, keepdims=True)).max(-1), a.size.max(initial=0)
+            )
+            mixed = WINOGRAD_UNITS * UNITS["float32"] * w.size.reshape(filters, -1).sum(1)
+            y = Bounded(y.value, y.error + nearby * mixed.reshape(-1, *[1] * window.rank), y.dtype)
         return y + along_channels(bias, x.rank) if bias else y
 
     bias = g.source((filters,), x.dtype, weight=0.9) if g.chance(0.6) else None
     return g.Conv(x, weights, bias, meaning=meaning, group=groups, **window.attributes)
+
+
+def wide_convolution(g, x):
+    """Of a size for which Winograd's method pays."""
+    require(g.is_hard and x.is_float and g.most_elements > 20_000)
+    shape = g.pick((1, 32, 18, 21), (1, 64, 14, 14), (2, 32, 12, 16), (1, 64, 200))
+    return convolution(g, g.source(shape, x.dtype, weight=0), 1, (3, 3, 3, 5), is_wide=True)
 
 
 def depthwise(g, x):
@@ -310,7 +342,7 @@ def transposed_convolution(g, x):
         return y[(..., *(slice(before, -after or None) for before, after in window.pads))]
 
     def meaning(a, w):
-        require(a.is_finite and w.is_finite)
+        require(w.is_finite)
         return products(spread, a, w, x.shape[1] * math.prod(window.sizes))
 
     weights = g.source((x.shape[1], g.pick(1, 3, 8), *window.sizes), x.dtype, scale=0.3)
@@ -361,4 +393,4 @@ def pool(g, x):
 
 RULES = {reduce: 5, arg_extreme: 1, top_k: 1, running_sum: 1, softmax: 2, layer_norm: 1, layer_norm_written_out: 1}
 RULES |= {channel_norm: 3, matmul: 5, gemm: 3, einsum: 1, attention: 2, convolution: 9, depthwise: 4, block: 3, pool: 5}
-RULES |= {quantised_layer: 1, integer_product: 3, transposed_convolution: 2, interpolate: 2}
+RULES |= {quantised_layer: 1, integer_product: 3, transposed_convolution: 2, interpolate: 2, wide_convolution: 6}

@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from random_graphs.bounded import UNITS, Bounded, each, exact, like, require, smooth
+from random_graphs.bounded import FUNCTION_UNITS, UNITS, Bounded, correctly_rounded, each, exact, like, require, smooth
 from random_graphs.graph import element_type
 
 erf = np.vectorize(math.erf, otypes=["float64"])
@@ -32,6 +32,12 @@ def where(condition, a, b):
     return Bounded(np.where(condition.value, a.value, b.value), np.where(condition.value, a.error, b.error), a.dtype)
 
 
+def periodic(function, a):
+    require(np.all(a.error < 0.01))
+    y = Bounded(function(a.value), a.error, a.widened().dtype)
+    return y.rounded(FUNCTION_UNITS, 2).narrowed(a.dtype)
+
+
 def gelu(a):
     return a * (smooth(erf, a / math.sqrt(2), near=1) + 1) * 0.5
 
@@ -52,12 +58,13 @@ ACTIVATIONS = {
 FUNCTIONS = {
     "Exp": lambda a: smooth(np.exp, a),
     "Erf": lambda a: smooth(erf, a, near=1),
-    "Sin": lambda a: smooth(np.sin, a, near=1),
-    "Cos": lambda a: smooth(np.cos, a, near=1),
+    "Sin": lambda a: periodic(np.sin, a),
+    "Cos": lambda a: periodic(np.cos, a),
     "Atan": lambda a: smooth(np.arctan, a, near=1),
     "Reciprocal": lambda a: like(a, 1) / a,
 }
 ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+ARITHMETIC = {name: functools.partial(correctly_rounded, operation) for name, operation in ARITHMETIC.items()}
 LOGIC = {"And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor, "Max": np.maximum, "Min": np.minimum}
 LOGIC |= {"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor}
 COMPARISONS = {"Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater, "Equal": np.equal}
@@ -104,6 +111,8 @@ def arithmetic(g, x):
 def by_a_number(g, x):
     """Rewrites look for these."""
     name, number = g.pick(*ARITHMETIC), g.pick(0, 1, -1, 2, 0.5, -3)
+    if g.is_hard and x.is_float:
+        number = g.pick(number, number, 0.3, 0.3, -0.0, 1e4, 1e-4, 12582912, 1e30, 1e-30)
     return g.apply(name, *[x, g.weight(number, x.dtype)][:: g.pick(1, -1)], meaning=ARITHMETIC[name])
 
 
@@ -130,8 +139,10 @@ def divide(g, x):
 
 def power(g, x):
     require(x.is_float)
-    exponent = g.weight(g.pick(1, 2, 2, 3), x.dtype)
-    return g.Pow(x, exponent, meaning=lambda a, n: smooth(lambda v: v**n.value, a).rounded(2))
+    exponent = g.weight(g.pick(1, 2, 2, 3, *[0, 0.5, 4, -1] * g.is_hard), x.dtype)
+    return g.Pow(
+        x, exponent, meaning=lambda a, n: smooth(lambda v: np.power(v, np.full(v.shape, n.value)), a).rounded(2)
+    )
 
 
 def shift(g, x):
