@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -40,6 +41,7 @@ Interval: TypeAlias = tuple[float, float]
 _PROOF_DEPTH = 5
 _MOST_TERMS = 64
 _HEADROOM = 16
+_MOST_REMEMBERED = 8192
 
 
 def _is_index(dtype: DType) -> bool:
@@ -396,12 +398,24 @@ class Analyzer:
         return []
 
 
+_shared = threading.local()
+
+
+def _analyzer_for(expr: Expr) -> Analyzer:
+    """One that knows no facts. Each size of a graph is made of earlier ones, so what was found of those is kept."""
+    if expr.is_data:
+        return Analyzer()
+    if not hasattr(_shared, "analyzer") or len(_shared.analyzer._polynomials) > _MOST_REMEMBERED:
+        _shared.analyzer = Analyzer()
+    return _shared.analyzer
+
+
 def simplify(expr: Expr) -> Expr:
-    return Analyzer().simplify(expr)
+    return _analyzer_for(expr).simplify(expr)
 
 
 def prove(condition: ExprLike) -> bool:
-    return Analyzer().prove(condition)
+    return _analyzer_for(as_expr(condition)).prove(condition)
 
 
 def as_dim(size: ExprLike) -> Dim:
