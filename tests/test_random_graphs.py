@@ -8,6 +8,7 @@ from interpreted import Interpreted
 from random_graphs import MODES, RULES, random_case, try_seeds
 from random_graphs.bounded import disagreement
 from random_graphs.case import faults
+from random_graphs.source import departures
 from tilewright.codegen.llvm import expressions
 
 
@@ -18,6 +19,20 @@ def test_on_a_cpu(first):
 
 def test_on_a_gpu(gpu):
     assert not (found := try_seeds(range(16, 17), gpu, ["checked"])), "\n".join(found)
+
+
+@pytest.mark.parametrize("first", range(0, 40, 4))
+def test_hard_values_on_a_cpu(first):
+    assert not (found := try_seeds(range(first, first + 4), modes=["full"], hard=True)), "\n".join(found)
+
+
+def test_hard_values_on_a_gpu(gpu):
+    assert not (found := try_seeds(range(2, 6), gpu, ["full"], hard=True)), "\n".join(found)
+
+
+def test_onnxruntime_keeps_within_the_same_bounds():
+    reports, counts = zip(*(departures(random_case(seed, hard=True)) for seed in range(40)), strict=True)
+    assert not any(reports) and sum(counts) > 150, "\n".join(report for each in reports for report in each)
 
 
 @pytest.mark.parametrize("seed", range(20, 23))

@@ -78,3 +78,13 @@ def test_siblings_merge_unless_they_have_an_activation():
     graph = merge_siblings(import_onnx(model, None))
     assert sorted(node.output.shape[-1] for node in graph.nodes if node.op is ops.matmul) == [8, 16, 24]
     assert_close(evaluate_graph(graph, list(feeds.values())), in_float64(model, feeds))
+
+
+def test_narrow_siblings_merge_with_their_wide_biases():
+    net = Net(dtype="float16")
+    x = net.input(5, 6)
+    layers = [net.Gemm(x, net.random(6, columns), net.random(columns)) for columns in (8, 16)]
+    model, feeds = net.model(*map(net.Softmax, layers)), net.feeds()
+    graph = merge_siblings(optimise(import_onnx(model, None)))
+    assert [node.output.shape[-1] for node in graph.nodes if node.op is ops.matmul] == [24]
+    assert_close(evaluate_graph(graph, list(feeds.values())), in_float64(model, feeds))

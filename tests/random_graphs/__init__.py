@@ -17,6 +17,7 @@ RULES = pointwise.RULES | movement.RULES | layers.RULES | flow.RULES
 """Each with how often it is tried."""
 _CHANCES = np.array(list(RULES.values())) / sum(RULES.values())
 _SUMMING = (layers.reduce, layers.running_sum, layers.softmax, layers.layer_norm, layers.channel_norm, layers.matmul)
+_ROUNDING = (pointwise.by_a_number, pointwise.affine, pointwise.power, layers.attention, layers.wide_convolution)
 # WGSL has few functions of float64, and lets a driver assume that no value is NaN or infinite.
 _LACKING = dict.fromkeys(["vulkan", "metal"], ("float64", "nan"))
 
@@ -29,11 +30,12 @@ def random_case(seed, *, symbolic=True, branches=True, most_elements=None, witho
     is_long = hard and seed % 10 == 7
     g = Graph(seed, most_elements or (250_000 if is_long else 40_000 if seed % 5 == 3 else 3000), without, hard)
     shape = _long_shape(g) if is_long else _first_shape(g, symbolic)
-    g.pool.append(g.source(shape, g.pick(*g.types), weight=0.03))
+    g.pool.append(g.source(shape, "float32" if hard and g.chance(0.5) else g.pick(*g.types), weight=0.03))
     steps = g.pick(2, 3) if is_long else g.pick(2, 4, 6, 8, 12)
     while steps:
         rule = list(RULES)[g.rng.choice(len(RULES), p=_CHANCES)]
-        rule = g.pick(*_SUMMING) if is_long and g.chance(0.7) else rule
+        if hard and g.chance(0.7 if is_long else 0.4):
+            rule = g.pick(*_SUMMING) if is_long else g.pick(*_SUMMING, *_ROUNDING)
         with contextlib.suppress(Unsuitable):
             require(branches or rule not in flow.RULES)
             made = rule(g, g.pick(*g.pool[-g.pick(1, 1, 2, 5) :]))

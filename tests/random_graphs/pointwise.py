@@ -116,6 +116,13 @@ def by_a_number(g, x):
     return g.apply(name, *[x, g.weight(number, x.dtype)][:: g.pick(1, -1)], meaning=ARITHMETIC[name])
 
 
+def affine(g, x):
+    """A compiler may be tempted to round these once."""
+    product = g.Mul(x, g.partner(x), meaning=ARITHMETIC["Mul"])
+    name = g.pick("Add", "Sub")
+    return g.apply(name, *[product, g.partner(product)][:: g.pick(1, -1)], meaning=ARITHMETIC[name])
+
+
 def logic(g, x):
     name = g.pick(*LOGIC)
     return g.apply(name, x, g.partner(x), meaning=functools.partial(each, LOGIC[name]))
@@ -225,4 +232,4 @@ def written_out(g, x):
 
 
 RULES = {unary: 3, activation: 5, function: 2, slope: 1, clip: 1, arithmetic: 7, by_a_number: 3, logic: 4, divide: 2}
-RULES |= {power: 1, shift: 1, compare: 2, choose: 2, cast: 3, quantise: 1, written_out: 1}
+RULES |= {power: 1, shift: 1, compare: 2, choose: 2, cast: 3, quantise: 1, written_out: 1, affine: 1}
