@@ -224,7 +224,7 @@ def scatter(g, x):
 
 
 def one_hot(g, x):
-    require(x.dtype in ("int32", "int64") and x.rank < 4)
+    require(x.dtype in ("int32", "int64") and 0 < x.rank < 4)
     values = g.source((2,), g.pick("float32", "int32"))
 
     def meaning(a, values):
