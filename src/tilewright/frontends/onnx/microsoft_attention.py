@@ -137,7 +137,17 @@ def _rotary_embedding(node: OnnxNode, x: Value, positions: Value, cos: Value, si
     heads = ops.split_heads(x, count) if x.ndim == 3 else x
     if positions.ndim < 2:  # only the first is given
         positions = _counting_from(ops.reshape(positions, shape=(1,)), heads.shape[2])
-    y = rotated(heads, cos, sin, positions, size, bool(node.attr("interleaved", 0)))
+
+    def rows(table: Value) -> Value:
+        """ONNX Runtime takes them to be as long as it needs, even if the table is wider."""
+        if same_size(2 * table.shape[1], size):
+            return table
+        used = ops.strided_view(
+            ops.reshape(table, shape=(-1,)), axis=0, start=0, size=as_dim(table.shape[0] * (size // 2))
+        )
+        return ops.reshape(used, shape=(table.shape[0], size // 2))
+
+    y = rotated(heads, rows(cos), rows(sin), positions, size, bool(node.attr("interleaved", 0)))
     return ops.join_heads(y) if x.ndim == 3 else y
 
 

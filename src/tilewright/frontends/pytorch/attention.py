@@ -9,12 +9,13 @@ from typing import Any
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.masks import visible
-from tilewright.frontends.pytorch.call import TRAINING, converted, converts
+from tilewright.frontends.pytorch.call import TRAINING, converted, converts, widened
 from tilewright.frontends.pytorch.maths import scaled
 from tilewright.frontends.pytorch.products import linear
 from tilewright.graph import Value
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import is_one, same_size
+from tilewright.ops.rules import accumulator
 
 
 @converts("aten.scaled_dot_product_attention.default", "tilewright.attention")
@@ -31,17 +32,20 @@ def _attention(
 ) -> Value:
     if dropout:
         raise Error(TRAINING)
-    if scale is None:
-        depth = queries.shape[-1]
-        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else ops.rsqrt(converted(depth, "float32"))
+    depth, dtype = queries.shape[-1], queries.dtype
+    if scale is None and isinstance(depth, int):
+        scale = 1 / math.sqrt(max(depth, 1))
+    elif scale is None:
+        scale = ops.rsqrt(converted(depth, accumulator(dtype)))
     if not isinstance(scale, int | float):
-        queries, scale = scaled(queries, scale), 1.0
+        queries, keys, values, scale = scaled(widened(queries), scale), widened(keys), widened(values), 1.0
     keys, values = (_for_each_head(x, queries) for x in (keys, values))
     seen, bias = (mask, None) if mask is not None and mask.dtype.is_bool else (None, mask)
     if is_causal:
         earlier = visible(queries=queries.shape[-2], keys=keys.shape[-2], ahead=0)
         seen = earlier if seen is None else ops.bitwise_and(seen, earlier)
-    return ops.attention(queries, ops.swap_last_axes(keys), values, seen, bias, scale=float(scale), zero_rows="blind")
+    y = ops.attention(queries, ops.swap_last_axes(keys), values, seen, bias, scale=float(scale), zero_rows="blind")
+    return converted(y, dtype)
 
 
 def _for_each_head(x: Value, queries: Value) -> Value:
@@ -103,9 +107,9 @@ def _multi_head_attention(
         seen = ops.expand_dims(seen, [1, 2])
     k, scale = ops.swap_last_axes(k), (width // heads) ** -0.5
     y = linear(ops.join_heads(ops.attention(q, k, v, seen, None, scale=scale)), out_weights, out_bias)
-    scores = ops.matmul(scaled(q, scale), k)
+    scores = ops.matmul(scaled(widened(q), scale), widened(k))
     weights = ops.softmax(scores if seen is None else ops.where(seen, scores, -math.inf))
-    return [y, ops.reduce_mean(weights, axes=(1,)) if averages else weights]
+    return [y, converted(ops.reduce_mean(weights, axes=(1,)) if averages else weights, y.dtype)]
 
 
 @converts("aten._transformer_encoder_layer_fwd")
@@ -123,7 +127,8 @@ def _encoder_layer(x: Value, *arguments: Any) -> Value:
         return linear((ops.gelu if uses_gelu else ops.relu)(linear(x, *dense[:2])), *dense[2:])
 
     def normalised(x: Value, scale: Value, bias: Value) -> Value:
-        return ops.add(ops.multiply(ops.standardize(x, axes=(x.ndim - 1,), epsilon=epsilon), scale), bias)
+        y = ops.standardize(widened(x), axes=(x.ndim - 1,), epsilon=epsilon)
+        return converted(ops.add(ops.multiply(y, widened(scale)), widened(bias)), x.dtype)
 
     for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
         x = ops.add(x, block(normalised(x, *norm))) if norm_first else normalised(ops.add(x, block(x)), *norm)

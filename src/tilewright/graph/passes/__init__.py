@@ -8,7 +8,7 @@ from tilewright.graph.nodes import Graph
 from tilewright.graph.passes.canonical import canonicalise
 from tilewright.graph.passes.composites import recover_composites
 from tilewright.graph.passes.integers import recover_integer_products, remove_zero_points, skip_round_trips
-from tilewright.graph.passes.masks import merge_masks
+from tilewright.graph.passes.masks import simplify_masks
 from tilewright.graph.passes.scales import fold_scales
 from tilewright.graph.passes.sizes import unify_sizes
 
@@ -17,7 +17,7 @@ def optimise(graph: Graph, byte_products: tuple[str, str] | None = None) -> Grap
     """The passes, in their order. `byte_products` are the types of bytes that the target can multiply."""
     graph = _settled(canonicalise, unify_sizes(graph))
     graph = skip_round_trips(remove_zero_points(recover_integer_products(graph, byte_products), byte_products))
-    for rewrite in (canonicalise, recover_composites, merge_masks, recover_composites, canonicalise):
+    for rewrite in (canonicalise, recover_composites, simplify_masks, canonicalise):
         graph = _settled(rewrite, graph)
     return fold_scales(graph)
 

@@ -77,16 +77,6 @@ def _greater_equal(node: Node, new: New) -> Value | None:
     return None
 
 
-def _attention(node: Node, new: New) -> Value | None:
-    """It broadcasts its mask itself."""
-    *given, mask = (x and new(x) for x in node.inputs)
-    if mask is None or (_unbroadcast(mask) is mask and uniform_value(mask) != 0):
-        return None
-    small = _unbroadcast(mask)
-    result = ops.attention(*given, None if uniform_value(small) == 0 else small, **node.attrs)
-    return result if same_shape(result.shape, node.output.shape) else None
-
-
 def _reshape(node: Node, new: New) -> Value | None:
     inner = made_by(node.operands[0], ops.reshape)
     return ops.reshape(new(inner.operands[0]), shape=node.output.shape) if inner else None
@@ -118,12 +108,12 @@ def _power(node: Node, new: New) -> Value | None:
     if exponent is None or not same_shape(base.shape, node.output.shape):
         return None
     if exponent == 0.5 and base.dtype.is_float:
-        return _half_power(new(base))
+        return half_power(new(base))
     return ops.integer_power(new(base), exponent=int(exponent)) if exponent in range(5) else None
 
 
 @elementwise
-def _half_power(x: Expr) -> Expr:
+def half_power(x: Expr) -> Expr:
     """It differs from the root at -0.0 and at minus infinity."""
     return select(x.equal(-math.inf), math.inf, sqrt(x) + 0.0)
 
@@ -171,5 +161,4 @@ _REWRITES = {
     ops.conv: _conv,
     ops.bitwise_and: _bitwise_and,
     ops.greater_equal: _greater_equal,
-    ops.attention: _attention,
 }

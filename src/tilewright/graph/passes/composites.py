@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from tilewright import ops
 from tilewright.graph.nodes import Graph, Node, Value, name_nodes, producers
 from tilewright.graph.passes.attention import recover_attention
+from tilewright.graph.passes.canonical import half_power
 from tilewright.graph.passes.masks import MaskMerger
 from tilewright.graph.passes.matching import New, either_order, made_by, with_scalar, without_scale
 from tilewright.ir.shapes import same_shape
@@ -53,7 +54,7 @@ def _mean_of(value: Value) -> tuple[Value, tuple[int, ...]] | None:
 def _standardize(node: Node) -> _Found | None:
     """d / sqrt(mean(d ** 2) + epsilon), where d is x - mean(x), or for an RMS norm just x."""
     if node.op is ops.divide:
-        pairs = [(node.operands[0], made_by(node.operands[1], ops.sqrt))]
+        pairs = [(node.operands[0], made_by(node.operands[1], ops.sqrt, half_power))]
     else:
         pairs = [(x, made_by(y, ops.rsqrt)) for x, y in either_order(node)] if node.op is ops.multiply else []
     for deviation, root in pairs:
@@ -61,6 +62,8 @@ def _standardize(node: Node) -> _Found | None:
         variance = shifted and _mean_of(shifted[0])
         square = variance and made_by(variance[0], ops.integer_power)
         if not (shifted and variance and square and square.attrs["exponent"] == 2 and square.operands[0] is deviation):
+            continue
+        if not math.isfinite(shifted[1]):
             continue
         difference = made_by(deviation, ops.subtract)
         centered = difference is not None and _mean_of(difference.operands[1]) == (difference.operands[0], variance[1])

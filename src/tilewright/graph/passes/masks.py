@@ -35,7 +35,7 @@ class MaskMerger:
             return Masks(seen, masks.fill, bias)
         if step.op is ops.add:
             other = new(step.operands[1] if step.operands[0] is scores else step.operands[0])
-            return replace(masks, bias=self._sum(masks.bias, other))
+            return replace(masks, bias=_sum(masks.bias, other))
         condition, when_true, when_false = step.operands
         if when_true is scores:
             return self._hiding(masks, new(condition), new(when_false))
@@ -50,13 +50,10 @@ class MaskMerger:
         # Hidden scores become zero, and the bias brings what takes their place.
         bias = constant(0, filler.dtype)
         if masks.seen is not None:
-            bias = self._sum(masks.bias, ops.where(masks.seen, bias, masks.fill))
+            bias = _sum(masks.bias, ops.where(masks.seen, bias, masks.fill))
         elif masks.bias is not None:
             bias = masks.bias
-        return Masks(seen, 0.0, ops.where(kept, bias, _widened(filler) if bias.dtype is not filler.dtype else filler))
-
-    def _sum(self, bias: Value | None, other: Value) -> Value:
-        return other if bias is None else ops.add(_widened(bias), _widened(other))
+        return Masks(seen, 0.0, ops.where(kept, bias, filler if bias.dtype is filler.dtype else _widened(filler)))
 
     def _negated(self, condition: Value) -> Value:
         inner = made_by(condition, ops.logical_not, ops.bitwise_not)
@@ -68,6 +65,10 @@ class MaskMerger:
         if (op, *operands) not in self._made:
             self._made[(op, *operands)] = op(*operands)
         return self._made[(op, *operands)]
+
+
+def _sum(bias: Value | None, other: Value) -> Value:
+    return other if bias is None else ops.add(_widened(bias), _widened(other))
 
 
 def _widened(x: Value) -> Value:
@@ -87,7 +88,7 @@ def _unbroadcast(value: Value) -> Value:
     return value
 
 
-def merge_masks(graph: Graph) -> Graph:
+def simplify_masks(graph: Graph) -> Graph:
     """Attention broadcasts its masks itself, and needs none that changes nothing."""
 
     def smallest(mask: Value | None, neutral: float) -> Value | None:

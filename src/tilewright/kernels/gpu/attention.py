@@ -9,11 +9,11 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, Scope, cast, const, maximum, minimum, select
+from tilewright.ir import Buffer, Builder, Expr, Loop, Scope, cast, const, maximum, minimum, select
 from tilewright.ir.intrinsics import barrier, exp
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, unravel
 from tilewright.ir.summation import CONTRACTION
@@ -22,7 +22,7 @@ from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.online import RunningSums, weigh_by_zero
 from tilewright.kernels.gpu.products import matrix_of
-from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, padded, storing_vector
+from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded, storing_vector
 from tilewright.kernels.gpu.tiles import core_of
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
@@ -96,12 +96,9 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
             name: Window(b.allocate(name, FLOAT32, [rows * padded(columns)], Scope.SHARED), 0, padded(columns))
             for name, (rows, columns) in shapes.items()
         }
-        matrices = {
-            "queries": _scaled(matrix_of(attention.queries, batch), attention.query_scale),
-            "keys": matrix_of(attention.keys, batch),
-            "values": matrix_of(attention.values, batch),
-        }
-        queries, keys, values = (Transfer(b, thread, blocking.threads, x, shapes[name]) for name, x in matrices.items())
+        queries = _Scaling(b, thread, blocking.threads, matrix_of(attention.queries, batch), shapes["queries"])
+        keys = Transfer(b, thread, blocking.threads, matrix_of(attention.keys, batch), shapes["keys"])
+        values = Transfer(b, thread, blocking.threads, matrix_of(attention.values, batch), shapes["values"])
         scoring = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, 1)
         summing = Patch(thread, blocking.down, blocking.across, blocking.thread_rows, ceil_div(width, blocking.keys))
         running = RunningSums(b, [summing.rows, summing.vectors, LANES], summing.rows, lambda at: at[0])
@@ -115,22 +112,24 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
             keys.fetch([0, first_key])
             values.fetch([first_key, 0])
 
+        # With one query for each thread, a turn has too little work to pay for a loop.
+        kind = Loop.UNROLLED if blocking.thread_rows == 1 and target.kind == "cuda" else Loop.SERIAL
         queries.fetch([first_query, 0])
         fetch(0)
-        queries.stash(shared["queries"])
+        queries.stash_times(shared["queries"], attention.query_scale)
         with b.loop(steps, "step") as step:
             keys.stash(shared["keys"])
             values.stash(shared["values"])
             b.evaluate(barrier())
             fetch((step + 1) * blocking.keys)
             scores = scoring.zeros(b, "scores", FLOAT32)
-            with b.loop(shapes["keys"][0] // LANES, "part") as part:
+            with b.loop(shapes["keys"][0] // LANES, "part", kind) as part:
                 scoring.multiply(b, scores, shared["queries"], shared["keys"], part * LANES)
             with b.unroll(scoring.rows, "row") as row, b.unroll(LANES, "lane") as lane:
                 key = step * blocking.keys + scoring.column(0) + lane
                 b.store(scores[row, 0, lane], score(scores[row, 0, lane], first_query + scoring.row(row), key))
             _weigh(b, summing, scores, running, factor, shared["parts"], shared["weights"])
-            with b.loop(blocking.across, "part") as part:
+            with b.loop(blocking.across, "part", kind) as part:
                 summing.multiply(b, running.sums, shared["weights"], shared["values"], part * LANES)
             b.evaluate(barrier())
             launch, blocks = (product(counts), blocking.threads), CONTRACTION.in_steps_of(blocking.keys)
@@ -151,8 +150,10 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
     fused.launch(b, "attention")
 
 
-def _scaled(matrix: Matrix, factor: float) -> Matrix:
-    return replace(matrix, element=lambda i, j: cast(matrix.element(i, j), FLOAT32) * factor, dtype=FLOAT32)
+class _Scaling(Transfer):
+    def stash_times(self, window: Window, factor: float) -> None:
+        with self._each_element() as (held, _, at):
+            self._b.store(window[at], cast(held, FLOAT32) * factor)
 
 
 def _weight(score: Expr, peak: Expr) -> Expr:
