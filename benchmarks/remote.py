@@ -40,14 +40,17 @@ def can_isolate() -> bool:
 
 
 class Worker:
-    def __init__(self, kernel_cache: Path) -> None:
+    """With a `source` folder, it imports Tilewright from there."""
+
+    def __init__(self, kernel_cache: Path, source: Path | None = None) -> None:
+        paths = os.pathsep.join(filter(None, [source and str(source), os.environ.get("PYTHONPATH")]))
         isolation = [LOOPBACK_ONLY] if can_isolate() else []
         self.process = subprocess.Popen(
             [*isolation, sys.executable, "-m", "benchmarks.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,
-            env={**os.environ, "TILEWRIGHT_CACHE": str(kernel_cache)},
+            env={**os.environ, "TILEWRIGHT_CACHE": str(kernel_cache), "PYTHONPATH": paths},
         )
 
     def call(self, method: str, *arguments: Any) -> Any:

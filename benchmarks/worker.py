@@ -51,6 +51,18 @@ class Service:
         self.run, self.inputs, first = torch_compile.load(engine_name, model_name, threads)
         return first
 
+    def load_file(self, path: Path, inputs: Inputs, target: str, threads: int) -> list[np.ndarray]:
+        """Compiles with Tilewright, and gives the outputs. On CUDA, in float16 and with the inputs on the device."""
+        shapes = {name: array.shape for name, array in inputs.items()}
+        precision = "float32" if target == "cpu" else "float16"
+        model = importlib.import_module(OURS).compile(path, target, threads=threads, shapes=shapes, precision=precision)
+        self.run, self.inputs = model.run, inputs
+        if target == "cuda":
+            torch = importlib.import_module("torch")
+            self.inputs = {name: torch.from_numpy(array).cuda() for name, array in inputs.items()}
+            self.run = lambda given: (model.run(given), torch.cuda.synchronize())[0]
+        return model.run(inputs)
+
     def time(self, seconds: float) -> float:
         """The median time of a run in a burst of about that length."""
         return statistics.median(self._burst(seconds))
