@@ -36,7 +36,7 @@ def to_size(dim: Dim, symbols: Mapping[Var, str]) -> Size:
 
 
 def _spelled(node: Expr, operands: Sequence[Size], symbols: Mapping[Var, str]) -> Size | None:
-    if node.dtype.is_float:
+    if any(operand.dtype.is_float for operand in node.operands):
         return None
     if isinstance(node, Const):
         return int(node)

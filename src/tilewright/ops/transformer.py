@@ -1,22 +1,20 @@
-"""What surrounds attention in a transformer: heads, masks, rotary positions, and a cache of fixed length."""
+"""What surrounds attention in a transformer: heads, rotary positions, and a cache of fixed length."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tilewright import ir
-from tilewright.dtype import as_dtype
 from tilewright.errors import Error
-from tilewright.ir import Dim, Expr
+from tilewright.ir import Expr
 from tilewright.ir.intrinsics import checked_index
-from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
+from tilewright.ir.shapes import format_shape, same_size
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.movement import reshape, transpose
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 
-__all__ = ["attention_bias", "join_heads", "rotate_pairs", "split_heads", "write_cache"]
+__all__ = ["join_heads", "rotate_pairs", "split_heads", "write_cache"]
 
 
 def split_heads(x: Any, heads: int) -> Any:
@@ -29,53 +27,6 @@ def split_heads(x: Any, heads: int) -> Any:
 def join_heads(x: Any) -> Any:
     batch, heads, length, size = x.shape
     return reshape(transpose(x, axes=(0, 2, 1, 3)), shape=(batch, length, heads * size))
-
-
-@operator(Kind.MOVEMENT)
-def attention_bias(
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    *,
-    queries: Dim,
-    keys: Dim,
-    past: Dim,
-    behind: int | None,
-    ahead: int | None,
-    dtype: str,
-) -> Tensor:
-    """What is added to scores of shape (batch, heads, queries, keys): minus infinity for a key that is hidden.
-
-    A mask of bools hides where it is false, any other is added, and either hides the keys beyond its last axis.
-    Only the first `lengths[n]` keys of sequence n exist, and the queries are its last. Without lengths, the queries
-    follow `past` keys. Each sees at most `behind` keys before its own and `ahead` after it.
-    """
-    requires, real = Requirements(), as_dtype(dtype)
-    shapes: list[Shape] = [(1, 1, 1 if behind is ahead is None else queries, keys)]
-    if lengths is not None:
-        requires.that(lengths.ndim == 1, f"the lengths must be a vector, not of shape {format_shape(lengths.shape)}")
-        shapes.append((lengths.shape[0], 1, 1, 1))
-    if mask is not None:
-        message = f"a mask of shape {format_shape(mask.shape)} doesn't fit {queries} queries and {keys} keys"
-        requires.that(1 <= mask.ndim <= 4 and mask.shape[-1] <= keys, message)
-        shapes.append((*mask.shape[:-1], 1))
-
-    def element(n: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
-        seen, bias, own = ir.const(True), ir.const(0, real), query + past
-        if lengths is not None:
-            length = ir.as_index(lengths[0 if is_one(lengths.shape[0]) else n])
-            seen, own = key < length, query + length - queries
-        if behind is not None:
-            seen &= key >= own - behind
-        if ahead is not None:
-            seen &= key <= own + ahead
-        if mask is not None:
-            given = mask[(*broadcast_indices(mask.shape[:-1], (n, head, query)), key)]
-            hidden = ir.const(-math.inf, real)
-            bias = ir.select(given, bias, hidden) if mask.dtype.is_bool else ir.cast(given, real)
-            bias = bias if same_size(mask.shape[-1], keys) else ir.if_then_else(key < mask.shape[-1], bias, hidden)
-        return ir.select(seen, bias, -math.inf)
-
-    return compute(requires.broadcast(*shapes), element, "attention_bias", requires)
 
 
 @operator(Kind.MOVEMENT)
