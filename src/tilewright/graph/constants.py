@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,8 +18,9 @@ from tilewright.ir.expr import Call
 from tilewright.ir.intrinsics import CHECKED_INDEX
 from tilewright.ir.shapes import is_empty, is_static
 from tilewright.ir.traverse import rewriter
+from tilewright.ops import Kind
 from tilewright.te import Tensor
-from tilewright.te.evaluate import evaluate_tensors
+from tilewright.te.evaluate import Deferred, can_defer, evaluate_tensors
 from tilewright.te.inline import inliner
 from tilewright.te.reduction import Reduce
 
@@ -27,18 +29,45 @@ _SMALL = 4096
 _LONGEST_RECIPE = 32
 """So is a larger one that takes this many steps, lest each link of a long chain be computed from its start."""
 _MOST_SIZES = 64
+_SPARSE = 16
+"""An element that is computed alone costs up to so many that are computed together."""
 
 _uniform: WeakKeyDictionary[Value, Any] = WeakKeyDictionary()
 _symbolic: WeakKeyDictionary[Value, dict[tuple[int, ...], Expr] | None] = WeakKeyDictionary()
 
 
-def evaluate_node(node: Node, arrays: Mapping[Value, np.ndarray], sizes: Mapping[Var, int] | None = None) -> Any:
+def evaluate_node(
+    node: Node, arrays: Mapping[Value, np.ndarray | Deferred], sizes: Mapping[Var, int] | None = None
+) -> Any:
     """The node's results by its definition, with NumPy."""
-    inputs = {tensor: arrays[x] for tensor, x in zip(node.definition.inputs, node.inputs, strict=True) if tensor and x}
     try:
-        return evaluate_tensors(node.definition.outputs, inputs, sizes)
+        return evaluate_tensors(node.definition.outputs, _by_tensor(node, arrays), sizes)
     except Error as error:
         raise Error(f"{error} (at {', '.join(map(repr, node.origin or [node.op.name]))})") from None
+
+
+def _by_tensor(node: Node, arrays: Mapping[Value, np.ndarray | Deferred]) -> dict[Tensor, np.ndarray | Deferred]:
+    return {tensor: arrays[x] for tensor, x in zip(node.definition.inputs, node.inputs, strict=True) if tensor and x}
+
+
+def _seldom_read(recipe: Sequence[Node], result: Value) -> set[Node]:
+    """The nodes of whose many elements the result needs so few that it is cheaper to compute only those."""
+    reads: Counter[Value] = Counter({result: _count(result)})
+    depths: Counter[Value] = Counter()
+    found = set()
+    for node in reversed(recipe):
+        y, is_cheap = node.output, node.op.kind is not Kind.HEAVY and len(node.outputs) == 1
+        is_sparse = _count(y) > max(_SMALL, _SPARSE * reads[y]) and depths[y] < _LONGEST_RECIPE
+        if is_cheap and is_sparse and can_defer(node.definition.outputs[0], node.definition.inputs):
+            found.add(node)
+        for x in node.operands:
+            reads[x] += reads[y] if node in found else _count(y) if is_cheap else _count(x)
+            depths[x] = max(depths[x], depths[y] + 1 if node in found else 0)
+    return found
+
+
+def _count(value: Value) -> int:
+    return math.prod(map(typical, value.shape))
 
 
 def constant_array(value: Value) -> np.ndarray:
@@ -60,8 +89,15 @@ def constant_array(value: Value) -> np.ndarray:
             keep(source, source.known if source.known is not None or source.load is None else source.load())  # type: ignore[arg-type]
         return arrays[source]
 
-    for node in producers([value], lambda x: x.known is not None):
-        results = evaluate_node(node, {x: fetch(x) for x in node.operands})
+    recipe = producers([value], lambda x: x.known is not None)
+    seldom_read = _seldom_read(recipe, value)
+    deferred: dict[Value, Deferred] = {}
+    for node in recipe:
+        operands = {x: deferred[x] if x in deferred else fetch(x) for x in node.operands}
+        if node in seldom_read:
+            deferred[node.output] = Deferred(node.definition.outputs[0], _by_tensor(node, operands))
+            continue
+        results = evaluate_node(node, operands)
         for result, array in zip(node.outputs, results, strict=True):
             keep(result, array)
     return fetch(value)
@@ -73,7 +109,7 @@ def uniform_value(value: Value) -> Any:
         return None
     if value not in _uniform:
         number = None
-        if 0 < math.prod(map(typical, value.shape)) <= _SMALL * 64:
+        if 0 < _count(value) <= _SMALL * 64:
             array = constant_array(value)
             first = array[(0,) * array.ndim]
             number = first.item() if array.size == 1 or bool((array == first).all()) else None
@@ -114,7 +150,7 @@ def _known_elements(value: Value) -> dict[tuple[int, ...], Expr] | None:
 
 
 def _is_short(value: Value) -> bool:
-    return is_static(value.shape) and math.prod(map(typical, value.shape)) <= _MOST_SIZES
+    return is_static(value.shape) and _count(value) <= _MOST_SIZES
 
 
 def _symbolic_results(

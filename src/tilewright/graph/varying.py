@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.graph.flow import loop
 from tilewright.graph.measuring import measure_size, named
-from tilewright.graph.nodes import Value, apply, constant
-from tilewright.ir import Dim
-from tilewright.ir.shapes import format_shape, larger, product, smaller
+from tilewright.graph.nodes import Value, apply, constant, typical
+from tilewright.ir import Dim, as_dim
+from tilewright.ir.shapes import ceil_div, format_shape, larger, product, smaller
 from tilewright.ops.rules import normal_axis, replaced
 
 
@@ -54,12 +57,44 @@ def distinct(x: Value, axis: int | None = None, *, ordered: bool = True) -> list
     x, axis = _along(x, axis)
     keys = x
     if x.ndim > 1:
-        rows = ops.transpose(x, axes=(axis, *(n for n in range(x.ndim) if n != axis)))
-        keys = ops.row_ranks(ops.reshape(rows, shape=(x.shape[axis], product(replaced(x.shape, axis, 1)))))
+        columns = ops.transpose(x, axes=(*(n for n in range(x.ndim) if n != axis), axis))
+        keys = _column_ranks(ops.reshape(columns, shape=(product(replaced(x.shape, axis, 1)), x.shape[axis])))
     _, firsts, inverse, count, counts = ops.unique(keys, ordered=ordered)
     size = measure_size(count)
     firsts, counts = (ops.strided_view(y, axis=0, start=0, size=size) for y in (firsts, counts))
     return [ops.take(x, firsts, axis=axis), firsts, inverse, counts]
+
+
+def _column_ranks(matrix: Value) -> Value:
+    """For each column, how many come before it in a dictionary's order.
+
+    Each row is ranked alone. The ranks of two rows are then the digits of one key, until one row is left.
+    """
+    count = matrix.shape[1]
+
+    def ranked(keys: Value) -> Value:
+        return ops.searchsorted(ops.sort(keys), keys)
+
+    def halved(ranks: Value) -> Value:
+        pairs = ceil_div(ranks.shape[0], 2)
+        even = ops.pad(ranks, widths=((0, as_dim(2 * pairs - ranks.shape[0])), (0, 0)))
+        high, low = (ops.strided_view(even, axis=0, start=n, size=pairs, step=2) for n in (0, 1))
+        return ranked(ops.add(ops.multiply(high, apply(ops.sizes, values=(count,))), low))
+
+    def has_several(ranks: Value) -> Value:
+        return ops.greater(apply(ops.sizes, values=ranks.shape[:1]), 1)
+
+    def turn(_: Value, state: Sequence[Value]) -> tuple[Value, Sequence[Value]]:
+        fewer = halved(state[0])
+        return has_several(fewer), [fewer]
+
+    ranks = ranked(matrix)
+    if isinstance(matrix.shape[0], int):
+        while typical(ranks.shape[0]) > 1:
+            ranks = halved(ranks)
+    else:
+        (ranks,) = loop(turn, [ranks], None, has_several(ranks), [matrix])
+    return ops.reduce_sum(ranks, axes=0)  # of one row, or of none
 
 
 def suppress(

@@ -17,7 +17,7 @@ from tilewright.te import Tensor, compute
 from tilewright.te.recurrence import scan
 from tilewright.te.reduction import reduce_by
 
-__all__ = ["greedy_picks", "listed_picks", "row_ranks"]
+__all__ = ["greedy_picks", "listed_picks"]
 
 
 def overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
@@ -106,22 +106,3 @@ def listed_picks(picks: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
         return ir.select(column.equal(0), image, ir.select(column.equal(1), kind, picks[image, kind, rank]))
 
     return compute((rows.shape[0], 3), element, "listed_picks")
-
-
-@operator(Kind.HEAVY)
-def row_ranks(rows: Tensor) -> Tensor:
-    """For each row of a matrix, how many come before it in a dictionary's order. It compares every pair."""
-    count, width = rows.shape
-
-    def first_difference(i: Expr, j: Expr) -> Expr:
-        k = te.reduce_axis(width)
-        return reduce_by("min", ir.select(rows[i, k].equal(rows[j, k]), width - 1, k), k)
-
-    deciding = compute((count, count), first_difference, "first_difference")
-
-    def rank(i: Expr) -> Expr:
-        j = te.reduce_axis(count)
-        k = ir.clamp(deciding[i, j], 0, width - 1)
-        return te.sum(as_index(ir.if_then_else(as_index(width) > 0, rows[j, k] < rows[i, k], ir.const(False))), j)
-
-    return compute([count], rank, "row_ranks")

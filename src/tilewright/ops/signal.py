@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim, intrinsics
-from tilewright.ir.shapes import format_shape, is_static
+from tilewright.ir.shapes import ceil_div, format_shape, is_one, is_static, larger, product
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, Traced, operator
+from tilewright.ops.definition import Kind, Operator, Traced, operator
 from tilewright.ops.linear import dot
-from tilewright.ops.movement import pad, reshape, slice_axis, transpose
+from tilewright.ops.movement import pad, reshape, slice_axis, strided_view, transpose
 from tilewright.ops.rules import Requirements, accumulator, normal_axis
 from tilewright.te import Tensor, compute
 
 __all__ = ["dft", "frames", "mel_weights"]
 
 _LONGEST_DIRECT = 512
-"""A longer transform is split into two shorter ones, if its length has factors."""
+"""A longer transform is split into two shorter ones, if its length has factors. If not, it is a convolution."""
+_LONGEST_SIDE = 2**11
+"""The first two factors of a convolution's length go up to this."""
 
 
 def dft(x: Any, *, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> Any:
@@ -44,49 +47,106 @@ def dft(x: Any, *, axis: int, length: Dim, inverse: bool = False, onesided: bool
 
 def _transform(x: Any, length: Dim, bins: Dim, parts: int, inverse: bool) -> Any:
     """Along the axis before the last, which may be short. Gives the first `bins` results, and `parts` of each."""
+    factors = _factors(length) if isinstance(length, int) else None
+    if factors is None or max(factors) > _LONGEST_DIRECT:
+        return slice_axis(_by_convolution(x, length, bins, inverse), -1, 0, parts)
+    return _by_factors(x, factors, bins, parts, inverse)
+
+
+def _factors(length: int) -> tuple[int, ...]:
+    rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    return (length,) if length <= _LONGEST_DIRECT or rows == 1 else _factors(rows) + _factors(length // rows)
+
+
+def _by_factors(x: Any, factors: Sequence[Dim], bins: Dim, parts: int, inverse: bool) -> Any:
     *outer, count, given = x.shape
-    rows = _factor(length)
-    if rows == 1:
-        turns = _turns(x, length, (count, given, bins, parts), inverse)
-        product = dot(reshape(x, shape=(*outer, count * given)), reshape(turns, shape=(count * given, bins * parts)))
-        return reshape(product, shape=(*outer, bins, parts))
+    length, rows, columns = product(factors), factors[0], product(factors[1:])
+    if len(factors) == 1:
+        turns = _table(x, _roots_of_unity, length=length, shape=(count, given, bins, parts), inverse=inverse)
+        sums = dot(reshape(x, shape=(*outer, count * given)), reshape(turns, shape=(count * given, bins * parts)))
+        return reshape(sums, shape=(*outer, bins, parts))
     # Cooley and Tukey: transform the columns of a matrix, turn each element, and transform the rows.
-    columns, swap = length // rows, (*range(len(outer)), len(outer) + 1, len(outer), len(outer) + 2)
+    swap = (*range(len(outer)), len(outer) + 1, len(outer), len(outer) + 2)
     x = pad(x, widths=(*[(0, 0)] * len(outer), (0, as_dim(length - count)), (0, 0)))
-    y = _transform(transpose(reshape(x, shape=(*outer, rows, columns, given)), axes=swap), rows, rows, 2, inverse)
-    turns = _turns(x, length, (columns, 2, rows, 2), inverse)
-    real, imaginary = (
-        pw.multiply(slice_axis(y, -1, n, n + 1), reshape(slice_axis(turns, 1, n, n + 1), shape=(columns, rows, 2)))
-        for n in (0, 1)
+    y = _by_factors(transpose(reshape(x, shape=(*outer, rows, columns, given)), axes=swap), [rows], rows, 2, inverse)
+    turns = _table(x, _roots_of_unity, length=length, shape=(columns, 1, rows, 2), inverse=inverse)
+    y = _times(y, reshape(turns, shape=(columns, rows, 2)))
+    y = _by_factors(transpose(y, axes=swap), factors[1:], columns, parts, inverse)
+    return strided_view(
+        reshape(transpose(y, axes=swap), shape=(*outer, length, parts)), axis=len(outer), start=0, size=bins
     )
-    y = _transform(transpose(pw.add(real, imaginary), axes=swap), columns, columns, parts, inverse)
-    return slice_axis(reshape(transpose(y, axes=swap), shape=(*outer, length, parts)), -2, 0, bins)
 
 
-def _factor(length: Dim) -> int:
-    if not isinstance(length, int) or length <= _LONGEST_DIRECT:
-        return 1
-    return next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+def _by_convolution(x: Any, length: Dim, bins: Dim, inverse: bool) -> Any:
+    """Bluestein's method. As 2nk = n² + k² - (k - n)², a transform is a convolution between two products with a chirp.
+
+    That is done by transforms of any length that is long enough, so of one that has three short factors.
+    """
+    least = larger(as_dim(2 * length - 1), 1)
+    side: Dim = _LONGEST_SIDE
+    for bit in reversed(range(_LONGEST_SIDE.bit_length() - 1)):
+        side = as_dim(ir.select(ir.as_index(least) <= 8**bit, ir.as_index(2**bit), side))
+    factors = (side, side, ceil_div(least, product([side, side])))
+    period = product(factors)
+
+    def chirp(size: Dim, *, inverse: bool) -> Any:
+        return _table(x, _chirp, length=length, size=size, period=period, inverse=inverse)
+
+    signal = _by_factors(_times(x, chirp(x.shape[-2], inverse=inverse)), factors, period, 2, inverse=False)
+    response = _divided(_by_factors(chirp(period, inverse=not inverse), factors, period, 2, inverse=False), by=period)
+    return _times(_by_factors(_times(signal, response), factors, bins, 2, inverse=True), chirp(bins, inverse=inverse))
 
 
-def _turns(like: Any, length: Dim, shape: tuple[Dim, ...], inverse: bool) -> Any:
-    attrs = {"length": length, "shape": shape, "inverse": inverse, "dtype": like.dtype}
-    return like.trace(_roots_of_unity, (), attrs) if isinstance(like, Traced) else _roots_of_unity(**attrs)
+def _table(like: Any, op: Operator, **attrs: Any) -> Any:
+    return (
+        like.trace(op, (), {**attrs, "dtype": like.dtype})
+        if isinstance(like, Traced)
+        else op(**attrs, dtype=like.dtype)
+    )
+
+
+def _cosine(quarters: Expr, length: Dim, sizes: Sequence[Dim], dtype: str) -> Expr:
+    """Of so many quarters of a step, of which `length` make a turn. The angle is folded so that zeros are exact."""
+    # A table that is made when the model runs must not need float64, which some GPUs lack.
+    real = FLOAT64 if is_static((length, *sizes)) else as_dtype(dtype)
+    phase = quarters % (4 * length)
+    angle = ir.cast(length - ir.minimum(phase, 4 * length - phase), real) / ir.cast(length, real)
+    return ir.cast(intrinsics.sin(angle * (math.pi / 2)), dtype)
 
 
 @operator(Kind.HEAVY)
 def _roots_of_unity(*, length: Dim, shape: tuple[Dim, ...], inverse: bool, dtype: str) -> Tensor:
     """At (n, p, k, q), how much of part p of sample n goes into part q of bin k."""
-    # A table that is made when the model runs must not need float64, which some GPUs lack.
-    real = FLOAT64 if is_static((length, *shape)) else as_dtype(dtype)
 
     def element(n: Expr, p: Expr, k: Expr, q: Expr) -> Expr:
-        # A cosine, counted in quarters of a step, and folded so that its zeros are exact.
-        phase = (4 * n * k * (1 if inverse else -1) + (p - q) * length) % (4 * length)
-        angle = ir.cast(length - ir.minimum(phase, 4 * length - phase), real) / ir.cast(length, real)
-        return ir.cast(intrinsics.sin(angle * (math.pi / 2)), dtype)
+        return _cosine(4 * n * k * (1 if inverse else -1) + (p - q) * length, length, shape, dtype)
 
     return compute(shape, element, "roots_of_unity")
+
+
+@operator(Kind.HEAVY)
+def _chirp(*, length: Dim, size: Dim, period: Dim, inverse: bool, dtype: str) -> Tensor:
+    """exp(-πin² / length), or its conjugate if `inverse`. In the second half of the period, n counts from its end."""
+
+    def element(position: Expr, part: Expr) -> Expr:
+        n = ir.minimum(position, period - position)
+        return _cosine(4 * n * n * (1 if inverse else -1) - part * 2 * length, 2 * length, [size], dtype)
+
+    return compute((size, 2), element, "chirp")
+
+
+@operator(Kind.HEAVY)
+def _times(x: Tensor, factor: Tensor) -> Tensor:
+    """The product with complex numbers that have the shape of its last axes."""
+
+    def element(*i: Expr) -> Expr:
+        at, part = i[x.ndim - factor.ndim : -1], i[-1]
+        real = x[(*i[:-1], 0)] * factor[(*at, part)]
+        if is_one(x.shape[-1]):
+            return real
+        return real + x[(*i[:-1], 1)] * factor[(*at, 1 - part)] * ir.cast(2 * part - 1, x.dtype)
+
+    return compute((*x.shape[:-1], 2), element, "times")
 
 
 @operator(Kind.MOVEMENT)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from tilewright.errors import Error
 from tilewright.ir import Analyzer, Expr, Var, as_index, const, semantics
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluate import Evaluator, evaluate
-from tilewright.ir.expr import Binary
+from tilewright.ir.expr import Binary, Call
+from tilewright.ir.intrinsics import CHECKED_INDEX
 from tilewright.ir.shapes import same_size
 from tilewright.ir.traverse import nodes
 from tilewright.te.recurrence import ScanOp
@@ -26,11 +28,37 @@ _FEW_RESULTS = 1024
 _TERMS_AT_ONCE = 1 << 20
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """A tensor that `can_defer`, whose elements are computed only where they are read."""
+
+    tensor: Tensor
+    inputs: Mapping[Tensor, np.ndarray | Deferred]
+
+    def at(self, indices: Sequence[Any], active: Any) -> Any:
+        op = self.tensor.op
+        assert isinstance(op, ComputeOp)
+        grid = _Grid((), self.inputs, {})
+        return Evaluator(dict(zip(op.axis, indices, strict=True)), grid.gather, active)(op.body[0])
+
+
+def can_defer(tensor: Tensor, inputs: Container[Tensor]) -> bool:
+    """Whether each element is a formula of a few of the inputs', with no index to check."""
+    op = tensor.op
+    if not isinstance(op, ComputeOp) or len(op.outputs) > 1 or not all(x in inputs for x in op.input_tensors):
+        return False
+    return not any(isinstance(node, Reduce) or _checks_index(node) for node in nodes(*op.body))
+
+
+def _checks_index(node: Expr) -> bool:
+    return isinstance(node, Call) and node.intrinsic is CHECKED_INDEX
+
+
 def evaluate_tensors(
-    outputs: Sequence[Tensor], inputs: Mapping[Tensor, np.ndarray], sizes: Mapping[Var, int] | None = None
+    outputs: Sequence[Tensor], inputs: Mapping[Tensor, np.ndarray | Deferred], sizes: Mapping[Var, int] | None = None
 ) -> list[np.ndarray]:
-    """The outputs' values, which may be read-only views of the inputs."""
-    arrays = dict(inputs)
+    """The outputs' values, which may be read-only views of the inputs. Only a reduction needs whole inputs."""
+    arrays: dict[Tensor, Any] = dict(inputs)
     with np.errstate(all="ignore"):
         ordered = operations(outputs)
         cells = {op: _cell(op) for op in ordered if isinstance(op, ScanOp)}
@@ -81,7 +109,7 @@ def _has_many_temporaries(body: Sequence[Expr]) -> bool:
 class _Grid:
     """All the points of an operation's axes at once."""
 
-    def __init__(self, axes: Sequence[Axis], arrays: Mapping[Tensor, np.ndarray], sizes: Mapping[Var, int]) -> None:
+    def __init__(self, axes: Sequence[Axis], arrays: Mapping[Tensor, Any], sizes: Mapping[Var, int]) -> None:
         self.axes, self.arrays, self.sizes = axes, arrays, sizes
         self.shape = tuple(int(evaluate(as_index(axis.extent), sizes)) for axis in axes)
         self.points: dict[Var, Any] = dict(sizes)
@@ -116,15 +144,22 @@ class _Grid:
         if not isinstance(node, Read):
             raise Error(f"{node} can't be evaluated without running a kernel")
         array = self.arrays[node.tensor]
-        if evaluator.active is True:
+        if evaluator.active is True and not isinstance(array, Deferred):
             view = self._view(array, node, evaluator)
             if view is None and not array.flags.c_contiguous and array.size <= math.prod(self.shape):
                 view = self._view(np.ascontiguousarray(array), node, evaluator)  # a copy is cheaper than gathering
-            return array[tuple(map(evaluator, node.operands))] if view is None else view
-        if array.size == 0:
-            return np.zeros((), array.dtype)
-        indices = zip(node.operands, array.shape, strict=True)
-        return array[tuple(np.clip(evaluator(index), 0, size - 1) for index, size in indices)]
+            if view is not None:
+                return view
+        return self.gather(node, evaluator)
+
+    def gather(self, read: Any, evaluator: Evaluator) -> Any:
+        array, indices = self.arrays[read.tensor], list(map(evaluator, read.operands))
+        shape = array.tensor.shape if isinstance(array, Deferred) else array.shape
+        if evaluator.active is not True:
+            if 0 in shape:
+                return np.zeros((), read.dtype.numpy)
+            indices = [np.clip(index, 0, size - 1) for index, size in zip(indices, shape, strict=True)]
+        return array.at(indices, evaluator.active) if isinstance(array, Deferred) else array[tuple(indices)]
 
     def _view(self, array: np.ndarray, read: Read, evaluator: Evaluator) -> np.ndarray | None:
         """The read as a strided view, if it is one: weights are then reshaped and transposed with no copy."""
