@@ -13,6 +13,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from tilewright.api import compile
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import NeedsValues
+from tilewright.frontends.onnx.signature import defaults, fed_inputs
 from tilewright.model import Model
 from tilewright.runtime.device import get_device
 
@@ -73,8 +74,8 @@ class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, target: str, options: Mapping[str, Any]) -> None:
         self._model = model
         self._compile: Callable[[onnx.ModelProto], Model] = functools.partial(compile, target=target, **options)
-        weights = {tensor.name for tensor in model.graph.initializer}
-        declared = [x for x in model.graph.input if x.name not in weights]
+        self._defaults = defaults(model)
+        declared = fed_inputs(model, options.get("shapes"))
         self._names = [x.name for x in declared]
         shapes = options.get("shapes") or {}
         self._unranked = [
@@ -92,7 +93,8 @@ class _Prepared(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in the model's order, a dictionary, or the only input. Outputs go by position or by name."""
-        given = _by_name(self._names, inputs)
+        overridden = [name for name in self._defaults if isinstance(inputs, Mapping) and name in inputs]
+        given = _by_name(list(dict.fromkeys([*self._names, *overridden])), inputs)
         ranks = tuple(_rank(given[name]) for name in self._unranked)
         while True:
             tensors = (onnx.numpy_helper.from_array(self._array(name, given[name]), name) for name in self._fixed)
@@ -101,7 +103,8 @@ class _Prepared(BackendRep):
             except NeedsValues as error:
                 self._fix(error)
             else:
-                return self._outputs(*model.run({spec.name: given[spec.name] for spec in model.inputs}))
+                names = [*(spec.name for spec in model.inputs), *overridden]
+                return self._outputs(*model.run({name: given[name] for name in names}))
 
     def _fix(self, error: NeedsValues) -> None:
         tensors = {x.name for x in self._model.graph.input if x.type.HasField("tensor_type")}

@@ -182,7 +182,7 @@ def test_sizes_from_data_broadcast():
     masks = [np.arange(3) >= 3 - count for count in range(4)]
     pairs = [(1, 3), (2, 1), (2, 2), (0, 1), (1, 0)]
     compiled = agree(proto, *({"x": floats(3, 2), "p": masks[p], "q": masks[q][::-1].copy()} for p, q in pairs))
-    with pytest.raises(tw.Error, match=r"can't expand.*'y'"):
+    with pytest.raises(tw.Error, match=r"don't broadcast.*'y'"):
         compiled(floats(3, 2), masks[2], masks[3])
 
 
@@ -401,15 +401,15 @@ def test_a_shape_that_depends_on_data_is_checked_although_its_tensor_is_never_ma
         "g (bool[N] k, float[M] w) => (int64[2] y) { a = NonZero(k) f = Cast<to=1>(a) b = Add(f, w) y = Shape(b) }"
     )
     agree(proto, {"k": np.ones(3, bool), "w": floats(3)}, {"k": np.arange(3) == 1, "w": floats(4)})
-    with pytest.raises(tw.Error, match="can't expand"):
-        tw.compile(proto).run({"k": np.ones(3, bool), "w": floats(1)})
+    with pytest.raises(tw.Error, match="don't broadcast"):
+        tw.compile(proto).run({"k": np.ones(3, bool), "w": floats(2)})
 
 
 def test_a_shape_in_a_branch_is_checked_only_if_that_is_taken():
     proto = model("""g (bool c, float[N] x, float[M] w) => (int64[1] y) { y = If(c) <
         then_branch = t () => (int64[1] s) { a = Add(x, w) s = Shape(a) },
         else_branch = e () => (int64[1] s) { s = Shape(w) } > }""")
-    taken, not_taken = ({"c": np.array(c), "x": floats(1), "w": floats(3)} for c in (True, False))
-    agree(proto, not_taken, {**taken, "x": floats(3)})
-    with pytest.raises(tw.Error, match="stretches only if"):
+    taken, not_taken = ({"c": np.array(c), "x": floats(2), "w": floats(3)} for c in (True, False))
+    agree(proto, not_taken, {**taken, "x": floats(3)}, {**taken, "x": floats(1)})
+    with pytest.raises(tw.Error, match="don't broadcast"):
         tw.compile(proto).run(taken)

@@ -56,8 +56,9 @@ def nearest(x, name, saturate):
     return np.where(np.isnan(x), x, np.copysign(rounded, x)).astype("float32").astype(name)
 
 
-def truncated(x, name):
+def rounded(x, name):
     limits, whole = ml_dtypes.iinfo(name), np.trunc(x.astype("float64"))
+    whole += np.trunc(2 * (x - whole))
     return np.where((limits.min <= whole) & (whole <= limits.max), whole, 0).astype("int8").astype(name)
 
 
@@ -85,7 +86,7 @@ def casts_from(net, x):
         cases[net.Cast(source, to=code)] = nearest(x, name, saturate=True)
     for name, code in FLOAT8.items():
         cases[net.Cast(source, to=code, saturate=0)] = nearest(x, name, saturate=False)
-    return cases | {net.Cast(source, to=code): truncated(x, name) for name, code in INTEGERS.items()}
+    return cases | {net.Cast(source, to=code): rounded(x, name) for name, code in INTEGERS.items()}
 
 
 def casts_to_float32(net):
@@ -117,6 +118,13 @@ def test_casts_to_every_type(dtype):
     check_cases(net, casts_from(net, probes(dtype)) | casts_to_powers(net, dtype))
 
 
+def test_casts_that_the_standard_leaves_open_are_as_in_onnxruntime():
+    net = Net(25)
+    x = net.feed([-2.4, -1.5, -0.7, -0.5, -0.3, 0.49, 0.5, 1.0])
+    casts = [net.Cast(net.Cast(x, to=TYPES[name]), to=TensorProto.FLOAT) for name in ("int4", "int2", POWER)]
+    assert_same(run(net, *casts), in_onnxruntime(net.model(*casts), net.feeds()))
+
+
 def test_casts_from_every_type():
     net = Net(25)
     check_cases(net, casts_to_float32(net))
@@ -126,8 +134,8 @@ def test_one_type_of_each_coding_on_gpus(gpu):
     net, data = Net(25), every("float8_e5m2")
     x = net.Transpose(net.feed(data.reshape(16, 16)))
     y = net.Cast(net.Cast(net.Cast(x, to=TYPES[POWER], round_mode="down"), to=17), to=22)
-    powers = 2 ** np.floor(np.log2(np.abs(data.astype("float64"))))
-    check_cases(net, {y: truncated(powers.reshape(16, 16).T, "int4")}, gpu)
+    powers = 2 ** np.floor(np.log2(np.maximum(data.astype("float64"), 0)))
+    check_cases(net, {y: rounded(powers.reshape(16, 16).T, "int4")}, gpu)
 
 
 @pytest.mark.slow

@@ -143,18 +143,9 @@ def test_a_slice_whose_bounds_allow_at_most_one_element_stretches():
 
 def test_a_broadcast_is_checked_even_if_only_its_shape_is_wanted():
     net = Net(n=3, m=3)
-    model = check(net, net.Shape(net.Relu(net.Add(net.input("n", 4), net.input("m", 4)))))
-    for sizes in ({"n": 1, "m": 3}, {"n": 3, "m": 1}):
-        with pytest.raises(tw.Error, match="stretches only if"):
-            model.run(net.feeds(**sizes))
-
-
-def test_any_other_symbolic_size_is_refused_until_it_is_fixed():
-    net = Net(n=3, m=1)
-    model, feeds = net.model(net.Add(net.input("n", 4), net.input("m", 4), name="sum")), net.feeds()
-    with pytest.raises(tw.Error, match=r"n = 3, m = 1: .* stretches only if it is fixed .* `shapes` .*'sum'"):
-        tw.compile(model).run(feeds)
-    assert_close(tw.compile(model, shapes={"x1": (1, 4)}).run(feeds), in_float64(model, feeds))
+    model = check(net, net.Shape(net.Relu(net.Add(net.input("n", 4), net.input("m", 4)))), sizes=[{}, {"n": 1}])
+    with pytest.raises(tw.Error, match=r"n = 2, m = 3: .* don't broadcast"):
+        model.run(net.feeds(n=2))
 
 
 @pytest.mark.parametrize("logarithm", [False, True])

@@ -61,7 +61,7 @@ def test_steps_that_do_nothing_go():
     net = Net()
     x = net.Transpose(net.Transpose(net.input(2, 3, 4), perm=[1, 2, 0]), perm=[2, 0, 1])
     x = net.Reshape(net.Reshape(net.Mul(x, 1.0), [-1]), [2, 3, 4])
-    assert optimised(net, net.Neg(net.Concat(x, net.input(2, 0, 4), axis=1))) == ["negative"]
+    assert optimised(net, net.Neg(net.Concat(x, net.random(2, 0, 4), axis=1))) == ["negative"]
 
 
 def test_adding_zeros_may_still_broadcast():

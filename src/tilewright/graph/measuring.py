@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Container, Sequence
@@ -11,18 +10,22 @@ from typing import Any
 from tilewright import ops
 from tilewright.dtype import BOOL, INT32, INT64
 from tilewright.errors import Error
+from tilewright.graph.broadcasting import broadcast_size, may_stretch, nesting
 from tilewright.graph.constants import elements
 from tilewright.graph.dependence import in_order
 from tilewright.graph.flow import scalar
 from tilewright.graph.nodes import Node, Value, apply, producers, typical
 from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement, is_tensor
-from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
+from tilewright.ir import Dim, Expr, as_dim
 from tilewright.ir.expr import Binary, Call, Const
-from tilewright.ir.shapes import format_shape, is_one, is_static, same_shape, same_size, size_vars
+from tilewright.ir.shapes import Shape, format_shape, is_static, same_shape, size_vars
 from tilewright.ir.traverse import nodes
+from tilewright.ops.rules import at_most_one
 from tilewright.te.tensor import Requirement
 
 _MOST_INTEGERS = 64
+_DEEPEST_BROADCAST = 3
+"""Beyond this `nesting`, sizes must be equal, lest each layer of a model have sizes and kernels of its own."""
 _readings: weakref.WeakValueDictionary[int, Statement] = weakref.WeakValueDictionary()
 """By the identity of the tensor, so that two readings of one give sizes that are known to be equal."""
 
@@ -55,29 +58,34 @@ def _defined(size: Dim) -> Dim:
     return symbol
 
 
-def stretched(operands: Sequence[Value]) -> list[Value]:
-    """Operands that are to be broadcast together, where a size that comes from data may turn out to be 1.
+def stretched(operands: Sequence[Value], *, kept: int = 0) -> list[Value]:
+    """Operands that are to be broadcast together, but for their last `kept` axes, with symbolic sizes that may be 1."""
+    whole = broadcast_shape(*(x.shape[: max(x.ndim - kept, 0)] for x in operands))
+    return [stretched_to(x, (*whole, *x.shape[max(x.ndim - kept, 0) :])) for x in operands]
 
-    No other symbolic size stretches, but the user can fix those.
-    """
-    shapes = [list(x.shape) for x in operands]
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """What shapes broadcast to, if they do."""
+    result: list[Dim] = []
     for axis in range(-max(map(len, shapes)), 0):
-        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
-        if all(same_size(size, sizes[0]) for size in sizes):
-            continue
-        fixed = [size for size in sizes if not comes_from_data(size)]
-        whole = fixed[0] if fixed else _defined(functools.reduce(_unless_one, sizes))
-        for shape in shapes:
-            if len(shape) >= -axis and comes_from_data(shape[axis]):
-                shape[axis] = whole
-    return [
-        x if same_shape(x.shape, shape) else ops.stretch(x, shape=tuple(shape))
-        for x, shape in zip(operands, shapes, strict=True)
-    ]
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis]
+        long = [size for size in sizes if not at_most_one(size)] or sizes
+        whole = broadcast_size(long)
+        if nesting(whole) > _DEEPEST_BROADCAST:
+            whole = _defined(whole) if comes_from_data(whole) else min(long, key=nesting)
+        result.append(whole)
+    return tuple(result)
 
 
-def _unless_one(size: Dim, other: Dim) -> Dim:
-    return as_dim(select(equal(size, 1), as_index(other), as_index(size)))
+def stretched_to(x: Value, shape: Shape) -> Value:
+    """`x` with the sizes that `shape` has on its last axes, wherever its own might have to stretch to them."""
+    sizes = list(x.shape)
+    for axis in range(-min(x.ndim, len(shape)), 0):
+        own, whole = sizes[axis], shape[axis]
+        is_too_deep = nesting(own) >= _DEEPEST_BROADCAST and not comes_from_data(own) and nesting(own) > nesting(whole)
+        if may_stretch(own, whole) and not (at_most_one(own) or is_too_deep):
+            sizes[axis] = whole
+    return x if same_shape(x.shape, sizes) else ops.stretch(x, shape=tuple(sizes))
 
 
 def unchecked(measured: Sequence[Value], results: Sequence[Value], given: Container[Value] = ()) -> list[Requirement]:

@@ -58,7 +58,7 @@ def parts(fused: Fused) -> Iterator[Part]:
         store = functools.partial(_store, fused, phases)
         if all(each.taps for each in phases):
             weights = Rearranged(w, functools.partial(_weights, phases=phases, groups=groups))
-            attrs = {"window": tuple(each.window for each in phases), "groups": groups}
+            attrs = {**fused.attrs, "window": tuple(each.window for each in phases), "groups": groups}
             yield Part(fused, ops.conv, [x, weights], attrs, store, is_tuned=phases is by_work[0])
         else:
             channels = fused.shape[1] * math.prod(each.count for each in phases)

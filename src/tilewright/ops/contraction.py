@@ -37,7 +37,7 @@ def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
 
 def einsum(equation: str, *operands: Any) -> Any:
     """NumPy's einsum. Of several operands, the two that are cheapest to multiply go first."""
-    terms, wanted = _parse(equation, [x.ndim for x in operands])
+    terms, wanted = parse_equation(equation, [x.ndim for x in operands])
     factors = list(zip(operands, terms, strict=True))
 
     def needed_after(*taken: int) -> set[str]:
@@ -73,7 +73,7 @@ def tensordot(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int]) -> A
     return _contracted(a, left, b, right, set(left) ^ set(right))[0]
 
 
-def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
     """The labels of each operand's axes, and of the result's. Those under an ellipsis are numbered from its end."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     texts = inputs.split(",")

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir
+from tilewright.dtype import FLOAT32, INT32, INT64
 from tilewright.errors import Error
-from tilewright.ir import Dim, Expr, as_dim
+from tilewright.ir import Dim, Expr, as_dim, intrinsics
 from tilewright.ir.shapes import ceil_div, format_shape, is_one, larger, product, ravel, same_size, smaller, unravel
 from tilewright.ops.definition import Kind, operator
-from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype
+from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Requirement
+
+_TO_THE_END = 2**31 - 1
+"""Exporters give a slice such a bound, or a larger one, for none."""
 
 
 def reshape_indices(indices: Sequence[Any], old: Sequence[Dim], new: Sequence[Dim]) -> list[Any]:
@@ -40,8 +45,8 @@ def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     if free:
         whole, rest = list(x.shape), []
         for size in (size for size in sizes if not same_size(size, -1)):
-            # Equal factors cancel, which a division of their multiplied-out products may not show.
-            twin = next((n for n, old in enumerate(whole) if isinstance(old, Expr) and old is size), None)
+            # Equal factors cancel, which a division of their multiplied-out products may not show. So do zeros.
+            twin = next((n for n, old in enumerate(whole) if same_size(old, size)), None)
             if twin is None:
                 rest.append(size)
             else:
@@ -91,8 +96,9 @@ def provided(x: Tensor, *, requires: Sequence[Requirement]) -> Tensor:
 def stretch(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     """Broadcasts `x` to a shape of its rank, even if it is not yet known which of its sizes are 1."""
     requires, pairs = Requirements(), list(zip(x.shape, map(as_dim, shape), strict=True))
+    message = f"the shapes {format_shape(x.shape)} and {format_shape(shape)} don't broadcast together"
     for own, size in pairs:
-        requires.that(ir.equal(own, 1) | ir.equal(own, size), f"can't expand {format_shape(x.shape)} to that shape")
+        requires.that(ir.equal(own, 1) | ir.equal(own, size), message)
 
     def element(*i: Expr) -> Expr:
         return x[[n if same_size(*pair) else ir.minimum(n, pair[0] - 1) for n, pair in zip(i, pairs, strict=True)]]
@@ -163,6 +169,29 @@ def arange(*, size: Dim) -> Tensor:
     return compute([size], lambda i: i, "arange")
 
 
+@operator(Kind.ELEMENTWISE)
+def range_length(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    """ceil((limit - start) / step) of three scalars, at least 0, or -1 if the step is zero.
+
+    Nothing is rounded to float32 on the way. Those become integers, since some devices have no float64.
+    """
+    first, last, by = (widen(x[()]) for x in (start, limit, step))
+    rises, falls = (first < last) & (by > 0), (first > last) & (by < 0)
+    a, b, c = _in_common_units([first, last, by]) if by.dtype is FLOAT32 else (first, last, by)
+    count = ir.cast(intrinsics.ceil((b - a) / c), INT64) if c.dtype.is_float else -((a - b) // c)
+    length = ir.select(rises | falls, ir.maximum(count, 1), ir.select(by.equal(0), -1, 0))
+    return compute((), lambda: length, "range_length")
+
+
+def _in_common_units(numbers: Sequence[Expr]) -> list[Expr]:
+    """float32s as integers in the same proportions, of which the largest has 61 bits."""
+    bits = [ir.as_index(intrinsics.reinterpret(intrinsics.absolute(x), INT32)) for x in numbers]
+    exponents = [ir.maximum(each >> 23, 1) for each in bits]
+    top = functools.reduce(ir.maximum, exponents)
+    sizes = [(each - (e - 1 << 23)) << 37 >> ir.minimum(top - e, 62) for each, e in zip(bits, exponents, strict=True)]
+    return [ir.select(x < 0, -size, size) for x, size in zip(numbers, sizes, strict=True)]
+
+
 @operator(Kind.MOVEMENT)
 def sizes(*, values: Sequence[Dim]) -> Tensor:
     """Sizes, as an int64 vector."""
@@ -198,14 +227,18 @@ def slice_axis(x: Any, axis: int, start: Dim | None, stop: Dim | None, step: int
     def position(index: Dim | None, default: Dim) -> Dim:
         if index is None:
             return default
-        if isinstance(index, int) and abs(index) >= 2**31 - 1 and not isinstance(size, int):
-            return high if index > 0 else low  # exporters' way to say "to the end"
+        if isinstance(index, int) and abs(index) >= _TO_THE_END and not isinstance(size, int):
+            return high if index > 0 else low
         if isinstance(index, int) and isinstance(size, int):
             return max(low, min(index + size * (index < 0), high))
         return smaller(larger(as_dim(ir.select(index < 0, ir.as_index(index) + size, ir.as_index(index))), low), high)
 
-    first = position(start, low if step > 0 else high)
-    span = (position(stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
+    first, last = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
+    if step > 0 and not isinstance(size, int):
+        # A start past the end, or a stop before the beginning, leaves nothing whether it is clamped or not.
+        first = start if isinstance(start, int) and 0 <= start < _TO_THE_END else first
+        last = as_dim(size + stop) if isinstance(stop, int) and -_TO_THE_END < stop < 0 else last
+    span = (last - first) * (1 if step > 0 else -1)
     step = max(-(2**62), min(step, 2**62))
     count = larger(as_dim((span - 1) // abs(step) + 1), 0)
     if isinstance(start, int) and isinstance(stop, int) and (start < 0) == (stop < 0):

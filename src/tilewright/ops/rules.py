@@ -34,6 +34,7 @@ class Requirements(list[Requirement]):
         """NumPy's rule, except that a symbolic size stretches only if it can't exceed 1, as that of x[-1:] can't.
 
         Any other must equal its partner. Kernels can then read both at fixed steps, and later shapes stay simple.
+        An importer whose source lets any size turn out to be 1 puts `stretch` before the operator.
         """
         rank = max(map(len, shapes))
         result: list[Dim] = [1] * rank
@@ -48,27 +49,25 @@ class Requirements(list[Requirement]):
 
     def _broadcast_sizes(self, a: Dim, b: Dim, message: str) -> Dim:
         for small, other in ((b, a), (a, b)):
-            if _stretches(small):
+            if at_most_one(small):
                 self.that(equal(small, 1) | equal(small, other), message)
                 return other
-        if isinstance(a, Expr) or isinstance(b, Expr):
-            message += "; a size of 1 stretches only if it is fixed in the model or in `shapes` when compiling"
         return self.equal(a, b, message)
 
 
-def _stretches(size: Dim) -> bool:
-    return size == 1 if isinstance(size, int) else _at_most_one(size)
+def at_most_one(size: Dim) -> bool:
+    return size == 1 if isinstance(size, int) else _proved_at_most_one(size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _at_most_one(size: Expr) -> bool:
+def _proved_at_most_one(size: Expr) -> bool:
     return prove(size <= 1)
 
 
 def broadcast_indices(shape: Sequence[Dim], indices: Sequence[Any]) -> tuple[Any, ...]:
     """Where in a tensor of `shape` the element at `indices` of its broadcast comes from."""
     own = indices[len(indices) - len(shape) :]
-    return tuple(0 if _stretches(size) else index for size, index in zip(shape, own, strict=True))
+    return tuple(0 if at_most_one(size) else index for size, index in zip(shape, own, strict=True))
 
 
 def normal_axis(axis: int, rank: int) -> int:

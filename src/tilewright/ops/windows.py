@@ -110,9 +110,11 @@ def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_
 
 
 @operator(Kind.HEAVY)
-def conv_transpose(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1) -> Tensor:
+def conv_transpose(
+    x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_dtype: str | None = None
+) -> Tensor:
     """`w` has the shape (input channels, output channels of a group, *window). The padding is cut from the result."""
-    dtype = same_dtype(x, w)
+    dtype = as_dtype(out_dtype) if out_dtype else same_dtype(x, w)
     requires = _require_weights_fit(lambda: ir.equal(x.shape[1], w.shape[0]), x, w, window, groups)
     per_group = w.shape[0] // groups
 

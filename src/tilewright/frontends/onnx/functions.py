@@ -9,9 +9,12 @@ from typing import Any
 
 import onnx
 
+from tilewright.dtype import DType
 from tilewright.errors import Error
+from tilewright.frontends.onnx.rounding import widened
 from tilewright.frontends.onnx.signature import opset_versions
 from tilewright.graph import Value
+from tilewright.ops.rules import accumulator
 
 _MOST_NODES = 1_000_000
 """Nested calls can double a small file's nodes at every level."""
@@ -73,7 +76,10 @@ class Functions:
             schema = self._schema(node, opset)
             defaults = {key: x.default_value for key, x in schema.attributes.items() if x.default_value.name}
             known = set(schema.attributes)
+            narrow = _narrow_outputs(schema, node, inputs)
+            inputs = [widened(x) if narrow and isinstance(x, Value) else x for x in inputs]
             function = _standard_body(schema, node, self._version(node, opset), inputs)
+            _round_outputs(function, narrow)
         if unknown := attributes.keys() - known:
             raise Error(f"the attribute {min(unknown)!r} is not supported")
         if any(node.input[len(function.input) :]) or any(node.output[len(function.output) :]):
@@ -138,6 +144,23 @@ def _standard_body(schema: Any, node: onnx.NodeProto, opset: int, inputs: Sequen
     if not body:
         raise Error("the standard defines no result for its inputs and attributes")
     return onnx.FunctionProto.FromString(body)
+
+
+def _narrow_outputs(schema: Any, node: onnx.NodeProto, inputs: Sequence[Any]) -> dict[int, DType]:
+    """By their positions, the types of the outputs to round, if the body is to take narrow floats in float32."""
+    given = {x.type_str: value.dtype for x, value in zip(schema.inputs, inputs, strict=False) if value is not None}
+    if subgraphs(node) or any(y.type_str not in given for y in schema.outputs):
+        return {}  # The body chooses its types itself.
+    dtypes = [given[y.type_str] for y in schema.outputs]
+    return {n: dtype for n, dtype in enumerate(dtypes) if accumulator(dtype) is not dtype}
+
+
+def _round_outputs(function: onnx.FunctionProto, dtypes: Mapping[int, DType]) -> None:
+    for n, name in enumerate(list(function.output)):
+        if n in dtypes:
+            function.output[n] = f"{name}, rounded"
+            code = onnx.helper.np_dtype_to_tensor_dtype(dtypes[n].numpy)
+            function.node.append(onnx.helper.make_node("Cast", [name], [function.output[n]], to=code))
 
 
 def _type_of(value: Any) -> onnx.TypeProto:

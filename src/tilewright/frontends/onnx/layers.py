@@ -7,29 +7,41 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import FLOAT64
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_values
+from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.rounding import converted, plus, unrounded, unrounded_dot, widened
 from tilewright.frontends.onnx.shaping import flattened
 from tilewright.graph import Value, constant
-from tilewright.graph.constants import scalar_value
+from tilewright.graph.measuring import stretched, stretched_to
 from tilewright.ir import as_dim
 from tilewright.ops.rules import accumulator, normal_axis
 
-CONVERTERS["MatMul"] = lambda node, a, b: ops.dot(a, b)
+CONVERTERS["MatMul"] = lambda node, a, b: ops.dot(*stretched([a, b], kept=2))
 
 
 @converts("Gemm")
 def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
+    if c is None and node.attr("alpha", 1.0) == 1:
+        node.ignore("beta")
+        return ops.dot(*_gemm_factors(node, a, b))
+    return converted(unrounded_gemm(node, a, b, c), a.dtype)
+
+
+def _gemm_factors(node: OnnxNode, a: Value, b: Value) -> list[Value]:
     flagged = ((a, node.attr("transA", 0)), (b, node.attr("transB", 0)))
-    a, b = (ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged)
-    y, alpha, beta = ops.dot(a, b), node.attr("alpha", 1.0), node.attr("beta", 1.0)
-    exact = a.dtype if a.dtype.is_float or alpha % 1 == beta % 1 == 0 else "float64"
+    return [ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged]
+
+
+def unrounded_gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
+    alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
+    exact = accumulator(a.dtype) if a.dtype.is_float or alpha % 1 == beta % 1 == 0 else FLOAT64
 
     def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else ops.multiply(ops.cast(x, dtype=exact), factor)
+        return x if factor == 1 else ops.multiply(converted(x, exact), factor)
 
-    y = scaled(y, alpha) if c is None or beta == 0 else ops.add(scaled(y, alpha), scaled(c, beta))
-    return ops.cast(y, dtype=a.dtype)
+    y = scaled(unrounded_dot(*_gemm_factors(node, a, b)), alpha)
+    return y if c is None or beta == 0 else plus(y, scaled(stretched_to(c, y.shape), beta))
 
 
 def explicit_window(node: OnnxNode, sizes: Sequence[Any]) -> list[ops.Slide]:
@@ -65,12 +77,19 @@ def convolution_window(node: OnnxNode, x: Value, w: Value) -> tuple[ops.Slide, .
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
-    return y if bias is None else ops.add(y, ops.along_axis(bias, 1, y.ndim))
+    return y if bias is None else plus(y, ops.along_axis(bias, 1, y.ndim))
 
 
 @converts("Conv")
 def _conv(node: OnnxNode, x: Value, w: Value, bias: Value | None = None) -> Value:
-    return with_bias(ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1)), bias)
+    if bias is None:
+        return ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1))
+    return converted(unrounded_conv(node, x, w, bias), x.dtype)
+
+
+def unrounded_conv(node: OnnxNode, x: Value, w: Value, bias: Value | None) -> Value:
+    y = ops.conv(x, w, window=convolution_window(node, x, w), groups=node.attr("group", 1), **unrounded(x, w))
+    return with_bias(y, bias)
 
 
 @converts("ConvTranspose")
@@ -86,7 +105,8 @@ def _conv_transpose(node: OnnxNode, x: Value, w: Value, bias: Value | None = Non
             before = half if mode == "SAME_UPPER" or (isinstance(total, int) and total < 0) else as_dim(total - half)
             slide = replace(slide, before=before, after=as_dim(total - before))
         window.append(replace(slide, after=as_dim(slide.after - extra)))
-    return with_bias(ops.conv_transpose(x, w, window=tuple(window), groups=node.attr("group", 1)), bias)
+    y = ops.conv_transpose(x, w, window=tuple(window), groups=node.attr("group", 1), **unrounded(x, w))
+    return converted(with_bias(y, bias), x.dtype)
 
 
 def _hardmax(x: Value, *, axis: int) -> Value:
@@ -129,42 +149,42 @@ def _batch_norm(node: OnnxNode, x: Value, scale: Value, bias: Value, mean: Value
         return [ops.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)]
     current = [ops.reshape(each, shape=(x.shape[1],)) for each in _moments(x, (0, *range(2, x.ndim)))]
     running = (
-        ops.add(ops.multiply(old, momentum), ops.cast(ops.multiply(new, 1 - momentum), dtype=old.dtype))
+        converted(ops.add(ops.multiply(widened(old), momentum), ops.multiply(new, 1 - momentum)), old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
     )
     return [ops.batch_norm(x, scale, bias, *current, epsilon=epsilon), *running]
 
 
-def _affine(y: Value, scale: Value, bias: Value | None) -> Value:
-    scaled = ops.multiply(ops.cast(y, dtype=scale.dtype), scale)
-    return scaled if bias is None else ops.add(scaled, bias)
+def affine(y: Value, scale: Value, bias: Value | None) -> Value:
+    """The end of a norm, from its unrounded values. The result has the type of the scale."""
+    scaled = ops.multiply(converted(y, accumulator(scale.dtype)), widened(stretched_to(scale, y.shape)))
+    return converted(plus(scaled, bias and stretched_to(bias, y.shape)), scale.dtype)
 
 
 @converts("LayerNormalization", "RMSNormalization")
 def _layer_norm(node: OnnxNode, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
     node.ignore("stash_type")  # statistics are kept in float32 or wider
     axes, epsilon = tuple(range(normal_axis(node.attr("axis", -1), x.ndim), x.ndim)), node.attr("epsilon", 1e-5)
-    y = _affine(
-        ops.standardize(x, axes=axes, epsilon=epsilon, center=node.op_type == "LayerNormalization"), scale, bias
-    )
+    center = node.op_type == "LayerNormalization"
+    y = affine(ops.standardize(widened(x), axes=axes, epsilon=epsilon, center=center), scale, bias)
     return [y] if node.output_count == 1 else [y, *norm_statistics(x, axes, epsilon)]
 
 
 @converts("InstanceNormalization")
 def _instance_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
-    y = ops.standardize(x, axes=tuple(range(2, x.ndim)), epsilon=node.attr("epsilon", 1e-5))
-    return _affine(y, ops.along_axis(scale, 1, x.ndim), ops.along_axis(bias, 1, x.ndim))
+    y = ops.standardize(widened(x), axes=tuple(range(2, x.ndim)), epsilon=node.attr("epsilon", 1e-5))
+    return affine(y, ops.along_axis(scale, 1, x.ndim), ops.along_axis(bias, 1, x.ndim))
 
 
 @converts("GroupNormalization")
 def _group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
     node.ignore("stash_type")
     groups = node.attr("num_groups")
-    grouped = ops.reshape(x, shape=(x.shape[0], groups, -1, *x.shape[2:]))
+    grouped = ops.reshape(widened(x), shape=(x.shape[0], groups, -1, *x.shape[2:]))
     y = ops.standardize(grouped, axes=tuple(range(2, grouped.ndim)), epsilon=node.attr("epsilon", 1e-5))
     # Opset 18 has a scale for each group, and later ones for each channel.
     scale, bias = (ops.reshape(vector, shape=(groups, -1, *[1] * (x.ndim - 2))) for vector in (scale, bias))
-    return ops.reshape(_affine(y, scale, bias), shape=x.shape)
+    return ops.reshape(affine(y, scale, bias), shape=x.shape)
 
 
 @converts("LpNormalization")
@@ -180,12 +200,3 @@ def _lp_norm(node: OnnxNode, x: Value) -> Value:
 def _local_response_norm(node: OnnxNode, x: Value) -> Value:
     alpha, beta, bias = node.attr("alpha", 1e-4), node.attr("beta", 0.75), node.attr("bias", 1.0)
     return ops.local_response_norm(x, size=node.attr("size"), alpha=alpha, beta=beta, bias=bias)
-
-
-@converts("Dropout")
-def _dropout(node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
-    node.ignore("ratio", "seed")
-    trains = training is not None and scalar_value(ratio) != 0 and any(known_values(training, "training_mode"))
-    if trains and (ratio is None or any(known_values(ratio, "ratio"))):
-        raise Error("only inference is supported; export the model in eval mode")
-    return [x, ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else x.dtype), shape=x.shape)]

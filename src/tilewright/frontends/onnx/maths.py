@@ -9,8 +9,10 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.node import CONVERTERS, Converter, OnnxNode, converts
+from tilewright.frontends.onnx.rounding import converted, rounding_once, widened
 from tilewright.graph import Value
+from tilewright.graph.measuring import stretched
 from tilewright.ops.rules import accumulator, same_dtype
 
 _PLAIN: dict[str, Callable[..., Value]] = {
@@ -36,7 +38,6 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Pow": ops.power,
-    "PRelu": ops.prelu,
     "Reciprocal": ops.reciprocal,
     "Relu": ops.relu,
     "Round": ops.round_even,
@@ -68,7 +69,6 @@ _FOLDED = {
     "Mul": ops.multiply,
     "Or": ops.bitwise_or,
     "Sub": ops.subtract,
-    "Sum": ops.add,
     "Xor": ops.bitwise_xor,
 }
 
@@ -88,24 +88,30 @@ CONVERTERS.update(
     Identity=lambda node, x: x,
     Mod=lambda node, a, b: (ops.fmod if node.attr("fmod", 0) else ops.floor_mod)(a, b),
     BitShift=lambda node, a, b: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[node.attr("direction")](a, b),
-    LeakyRelu=lambda node, x: ops.prelu(x, node.attr("alpha", 0.01)),
+    PRelu=lambda node, x, slope: ops.prelu(*stretched([x, slope])),
     Elu=lambda node, x: ops.elu(x, alpha=node.attr("alpha", 1.0)),
-    Selu=lambda node, x: ops.multiply(ops.elu(x, alpha=node.attr("alpha", 1.67326319)), node.attr("gamma", 1.05070102)),
     HardSigmoid=lambda node, x: ops.hard_sigmoid(x, alpha=node.attr("alpha", 0.2), beta=node.attr("beta", 0.5)),
-    HardSwish=lambda node, x: ops.multiply(x, ops.hard_sigmoid(x)),
-    Swish=lambda node, x: ops.multiply(x, ops.sigmoid(ops.multiply(x, node.attr("alpha", 1.0)))),
-    Mish=lambda node, x: ops.multiply(x, ops.tanh(ops.softplus(x))),
-    Softsign=lambda node, x: ops.divide(x, ops.add(ops.absolute(x), 1)),
-    ThresholdedRelu=lambda node, x: ops.where(ops.greater(x, node.attr("alpha", 1.0)), x, 0),
     Gelu=lambda node, x: ops.gelu(x, approximate={"none": False, "tanh": True}[node.attr("approximate", "none")]),
 )
+_ACTIVATIONS_IN_STEPS: dict[str, Converter] = {
+    "LeakyRelu": lambda node, x: ops.prelu(x, node.attr("alpha", 0.01)),
+    "Selu": lambda node, x: ops.multiply(
+        ops.elu(x, alpha=node.attr("alpha", 1.67326319)), node.attr("gamma", 1.05070102)
+    ),
+    "HardSwish": lambda node, x: ops.multiply(x, ops.hard_sigmoid(x)),
+    "Swish": lambda node, x: ops.multiply(x, ops.sigmoid(ops.multiply(x, node.attr("alpha", 1.0)))),
+    "Mish": lambda node, x: ops.multiply(x, ops.tanh(ops.softplus(x))),
+    "Softsign": lambda node, x: ops.divide(x, ops.add(ops.absolute(x), 1)),
+    "ThresholdedRelu": lambda node, x: ops.where(ops.greater(x, node.attr("alpha", 1.0)), x, 0),
+}
+CONVERTERS.update({name: rounding_once(converter) for name, converter in _ACTIVATIONS_IN_STEPS.items()})
 
 
-@converts("Mean")
-def _mean(node: OnnxNode, *inputs: Any) -> Value:
+@converts("Sum", "Mean")
+def _sum(node: OnnxNode, *inputs: Any) -> Value:
     dtype = same_dtype(*inputs)
-    total = functools.reduce(ops.add, (ops.cast(x, dtype=accumulator(dtype)) for x in inputs))
-    return ops.cast(ops.divide(total, len(inputs)), dtype=dtype)
+    total = functools.reduce(ops.add, map(widened, inputs))
+    return converted(total if node.op_type == "Sum" else ops.divide(total, len(inputs)), dtype)
 
 
 @converts("IsInf")
@@ -155,6 +161,8 @@ def _reduce(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     default = () if node.attr("noop_with_empty_axes", 0) else None
     chosen = node.integers("axes", axes) or default
     reduce = functools.partial(_REDUCTIONS[node.op_type], axes=chosen, keepdims=bool(node.attr("keepdims", 1)))
+    if node.op_type == "ReduceSumSquare":
+        return converted(reduce(widened(x)), x.dtype)
     if node.op_type not in _WIDENED:
         return reduce(x)
     return ops.cast(reduce(ops.cast(x, dtype=accumulator(x.dtype) if x.dtype.is_float else "float64")), dtype=x.dtype)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilewright import ops
 from tilewright.frontends.onnx.layers import explicit_window, sliding_window, with_bias
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes
+from tilewright.frontends.onnx.rounding import rounding_once
 from tilewright.graph import Value, apply, constant
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import larger, product
@@ -92,6 +93,7 @@ def _roi_align(node: OnnxNode, x: Value, boxes: Value, images: Value) -> Value:
 
 
 @converts("DeformConv")
+@rounding_once
 def _deform_conv(
     node: OnnxNode, x: Value, w: Value, offsets: Value, bias: Value | None = None, mask: Value | None = None
 ) -> Value:

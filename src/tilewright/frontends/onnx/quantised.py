@@ -16,7 +16,9 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.layers import convolution_window
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.rounding import converted, plus, unrounded_dot
 from tilewright.graph import Value, constant
+from tilewright.graph.measuring import stretched
 from tilewright.ir.shapes import is_one
 from tilewright.ops.gguf import BLOCK_FORMATS, dequantize_blocks
 from tilewright.ops.rules import normal_axis
@@ -74,10 +76,6 @@ def _quantised(x: Value, scale: Value, zero: Value, axis: int = 1, block: int = 
     return ops.cast(ops.clip(whole, dtype.lowest, dtype.highest), dtype=dtype) if dtype.coding else whole
 
 
-def _converted(x: Value, dtype: DType) -> Value:
-    return x if x.dtype is dtype else ops.cast(x, dtype=dtype)
-
-
 def _type_attribute(node: OnnxNode, name: str, default: DType) -> DType:
     code = node.attr(name, 0)
     return element_type(code, f"its attribute {name!r}") if code else default
@@ -92,7 +90,7 @@ def _quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None)
     if not precision.is_float:  # one that holds the scale exactly
         precision = FLOAT32 if precision.coding else FLOAT64
     axis, block = node.attr("axis", 1), node.attr("block_size", 0)
-    x, scale = _converted(x, precision), _converted(scale, precision)
+    x, scale = converted(x, precision), converted(scale, precision)
     if precision is not FLOAT32:
         x, scale = ops.divide(x, _spread(scale, x, axis, block)), constant(1, precision)
     return _quantised(x, scale, zero or constant(0, dtype), axis, block, saturate=bool(node.attr("saturate", 1)))
@@ -103,8 +101,8 @@ def _dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = Non
     dtype = _type_attribute(node, "output_dtype", scale.dtype)
     if not dtype.is_float:
         raise Error(f"it can't dequantise to {dtype}; it needs an output_dtype of 16 or 32 bits")
-    scale = scale if scale.dtype is dtype else _converted(scale, FLOAT32)
-    return _converted(_real(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), dtype)
+    scale = scale if scale.dtype is dtype else converted(scale, FLOAT32)
+    return converted(_real(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -127,6 +125,7 @@ def _conv_integer(
 def _matmul_integer(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
+    a, b = stretched([a, b], kept=2)
     zeros = _spread(a_zero, a, -2), _spread(b_zero, b, -1)
     return ops.dot(a, b, lambda left, right: ops.integer_matmul(left, right, *zeros))
 
@@ -144,6 +143,7 @@ def _qlinear_conv(node: OnnxNode, *inputs: Any) -> Value:
 @converts("QLinearMatMul")
 def _qlinear_matmul(node: OnnxNode, *inputs: Any) -> Value:
     wide = [ops.cast(x, dtype="float32") if x.dtype.is_float else x for x in inputs]
+    wide[0], wide[3] = stretched([wide[0], wide[3]], kept=2)
     return _quantised(ops.dot(_real_along(wide[:3], -2), _real_along(wide[3:6], -1)), *wide[6:8])
 
 
@@ -162,7 +162,7 @@ def _between_conversions(op_type: str, operands: int, node: OnnxNode, *given: An
         raise Error("channels_last is not supported")
     node.op_type, node.opset = op_type, node.attr("opset", node.opset)
     inputs: list[Any] = [*given, None]
-    result = CONVERTERS[op_type](node, *(_real(*inputs[3 * n : 3 * n + 3]) for n in range(operands)))
+    result = CONVERTERS[op_type](node, *stretched([_real(*inputs[3 * n : 3 * n + 3]) for n in range(operands)]))
     return _quantised(result, inputs[3 * operands], inputs[3 * operands + 1] or constant(0, inputs[0].dtype))
 
 
@@ -202,8 +202,8 @@ def _matmul_n_bits(node: OnnxNode, a: Value, b: Value, scale: Value, *optional: 
     rows = (node.attr("N"), -1)
     b, scale, zero = ops.reshape(b, shape=rows), ops.reshape(scale, shape=rows), zero and ops.reshape(zero, shape=rows)
     weights = _from_packed(b, scale, zero, node.attr("bits", 4), 1, node.attr("block_size"))
-    result = ops.dot(a, ops.transpose(ops.slice_axis(weights, 1, 0, node.attr("K")), axes=(1, 0)))
-    return result if bias is None else ops.add(result, bias)
+    weights = ops.transpose(ops.slice_axis(weights, 1, 0, node.attr("K")), axes=(1, 0))
+    return ops.dot(a, weights) if bias is None else converted(plus(unrounded_dot(a, weights), bias), a.dtype)
 
 
 @converts(_MICROSOFT + "GatherBlockQuantized")
@@ -226,4 +226,4 @@ def _dequantize_packed(node: OnnxNode, x: Value) -> Value:
     if min(shape) < 0 or shape[-1] % form.elements:
         raise Error(f"the shape {shape} doesn't have rows of whole blocks of {form.elements}")
     blocks = ops.reshape(x, shape=(math.prod(shape) // form.elements, form.nbytes))
-    return _converted(ops.reshape(dequantize_blocks(blocks, name=names[given]), shape=shape), dtype)
+    return converted(ops.reshape(dequantize_blocks(blocks, name=names[given]), shape=shape), dtype)

@@ -6,12 +6,12 @@ import contextlib
 import functools
 import itertools
 import math
-import mmap
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -20,6 +20,7 @@ from google.protobuf.message import DecodeError
 from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.frontends.arrays import WeightsFile
 from tilewright.frontends.onnx.elements import element_type, packed_bytes, to_array, unpack
 from tilewright.graph import Value, lazy_constant
 from tilewright.parsing import impostor
@@ -27,13 +28,14 @@ from tilewright.parsing import impostor
 _LARGE_BYTES = 4096
 _MOST_FIELDS, _MOST_AXES, _MOST_ELEMENTS = 2_000_000, 32, 2**56
 _LENGTH_DELIMITED = 2
+_LONGEST_VARINT = 10
 # Field numbers of onnx.proto.
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 
 
 @dataclass(frozen=True)
 class _Span:
-    path: Path
+    file: WeightsFile
     offset: int
     length: int
 
@@ -44,6 +46,7 @@ class ModelFile:
     path: Path | None = None
     left_on_disk: dict[int, _Span] = field(default_factory=dict)
     """The data of the main graph's initializers, by their position."""
+    _data_files: dict[Path, WeightsFile] = field(default_factory=dict)
 
     def initializers(self) -> dict[str, Value]:
         tensors = enumerate(self.model.graph.initializer)
@@ -60,7 +63,7 @@ class ModelFile:
             graphs += [attribute.g for attribute in attributes if attribute.HasField("g")]
             tensors += [*graph.initializer, *(attribute.t for attribute in attributes)]
         external = (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
-        return [self.path, *{self._external(tensor, 0).path for tensor in external}]
+        return [self.path, *{self._external(tensor, 0).file.path for tensor in external}]
 
     def constant(self, tensor: onnx.TensorProto, span: _Span | None = None) -> Value:
         dtype, shape = element_type(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims)
@@ -90,16 +93,17 @@ class ModelFile:
         offset, length = str(entries.get("offset", 0)), str(entries.get("length", nbytes))
         if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise Error(f"{what} has an offset or a length that is not a number")
-        span = _Span(self.path.parent / relative, int(offset), int(length))
-        if not os.path.isfile(span.path):
-            raise Error(f"{what} is missing: there is no file '{span.path}'")
+        path = self.path.parent / relative
+        if not os.path.isfile(path):
+            raise Error(f"{what} is missing: there is no file '{path}'")
         # A download cache links the model and its data into one store.
-        homes, real = (self.path.parent.resolve(), self.path.resolve().parent), span.path.resolve()
+        homes, real = (self.path.parent.resolve(), self.path.resolve().parent), path.resolve()
         if not any(map(real.is_relative_to, homes)):
             raise Error(f"{what} is in {location!r}, a link that leads outside the model's folder; copy the file there")
-        if span.path.stat().st_size < span.offset + span.length:
-            raise Error(f"{what} is missing: '{span.path}' is cut short{_why_short(span.path)}")
-        return span
+        status = path.stat()
+        if status.st_size < int(offset) + int(length):
+            raise Error(f"{what} is missing: '{path}' is cut short{_why_short(path)}")
+        return _Span(self._data_files.setdefault(path, WeightsFile.of(path, status)), int(offset), int(length))
 
 
 def _why_short(path: Path) -> str:
@@ -117,25 +121,21 @@ def _decode(tensor: onnx.TensorProto, dtype: DType) -> np.ndarray:
 
 
 def _read(span: _Span, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
-    try:
-        octets = np.fromfile(span.path, np.uint8, span.length, offset=span.offset)
-    except OSError as error:
-        raise Error(f"can't read '{span.path}': {error.strerror or error}") from None
-    if len(octets) != span.length:
-        raise Error(f"'{span.path}' changed while the model was being compiled")
-    return unpack(octets, dtype, shape)
+    return unpack(span.file.read(span.offset, span.length), dtype, shape)
 
 
 def read_model(path: str | os.PathLike[str]) -> ModelFile:
     location = Path(as_path(path)).absolute()
     try:
+        source = WeightsFile.of(location, location.stat())
         with open(location, "rb") as file:
             start = file.read(256)
             if not start:
                 raise Error(f"'{path}' is empty, not an ONNX model")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                spans: dict[int, _Span] = {}
-                model = onnx.ModelProto.FromString(_without_large_tensors(content, location, spans))
+            spans: dict[int, _Span] = {}
+            structure = _without_large_tensors(file, source, spans)
+        source.require_unchanged()
+        model = onnx.ModelProto.FromString(structure)
     except OSError as error:
         raise Error(f"can't read '{path}': {error.strerror or error}") from None
     except (DecodeError, IndexError, ValueError):
@@ -158,12 +158,16 @@ def _diagnose(start: bytes) -> str:
     return "it is cut short or damaged" if start.startswith(b"\x08") else "it is in some other format"
 
 
-def _without_large_tensors(content: mmap.mmap, path: Path, spans: dict[int, _Span]) -> bytes:
+def _without_large_tensors(file: BinaryIO, source: WeightsFile, spans: dict[int, _Span]) -> bytes:
     """The serialised model without the data of its large initializers, whose places go into `spans`."""
-    count, seen = 0, itertools.count(1)
+    path, count, seen = source.path, 0, itertools.count(1)
+
+    def part(start: int, end: int) -> bytes:
+        file.seek(start)
+        return file.read(end - start)
 
     def fields(start: int, end: int) -> Iterator[tuple[int, int, int | None, int]]:
-        for each in _fields(content, start, end):
+        for each in _fields(file, start, end):
             if next(seen) > _MOST_FIELDS:
                 raise Error(f"'{path}' has more than the limit of {_MOST_FIELDS:,} nodes, tensors and other entries")
             yield each
@@ -171,35 +175,35 @@ def _without_large_tensors(content: mmap.mmap, path: Path, spans: dict[int, _Spa
     def tensor(start: int, end: int) -> Iterator[bytes]:
         for number, first, payload, last in fields(start, end):
             if number == _TENSOR_RAW_DATA and payload is not None and last - payload >= _LARGE_BYTES:
-                spans[count] = _Span(path, payload, last - payload)
+                spans[count] = _Span(source, payload, last - payload)
             else:
-                yield content[first:last]
+                yield part(first, last)
 
     def graph(start: int, end: int) -> Iterator[bytes]:
         nonlocal count
         for number, first, payload, last in fields(start, end):
             if number == _GRAPH_INITIALIZER and payload is not None:
                 is_small = last - payload < _LARGE_BYTES
-                yield content[first:last] if is_small else _message(number, b"".join(tensor(payload, last)))
+                yield part(first, last) if is_small else _message(number, b"".join(tensor(payload, last)))
                 count += 1
             else:
-                yield content[first:last]
+                yield part(first, last)
 
     return b"".join(
-        _message(number, b"".join(graph(payload, last))) if number == _MODEL_GRAPH and payload else content[first:last]
-        for number, first, payload, last in fields(0, len(content))
+        _message(number, b"".join(graph(payload, last))) if number == _MODEL_GRAPH and payload else part(first, last)
+        for number, first, payload, last in fields(0, file.seek(0, os.SEEK_END))
     )
 
 
-def _fields(content: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int | None, int]]:
+def _fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int | None, int]]:
     """Each field of a protobuf message: its number, its start, the start of its payload if it has one, and its end."""
     while position < end:
         start, payload = position, None
-        tag, position = _varint(content, position)
+        tag, position = _varint(file, position)
         if tag & 7 == 0:
-            position = _varint(content, position)[1]
+            position = _varint(file, position)[1]
         elif tag & 7 == _LENGTH_DELIMITED:
-            length, payload = _varint(content, position)
+            length, payload = _varint(file, position)
             position = payload + length
         elif tag & 7 in (1, 5):
             position += 8 if tag & 7 == 1 else 4
@@ -208,11 +212,12 @@ def _fields(content: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, 
         yield tag >> 3, start, payload, position
 
 
-def _varint(content: mmap.mmap, position: int) -> tuple[int, int]:
+def _varint(file: BinaryIO, position: int) -> tuple[int, int]:
+    file.seek(position)
     value = 0
-    for count in range(10):
-        value |= (content[position + count] & 0x7F) << 7 * count
-        if content[position + count] < 0x80:
+    for count, byte in enumerate(file.read(_LONGEST_VARINT)):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
             return value, position + count + 1
     raise ValueError("not a protobuf integer")
 

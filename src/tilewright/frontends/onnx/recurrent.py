@@ -48,6 +48,9 @@ def _recurrent(node: OnnxNode, x: Value, w: Value, r: Value, bias: Value | None 
         if options["direction"] != "bidirectional" and len(options["activations"]) == 2:
             del options["activations"][1]
     y, *states = layer(swapped(x), w, r, bias, **options)
+    if lengths and (hidden or memory):
+        # The standard is silent on a sequence of no steps. ONNX Runtime gives zeros, and not the initial states.
+        states = [ops.where(ops.expand_dims(ops.equal(lengths, 0), [1]), 0, state) for state in states]
     return [ops.transpose(y, axes=(1, 0, 2, 3) if batch_first else (0, 2, 1, 3)), *map(swapped, states)]
 
 

@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes, known_values
+from tilewright.frontends.onnx.rounding import converted, widened
 from tilewright.graph import Value
+from tilewright.graph.measuring import broadcast_shape, stretched_to
+from tilewright.ir import Dim, as_dim, as_index, minimum, select
 from tilewright.ir.shapes import is_empty, is_static
-from tilewright.ops.rules import normal_axis
+from tilewright.ops.contraction import parse_equation
+from tilewright.ops.rules import normal_axis, same_dtype
 
 _METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
-_COMBINATIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+_COMBINATIONS = {"none": "replace", "max": "max", "min": "min"}
+_EXACT_PARTS = 16
+"""float32 holds sixteenths of any size up to a million."""
 
 CONVERTERS.update(
     ReverseSequence=lambda node, x, lengths: ops.reverse_sequence(
         x, lengths, axis=node.attr("time_axis", 0), batch_axis=node.attr("batch_axis", 1)
     ),
-    Einsum=lambda node, *operands: ops.einsum(node.attr("equation"), *operands),
     ScatterND=lambda node, *inputs: _scatter(node, ops.scatter_nd, *inputs),
 )
+
+
+@converts("Einsum")
+def _einsum(node: OnnxNode, *operands: Value) -> Value:
+    equation = node.attr("equation")
+    terms, wanted = parse_equation(equation, [x.ndim for x in operands])
+    sizes = defaultdict(list)
+    for x, labels in zip(operands, terms, strict=True):
+        for label, size in zip(labels, x.shape, strict=True):
+            sizes[label].append((size,))
+    shapes = [tuple(broadcast_shape(*sizes[label])[0] for label in labels) for labels in terms]
+    factors = list(map(stretched_to, operands, shapes))
+    sums_first = len(terms) == 2 and not set(terms[0]) ^ set(terms[1]) <= set(wanted)
+    if len(terms) > 2 or sums_first:
+        return converted(ops.einsum(equation, *map(widened, factors)), same_dtype(*operands))
+    return ops.einsum(equation, *factors)
 
 
 @converts("DepthToSpace", "SpaceToDepth")
@@ -43,7 +68,8 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         factors = _numbers(given[0], "scales") if given else node.attr("scales")
         if method == "nearest" and min(factors or [1]) < 1:
             raise Error("before opset 11, which elements a nearest-neighbour reduction keeps is not specified")
-        return ops.resize(x, scales=factors, method=method, coordinates="asymmetric", rounding="floor")
+        shape = factors and _scaled(x.shape, factors)
+        return ops.resize(x, shape=shape, scales=factors, method=method, coordinates="asymmetric", rounding="floor")
     roi, scales, sizes = (*given, None, None)[:3]
     axes = [normal_axis(axis, x.ndim) for axis in node.attr("axes", range(x.ndim))]
     coordinates = node.attr("coordinate_transformation_mode", "half_pixel")
@@ -57,6 +83,8 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     factors, policy = _numbers(scales, "scales"), node.attr("keep_aspect_ratio_policy", "stretch")
     if shape and policy != "stretch":
         shape, factors = _same_aspect([x.shape[axis] for axis in axes], shape, policy)
+    elif factors and not shape:
+        shape = _scaled([x.shape[axis] for axis in axes], factors)
     return ops.resize(
         x,
         shape=on_every_axis(shape, x.shape),
@@ -70,6 +98,25 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         roi=on_every_axis(region and zip(region, region[len(axes) :], strict=False), [(0.0, 1.0)] * x.ndim),
         extrapolation=node.attr("extrapolation_value", 0.0),
     )
+
+
+def _scaled(sizes: Sequence[Dim], scales: Sequence[float]) -> tuple[Dim, ...]:
+    if len(scales) != len(sizes) or not all(0 < scale < math.inf for scale in scales):
+        raise Error(f"it needs a positive scale for each of {len(sizes)} axes, not {list(scales)}")
+    return tuple(map(_scaled_size, sizes, scales))
+
+
+def _scaled_size(size: Dim, scale: float) -> Dim:
+    """The product is rounded to float32 before its fraction is dropped, so it may reach the next integer."""
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    numerator, denominator = scale.as_integer_ratio()
+    exact = as_index(size) * numerator
+    if numerator == 1 or denominator <= _EXACT_PARTS:
+        return as_dim(exact // denominator)
+    # It does if it lacks at most 2 ** -24 of its leading bit. The xor tells that `exact` has the higher leading bit.
+    lack = minimum(-exact % denominator, 2**31) * 2**24 - 1
+    return as_dim(exact // denominator + select((lack < exact) & (lack < (lack ^ exact)), 1, 0))
 
 
 def _same_aspect(old: Sequence[Any], bounds: Sequence[Any], policy: str) -> tuple[tuple[int, ...], list[float]]:
@@ -107,6 +154,8 @@ def _scatter(node: OnnxNode, op: ops.Operator, *inputs: Value, **attrs: Any) -> 
     reduction = node.attr("reduction", "none")
     if reduction == "mean":
         return ops.scatter_mean(op, *inputs, **attrs)
+    if reduction in ("add", "mul"):  # many updates may meet in one element
+        return converted(op(*map(widened, inputs), combine=reduction, **attrs), same_dtype(inputs[0], inputs[2]))
     return op(*inputs, combine=_COMBINATIONS[reduction], **attrs)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
@@ -11,9 +11,9 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes
 from tilewright.graph import Value, apply, constant
 from tilewright.graph.constants import elements
-from tilewright.graph.measuring import comes_from_data, may_be_negative, measure_size, named
-from tilewright.ir import Dim, as_dim, as_index, equal, select
-from tilewright.ir.shapes import ceil_div, larger, product, same_size, smaller
+from tilewright.graph.measuring import broadcast_shape, may_be_negative, named, stretched_to
+from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
+from tilewright.ir.shapes import Shape, ceil_div, larger, product, same_size, smaller
 from tilewright.ops.rules import normal_axis
 
 CONVERTERS.update(
@@ -23,7 +23,7 @@ CONVERTERS.update(
     GatherND=lambda node, x, indices: ops.gather_nd(x, indices, batch_axes=node.attr("batch_dims", 0)),
     Shape=lambda node, x: apply(ops.sizes, values=x.shape[node.attr("start", 0) : node.attr("end", None)]),
     Size=lambda node, x: ops.reshape(apply(ops.sizes, values=(product(x.shape),)), shape=()),
-    Squeeze=lambda node, x, axes=None: ops.squeeze(x, node.integers("axes", axes)),
+    Squeeze=lambda node, x, axes=None: ops.squeeze(x, node.integers("axes", axes) or None),
     Tile=lambda node, x, repeats: ops.tile(x, repeats=known_sizes(repeats, "repeats")),
     Transpose=lambda node, x: ops.transpose(x, axes=node.attr("perm", tuple(reversed(range(x.ndim))))),
     Trilu=lambda node, x, k=None: ops.triangle(x, k or constant(0, "int64"), upper=bool(node.attr("upper", 1))),
@@ -50,13 +50,13 @@ def _constant_of_shape(node: OnnxNode, shape: Value) -> Value:
 
 @converts("Expand")
 def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
-    sizes = known_sizes(shape, "shape")
-    if not comes_from_data(*sizes):
-        return ops.broadcast_to(x, shape=sizes)
-    # Either size of an axis may turn out to be the 1 that stretches. Repeating works for both.
-    x = ops.expand_dims(x, range(len(sizes) - x.ndim))
-    pairs = zip(x.shape, (*[1] * (x.ndim - len(sizes)), *sizes), strict=True)
-    return ops.stretch(x, shape=tuple(named(select(equal(wanted, 1), own, as_index(wanted))) for own, wanted in pairs))
+    sizes = tuple(map(named, known_sizes(shape, "shape")))
+    whole = broadcast_shape(x.shape, sizes)
+    # The sizes that are asked for may stretch too, and must fit all the same.
+    asked = stretched_to(ops.broadcast_to(constant(0, x.dtype), shape=sizes), whole)
+    if asked.node is not None and asked.node.op is ops.stretch:
+        x = ops.provided(x, requires=asked.node.definition.requires)
+    return ops.broadcast_to(stretched_to(x, whole), shape=asked.shape)
 
 
 @converts("EyeLike")
@@ -69,21 +69,18 @@ def _eye_like(node: OnnxNode, like: Value) -> Value:
 @converts("Range")
 def _range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     start, limit, delta = (ops.reshape(x, shape=()) for x in (start, limit, delta))
-    first, last, step = (None if numbers is None else numbers[0] for numbers in map(elements, (start, limit, delta)))
+    (step,) = elements(delta) or [None]
     if isinstance(step, int | float) and step == 0:
         raise Error("its step can't be zero")
     wide = "float32" if start.dtype.is_float and start.dtype.bits < 32 and node.attr("stash_type", 1) else start.dtype
     node.ignore("stash_type")
-    if isinstance(first, float) and isinstance(last, float) and isinstance(step, float):
-        count = larger(math.ceil((last - first) / step), 0)
-    elif start.dtype.is_integer and isinstance(step, int):
+    if start.dtype.is_integer and isinstance(step, int):
         (span,) = known_sizes(ops.subtract(*(ops.cast(x, dtype="int64") for x in (limit, start))), "limit")
         count = named(larger(ceil_div(span * (1 if step > 0 else -1), abs(step)), 0))
     else:
-        low, high, by = (ops.cast(x, dtype=wide if x.dtype.is_float else "int64") for x in (start, limit, delta))
-        backwards = ops.subtract(low, high)
-        fewest = ops.floor(ops.divide(backwards, by)) if by.dtype.is_float else ops.floor_divide(backwards, by)
-        count = measure_size(ops.maximum(ops.cast(ops.negative(fewest), dtype="int64"), 0))
+        bounds = (x if x.dtype.is_float else ops.cast(x, dtype="int64") for x in (start, limit, delta))
+        (steps,) = known_sizes(ops.range_length(*bounds), "limit")
+        count = named(steps)
     positions, first_value, stride = (ops.cast(x, dtype=wide) for x in (apply(ops.arange, size=count), start, delta))
     return ops.cast(ops.add(ops.multiply(positions, stride), first_value), dtype=start.dtype)
 
@@ -94,10 +91,30 @@ def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     wanted: list[Any] = [x.shape[n] if copies and same_size(size, 0) else size for n, size in enumerate(sizes)]
     if may_be_negative(*wanted):  # Then any of them may turn out to be 0, for a copy, or -1, for the rest.
         for n in range(min(len(wanted), x.ndim) if copies else 0):
-            wanted[n] = select(equal(wanted[n], 0), x.shape[n], wanted[n]) if may_be_negative(wanted[n]) else wanted[n]
-        rest = product(as_dim(select(equal(size, -1), 1, as_index(size))) for size in wanted)
-        wanted = [named(select(equal(size, -1), product(x.shape) // as_index(rest), as_index(size))) for size in wanted]
+            wanted[n] = _or_copied(wanted[n], x.shape[n]) if may_be_negative(wanted[n]) else wanted[n]
+        rest = _rest(x.shape, wanted)
+        wanted = [named(select(equal(size, -1), rest, as_index(size))) for size in wanted]
+    elif copies and any(same_size(size, -1) for size in wanted):
+        for n, size in enumerate(wanted[: x.ndim]):
+            wanted[n] = size if _is_factor(size, x.shape) else _or_copied(size, x.shape[n])
     return ops.reshape(x, shape=wanted)
+
+
+def _or_copied(size: Dim, own: Dim) -> Dim:
+    return as_dim(select(equal(size, 0), as_index(own), as_index(size)))
+
+
+def _is_factor(size: Dim, shape: Shape) -> bool:
+    """Such a size is zero only if there are no elements, and then stays so. That keeps the sizes after it simple."""
+    return isinstance(size, int) or same_size(as_dim(product(shape) % size), 0)
+
+
+def _rest(shape: Shape, wanted: Sequence[Dim]) -> Expr:
+    """What -1 stands for. Where another size is zero, zeros count on neither side, as in ONNX Runtime."""
+    others = [as_dim(select(equal(size, -1), 1, as_index(size))) for size in wanted]
+    whole, rest = (product(larger(size, 1) for size in sizes) for sizes in (shape, others))
+    is_empty = equal(product(shape), 0) & (as_index(product(others)) != 0)
+    return select(is_empty, 0, as_index(whole) // rest)
 
 
 @converts("Flatten")

@@ -6,6 +6,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import OnnxNode, converts, known_sizes
+from tilewright.frontends.onnx.rounding import rounding_once
 from tilewright.graph import Value
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import same_size
@@ -21,6 +22,7 @@ def _dft(node: OnnxNode, x: Value, length: Value | None = None, axis: Value | No
 
 
 @converts("STFT")
+@rounding_once
 def _stft(node: OnnxNode, x: Value, step: Value, window: Value | None = None, length: Value | None = None) -> Value:
     (stride,) = node.integers("frame_step", step)
     (size,) = node.integers("frame_length", length) if length else window.shape if window else (x.shape[1],)
