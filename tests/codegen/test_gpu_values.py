@@ -42,7 +42,7 @@ def test_rounding_a_nan_that_the_compiler_can_see(gpu, dtype):
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
-    """NVIDIA's Vulkan driver has taken it for 1 in a product."""
+    """NVIDIA's Vulkan driver has taken it for 1 in a product, as it has for any value that a branch chose."""
     numbers = np.array([*range(1, 40), *range(2**40, 2**40 + 40)], dtype)
     formulas = [
         lambda a, b: b * (binary("div", a, const(9, dtype)) & 1),
@@ -54,9 +54,24 @@ def test_the_last_bit_of_a_wide_quotient(gpu, dtype):
         lambda a, b: (a // b - (a // b >> 1 << 1)) * b,
         lambda a, b: (a - (a >> 1 << 1)) * b,
         lambda a, b: (a & 1) * b,
+        lambda a, b: (a % b & 1) * b,
+        lambda a, b: (a // b & cast(b > 1, dtype)) * b,
+        lambda a, b: (a // b << 63 >> 63) * b,
+        lambda a, b: ((a // b | ~const(1, dtype)) + 2) * b,
+        lambda a, b: cast(cast(a // b, "uint8") % 2, dtype) * b,
     ]
     results = apply_all(gpu, formulas, numbers, numbers % 7 + 1)
     assert not [name for name, actual, expected in results if actual.tolist() != expected.tolist()]
+
+
+def test_the_last_bit_of_a_wide_sum(gpu):
+    x, y = Buffer("x", "int64", [8]), Buffer("y", "int64", [8])
+    with launch(1, 8) as (b, _, i):
+        total = b.variable("total", const(0, "int64"))
+        with b.loop(i) as k:
+            b.store(total, total * 3 + x[k] + (total >> 40))
+        b.store(y[i], (total & 1) * x[i])
+    check(b.function("f", [x, y]), gpu, np.arange(2**40, 2**40 + 8), np.zeros(8, "int64"))
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])

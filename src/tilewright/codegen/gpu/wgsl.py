@@ -1,7 +1,8 @@
 """WGSL, for Vulkan and Metal. Each kernel is a module of its own, with the entry point `main`.
 
 Binding 0 is a uniform array: the grid, then a slot for each argument, with a scalar's word or a pointer's offset in
-bytes. Binding n + 1 is the buffer of argument n. The launch defines `tw_block` and `tw_shared_bytes` as constants.
+bytes. There is at least one such slot, and its last two words are zero. Binding n + 1 is the buffer of argument n.
+The launch defines `tw_block` and `tw_shared_bytes` as constants.
 
 WGSL has no pointers and no narrow types. An alias is an offset into its parent, a narrow value lies in a 32-bit
 register, and memory that holds narrow or mixed types is an array of words. Only an array of vectors moves four
@@ -26,6 +27,9 @@ from tilewright.ir.traverse import block_nodes, statements
 
 _UINT32 = as_dtype("uint32")
 _LANES = 4
+# lavapipe 22 compares a widened int32 with a constant wrongly. NVIDIA's release 580 can take the last bit of a 64-bit
+# value for 1, once it knows that only that bit is wanted: so it must learn nothing from a mask, a shift or a cast.
+_MISCOMPILED_WHEN_WIDE = ("lt", "le", "and", "or", "shl", "shr")
 _NUMBER = re.compile(r"-?\d[\d.e+-]*l?f")
 _RENAMED = {"fabs": "abs", "rint": "round", "popcount": "countOneBits"}
 _IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "fma")
@@ -77,7 +81,7 @@ class Wgsl(Dialect):
             return self._library(f"tw_divide_{kind}", a, b)
         if dtype.is_float and op not in ("min", "max"):
             a, b = self._hidden(a, dtype), self._library(f"tw_right_{kind}", b)
-        if dtype is INT64 and op in ("lt", "le"):  # lavapipe 22 compares a widened int32 with a constant wrongly
+        elif dtype.bits == 64 and op in _MISCOMPILED_WHEN_WIDE:
             a, b = self._hidden(a, dtype), self._hidden(b, dtype)
         if dtype.is_bool and op in ("lt", "le"):
             a, b = apply("u32", a), apply("u32", b)
@@ -112,6 +116,8 @@ class Wgsl(Dialect):
             steps.insert(0, self.type(source)[0] + self.type(dtype)[1:])
         for step in dict.fromkeys(steps):
             value = value if step == self.type(source) else apply(step, value)
+        if source.is_integer and dtype.is_integer and source.bits == 64 > dtype.bits:
+            value = self._hidden(value, dtype)  # see _MISCOMPILED_WHEN_WIDE
         keeps = source.lowest >= dtype.lowest and source.highest <= dtype.highest
         return value if dtype.bits >= 32 or keeps else apply("extractBits", value, "0u", f"{dtype.bits}u")
 
@@ -332,7 +338,7 @@ class Wgsl(Dialect):
                 self.out.line(f"let {name}start = {low} / {param.dtype.bytes}u;")
 
     def signature(self, function: Function, name: str) -> str:
-        slots = self._fault_slot + self.checks_indices
+        slots = max(2, self._fault_slot + self.checks_indices)
         self.need(f"@group(0) @binding(0) var<uniform> arguments: array<vec4<u32>, {slots}>;")
         if self.checks_indices:
             self.need(f"@group(0) @binding({self._fault_slot}) var<storage, read_write> fault: array<atomic<u32>>;")

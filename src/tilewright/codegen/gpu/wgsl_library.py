@@ -58,11 +58,10 @@ _WIDTHS = (
     | dict(bias=1023, fraction=52, spare=11),
 )
 
-# A grid has fewer than 2**31 blocks, in all and along x.
 _INTEGERS = """\
-fn tw_zero() -> u32 { return arguments[0].w >> 31u; }
+fn tw_zero() -> u32 { return arguments[1].z; }
 
-fn tw_other_zero() -> u32 { return arguments[0].x >> 31u; }
+fn tw_other_zero() -> u32 { return arguments[1].w; }
 
 fn tw_popcount_u64(x: u64) -> u64 { return u64(countOneBits(u32(x)) + countOneBits(u32(x >> 32u))); }
 

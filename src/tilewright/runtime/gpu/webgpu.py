@@ -208,7 +208,7 @@ class _Launcher(Launcher):
             raise Error(f"a kernel needs {blocks:,} blocks, but {device} allows {2**31 - 1:,}")
         rows = -(-blocks // device.most_groups)
         self._groups = (-(-blocks // rows), rows)
-        self._slots = np.zeros((1 + len(arguments), 4), np.uint32)
+        self._slots = np.zeros((1 + max(len(arguments), 1), 4), np.uint32)
         self._slots[0] = (*grid, blocks)
         with device.using() as gpu:
             uniform = gpu.create_buffer(size=self._slots.nbytes, usage="UNIFORM|COPY_DST")
