@@ -16,7 +16,7 @@ from tilewright import te
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 SIZE = 4096
-ROUNDS = range(1, 6)  # the first ones load code and allocate, which may wait by itself
+ROUNDS = range(1, 40)  # the first ones load code and allocate, which may wait by itself; later ones reuse memory
 
 
 class Double(torch.nn.Module):
@@ -37,7 +37,7 @@ def filled(value):
 
 def hold_back(stream):
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(50_000_000)
+        torch.cuda._sleep(20_000_000)
 
 
 def assert_doubled(results):

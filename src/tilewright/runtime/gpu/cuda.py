@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,16 @@ _CARVEOUT = 100
 _MOST_SPARE_BYTES = 128 << 20
 _PAGE = 2 << 20
 """The driver takes memory in such units. One is counted for each spare block, so that there are never many."""
+_BLOCKS_FOR_A_FENCE, _BYTES_FOR_A_FENCE = 16, 32 << 20
+"""A fence takes time and holds us behind other streams, so it is put off until it frees this much."""
+
+
+class _Spare(NamedTuple):
+    """A block that may be used again, once so many fences have passed."""
+
+    nbytes: int
+    address: int
+    fence: int
 
 
 def open_device(kind: str, index: int) -> Device:
@@ -61,9 +71,9 @@ class CudaDevice(Device):
         self.driver, self.stream = driver, driver.CUstream(driver.CU_STREAM_LEGACY)
         self._context: Any = None
         self._process = os.getpid()
-        self._spare: list[tuple[int, int]] = []  # the sizes and addresses of blocks to use again, oldest first
-        self._spare_may_be_in_use = False
-        self._catching_up = threading.Lock()
+        self._spare: list[_Spare] = []  # oldest first
+        self._fences_begun = self._fences_passed = 0
+        self._fencing = threading.Lock()
         self._handle = self._checked("cuDeviceGet", index)
         capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
@@ -125,14 +135,21 @@ class CudaDevice(Device):
         if nbytes > self.limits.memory_bytes:
             raise out_of_memory(self, nbytes)
         size = _size_class(nbytes)
-        for block in reversed(self._spare):
-            if block[0] == size and self._claim(block):
-                self._follow_borrowers()
-                return Memory(self, _Block(self, *block), block[1], nbytes)
-        address = self._allocate_anew(size)
+        address = self._reuse(size)
+        if address is None and self._is_worth_a_fence(size):
+            self._fence()
+            address = self._reuse(size)
+        if address is None:
+            address = self._allocate_anew(size)
         return Memory(self, _Block(self, size, address), address, nbytes)
 
-    def _claim(self, block: tuple[int, int]) -> bool:
+    def _reuse(self, nbytes: int) -> int | None:
+        for block in reversed(self._spare):
+            if block.nbytes == nbytes and block.fence <= self._fences_passed and self._claim(block):
+                return block.address
+        return None
+
+    def _claim(self, block: _Spare) -> bool:
         """Needs no lock, which a finaliser could not take."""
         try:
             self._spare.remove(block)
@@ -140,16 +157,20 @@ class CudaDevice(Device):
             return False
         return True
 
-    def _follow_borrowers(self) -> None:
-        """Once a block that was lent has come back, has our later work wait for what all streams hold by now.
+    def _is_worth_a_fence(self, nbytes: int) -> bool:
+        waiting = [block.nbytes for block in self._spare if block.fence > self._fences_passed]
+        return nbytes in waiting and (len(waiting) >= _BLOCKS_FOR_A_FENCE or sum(waiting) >= _BYTES_FOR_A_FENCE)
 
-        Which of them use the block can't be known: PyTorch's `record_stream` ignores memory that is not its own.
+    def _fence(self) -> None:
+        """Has our later work wait for what all streams hold by now, which frees the blocks that were lent.
+
+        Which streams use such a block can't be known: PyTorch's `record_stream` ignores memory that is not its own.
         """
-        with self._catching_up:
-            if self._spare_may_be_in_use:
-                self._spare_may_be_in_use = False
-                self.call("cuCtxRecordEvent", self._context, self._all_streams)
-                self.call("cuStreamWaitEvent", self.stream, self._all_streams, 0)
+        with self._fencing:
+            self._fences_begun += 1
+            self.call("cuCtxRecordEvent", self._context, self._all_streams)
+            self.call("cuStreamWaitEvent", self.stream, self._all_streams, 0)
+            self._fences_passed = self._fences_begun
 
     @functools.cached_property
     def _all_streams(self) -> Any:
@@ -168,20 +189,18 @@ class CudaDevice(Device):
 
     def recycle(self, nbytes: int, address: int, was_lent: bool) -> None:
         """Keeps a block for the next of its size. All our own work is in one stream, so that needs no wait."""
-        if was_lent:
-            self._spare_may_be_in_use = True
-        self._spare.append((nbytes, address))
+        self._spare.append(_Spare(nbytes, address, self._fences_begun + 1 if was_lent else 0))
         if len(self._spare) > 1 or nbytes > _MOST_SPARE_BYTES:
             self._trim(_MOST_SPARE_BYTES)
 
     def _trim(self, most: int) -> None:
         blocks = self._spare.copy()
-        excess = sum([nbytes + _PAGE for nbytes, _ in blocks]) - most
+        excess = sum([block.nbytes + _PAGE for block in blocks]) - most
         for block in blocks:
             if excess > 0 and self._claim(block):
-                excess -= block[0] + _PAGE
+                excess -= block.nbytes + _PAGE
                 self.call("cuCtxSynchronize")
-                self.call("cuMemFree", block[1])
+                self.call("cuMemFree", block.address)
 
     def follow(self, stream: int) -> None:
         self._order(self.driver.CUstream(stream), self.stream)
@@ -244,9 +263,12 @@ class _Block:
         self._device, self._nbytes, self._address, self.lent = device, nbytes, address, False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with contextlib.suppress(Error):
-                self._device.recycle(self._nbytes, self._address, self.lent)
+        if is_finalizing():
+            return
+        try:  # noqa: SIM105, since this is quicker
+            self._device.recycle(self._nbytes, self._address, self.lent)
+        except Error:
+            pass
 
 
 class CudaProgram(GpuProgram):
