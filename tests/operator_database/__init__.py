@@ -32,7 +32,7 @@ def check(name, dtype, sizes="fixed", way="traced", most=None, skip=0, seed=0):
     tally, run = Tally(), WAYS[way](dynamic=sizes == "dynamic")
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        cases = cases_of(OPERATORS[name], getattr(torch, dtype), seed)
+        cases = cases_of(name, getattr(torch, dtype), seed)
         chosen = cases[skip:][:most]
         tally.counts["not tried"] = len(cases) - len(chosen)
         for case in chosen:

@@ -70,8 +70,9 @@ class Case:
 
 
 @functools.lru_cache(maxsize=1)
-def cases_of(op, dtype, seed):
+def cases_of(name, dtype, seed):
     """The reference inputs, which include the ordinary samples. Hard ones take turns with the others."""
+    op = OPERATORS[name]
     if dtype not in op.supported_dtypes("cpu"):
         return []
     cases = []

@@ -123,11 +123,12 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return ir.cast(intrinsics.power(widen(base), widen(exponent)), base.dtype)
     if exponent.dtype.is_float:
         return ir.cast(intrinsics.power(ir.cast(base, FLOAT64), exponent), base.dtype)
-    # By squaring, which is exact. With an exponent of 64 or more, only 0, 1 and -1 have a power that fits.
-    bits = ir.select((exponent < 0) | (exponent > 63), exponent & 1 | 62, exponent)
+    # By squaring, which is exact and wraps. Of a negative exponent, only the parity matters.
+    bits = ir.select(exponent < 0, exponent & 1 | 2, exponent)
     result, square = ir.const(1, base.dtype), base
-    for bit in range(6):
-        result, square = ir.select((bits >> bit & 1).equal(1), result * square, result), square * square
+    for bit in range(int(exponent.dtype.highest).bit_length()):
+        result = ir.select((bits >> bit & 1).equal(1), result * square, result)
+        square = ir.select(bits >> bit > 1, square * square, square)  # the choice keeps it from being multiplied out
     return ir.select((exponent < 0) & (intrinsics.absolute(base) > 1), ir.const(0, base.dtype), result)
 
 

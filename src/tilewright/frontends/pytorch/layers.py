@@ -172,13 +172,6 @@ def _group_norm(
     return [ops.reshape(converted(_affine(y, scale, bias), x.dtype), shape=x.shape)]
 
 
-@converts("aten.native_dropout")
-def _dropout(x: Value, share: float, training: bool | None) -> list[Value]:
-    if share and training is not False:
-        raise Error(TRAINING)
-    return [x, expanded(converted(True, "bool"), x.shape)]
-
-
 @converts("aten.grid_sampler_2d", "aten.grid_sampler_3d")
 def _grid_sample(x: Value, grid: Value, method: int, padding: int, align_corners: bool) -> Value:
     methods, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
