@@ -10,6 +10,7 @@ import pytest
 
 import tvm
 from classic_loader import CPU, OPENCL, CallFailed, Loader, read_opencl
+from tilewright.runtime.cpu import host
 from tvm import relay, te
 from tvm.contrib import cc, ndk
 from tvm.topi.testing import conv2d_nchw_python
@@ -142,3 +143,13 @@ def test_a_foreign_host_needs_no_compiler(require_programs, tmp_path):
     require_programs("ld.lld")
     tvm.build(*scaling(), "opencl --host='llvm -mtriple=aarch64-linux-gnu'").export_library(tmp_path / "board.so")
     assert int.from_bytes((tmp_path / "board.so").read_bytes()[18:20], "little") == 183  # ELF's code for AArch64
+
+
+@pytest.mark.skipif(host.architecture(host.triple()) != "x86_64" or "tbm" in host.features(), reason="it needs no TBM")
+@pytest.mark.parametrize(("feature", "message"), [("tbm", "this CPU lacks"), ("ndd", "only Tilewright's own runtime")])
+def test_instructions_that_the_cpu_may_lack_are_not_run(tmp_path, feature, message):
+    tvm.build(*scaling(), f"llvm -mcpu=x86-64 -mattr=+{feature}", name="scale").export_library(tmp_path / "scale.so")
+    loader = Loader(tmp_path / "scale.so", CPU)
+    x = loader.array(np.ones((2, 3), "float32"))
+    with pytest.raises(CallFailed, match=message):
+        loader.call("scale", x, 0.5, -3, x)

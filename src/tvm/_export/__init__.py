@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tilewright.deploy.processor import undetectable_features
 from tilewright.deploy.unit import Unit, has_wide_pointers
 from tilewright.runtime.module import Module as Built
 from tilewright.runtime.plan import PythonCall
@@ -40,6 +41,8 @@ def _obstacle(built: Built) -> str | None:
         return f"was built for {built.device}"
     if not has_wide_pointers(plan.host.triple):
         return f"was built for {plan.host.triple}"
+    if built.device == "cpu" and (features := undetectable_features(plan.host)):
+        return f"was built with -mattr=+{',+'.join(features)}"
     if plan.libraries:
         return f"was built with -libs={','.join(plan.libraries)}"
     if any(isinstance(item, PythonCall) for step in plan.steps for item in each_once(step.launches)):

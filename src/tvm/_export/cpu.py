@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright.deploy.entry import Native, aligned
+from tilewright.deploy.processor import has_features
 from tilewright.deploy.unit import Unit
 from tilewright.dtype import HANDLE, INT32, INT64, VOID
 from tilewright.ir import Buffer, Expr, ExprLike, Function, Var, as_index, binary, cast, const, not_equal
 from tilewright.ir.intrinsics import atomic_load, atomic_store, call_pointer
 from tilewright.runtime.memory import ALIGNMENT
-from tilewright.runtime.plan import THREADS, Launch
+from tilewright.runtime.plan import THREADS, Host, Launch
 from tvm._export.packed import PackedFunction, allocate, free, service
 from tvm.runtime.devices import Device
 
@@ -26,6 +29,9 @@ class CpuFunction(PackedFunction):
         self.bases[storage] = self.let(block + offset)
 
     def prepare(self) -> None:
+        features = ", ".join(self.plan.host.features)
+        has_them = call_pointer(self.unit.helper(_feature_test(self.plan.host)), INT32)
+        self.require(has_them, f"this CPU lacks some of the instructions that '{self.name}' was built for ({features})")
         self.symbols[THREADS] = self.let(cast(call_pointer(self.unit.helper(_threads), INT32), INT64))
         self.borrow(["temporary"])
         for number, storage in enumerate(self.plan.storages):
@@ -44,6 +50,22 @@ class CpuFunction(PackedFunction):
         if kernel.checks_indices:
             message = f"an index is out of range for its tensor in '{step}' of '{self.name}'; check the inputs' values"
             self.require(record[_FAULT].equal(0), message)
+
+
+def _feature_test(needed: Host) -> Callable[[Unit], Function]:
+    name = f"has.{'.'.join(needed.features)}"
+
+    def build(unit: Unit) -> Function:
+        """Asks the processor only until it has said yes, since that is slow in a virtual machine."""
+        b = Native(unit)
+        answer = unit.variable(b, f"answer.{name}", INT32, exported=False)
+        with b.if_(answer[()].equal(0)):
+            b.store(answer[()], cast(has_features(b, needed), INT32))
+        b.finish(answer[()])
+        return b.function(name, [], result=INT32)
+
+    build.__name__ = name
+    return build
 
 
 def _in_parallel(b: Native, task: Expr, data: Expr) -> Expr:

@@ -17,7 +17,7 @@ from tilewright.parsing import impostor
 from tilewright.runtime import records
 
 MAGIC = b"\x89TWmodule\r\n\x1a\n\0\xfe\xff"
-VERSION = 1
+VERSION = 2
 # The magic bytes, the version, and the CRC-32 and the length of what follows.
 _HEADER = struct.Struct("<16sIIQ")
 
@@ -45,8 +45,8 @@ def read_descriptions(path: str | os.PathLike[str]) -> list[Any]:
     while position >= 0:
         try:
             _, version, checksum, length = _HEADER.unpack_from(content, position)
-            if version != VERSION:
-                raise Error(f"'{path}' has format version {version}, and this release reads version {VERSION}")
+            if not 1 <= version <= VERSION:
+                raise Error(f"'{path}' has format version {version}, and this release reads up to {VERSION}")
             position += _HEADER.size + length
             body = content[position - length : position]
             if len(body) != length or zlib.crc32(body) != checksum:
