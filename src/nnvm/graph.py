@@ -11,7 +11,7 @@ from nnvm._nodes import VARIABLE, Node, Output, in_order
 from nnvm.symbol import Symbol
 from tvm._graph.description import read_document, require
 from tvm._modules import missing_attribute
-from tvm.error import InvalidValue
+from tvm.error import InvalidValue, refuse_options
 
 
 class GraphIndex:
@@ -61,6 +61,7 @@ class Graph:
         return table[1] if isinstance(table, list) and len(table) == 2 else None
 
     def ir(self, join_entry_attrs: Any = None, join_node_attrs: Any = None) -> str:
+        refuse_options("ir", join_entry_attrs=join_entry_attrs, join_node_attrs=join_node_attrs)
         return self.symbol.debug_str()
 
 

@@ -3,7 +3,7 @@
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from tvm import _modules, driver, error, ir, runtime, target, te, tir, transform
+from tvm import _config, _modules, driver, error, ir, runtime, target, te, tir, transform
 from tvm.driver import build, lower
 from tvm.error import TVMError
 from tvm.ir import IRModule
@@ -22,8 +22,8 @@ float32, int32, handle = "float32", "int32", "handle"
 
 
 def build_config(**options: object) -> transform.PassContext:
-    """The options of 0.6 for lowering, none of which changes what a kernel computes."""
-    return transform.PassContext(config={f"tir.{name}": value for name, value in options.items()})
+    """The options of 0.6 for lowering, which later became those of a `PassContext`."""
+    return transform.PassContext(config=_config.from_early_options(options))
 
 
 _api_internal = _ModuleType("tvm._api_internal")

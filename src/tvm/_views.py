@@ -83,6 +83,8 @@ def plain(value: Any) -> Any:
         return tuple(map(plain, value))
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
+    if isinstance(value, _VIEWS[Expr]) and isinstance(value.native, Const):
+        return value.value
     value = native(value)
     return value.value if isinstance(value, Const) else value
 
@@ -93,8 +95,8 @@ def sizes(shape: Any) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) else (given,)
 
 
-def size_expr(size: Dim) -> Expr:
+def size_expr(size: Dim) -> Any:
     """A size as classic programs see it: an expression, in 32 bits unless it needs more."""
     if isinstance(size, int):
-        return const(size)
-    return size if any(var.dtype is INT64 for var in size.free_vars) else cast(size, INT32)
+        return _VIEWS[Expr](const(size))
+    return _VIEWS[Expr](size if any(var.dtype is INT64 for var in size.free_vars) else cast(size, INT32))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilewright.compiler import build as compiler
+from tvm._postproc import registered_callbacks
 from tvm._views import native
 from tvm.error import InvalidValue
 from tvm.ir import IRModule
@@ -75,7 +76,8 @@ def build(
         for own_name, function in [(name, lowered.native)] if is_schedule else _functions(lowered):
             if own_name in built:
                 raise InvalidValue(f"two functions are named {own_name!r}; give tvm.lower a name for each")
-            built[own_name] = compiler.build(function, native(args), spec, own_name, native(binds))
+            with registered_callbacks():
+                built[own_name] = compiler.build(function, native(args), spec, own_name, native(binds))
     module = KernelModule(built, triple)
     if is_system:
         system_lib().functions.update(module.functions)

@@ -17,3 +17,10 @@ class OpError(TVMError):
 
 class OpNotImplemented(OpError, NotImplementedError):
     pass
+
+
+def refuse_options(owner: str, **options: object) -> None:
+    """For options that would have no effect here. Each may be given only as nothing, false or empty."""
+    for name, value in options.items():
+        if value:
+            raise TVMError(f"{owner}'s {name} is left out of Tilewright's classic TVM API; call it without")

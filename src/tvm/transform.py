@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tvm._config import check_config
 from tvm._modules import missing_attribute
 from tvm._scopes import Scope, innermost
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, refuse_options
 
 
 class PassContext(Scope):
@@ -34,8 +35,8 @@ class PassContext(Scope):
         self.disabled_pass: list[str] = list(disabled_pass or ())
         self.instruments: list[Any] = list(instruments or ())
         self.config: dict[str, Any] = dict(config or {})
-        if self.config.get("tir.add_lower_pass"):
-            raise TVMError("passes of your own over TVM's loop IR (tir.add_lower_pass) are left out of Tilewright")
+        refuse_options("PassContext", instruments=self.instruments)
+        check_config(self.config)
 
     @staticmethod
     def current() -> PassContext:

@@ -71,7 +71,7 @@ def test_what_tensors_and_axes_tell():
     n = te.var("n")
     a, k = te.placeholder((n, 8), name="A"), te.reduce_axis((2, 8), name="k")
     b = te.compute((n,), lambda row: te.sum(a[row][k], axis=k), name="B", tag="total", attrs={"note": 1})
-    assert a.shape[0] is n and (a.shape[1].value, int(a.shape[1]), a.shape[1].dtype) == (8, 8, "int32")
+    assert a.shape[0].same_as(n) and (a.shape[1].value, int(a.shape[1]), a.shape[1].dtype) == (8, 8, "int32")
     assert (b.name, b.dtype, b.op.tag, b.op.attrs["note"], b.op.input_tensors) == ("B", tvm.float32, "total", 1, [a])
     (row,) = b.op.axis
     assert (row.var.name, row.var.dtype, row.dom.extent, k.dom.min.value, k.dom.extent.value) == (
@@ -81,7 +81,7 @@ def test_what_tensors_and_axes_tell():
         2,
         6,
     )
-    assert b.op.reduce_axis[0].same_as(k) and {b: 1}[b.op.output(0)] == 1 and a(0, 1) is a[0, 1]
+    assert b.op.reduce_axis[0].same_as(k) and {b: 1}[b.op.output(0)] == 1 and a(0, 1).same_as(a[0, 1])
     assert (
         isinstance(b, te.tensor.Tensor)
         and isinstance(b.op, te.ComputeOp)

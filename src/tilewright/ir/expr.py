@@ -130,6 +130,11 @@ class Expr(Arithmetic):
         return self
 
     @property
+    def written_operands(self) -> tuple[Expr, ...]:
+        """The operands in the order in which a program names them."""
+        return self.operands
+
+    @property
     def free_vars(self) -> frozenset[Var]:
         if self._free is None:
             self._free = self._find_free_vars()
@@ -230,6 +235,19 @@ class Binary(Expr):
         if self.op in ("eq", "ne"):
             return (self.a is self.b) == (self.op == "eq")
         return super().__bool__()
+
+
+class Mirrored(Binary):
+    """A comparison that was written with its operands the other way round, as `b > a`."""
+
+    __slots__ = ()
+
+    @property
+    def written_operands(self) -> tuple[Expr, ...]:
+        return self.b, self.a
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return greater(operands[1], operands[0], or_equal=self.op == "le")
 
 
 class Select(Expr):
@@ -508,6 +526,14 @@ def equal(a: ExprLike, b: ExprLike) -> Expr:
 
 def not_equal(a: ExprLike, b: ExprLike) -> Expr:
     return binary("ne", a, b)
+
+
+def greater(a: Expr, b: Expr, *, or_equal: bool = False) -> Expr:
+    """`b < a`, which remembers that `a` was written first if that decides the order of the tensors that it reads."""
+    result = binary("le" if or_equal else "lt", b, a)
+    if a.is_data and b.is_data:
+        return Mirrored.intern(result.dtype, result.operands, result.detail)
+    return result
 
 
 def logical_not(value: ExprLike) -> Expr:

@@ -13,7 +13,6 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, ExprLike, Var, as_dim, as_expr, as_index, cast
 from tilewright.ir.printer import Printer
 from tilewright.ir.shapes import Shape, format_shape
-from tilewright.ir.traverse import nodes
 
 
 class Axis(Var):
@@ -130,7 +129,23 @@ class ComputeOp(Operation):
 
 
 def tensors_read(*values: Expr) -> list[Tensor]:
-    return list(dict.fromkeys(node.tensor for node in nodes(*values) if isinstance(node, Read)))
+    """From left to right, but an index before the tensor that it picks from, and a reduction's condition last."""
+    from tilewright.te.reduction import Reduce
+
+    found: dict[Tensor, None] = {}
+    seen: set[int] = set()
+    stack: list[Expr | Tensor] = list(reversed(values))
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Tensor):
+            found[node] = None
+        elif node.is_data and id(node) not in seen:
+            seen.add(id(node))
+            if isinstance(node, Read):
+                stack.append(node.tensor)
+            operands = (*node.operands[1:], node.condition) if isinstance(node, Reduce) else node.written_operands
+            stack.extend(reversed(operands))
+    return list(found)
 
 
 def var(name: str = "n", dtype: Any = INT32) -> Var:

@@ -17,6 +17,7 @@ from tilewright.runtime.plan import Kernel
 from tilewright.target import parse_target
 from tvm._graph.factory import GraphExecutorFactoryModule
 from tvm._graph.split import Split
+from tvm._postproc import registered_callbacks
 from tvm.error import InvalidValue
 from tvm.runtime.devices import device
 from tvm.runtime.kernels import KernelModule
@@ -83,9 +84,10 @@ def build_graph(
     where = placement_for(target, target_host, placement, fallback_device, shares_copies)
     functions: dict[str, Function] = {}
     threads = thread_count(requested_threads())
-    plan = compile_graph(
-        graph, where, threads, level=opt_level, late_weights=True, functions=functions, choices=choices
-    )
+    with registered_callbacks():
+        plan = compile_graph(
+            graph, where, threads, level=opt_level, late_weights=True, functions=functions, choices=choices
+        )
 
     def source(kernels: Sequence[Kernel], fmt: str) -> str:
         return cpu_source([functions[kernel.name] for kernel in kernels], where.host, fmt)

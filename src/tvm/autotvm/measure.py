@@ -16,7 +16,7 @@ from tilewright.tuning.log import Outcome, Record
 from tvm._modules import missing_attribute
 from tvm.autotvm.task.space import ConfigEntity
 from tvm.autotvm.task.task import Task
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.runtime.threads import requested_threads
 
 
@@ -57,7 +57,7 @@ def as_result(outcome: Outcome) -> MeasureResult:
 
 @dataclass
 class LocalBuilder:
-    """`build_func` links the library that an RPCRunner uploads. The other options after `n_parallel` change nothing."""
+    """`build_func` links the library that an RPCRunner uploads. Builds are always in processes of their own."""
 
     timeout: float | None = 10
     n_parallel: int | None = None
@@ -65,6 +65,9 @@ class LocalBuilder:
     build_func: Any = "default"
     do_fork: bool = False
     runtime: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_options("LocalBuilder", build_kwargs=self.build_kwargs, runtime=self.runtime)
 
 
 @dataclass
@@ -116,6 +119,7 @@ def measure_option(builder: Any, runner: Any) -> dict[str, Any]:
 
 
 def _experiment(runner: LocalRunner | RPCRunner, task: Task) -> core.Experiment:
+    refuse_options("a runner", module_loader=runner.module_loader)
     if min(runner.number, runner.repeat) < 1:
         raise InvalidValue(f"number and repeat must be positive, not {runner.number} and {runner.repeat}")
     expected = _reference(task, runner.ref_input) if runner.check_correctness or task.is_kernel else None

@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.tuning.guided import GuidedSearch
 from tilewright.tuning.history import hardware
 from tilewright.tuning.search import GeneticSearch, RandomSearch, Search
+from tvm._config import require_known
 from tvm._modules import missing_attribute
 from tvm.autotvm.callback import Callback
 from tvm.autotvm.measure import MeasureInput, MeasureResult, as_result, measuring
@@ -21,6 +22,7 @@ from tvm.autotvm.task.task import Task
 from tvm.error import InvalidValue
 
 _SMALLEST_BATCH = 8
+_MODEL_OPTIONS = ("feature_type", "loss_type", "num_threads", "optimizer", "diversity_filter_ratio", "log_interval")
 _logger = logging.getLogger("autotvm")
 
 
@@ -30,6 +32,7 @@ class Tuner:
     search: Search
 
     def __init__(self, task: Task, **kwargs: Any) -> None:
+        self.param = kwargs
         self.task, self.space, self.is_finished = task, task.config_space, False
         self.reset()
 
@@ -151,6 +154,7 @@ class XGBTuner(Tuner):
 
     def __init__(self, task: Task, plan_size: int = 64, *hints: Any, seed: int | None = None, **more: Any) -> None:
         super().__init__(task)
+        require_known(more, _MODEL_OPTIONS, "XGBTuner")
         self.search = GuidedSearch(self.space.native, seed, min(plan_size, 32))
 
 

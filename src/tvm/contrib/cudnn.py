@@ -41,8 +41,10 @@ def conv_forward(
 ) -> te.Tensor:
     """`conv_mode` 0 flips the weights, and 1 doesn't. `tensor_format` is 0 for NCHW and OIHW, or 1 for NHWC and OHWI.
 
-    cuDNN chooses the algorithm, and sums in float32 at least, whatever `algo` and `conv_dtype` say.
+    cuDNN chooses the algorithm, whatever `algo` says, and sums in float32 at least.
     """
+    if conv_dtype == "float64" and x.dtype != conv_dtype:
+        raise InvalidValue(f"conv_forward can't sum {x.dtype} in float64; cast the tensors first")
     if conv_mode not in (0, 1) or tensor_format not in (0, 1) or x.ndim != 4:
         raise InvalidValue("conv_forward takes 4-D tensors, with a conv_mode and a tensor_format of 0 or 1")
     geometry = [n for given in (pad, stride, dilation) for n in per_axis(given, 2, "pad, stride and dilation each")]

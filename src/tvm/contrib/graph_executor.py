@@ -121,4 +121,5 @@ class GraphModule:
             arguments, func_name = [x for pair in sources.items() for x in pair], "run_from_inputs"
         else:
             arguments = []
-        return self.module.time_evaluator(func_name, device, number, repeat, min_repeat_ms or 0)(*arguments)
+        pauses = limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown
+        return self.module.time_evaluator(func_name, device, number, repeat, min_repeat_ms or 0, *pauses)(*arguments)

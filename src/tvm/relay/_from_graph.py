@@ -14,8 +14,10 @@ from tilewright import ops
 from tilewright.graph import Graph, Node, Value, apply
 from tilewright.graph.constants import constant_array
 from tilewright.graph.dependence import require_straight
+from tilewright.graph.effects import random_keys
 from tilewright.graph.nodes import producers
 from tilewright.ir.shapes import is_static, same_size
+from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import op
 from tvm.relay._operator import Op, get
@@ -28,6 +30,8 @@ from tvm.topi.nn.pooling import empty_windows
 def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
     """Weights become parameters of "main", after the inputs, unless they are to be frozen as constants."""
     require_straight(graph, "unlike tilewright.compile, a model for Relay")
+    if random_keys(graph):
+        raise TVMError("unlike tilewright.compile, a model for Relay can't draw random numbers; make them an input")
     exprs: dict[Value, Expr] = {x: Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs}
     variables, weights = list(exprs.values()), {}
 

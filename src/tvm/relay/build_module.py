@@ -88,7 +88,7 @@ def optimize(mod: Any, target: Any = None, params: Mapping[str, Any] | None = No
     """The module with its parameters bound and folded, and the parameters that remain: none."""
     module = IRModule(_module(mod).by_name)
     module["main"] = bind_params_by_name(module["main"], params or {})
-    return transform.FoldConstant()(transform.SimplifyInference()(module)), {}
+    return transform.FoldConstant(fold_qnn=True)(transform.SimplifyInference()(module)), {}
 
 
 def create_executor(

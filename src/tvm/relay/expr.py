@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import graph
 from tilewright.graph.constants import constant_array
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.relay.ty import TensorType, Type
 from tvm.runtime.ndarray import NDArray, array, as_numpy
 
@@ -38,6 +38,7 @@ class Expr:
     def astext(self, show_meta_data: bool = True, annotate: Any = None) -> str:
         from tvm.relay._text import format_expr
 
+        refuse_options("astext", annotate=annotate)
         return format_expr(self)
 
     def same_as(self, other: object) -> bool:

@@ -11,9 +11,10 @@ import numpy as np
 from tilewright.frontends.mxnet import import_symbol
 from tilewright.frontends.oneflow import import_oneflow
 from tilewright.graph import constant
+from tvm._config import require_known
 from tvm._modules import missing_attribute
 from tvm._views import sizes
-from tvm.error import TVMError
+from tvm.error import TVMError, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import ty
 from tvm.relay._from_graph import module_of
@@ -34,10 +35,18 @@ def from_onnx(
     freeze_params: bool = True,
     convert_config: Any = None,
 ) -> tuple[IRModule, dict[str, NDArray]]:
-    """The types and the opset are always the model's own."""
+    """`opset`, and the types in a dictionary `dtype`, must be the model's own. TVM too reads no single `dtype`."""
     from tilewright.frontends.onnx import import_onnx
 
-    return module_of(import_onnx(model, _shapes(shape)), freeze=freeze_params)
+    require_known(convert_config or {}, ["use_nt_batch_matmul"], "convert_config")
+    own = [each.version for each in getattr(model, "opset_import", ()) if each.domain in ("", "ai.onnx")]
+    if opset is not None and opset not in own:
+        raise TVMError(f"opset={opset} is not the model's own; leave it out, or use onnx.version_converter")
+    graph = import_onnx(model, _shapes(shape))
+    for value in graph.inputs if isinstance(dtype, Mapping) else ():
+        if dtype.get(value.name, value.dtype) != value.dtype:
+            raise TVMError(f"the model's input {value.name!r} is {value.dtype}, not {dtype[value.name]}")
+    return module_of(graph, freeze=freeze_params)
 
 
 def from_mxnet(
@@ -79,6 +88,12 @@ def from_pytorch(
     """Takes a traced module, and for each input `(name, shape)` or `(name, (shape, dtype))`."""
     from tilewright.frontends.pytorch.script import import_script
 
+    refuse_options(
+        "from_pytorch",
+        use_parser_friendly_name=use_parser_friendly_name,
+        export_renamed_c_graph_path=export_renamed_c_graph_path,
+        preserve_pytorch_scopes=preserve_pytorch_scopes,
+    )
     if custom_convert_map:
         raise TVMError("custom_convert_map is not supported; write the operator in terms of PyTorch's own")
     return module_of(import_script(script_module, input_infos, default_dtype))

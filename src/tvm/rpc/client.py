@@ -15,7 +15,7 @@ from tilewright.rpc.security import find_secret
 from tilewright.rpc.service import PREFIX, Service
 from tilewright.rpc.wire import Place
 from tvm.contrib.utils import tempdir
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.rpc.module import RemoteFunction
 from tvm.runtime import devices
 from tvm.runtime.devices import Device
@@ -119,6 +119,7 @@ def connect(
     secret: str | None = None,
 ) -> RPCSession:
     """Waits while the server has another client."""
+    refuse_options("connect", enable_logging=enable_logging)
     if session_constructor_args:
         raise TVMError("sessions through another server (session_constructor_args) are left out; connect directly")
     return RPCSession(client.connect((url, int(port)), key, session_timeout or 0, find_secret(secret)))

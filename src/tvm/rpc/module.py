@@ -18,6 +18,7 @@ from tvm.error import InvalidValue, TVMError
 from tvm.runtime.devices import Device, either_device
 from tvm.runtime.module import BenchmarkResult, Module
 from tvm.runtime.ndarray import NDArray, from_native, to_native
+from tvm.runtime.pauses import Pauses
 from tvm.runtime.registry import PackedFunc
 
 # Older time evaluators take fewer of these: tries at zero time, a pause, repeats to a pause, bytes to flush.
@@ -83,12 +84,14 @@ class RemoteModule(Module):
         number: int = 10,
         repeat: int = 1,
         min_repeat_ms: float = 0,
-        *hints: Any,
+        *later: Any,
         ctx: Device | None = None,
-        **more_hints: Any,
+        device: Device | None = None,
+        **named: Any,
     ) -> Callable[..., BenchmarkResult]:
         """Timed by the server, so the network doesn't count."""
-        place = self._place(either_device(dev, ctx, more_hints.get("device")))
+        Pauses.of(*later, **named).refuse("a remote time_evaluator")
+        place = self._place(either_device(dev, ctx, device))
         common = self, func_name, *place, number, repeat, math.ceil(min_repeat_ms)
         session = self.held.session
         evaluator = session.expect(RemoteFunction, _first_accepted(self._global("runtime.RPCTimeEvaluator"), common))

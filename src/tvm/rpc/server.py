@@ -7,7 +7,7 @@ from tilewright.rpc.process import Background
 from tilewright.rpc.security import find_secret
 from tilewright.rpc.service import CLASSIC_SERVICE
 from tilewright.runtime.callbacks import FUNCTIONS
-from tvm.error import TVMError
+from tvm.error import refuse_options
 
 
 class Server(Background):
@@ -31,8 +31,7 @@ class Server(Background):
         *,
         secret: str | None = None,
     ) -> None:
-        if is_proxy or load_library:
-            raise TVMError("an RPC server's is_proxy and load_library are left out of Tilewright's classic TVM API")
+        refuse_options("an RPC server", is_proxy=is_proxy, load_library=load_library, timeout=timeout)
         # Only a fork has the functions that the program has registered.
         has_functions = any(not name.startswith("tvm.contrib.") for name in FUNCTIONS)
         super().__init__(

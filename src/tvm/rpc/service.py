@@ -45,8 +45,8 @@ def _create_executor(graph_json: str, library: Module, *numbers: int) -> Module:
 
 
 def _time_evaluator(
-    module: Module | None, name: str, code: int, index: int, number: int, repeat: int, least_ms: int, *hints: Any
+    module: Module | None, name: str, code: int, index: int, number: int, repeat: int, least_ms: int, *later: Any
 ) -> Callable[..., bytes]:
     module = module or Module({name: get_global_func(name)})
-    evaluator = module.time_evaluator(name, Device(code, index), number, repeat, least_ms)
+    evaluator = module.time_evaluator(name, Device(code, index), number, repeat, least_ms, *later)
     return lambda *arguments: struct.pack(f"<{repeat}d", *evaluator(*arguments).results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.rpc.channel import LOOPBACK
 from tilewright.rpc.process import Background
 from tilewright.rpc.security import find_secret
+from tvm.error import refuse_options
 
 
 class Tracker(Background):
@@ -21,4 +22,5 @@ class Tracker(Background):
         *,
         secret: str | None = None,
     ) -> None:
+        refuse_options("a tracker", timeout=timeout)
         super().__init__("tracker", host, port, port_end, silent=silent, secret=find_secret(secret))

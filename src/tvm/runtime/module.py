@@ -16,6 +16,7 @@ from tvm.error import InvalidValue, TVMError
 from tvm.runtime import archive
 from tvm.runtime.devices import Device, either_device
 from tvm.runtime.devices import enabled as enabled
+from tvm.runtime.pauses import Pauses
 from tvm.runtime.registry import register_libraries
 
 # The classes that a file may ask for, each with the Python module that defines it.
@@ -112,21 +113,22 @@ class Module:
         number: int = 10,
         repeat: int = 1,
         min_repeat_ms: float = 0,
-        *hints: Any,
+        *later: Any,
         ctx: Device | None = None,
-        **more_hints: Any,
+        device: Device | None = None,
+        **named: Any,
     ) -> Callable[..., BenchmarkResult]:
         """After one run to warm up, `repeat` batches of `number` runs, or of as many as last `min_repeat_ms`."""
-        function, device = self[func_name], either_device(dev, ctx, more_hints.get("device"))
+        function, place, pauses = self[func_name], either_device(dev, ctx, device), Pauses.of(*later, **named)
         if min(number, repeat) < 1:
             raise InvalidValue(f"number and repeat must be positive, not {number} and {repeat}")
 
         def evaluator(*args: Any) -> BenchmarkResult:
             def from_python(runs: int) -> float:
-                return device.native.time(lambda: [function(*args) for _ in range(runs)])
+                return place.native.time(lambda: [function(*args) for _ in range(runs)])
 
             batch = function.timer(*args) if hasattr(function, "timer") else from_python
-            return BenchmarkResult(time_batches(batch, number, repeat, min_repeat_ms))
+            return BenchmarkResult(time_batches(pauses.around(batch, args), number, repeat, min_repeat_ms))
 
         return evaluator
 

@@ -132,4 +132,6 @@ def _restored(shape: Any, dtype: str, device: Device, values: np.ndarray) -> NDA
 
 def from_dlpack(dltensor: Any) -> NDArray:
     """Shares the memory of a capsule, or of any object with `__dlpack__`."""
+    if isinstance(dltensor, np.ndarray) and not dltensor.flags.writeable:
+        raise InvalidValue("a read-only array can't be shared, since an NDArray can be written; use tvm.nd.array")
     return NDArray(Array.from_dlpack(dltensor.native if isinstance(dltensor, NDArray) else dltensor))

@@ -9,27 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import ir
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime.ndarray import NDArray
+from tvm.tir.arithmetic import const
 
 _LIBRARIES = ("cblas", "cublas", "cudnn", "miopen", "random", "rocblas")
 
 
 class PackedFunc:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self.function = function
 
     def __call__(self, *args: Any) -> Any:
-        return self._function(*[NDArray(arg) if isinstance(arg, Array) else arg for arg in args])
+        return self.function(*[NDArray(arg) if isinstance(arg, Array) else arg for arg in args])
 
 
 def convert(value: Any) -> Any:
     """Numbers become constants and functions packed ones, inside lists and dictionaries too."""
     if isinstance(value, numbers.Real | np.bool_):
-        return ir.const(value)
+        return const(value)
     if isinstance(value, list | tuple):
         return list(map(convert, value))
     if isinstance(value, Mapping):

@@ -14,7 +14,8 @@ from tilewright.te.tensor import compute_many
 from tvm._views import classic, native, sizes
 from tvm.error import InvalidValue
 from tvm.te.tensor import Tensor
-from tvm.tir.expr import IterVar, Range
+from tvm.tir.expr import IterVar, PrimExpr, Range
+from tvm.tir.ir_builder import native_body
 
 _scope_tag = contextvars.ContextVar("tag", default="")
 
@@ -45,12 +46,12 @@ def _listed(shape: Any) -> list[Any]:
     return [int(size) if isinstance(size, float) and size.is_integer() else size for size in given]
 
 
-def var(name: str = "tindex", dtype: Any = "int32") -> ir.Var:
-    return te.var(name, dtype)
+def var(name: str = "tindex", dtype: Any = "int32") -> PrimExpr:
+    return PrimExpr(te.var(name, dtype))
 
 
-def size_var(name: str = "size", dtype: Any = "int32") -> ir.Var:
-    return te.size_var(name, dtype)
+def size_var(name: str = "size", dtype: Any = "int32") -> PrimExpr:
+    return PrimExpr(te.size_var(name, dtype))
 
 
 def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Tensor:
@@ -77,7 +78,7 @@ def compute(
     names += varargs_names or [f"i{n}" for n in range(len(extents) - len(names))]
 
     def elements(*indices: Any) -> list[Any]:
-        values = fcompute(*indices)
+        values = fcompute(*map(PrimExpr, indices))
         values = values if isinstance(values, tuple | list) else [values]
         return [value() if isinstance(value, Tensor) else value for value in values]
 
@@ -88,7 +89,7 @@ def compute(
 def _bounds(dom: Any) -> tuple[Any, Any]:
     """The begin and extent of a range, or of (begin, end)."""
     if isinstance(dom, Range):
-        return dom.min, dom.extent
+        return dom.min.native, dom.extent.native
     if not (isinstance(dom, tuple | list) and len(dom) == 2):
         raise InvalidValue(f"the domain of an axis is a pair (begin, end), not {dom!r}")
     begin, end = (bound if isinstance(bound, ir.Expr) else sizes(bound)[0] for bound in _listed(dom))
@@ -96,6 +97,8 @@ def _bounds(dom: Any) -> tuple[Any, Any]:
 
 
 def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "") -> IterVar:
+    if thread_tag:
+        raise InvalidValue(f"a reduction axis takes no thread_tag; bind it to te.thread_axis({thread_tag!r})")
     begin, extent = _bounds(dom)
     return IterVar(te.reduce_axis(extent, name, begin, _index_type([begin, extent])))
 
@@ -118,7 +121,7 @@ def scan(
 
 
 def _on_buffers(fcompute: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda ins, outs: fcompute(classic(ins), classic(outs))
+    return lambda ins, outs: native_body(fcompute(classic(ins), classic(outs)))
 
 
 def extern(

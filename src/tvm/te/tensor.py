@@ -9,6 +9,7 @@ from tilewright import ir
 from tilewright.ir.expr import Arithmetic
 from tilewright.te import external, recurrence, tensor
 from tvm._views import View, native, size_expr
+from tvm.tir.arithmetic import ExprOp, PrimExpr
 
 
 def _by_topi(name: str, *, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -37,10 +38,12 @@ class Tensor(View, of=tensor.Tensor):
 
     def as_expr(self) -> ir.Expr:
         """A tensor with no axes stands for its element."""
-        return self()
+        return self().native
 
     def __neg__(self) -> Any:
-        return self * -1
+        from tvm import topi
+
+        return topi.negative(self)
 
     def astype(self, dtype: Any) -> Any:
         from tvm import topi
@@ -48,11 +51,11 @@ class Tensor(View, of=tensor.Tensor):
         return topi.cast(self, dtype)
 
     @property
-    def shape(self) -> list[ir.Expr]:
+    def shape(self) -> list[PrimExpr]:
         return list(map(size_expr, self.native.shape))
 
-    def __call__(self, *indices: Any) -> ir.Expr:
-        return self.native[native(indices)]
+    def __call__(self, *indices: Any) -> PrimExpr:
+        return PrimExpr(self.native[native(indices)])
 
     def __getitem__(self, indices: Any) -> Any:
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
@@ -62,7 +65,7 @@ class Tensor(View, of=tensor.Tensor):
         return f"Tensor(shape={self.shape}, op.name={self.native.op.name})"
 
 
-class TensorSlice(Arithmetic):
+class TensorSlice(ExprOp):
     """A tensor with only its first indices, as `A[i]` is in `A[i][j]`."""
 
     def __init__(self, whole: Tensor, indices: tuple[Any, ...]) -> None:
@@ -72,7 +75,7 @@ class TensorSlice(Arithmetic):
         return self.tensor[(*self.indices, *(indices if isinstance(indices, tuple) else (indices,)))]
 
     def as_expr(self) -> ir.Expr:
-        return self.tensor(*self.indices)
+        return self.tensor(*self.indices).native
 
 
 class Operation(View, of=tensor.Operation):
@@ -88,7 +91,7 @@ class Operation(View, of=tensor.Operation):
 
 class PlaceholderOp(Operation, of=tensor.PlaceholderOp):
     @property
-    def shape(self) -> list[ir.Expr]:
+    def shape(self) -> list[PrimExpr]:
         return self.output(0).shape
 
     @property

@@ -9,6 +9,7 @@ from tilewright.ir.expr import Address, address, load
 from tilewright.ir.stmt import Store
 from tvm._views import View, native, size_expr, sizes
 from tvm.error import TVMError
+from tvm.tir.arithmetic import PrimExpr
 
 
 class Buffer(View, of=ir.Buffer):
@@ -16,17 +17,17 @@ class Buffer(View, of=ir.Buffer):
     forwarded = ("dtype", "name")
 
     @property
-    def shape(self) -> list[ir.Expr]:
+    def shape(self) -> list[PrimExpr]:
         return list(map(size_expr, self.native.shape))
 
     @property
-    def strides(self) -> list[ir.Expr]:
+    def strides(self) -> list[PrimExpr]:
         return list(map(size_expr, self.native.strides))
 
     @property
-    def elem_offset(self) -> ir.Expr:
+    def elem_offset(self) -> PrimExpr:
         offset = getattr(self.native, "elem_offset", None)
-        return ir.const(0) if offset is None else offset
+        return PrimExpr(ir.const(0) if offset is None else offset)
 
     @property
     def data(self) -> ir.Expr:
@@ -35,20 +36,21 @@ class Buffer(View, of=ir.Buffer):
     def access_ptr(
         self, access_mask: Any, ptr_type: str = "handle", content_lanes: int = 1, offset: Any = 0, extent: Any = None
     ) -> ir.Expr:
-        return address(self.native, ir.as_index(offset))
+        """`offset` counts vectors of `content_lanes` elements. The mask and the extent only describe the access."""
+        return address(self.native, ir.as_index(offset) * content_lanes)
 
     def _index(self, begin: Any, dtype: Any) -> ir.Expr:
         """One index for each lane that `dtype` has beyond the buffer's own."""
         return ir.ramp(self.native.offset(sizes(begin)), 1, ir.const(0, dtype).dtype.lanes // self.native.dtype.lanes)
 
-    def vload(self, begin: Any, dtype: Any = None) -> ir.Expr:
-        return load(self.native, self._index(begin, dtype or self.dtype))
+    def vload(self, begin: Any, dtype: Any = None) -> PrimExpr:
+        return PrimExpr(load(self.native, self._index(begin, dtype or self.dtype)))
 
     def vstore(self, begin: Any, value: Any) -> Store:
         stored = ir.cast(ir.as_expr(value, self.dtype), self.dtype)
         return Store(self.native, self._index(begin, stored.dtype), stored)
 
-    def __getitem__(self, indices: Any) -> ir.Expr:
+    def __getitem__(self, indices: Any) -> PrimExpr:
         return self.vload(indices)
 
 

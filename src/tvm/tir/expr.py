@@ -1,4 +1,7 @@
-"""The classes of expressions. Each makes, and recognises, Tilewright's own nodes."""
+"""The classes of expressions. Each makes, and recognises, Tilewright's own nodes.
+
+TVM refuses operands of two types in these constructors. Here a number takes the type of the other operand.
+"""
 
 from __future__ import annotations
 
@@ -9,74 +12,77 @@ from tilewright import ir
 from tilewright.ir import expr as nodes
 from tilewright.te.stage import ThreadAxis
 from tilewright.te.tensor import Axis
-from tvm._views import View, native, size_expr
+from tvm._views import View, size_expr
+from tvm.tir import arithmetic
+from tvm.tir.arithmetic import ExprOp as ExprOp
+from tvm.tir.arithmetic import PrimExpr as PrimExpr
 
-PrimExpr = Expr = nodes.Expr
-ExprOp = nodes.Arithmetic
-Var = nodes.Var
+Expr = PrimExpr
 
 
 class _NodeClass(type):
     make: Callable[..., Any]
-    recognises: Callable[[Any], bool]
+    recognises: Callable[[nodes.Expr], bool]
 
-    def __call__(cls, *args: Any, span: Any = None, **kwargs: Any) -> Any:
-        return cls.make(*native(args), **native(kwargs))
+    def __call__(cls, *args: Any, span: Any = None, **kwargs: Any) -> PrimExpr:
+        return arithmetic.operand(cls.make(*args, **kwargs))
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return cls.recognises(value)
+        return isinstance(value, PrimExpr) and cls.recognises(value.native)
 
 
 def _node(name: str, make: Callable[..., Any], kind: type, test: Callable[[Any], bool] = lambda _: True) -> Any:
-    return _NodeClass(name, (), {"make": make, "recognises": lambda value: isinstance(value, kind) and test(value)})
+    return _NodeClass(name, (), {"make": make, "recognises": lambda node: isinstance(node, kind) and test(node)})
 
 
-def _binary(name: str, op: str, *, swapped: bool = False) -> Any:
-    def make(a: Any, b: Any) -> Any:
-        return ir.binary(op, b, a) if swapped else ir.binary(op, a, b)
+def _extreme(name: str, rule: arithmetic.Rule) -> Any:
+    def make(a: Any, b: Any) -> nodes.Expr:
+        return rule(*nodes.unify(a, b))
 
-    return _node(name, make, nodes.Binary, lambda node: node.op == op and not swapped)
-
-
-def _constant(dtype: str, value: Any) -> Any:
-    return ir.const(value, dtype)
+    return _node(name, make, nodes.Expr, lambda node: arithmetic.is_made_by(rule, node))
 
 
-def _select(condition: Any, true_value: Any, false_value: Any) -> Any:
+def _operator(name: str, op: str) -> Any:
+    return _node(name, lambda a, b: ir.binary(op, a, b), nodes.Binary, lambda node: node.op == op)
+
+
+def _greater(name: str, op: str) -> Any:
+    def make(a: Any, b: Any) -> nodes.Expr:
+        return nodes.greater(*nodes.unify(a, b), or_equal=op == "le")
+
+    return _node(name, make, nodes.Mirrored, lambda node: node.op == op)
+
+
+def _constant(dtype: str, value: Any) -> PrimExpr:
+    return arithmetic.const(value, dtype)
+
+
+def _select(condition: Any, true_value: Any, false_value: Any) -> nodes.Expr:
     return ir.select(condition, true_value, false_value)
 
 
-SizeVar = _node("SizeVar", lambda name, dtype: Var(name, dtype, is_size=True), Var, lambda var: var.is_size)
+Var = _node("Var", lambda name, dtype: nodes.Var(name, dtype), nodes.Var)
+SizeVar = _node("SizeVar", lambda name, dtype: nodes.Var(name, dtype, is_size=True), nodes.Var, lambda var: var.is_size)
 IntImm = UIntImm = _node("IntImm", _constant, ir.Const, lambda node: not node.dtype.is_float)
 FloatImm = _node("FloatImm", _constant, ir.Const, lambda node: node.dtype.is_float)
-Cast = _node("Cast", lambda dtype, value: ir.cast(value, dtype), nodes.Cast)
+Cast = _node("Cast", lambda dtype, value: arithmetic.cast(value, dtype), nodes.Cast)
 Select = _node("Select", _select, nodes.Select)
 Ramp = _node("Ramp", lambda base, stride, lanes: ir.ramp(ir.as_expr(base), stride, int(lanes)), nodes.Ramp)
 Broadcast = _node("Broadcast", lambda value, lanes: nodes.broadcast(ir.as_expr(value), int(lanes)), nodes.Broadcast)
-Not = _node("Not", ir.logical_not, nodes.Binary, lambda node: node.op == "xor" and node.b is ir.const(True))
-Add = _binary("Add", "add")
-Sub = _binary("Sub", "sub")
-Mul = _binary("Mul", "mul")
-Div = _binary("Div", "div")
-Mod = _binary("Mod", "mod")
-FloorDiv = _binary("FloorDiv", "floordiv")
-FloorMod = _binary("FloorMod", "floormod")
-Min = _binary("Min", "min")
-Max = _binary("Max", "max")
-And = _binary("And", "and")
-Or = _binary("Or", "or")
-EQ = _binary("EQ", "eq")
-NE = _binary("NE", "ne")
-LT = _binary("LT", "lt")
-LE = _binary("LE", "le")
-GT = _binary("GT", "lt", swapped=True)
-GE = _binary("GE", "le", swapped=True)
+Not = _node("Not", arithmetic.logical_not, nodes.Binary, lambda node: node.op == "xor" and node.b is ir.const(True))
+Add, Sub, Mul = _operator("Add", "add"), _operator("Sub", "sub"), _operator("Mul", "mul")
+Div, Mod = _operator("Div", "div"), _operator("Mod", "mod")
+FloorDiv, FloorMod = _operator("FloorDiv", "floordiv"), _operator("FloorMod", "floormod")
+Min, Max = _extreme("Min", arithmetic.smaller), _extreme("Max", arithmetic.larger)
+And, Or = _operator("And", "and"), _operator("Or", "or")
+EQ, NE, LT, LE = _operator("EQ", "eq"), _operator("NE", "ne"), _operator("LT", "lt"), _operator("LE", "le")
+GT, GE = _greater("GT", "lt"), _greater("GE", "le")
 
 
 class Range:
     def __init__(self, begin: Any, end: Any = None) -> None:
         begin, end = (0, begin) if end is None else (begin, end)
-        self.min, self.extent = ir.as_expr(begin), ir.simplify(ir.as_expr(end - begin))
+        self.min, self.extent = arithmetic.operand(begin), PrimExpr(ir.simplify(ir.as_expr(end - begin)))
 
     @classmethod
     def from_min_extent(cls, min_value: Any, extent: Any) -> Range:
@@ -91,14 +97,13 @@ class IterVar(ExprOp, View, of=Axis):  # type: ignore[misc]
 
     DataPar, ThreadIndex, CommReduce = range(3)
     forwarded = ("dtype", "name")
-    __hash__ = View.__hash__
 
     def as_expr(self) -> ir.Expr:
         return self.native
 
     @property
-    def var(self) -> ir.Expr:
-        return self.native
+    def var(self) -> PrimExpr:
+        return PrimExpr(self.native)
 
     @property
     def dom(self) -> Range:

@@ -13,7 +13,7 @@ from tilewright.ops.rules import one_of
 from tilewright.te.external import as_block
 from tvm._views import View, native, sizes
 from tvm.error import TVMError
-from tvm.tir.expr import IterVar
+from tvm.tir.expr import IterVar, PrimExpr
 
 _LOOPS = {
     "serial": ir.Loop.SERIAL,
@@ -21,6 +21,13 @@ _LOOPS = {
     "vectorize": ir.Loop.VECTORIZED,
     "unroll": ir.Loop.UNROLLED,
 }
+
+
+def native_body(body: Any) -> Any:
+    """Calls and statements, in whatever lists and tuples they came."""
+    if isinstance(body, list | tuple):
+        return type(body)(map(native_body, body))
+    return native(body)
 
 
 class BufferVar(View):
@@ -31,11 +38,12 @@ class BufferVar(View):
     def __init__(self, buffer: ir.Buffer, builder: ir.Builder) -> None:
         self.native, self._builder = buffer, builder
 
-    def __getitem__(self, index: Any) -> ir.Expr:
-        return self.native[native(index)] if isinstance(index, tuple) else load(self.native, ir.as_index(index))
+    def __getitem__(self, index: Any) -> PrimExpr:
+        is_flat = not isinstance(index, tuple)
+        return PrimExpr(load(self.native, ir.as_index(index)) if is_flat else self.native[native(index)])
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._builder.store(self[index], ir.cast(value, self.dtype))
+        self._builder.store(self[index].native, ir.cast(value, self.dtype))
 
 
 class IRBuilder:
@@ -45,7 +53,7 @@ class IRBuilder:
         """For each open block, the thread loops that last to its end."""
 
     def emit(self, stmt: Any) -> None:
-        self._builder.emit(*as_block(stmt))
+        self._builder.emit(*as_block(native_body(stmt)))
 
     def get(self) -> Block:
         self._scopes[0].close()
@@ -63,16 +71,16 @@ class IRBuilder:
     @contextlib.contextmanager
     def for_range(
         self, begin: Any, end: Any, name: str = "i", dtype: str = "int32", kind: str = "serial", for_type: str = ""
-    ) -> Iterator[ir.Expr]:
+    ) -> Iterator[PrimExpr]:
         one_of(for_type or kind, list(_LOOPS), "kind of loop")
-        with self._inside(self._builder.loop(end - begin, name, _LOOPS[for_type or kind])) as count:
-            yield ir.cast(count + begin, dtype)
+        with self._inside(self._builder.loop(native(end - begin), name, _LOOPS[for_type or kind])) as count:
+            yield PrimExpr(ir.cast(count + native(begin), dtype))
 
     def while_loop(self, condition: Any) -> contextlib.AbstractContextManager[None]:
-        return self._inside(self._builder.while_(condition))
+        return self._inside(self._builder.while_(native(condition)))
 
     def if_scope(self, cond: Any) -> contextlib.AbstractContextManager[None]:
-        return self._inside(self._builder.if_(cond))
+        return self._inside(self._builder.if_(native(cond)))
 
     def else_scope(self) -> contextlib.AbstractContextManager[None]:
         return self._inside(self._builder.else_())
@@ -84,11 +92,11 @@ class IRBuilder:
         """Launches `value` threads along a thread axis, around the rest of the block."""
         if attr_key != "thread_extent" or not (isinstance(node, IterVar) and node.thread_tag):
             raise TVMError(f"scope_attr takes only a thread axis with 'thread_extent', not {node} with {attr_key!r}")
-        index = self._scopes[-1].enter_context(self._builder.threads(value, node.thread_tag))
+        index = self._scopes[-1].enter_context(self._builder.threads(native(value), node.thread_tag))
         self._builder.emit(ir.stmt.Let(node.native, ir.cast(index, node.dtype)))
 
-    def let(self, var_name: str, value: Any) -> ir.Expr:
-        return self._builder.let(value, var_name)
+    def let(self, var_name: str, value: Any) -> PrimExpr:
+        return PrimExpr(self._builder.let(native(value), var_name))
 
     def allocate(self, dtype: Any, shape: Any, name: str = "buf", scope: str | None = None) -> BufferVar:
         where = ir.Scope.SHARED if (scope or "").startswith("shared") else ir.Scope.LOCAL

@@ -14,11 +14,12 @@ from tilewright import ir
 from tilewright.ir.intrinsics import call_extern
 from tilewright.runtime.callbacks import FUNCTIONS, SYMBOLS
 from tvm.error import InvalidValue
+from tvm.tir.arithmetic import PrimExpr
 
 _PRINT = "tvm.default_trace_action"
 
 
-def trace(args: Sequence[Any], trace_action: str = _PRINT) -> ir.Expr:
+def trace(args: Sequence[Any], trace_action: str = _PRINT) -> PrimExpr:
     """The value of the last of `args`. On the way, the function registered as `trace_action` gets them all."""
     if not isinstance(args, list | tuple) or not args or isinstance(args[-1], str):
         raise InvalidValue("trace takes a list of expressions and strings that ends with an expression")
@@ -39,4 +40,4 @@ def trace(args: Sequence[Any], trace_action: str = _PRINT) -> ir.Expr:
     key = repr((trace_action, texts, [value.dtype for value in wide]))
     symbol = f"tvm_trace_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     SYMBOLS.setdefault(symbol, ctypes.CFUNCTYPE(types[-1], *types)(watch))
-    return ir.cast(call_extern(symbol, wide[-1].dtype, *wide), values[-1].dtype)
+    return PrimExpr(ir.cast(call_extern(symbol, wide[-1].dtype, *wide), values[-1].dtype))

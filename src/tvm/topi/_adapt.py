@@ -20,6 +20,9 @@ from tilewright.te.inline import inliner
 from tilewright.te.tensor import Tensor, compute, scalar, tensors_read
 from tvm._views import classic, plain, sizes
 from tvm.error import InvalidValue
+from tvm.tir.arithmetic import common_type, max_value
+
+NO_ARRAYS = "a NumPy array can't stand for a tensor; use te.placeholder"
 
 
 def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -45,7 +48,7 @@ def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Cal
             try:
                 return classic(finished(definition(*args, **kwargs)))
             except (AttributeError, LookupError, TypeError) as error:
-                reason = "a NumPy array can't stand for a tensor; use te.placeholder" if has_arrays else error
+                reason = NO_ARRAYS if has_arrays else error
                 raise InvalidValue(f"{label.removeprefix('T_')} can't take these arguments: {reason}") from error
 
         return call
@@ -87,8 +90,23 @@ def operands(*values: Any) -> list[Any]:
     return [value if isinstance(value, Tensor) else scalar(value, value.dtype) for value in exprs]
 
 
+def alike(tensors: Sequence[Any]) -> list[Any]:
+    """Tensors in their common type. A graph's values stay as they are, since Relay mixes no types."""
+    if not all(isinstance(x, Tensor) for x in tensors):
+        return list(tensors)
+    return [as_type(x, common_type(*(each.dtype for each in tensors))) for x in tensors]
+
+
 def as_type(x: Any, dtype: Any) -> Any:
     return x if not dtype or x.dtype == dtype else ops.cast(x, dtype=dtype)
+
+
+def from_finite(extreme: Any, *, largest: bool = True) -> Any:
+    """A maximum or a minimum as TVM finds it, which starts from the last finite value and not from infinity."""
+    if not extreme.dtype.is_float:
+        return extreme
+    limit = max_value(extreme.dtype).value
+    return ops.maximum(extreme, -limit) if largest else ops.minimum(extreme, limit)
 
 
 def per_axis(value: Any, count: int, what: str) -> tuple[Any, ...]:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ops
-from tilewright.dtype import as_dtype
+from tilewright.dtype import FLOAT32, as_dtype
 from tilewright.ir import as_dim
 from tilewright.ir.shapes import format_shape, same_shape
 from tvm.error import InvalidValue
+from tvm.tir.arithmetic import common_type
 from tvm.topi import tag
 from tvm.topi._adapt import as_type, in_layout, operator, per_axis
+from tvm.topi._nearest import resize_nearest
 
 _METHODS = {"nearest_neighbor": "nearest", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
@@ -21,10 +23,12 @@ def _method(name: str) -> str:
     return _METHODS.get(name.lower(), name.lower())
 
 
-def _sampled(data: Any, layout: str, out_dtype: str | None, sample: Callable[[Any], Any]) -> Any:
-    """Fractions are kept until the pixels have been mixed, whichever of the two types has them."""
-    x = as_type(data, out_dtype) if out_dtype and as_dtype(out_dtype).is_float else data
-    return as_type(in_layout(x, layout, sample), out_dtype)
+def _sampled(data: Any, layout: str, method: str, out_dtype: str | None, sample: Callable[[Any], Any]) -> Any:
+    """Pixels are mixed as floats, and an integer result is cut from that, not rounded."""
+    dtype = as_dtype(out_dtype or data.dtype)
+    is_mixed = _method(method) != "nearest"
+    working = common_type(data.dtype, dtype, FLOAT32 if is_mixed else dtype)
+    return as_type(in_layout(as_type(data, working) if is_mixed or dtype.is_float else data, layout, sample), dtype)
 
 
 @operator(tag.INJECTIVE, "resize", stages=True)
@@ -47,19 +51,22 @@ def resize_nd(
 
     def resized(x: Any) -> Any:
         rank = x.ndim - 2
+        extents = per_axis(size, rank, "the size")
+        if _method(method) == "nearest":
+            regions = tuple(zip(roi[:rank], roi[rank:], strict=True)) if roi else ((0.0, 1.0),) * rank
+            return resize_nearest(x, extents, coordinate_transformation_mode, rounding, regions, extrapolation_value)
         return ops.resize(
             x,
-            shape=(*x.shape[:2], *per_axis(size, rank, "the size")),
+            shape=(*x.shape[:2], *extents),
             method=_method(method),
             coordinates=coordinate_transformation_mode,
-            rounding="round_prefer_ceil" if rounding == "round" else rounding,
             cubic_a=bicubic_alpha,
             exclude_outside=bool(bicubic_exclude),
             roi=((0, 1), (0, 1), *zip(roi[:rank], roi[rank:], strict=True)) if roi else None,
             extrapolation=extrapolation_value,
         )
 
-    result = _sampled(data, layout, out_dtype, resized)
+    result = _sampled(data, layout, method, out_dtype, resized)
     if output_shape is not None and not same_shape(result.shape, tuple(map(as_dim, output_shape))):
         raise InvalidValue(
             f"output_shape is {format_shape(output_shape)}, but the result is {format_shape(result.shape)}"
@@ -136,4 +143,4 @@ def crop_and_resize(
     crop = functools.partial(
         ops.crop_and_resize, size=size, method=_method(method), extrapolation=extrapolation_value or 0.0
     )
-    return _sampled(data, layout, out_dtype, lambda x: crop(x, boxes, box_indices))
+    return _sampled(data, layout, method, out_dtype, lambda x: crop(x, boxes, box_indices))

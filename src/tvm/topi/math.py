@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright import ir, ops
 from tilewright.ops.definition import Traced
+from tilewright.ops.pointwise import elementwise
 from tilewright.te.inline import inliner
 from tilewright.te.tensor import Tensor, scalar
-from tvm._views import sizes
-from tvm.error import TVMError
+from tvm._views import native, plain, sizes
+from tvm.error import InvalidValue, TVMError
+from tvm.tir import arithmetic as rules
+from tvm.tir.arithmetic import PrimExpr, operand
 from tvm.topi import tag
-from tvm.topi._adapt import as_type, operands, operator
+from tvm.topi._adapt import NO_ARRAYS, as_type, operands, operator
 
 
 def _apply(op: Callable[..., Any], *values: Any, **attrs: Any) -> Any:
@@ -29,35 +35,74 @@ def _unary(op: Callable[..., Any], name: str) -> Callable[..., Any]:
     return operator(tag.ELEMWISE, f"T_{name}")(lambda x: _apply(op, x))
 
 
-def _binary(op: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return operator(tag.BROADCAST, f"T_{name}")(lambda lhs, rhs: _apply(op, lhs, rhs))
+def _broadcast(formula: Callable[..., Any], name: str, values: Sequence[Any]) -> Any:
+    """`formula` of the elements of the tensors among `values`, and of the others as they are."""
+    is_tensor = [isinstance(native(value), Tensor) for value in values]
+    if not any(is_tensor):
+        return formula(*values)
+
+    def element(*elements: ir.Expr) -> ir.Expr:
+        read = map(PrimExpr, elements)
+        return formula(*(next(read) if tensor else x for x, tensor in zip(values, is_tensor, strict=True))).native
+
+    definition = operator(tag.BROADCAST, f"T_{name}", stages=True)(elementwise(element, name))
+    return definition(*itertools.compress(values, is_tensor))
 
 
-def _logical(op: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return _binary(lambda a, b: op(*(as_type(x, "bool") if hasattr(x, "dtype") else x for x in (a, b))), name)
+def _binary(op: ops.Operator, formula: Callable[[Any, Any], PrimExpr], name: str) -> Callable[..., Any]:
+    """A graph's values, whose types Relay has checked to be alike, get the operator that the graph's passes know."""
+
+    def binary(lhs: Any, rhs: Any) -> Any:
+        if isinstance(lhs, Traced) or isinstance(rhs, Traced):
+            return op(plain(lhs), plain(rhs))
+        if isinstance(lhs, np.ndarray) or isinstance(rhs, np.ndarray):
+            raise InvalidValue(f"{name} can't take these arguments: {NO_ARRAYS}")
+        return _broadcast(lambda a, b: formula(operand(a), operand(b)), name, (lhs, rhs))
+
+    return binary
 
 
-add = _binary(ops.add, "add")
-subtract = _binary(ops.subtract, "subtract")
-multiply = _binary(ops.multiply, "multiply")
-divide = _binary(ops.divide, "divide")
-floor_divide = _binary(ops.floor_divide, "floor_divide")
-mod = _binary(ops.fmod, "mod")
-floor_mod = _binary(ops.floor_mod, "floor_mod")
-maximum = _binary(ops.maximum, "maximum")
-minimum = _binary(ops.minimum, "minimum")
-power = _binary(ops.power, "power")
-left_shift = _binary(ops.left_shift, "left_shift")
-right_shift = _binary(ops.right_shift, "right_shift")
-greater = _binary(ops.greater, "greater")
-greater_equal = _binary(ops.greater_equal, "greater_equal")
-less = _binary(ops.less, "less")
-less_equal = _binary(ops.less_equal, "less_equal")
-equal = _binary(ops.equal, "equal")
-not_equal = _binary(ops.not_equal, "not_equal")
-bitwise_and = _binary(ops.bitwise_and, "bitwise_and")
-bitwise_or = _binary(ops.bitwise_or, "bitwise_or")
-bitwise_xor = _binary(ops.bitwise_xor, "bitwise_xor")
+def _logical(op: ops.Operator, name: str) -> Callable[..., Any]:
+    def on_truths(a: Any, b: Any) -> Any:
+        return op(*(as_type(x, "bool") if hasattr(x, "dtype") else x for x in (a, b)))
+
+    return operator(tag.BROADCAST, f"T_{name}")(lambda lhs, rhs: _apply(on_truths, lhs, rhs))
+
+
+def _power(base: PrimExpr, exponent: PrimExpr) -> PrimExpr:
+    """TVM has no power of two integers. Ours is exact."""
+    return PrimExpr(_apply(ops.power, *rules.promoted(base, exponent)))
+
+
+def _clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    return rules.larger(rules.smaller(x, ir.cast(high, x.dtype)), ir.cast(low, x.dtype))
+
+
+# Tuning logs know operators by these names.
+_clipped = elementwise(_clamp, "clip")
+larger, smaller = elementwise(rules.larger, "maximum"), elementwise(rules.smaller, "minimum")
+
+add = _binary(ops.add, rules.add, "add")
+subtract = _binary(ops.subtract, rules.subtract, "subtract")
+multiply = _binary(ops.multiply, rules.multiply, "multiply")
+divide = _binary(ops.divide, rules.div, "divide")
+floor_divide = _binary(ops.floor_divide, rules.floordiv, "floor_divide")
+mod = _binary(ops.fmod, rules.truncmod, "mod")
+floor_mod = _binary(ops.floor_mod, rules.floormod, "floor_mod")
+maximum = _binary(larger, rules.maximum, "maximum")
+minimum = _binary(smaller, rules.minimum, "minimum")
+power = _binary(ops.power, _power, "power")
+left_shift = _binary(ops.left_shift, rules.shift_left, "left_shift")
+right_shift = _binary(ops.right_shift, rules.shift_right, "right_shift")
+greater = _binary(ops.greater, rules.greater_than, "greater")
+greater_equal = _binary(ops.greater_equal, rules.greater_equal, "greater_equal")
+less = _binary(ops.less, rules.less, "less")
+less_equal = _binary(ops.less_equal, rules.less_equal, "less_equal")
+equal = _binary(ops.equal, rules.equal, "equal")
+not_equal = _binary(ops.not_equal, rules.not_equal, "not_equal")
+bitwise_and = _binary(ops.bitwise_and, rules.bitwise_and, "bitwise_and")
+bitwise_or = _binary(ops.bitwise_or, rules.bitwise_or, "bitwise_or")
+bitwise_xor = _binary(ops.bitwise_xor, rules.bitwise_xor, "bitwise_xor")
 logical_and = _logical(ops.bitwise_and, "logical_and")
 logical_or = _logical(ops.bitwise_or, "logical_or")
 logical_xor = _logical(ops.bitwise_xor, "logical_xor")
@@ -111,7 +156,7 @@ def reinterpret(x: Any, dtype: str) -> Any:
 def clip(x: Any, a_min: Any, a_max: Any) -> Any:
     """The bounds take the type of `x`, as far as it reaches."""
     bounds = [b if isinstance(b, ir.Expr) else min(max(b, x.dtype.lowest), x.dtype.highest) for b in (a_min, a_max)]
-    return ops.clip(x, *bounds)
+    return _clipped(x, *bounds)
 
 
 @operator(tag.BROADCAST)

@@ -10,7 +10,7 @@ from tilewright.ir.shapes import product
 from tilewright.ops.rules import normal_axes, one_of
 from tvm._views import sizes
 from tvm.topi import tag
-from tvm.topi._adapt import as_type, operator
+from tvm.topi._adapt import alike, as_type, from_finite, operator
 
 
 def _axes(data: Any, axis: Any) -> tuple[int, ...]:
@@ -27,8 +27,8 @@ def _reduction(op: Callable[..., Any], name: str, dtype: str | None = None) -> C
 
 sum = _reduction(ops.reduce_sum, "sum")
 prod = _reduction(ops.reduce_prod, "prod")
-max = _reduction(ops.reduce_max, "max")
-min = _reduction(ops.reduce_min, "min")
+max = _reduction(lambda x, **attrs: from_finite(ops.reduce_max(x, **attrs)), "max")
+min = _reduction(lambda x, **attrs: from_finite(ops.reduce_min(x, **attrs), largest=False), "min")
 all = _reduction(ops.reduce_min, "all", "bool")
 any = _reduction(ops.reduce_max, "any", "bool")
 
@@ -101,13 +101,14 @@ def searchsorted(sorted_sequence: Any, values: Any, right: bool = False, out_dty
 
 @operator("matmul")
 def matmul(a: Any, b: Any, transp_a: bool = False, transp_b: bool = False) -> Any:
+    a, b = alike([a, b])
     return ops.matmul(ops.swap_last_axes(a) if transp_a else a, ops.swap_last_axes(b) if transp_b else b)
 
 
 @operator("matmul")
 def tensordot(a: Any, b: Any, axes: Any) -> Any:
     pairs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
-    return ops.tensordot(a, b, *map(sizes, pairs))
+    return ops.tensordot(*alike([a, b]), *map(sizes, pairs))
 
 
 @operator("einsum", stages=True)

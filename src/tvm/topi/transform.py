@@ -15,7 +15,7 @@ from tilewright.te.tensor import Tensor, scalar
 from tvm._views import sizes
 from tvm.error import InvalidValue, TVMError
 from tvm.topi import tag
-from tvm.topi._adapt import as_type, operator, range_plan
+from tvm.topi._adapt import alike, as_type, operator, range_plan
 
 injective = operator(tag.INJECTIVE)
 
@@ -98,12 +98,12 @@ def squeeze(a: Any, axis: Any = None) -> Any:
 
 @injective
 def concatenate(a_tuple: Sequence[Any], axis: int = 0) -> Any:
-    return ops.concatenate(*a_tuple, axis=axis)
+    return ops.concatenate(*alike(a_tuple), axis=axis)
 
 
 @injective
 def stack(a: Sequence[Any], axis: int = 0) -> Any:
-    return ops.stack(a, axis)
+    return ops.stack(alike(a), axis)
 
 
 @injective

@@ -10,11 +10,12 @@ from tilewright import ir
 from tilewright.te.tensor import ComputeOp
 from tvm._views import native, plain, size_expr
 from tvm.error import InvalidValue
+from tvm.tir.arithmetic import PrimExpr, const
 from tvm.topi import tag
 
 
 def simplify(expr: Any) -> Any:
-    return ir.simplify(ir.as_expr(expr)) if isinstance(native(expr), ir.Expr) else expr
+    return PrimExpr(ir.simplify(ir.as_expr(expr))) if isinstance(native(expr), ir.Expr) else expr
 
 
 def get_const_int(expr: Any) -> int:
@@ -43,7 +44,7 @@ def equal_const_int(expr: Any, value: int) -> bool:
 
 
 def prod(x: Iterable[Any]) -> Any:
-    return math.prod(x, start=ir.const(1))
+    return math.prod(x, start=const(1))
 
 
 def nchw_pack_layout(layout_info: str) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 from tilewright.files import atomic_write
 from tvm._graph.debug import DebugExecutor, Report
 from tvm.contrib.graph_executor import GraphModule, device_list, graph_text
-from tvm.error import InvalidValue
+from tvm.error import InvalidValue, refuse_options
 from tvm.runtime.module import BenchmarkResult, Module
 from tvm.runtime.ndarray import NDArray
 from tvm.runtime.params import save_param_dict_to_file
+from tvm.runtime.pauses import Pauses
 
 
 def create(
@@ -49,20 +50,22 @@ class GraphModuleDebug(GraphModule):
                     file.write(text.encode())
 
     def run_individual(
-        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **hints: Any
+        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **pauses: Any
     ) -> list[list[float]]:
         """For each node, inputs included, its seconds in each of `repeat` batches."""
+        Pauses.of(**pauses).refuse("run_individual")
         return self["run_individual"](number, repeat, min_repeat_ms)
 
     def run_individual_node(
-        self, index: int, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **hints: Any
+        self, index: int, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **pauses: Any
     ) -> BenchmarkResult:
-        times = self.run_individual(number, repeat, min_repeat_ms)
+        times = self.run_individual(number, repeat, min_repeat_ms, **pauses)
         if index not in range(len(times)):
             raise InvalidValue(f"there is no node {index!r}: the graph has {len(times)}")
         return BenchmarkResult(times[index])
 
     def profile(self, /, collectors: Any = None, **inputs: Any) -> Report:
+        refuse_options("profile", collectors=collectors)
         self.set_input(**inputs)
         return self["profile"]()
 

@@ -20,6 +20,7 @@ from tilewright.graph import Value, graph_input
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor as PlanExecutor
 from tvm._graph.build import placement_for
+from tvm._postproc import registered_callbacks
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import ty
@@ -111,7 +112,8 @@ class Executor:
             raise TVMError(f"the device {home} can't run code for the target {self.target}")
         threads = thread_count(requested_threads())
         graph = as_graph(args, wanted)
-        plan = compile_graph(graph, placement, threads, level=self._context.opt_level, late_weights=True)
+        with registered_callbacks():
+            plan = compile_graph(graph, placement, threads, level=self._context.opt_level, late_weights=True)
         form = None if result is None else _each_leaf(lambda _: True, result)
         return _Program(PlanExecutor(plan, threads, [home.native]), tuple(x.name for x in leaves(args)), home, form)
 

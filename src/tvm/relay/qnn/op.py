@@ -13,6 +13,7 @@ from tvm._modules import missing_attribute
 from tvm.error import TVMError
 from tvm.relay._operator import Values, define, operator
 from tvm.relay.op.nn.windows import require_declared, standard_weight
+from tvm.relay.qnn._rescale import rescale
 from tvm.topi._adapt import as_type
 from tvm.topi.nn.utils import window
 
@@ -52,8 +53,10 @@ def requantize(
     out_dtype: str = "int8",
 ) -> Any:
     one_of(rounding, ("None", "UPWARD", "TONEAREST"), "rounding")
+    one_of(compute_dtype, ("None", "int64", "float32", "float64"), "compute_dtype")
     steps = _along(axis, data, input_scale, input_zero_point, output_scale, output_zero_point)
-    return ops.requantize(data, *steps, dtype=out_dtype, upward=rounding != "TONEAREST")
+    working = "int64" if compute_dtype == "None" else compute_dtype
+    return rescale(data, *steps, dtype=out_dtype, upward=rounding != "TONEAREST", compute_dtype=working)
 
 
 def _saturated(x: Any, dtype: Any) -> Any:
@@ -63,7 +66,7 @@ def _saturated(x: Any, dtype: Any) -> Any:
 def _sum(op: ops.Operator) -> Callable[..., Any]:
     def combine(lhs: list[Any], rhs: list[Any], scale: Value, zero: Value) -> Any:
         """Each term is rounded to the result's steps first."""
-        terms = (ops.requantize(*term, scale, ops.multiply(zero, 0), dtype="int32", upward=True) for term in (lhs, rhs))
+        terms = (rescale(x, *steps, scale, constant(0, "int32"), dtype="int32") for x, *steps in (lhs, rhs))
         return _saturated(ops.add(op(*terms), as_type(zero, "int32")), lhs[0].dtype)
 
     return combine
@@ -72,7 +75,7 @@ def _sum(op: ops.Operator) -> Callable[..., Any]:
 def _product(lhs: list[Any], rhs: list[Any], scale: Value, zero: Value) -> Any:
     factors = (ops.subtract(as_type(x, "int32"), as_type(own_zero, "int32")) for x, _, own_zero in (lhs, rhs))
     steps = ops.multiply(lhs[1], rhs[1]), ops.multiply(zero, 0), scale, zero
-    return ops.requantize(ops.multiply(*factors), *steps, dtype=lhs[0].dtype, upward=True)
+    return rescale(ops.multiply(*factors), *steps, dtype=lhs[0].dtype)
 
 
 def _binary(name: str, combine: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,8 +111,8 @@ def concatenate(
     axis: int,
 ) -> Any:
     parts = zip(data, input_scales, input_zero_points, strict=True)
-    options = {"dtype": data[0].dtype, "upward": True}
-    return ops.concatenate(*(ops.requantize(*x, output_scale, output_zero_point, **options) for x in parts), axis=axis)
+    rescaled = (rescale(*part, output_scale, output_zero_point, dtype=data[0].dtype) for part in parts)
+    return ops.concatenate(*rescaled, axis=axis)
 
 
 @operator("qnn")

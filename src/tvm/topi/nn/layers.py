@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
-from tilewright.ir.shapes import product
+from tilewright.ir import as_dim, const
+from tilewright.ir.shapes import format_shape, product, same_shape
+from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import normal_axes, one_of
 from tvm._views import sizes
 from tvm.error import InvalidValue
+from tvm.tir.arithmetic import larger
 from tvm.topi import math, tag
 from tvm.topi._adapt import in_layout, operator
 
@@ -50,12 +53,18 @@ def batch_matmul(
     transpose_a: bool = False,
     transpose_b: bool = True,
 ) -> Any:
-    return _product(tensor_a, tensor_b, out_dtype, transpose_a, transpose_b)
+    result = _product(tensor_a, tensor_b, out_dtype, transpose_a, transpose_b)
+    if oshape is not None and not same_shape(result.shape, tuple(map(as_dim, oshape))):
+        raise InvalidValue(f"oshape is {format_shape(oshape)}, but the result is {format_shape(result.shape)}")
+    return result
+
+
+_rectified = elementwise(lambda x: larger(x, const(0, x.dtype)), "relu")
 
 
 @operator(tag.ELEMWISE)
 def relu(x: Any) -> Any:
-    return ops.relu(x)
+    return _rectified(x)
 
 
 @operator(tag.ELEMWISE)

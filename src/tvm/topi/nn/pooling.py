@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir, ops
-from tilewright.ir.shapes import ceil_div, same_size
+from tilewright.ir.shapes import ceil_div, larger, same_size
 from tilewright.ops.rules import one_of
 from tvm._views import native, plain, sizes
 from tvm.error import InvalidValue
 from tvm.tir import min_value, nearbyint
-from tvm.topi._adapt import as_type, channels_first, in_layout, operator, per_axis
+from tvm.topi._adapt import as_type, channels_first, from_finite, in_layout, operator, per_axis
 from tvm.topi.image import resize_nd
 from tvm.topi.nn.utils import window
 
@@ -33,6 +33,16 @@ def _layout(data: Any, layout: str | None) -> tuple[str, int]:
 def _summable(x: Any) -> Any:
     """A window's sum of narrow integers would overflow their own type."""
     return as_type(x, "int32") if x.dtype.is_integer and x.dtype.bits < 32 else x
+
+
+def _average(x: Any, slides: Sequence[ops.Slide], count_padding: bool) -> Any:
+    """That of a window with only padding in it is zero."""
+    mean = ops.average_pool(_summable(x), window=slides, count_padding=count_padding)
+    never_empty = all(s.dilation == 1 and ir.prove(ir.as_index(larger(s.before, s.after)) < s.size) for s in slides)
+    if x.dtype.is_float and not (count_padding or never_empty):
+        ones = ops.integer_power(x, exponent=0)
+        mean = ops.where(ops.greater(ops.max_pool(ones, window=slides), 0), mean, 0)
+    return as_type(mean, x.dtype)
 
 
 def empty_windows(x: Any, slides: Sequence[ops.Slide]) -> list[ir.Dim]:
@@ -60,10 +70,9 @@ def pool2d(
 
     def pooled(x: Any) -> Any:
         if _averages(pool_type):
-            mean = ops.average_pool(_summable(x), window=slides, count_padding=bool(count_include_pad))
-            y, nothing = as_type(mean, x.dtype), 0
+            y, nothing = _average(x, slides, bool(count_include_pad)), 0
         else:
-            y, nothing = ops.max_pool(x, window=slides), plain(min_value(x.dtype))
+            y, nothing = from_finite(ops.max_pool(x, window=slides)), plain(min_value(x.dtype))
         extra = empty_windows(x, slides)
         return (
             y
@@ -88,9 +97,12 @@ def adaptive_pool(data: Any, output_size: Any, pool_type: str, layout: str | Non
     size, average = per_axis(output_size, rank, "output_size"), _averages(pool_type)
     if size == (1,) * rank:
         whole = ops.reduce_mean if average else ops.reduce_max
-        return in_layout(data, layout, functools.partial(whole, axes=tuple(range(2, 2 + rank)), keepdims=True))
-    pooled = functools.partial(ops.adaptive_pool, size=size, average=average)
-    return as_type(in_layout(_summable(data) if average else data, layout, pooled), data.dtype)
+        pooled = functools.partial(whole, axes=tuple(range(2, 2 + rank)), keepdims=True)
+    else:
+        pooled = functools.partial(ops.adaptive_pool, size=size, average=average)
+    if average:
+        return as_type(in_layout(_summable(data), layout, pooled), data.dtype)
+    return from_finite(in_layout(data, layout, pooled))
 
 
 adaptive_pool1d = adaptive_pool3d = adaptive_pool

@@ -65,7 +65,7 @@ def bias_add(data: Value, bias: Value, axis: int = 1) -> Any:
 
 @operator("nn")
 def relu(data: Value) -> Any:
-    return ops.relu(data)
+    return topi.nn.relu(data)
 
 
 @operator("nn")
@@ -166,9 +166,10 @@ def group_norm(
     center: bool = True,
     scale: bool = True,
 ) -> Any:
+    """A group takes in the axes after the channels, and none before."""
     at = normal_axis(axis, data.ndim)
     grouped = ops.reshape(data, shape=(*data.shape[:at], num_groups, -1, *data.shape[at + 1 :]))
-    standard = ops.standardize(grouped, axes=tuple(n for n in range(1, grouped.ndim) if n != at), epsilon=epsilon)
+    standard = ops.standardize(grouped, axes=tuple(range(at + 1, grouped.ndim)), epsilon=epsilon)
     return _affine(ops.reshape(standard, shape=data.shape), gamma, beta, axis, center, scale)
 
 
