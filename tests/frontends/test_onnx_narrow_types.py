@@ -297,6 +297,7 @@ def test_weights_quantised_in_blocks():
         product(8, octets(rows, blocks)),
         product(2, octets(rows, 2)),
         net.GatherBlockQuantized(weights.T, indices, scale, zero.T, block_size=16, **MICROSOFT),
+        net.GatherBlockQuantized(weights.T, net.feed([1, 999, -1, -999], "int64"), scale, block_size=16, **MICROSOFT),
         net.GatherBlockQuantized(octets(rows, 40), indices, scale, octets(rows, 3), block_size=16, **MICROSOFT),
     ]
     model, feeds = net.model(*outputs), net.feeds()

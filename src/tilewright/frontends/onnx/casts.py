@@ -21,11 +21,14 @@ def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
     saturate, rounding = bool(node.attr("saturate", 1)), node.attr("round_mode", "up")
     if dtype.coding is None:
         return ops.cast(x, dtype=dtype)
+    if isinstance(x.dtype.coding, SmallInteger):
+        x = ops.cast(x, dtype="int8")
+    elif x.dtype.coding:
+        x = ops.cast(x, dtype=FLOAT32)
     # Where the standard is silent, these two are what ONNX Runtime does.
     if isinstance(dtype.coding, SmallInteger) and x.dtype.is_float:
         x = ops.round_away(x)
     if dtype == "float8_e8m0fnu":
-        x = x if x.dtype.coding is None else ops.cast(x, dtype=FLOAT32)
         x = ops.where(ops.less(x, 0), 0, x)
     if node.opset < _INFINITY_ALWAYS_SATURATES and _lacks_negative_zero(dtype):
         x = x if x.dtype.is_float else ops.cast(x, dtype=FLOAT32)

@@ -17,7 +17,7 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.layers import convolution_window
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
 from tilewright.frontends.onnx.rounding import converted, plus, unrounded_dot
-from tilewright.graph import Value, constant
+from tilewright.graph import Value, apply, constant
 from tilewright.graph.measuring import stretched
 from tilewright.ir.shapes import is_one
 from tilewright.ops.gguf import BLOCK_FORMATS, dequantize_blocks
@@ -211,7 +211,12 @@ def _gather_blocks(node: OnnxNode, x: Value, indices: Value, scale: Value, zero:
     axis, bits = normal_axis(node.attr("quantize_axis", 1), x.ndim), node.attr("bits", 4)
     block = node.attr("block_size", 128)
     table = _from_packed(x, scale, zero, bits, axis, block) if x.dtype is UINT8 else _real(x, scale, zero, axis, block)
-    return ops.take(table, indices, axis=node.attr("gather_axis", 0))
+    along, wanted = normal_axis(node.attr("gather_axis", 0), x.ndim), ops.cast(indices, dtype="int64")
+    count = ops.reshape(apply(ops.sizes, values=(table.shape[along],)), shape=())
+    # Unlike Gather, it gives zeros for an index that is out of range.
+    exists = ops.bitwise_and(ops.less(wanted, count), ops.greater_equal(wanted, ops.negative(count)))
+    rows = ops.take(table, ops.where(exists, wanted, 0), axis=along)
+    return ops.where(ops.reshape(exists, shape=(*indices.shape, *[1] * (x.ndim - 1 - along))), rows, 0)
 
 
 @converts("DequantizePacked")
