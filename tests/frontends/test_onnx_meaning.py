@@ -42,6 +42,25 @@ def test_a_symbolic_resized_size_is_that_of_float32_at_every_size():
         np.testing.assert_array_equal(ours, (sizes.astype("float32") * scale).astype("int64"))
 
 
+def test_the_nearest_neighbour_before_opset_11():
+    net = Net(10)
+    check(net, net.Resize(net.input(10, 7, 3), [0.4, 0.75, 2.5]), reference=in_onnxruntime)
+
+
+def test_hard_values_of_elementwise_operators():
+    net = Net()
+    x = net.feed([-np.inf, -2.5, -1, -0.5, 0, 1, np.inf, np.nan])
+    outputs = net.Clip(x), net.Clip(x, 0.0), net.Pow(x, net.feed(2**31 - 1, "int32")), net.Celu(x, alpha=-2.0)
+    for ours, theirs in zip(run(net, *outputs), in_onnxruntime(net.model(*outputs), net.feeds()), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
+def test_mean_variance_normalization_with_a_large_mean():
+    net = Net()
+    x = np.array([10_001, 9_998, 10_004, 9_997], "float32")
+    assert_close(run(net, net.MeanVarianceNormalization(net.feed(x), axes=[0])), [(x - 10_000) / np.sqrt(7.5)])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_range_is_as_long_from_inputs_as_from_constants(dtype):
     net = Net(dtype=dtype)

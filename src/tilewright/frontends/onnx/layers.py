@@ -187,6 +187,13 @@ def _group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
     return ops.reshape(affine(y, scale, bias), shape=x.shape)
 
 
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(node: OnnxNode, x: Value) -> Value:
+    """The standard's own body takes the difference of two mean squares, which cancels if the mean is large."""
+    mean, variance = _moments(x, node.attr("axes", (0, 2, 3)))
+    return converted(ops.divide(ops.subtract(widened(x), mean), ops.add(ops.sqrt(variance), 1e-9)), x.dtype)
+
+
 @converts("LpNormalization")
 def _lp_norm(node: OnnxNode, x: Value) -> Value:
     p, wide = node.attr("p", 2), ops.cast(x, dtype=accumulator(x.dtype))

@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import CONVERTERS, Converter, OnnxNode, converts
 from tilewright.frontends.onnx.rounding import converted, rounding_once, widened
 from tilewright.graph import Value
+from tilewright.graph.constants import scalar_value
 from tilewright.graph.measuring import stretched
 from tilewright.ops.rules import accumulator, same_dtype
 
@@ -37,7 +40,6 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "Log1p": ops.log1p,
     "Neg": ops.negative,
     "Not": ops.logical_not,
-    "Pow": ops.power,
     "Reciprocal": ops.reciprocal,
     "Relu": ops.relu,
     "Round": ops.round_even,
@@ -98,6 +100,7 @@ _ACTIVATIONS_IN_STEPS: dict[str, Converter] = {
     "Selu": lambda node, x: ops.multiply(
         ops.elu(x, alpha=node.attr("alpha", 1.67326319)), node.attr("gamma", 1.05070102)
     ),
+    "Celu": lambda node, x: _celu(x, node.attr("alpha", 1.0)),
     "HardSwish": lambda node, x: ops.multiply(x, ops.hard_sigmoid(x)),
     "Swish": lambda node, x: ops.multiply(x, ops.sigmoid(ops.multiply(x, node.attr("alpha", 1.0)))),
     "Mish": lambda node, x: ops.multiply(x, ops.tanh(ops.softplus(x))),
@@ -105,6 +108,19 @@ _ACTIVATIONS_IN_STEPS: dict[str, Converter] = {
     "ThresholdedRelu": lambda node, x: ops.where(ops.greater(x, node.attr("alpha", 1.0)), x, 0),
 }
 CONVERTERS.update({name: rounding_once(converter) for name, converter in _ACTIVATIONS_IN_STEPS.items()})
+
+
+def _celu(x: Value, alpha: float) -> Value:
+    return ops.where(ops.less(x, 0), ops.multiply(ops.expm1(ops.divide(x, alpha)), alpha), x)
+
+
+@converts("Pow")
+def _pow(node: OnnxNode, base: Value, exponent: Value) -> Value:
+    power, known = ops.power(base, exponent), scalar_value(exponent)
+    if not (base.dtype.is_float and exponent.dtype.is_integer) or (known is not None and abs(known) <= 2**24):
+        return power
+    # As a float32, a larger exponent is always even.
+    return ops.where(ops.equal(ops.bitwise_and(exponent, 1), 1), ops.copysign(power, base), power)
 
 
 @converts("Sum", "Mean")
@@ -124,7 +140,10 @@ def _is_inf(node: OnnxNode, x: Value) -> Value:
 
 @converts("Clip")
 def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    for op, bound in ((ops.maximum, low or node.attr("min", None)), (ops.minimum, high or node.attr("max", None))):
+    # A bound that is left out is the type's furthest finite number.
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float else None
+    least = None if largest is None else -largest
+    for op, bound in ((ops.maximum, low or node.attr("min", least)), (ops.minimum, high or node.attr("max", largest))):
         x = x if bound is None else op(x, bound)
     return x
 

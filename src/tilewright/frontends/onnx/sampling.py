@@ -65,11 +65,7 @@ def _numbers(value: Value | None, what: str) -> list[float] | None:
 def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     method = _METHODS[node.attr("mode", "nearest")]
     if node.opset < 11:
-        factors = _numbers(given[0], "scales") if given else node.attr("scales")
-        if method == "nearest" and min(factors or [1]) < 1:
-            raise Error("before opset 11, which elements a nearest-neighbour reduction keeps is not specified")
-        shape = factors and _scaled(x.shape, factors)
-        return ops.resize(x, shape=shape, scales=factors, method=method, coordinates="asymmetric", rounding="floor")
+        return _old_resize(x, (_numbers(given[0], "scales") if given else node.attr("scales")) or [], method)
     roi, scales, sizes = (*given, None, None)[:3]
     axes = [normal_axis(axis, x.ndim) for axis in node.attr("axes", range(x.ndim))]
     coordinates = node.attr("coordinate_transformation_mode", "half_pixel")
@@ -98,6 +94,18 @@ def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         roi=on_every_axis(region and zip(region, region[len(axes) :], strict=False), [(0.0, 1.0)] * x.ndim),
         extrapolation=node.attr("extrapolation_value", 0.0),
     )
+
+
+def _old_resize(x: Value, scales: Sequence[float], method: str) -> Value:
+    """Before opset 11, the standard doesn't say which neighbour is nearest. ONNX Runtime rounds up where it shrinks."""
+
+    def resized(x: Value, scales: Sequence[float], rounding: str) -> Value:
+        shape = _scaled(x.shape, scales)
+        return ops.resize(x, shape=shape, scales=scales, method=method, coordinates="asymmetric", rounding=rounding)
+
+    if method == "nearest" and min(scales, default=1) < 1:
+        x, scales = resized(x, [min(scale, 1.0) for scale in scales], "ceil"), [max(scale, 1.0) for scale in scales]
+    return resized(x, scales, "floor")
 
 
 def _scaled(sizes: Sequence[Dim], scales: Sequence[float]) -> tuple[Dim, ...]:
