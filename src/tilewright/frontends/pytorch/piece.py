@@ -72,7 +72,7 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Input:
     """The argument at `position`, with its axes in this `order`, as the model's input of that name."""
 
@@ -87,12 +87,11 @@ class _Input:
         return (tensor.permute(self.order) if self.order else tensor).contiguous()
 
 
-@dataclass(frozen=True)
-class _DenseInput(_Input):
-    """One of fixed shape that is read by its address, since DLPack is slow for a model's hundreds of weights."""
+@dataclass
+class _Weight(_Input):
+    """Is read by its address, since DLPack is slow for hundreds of tensors. Dynamo's guards fix all else about it."""
 
-    strides: tuple[int, ...] = ()
-    like: Array = dataclasses.field(kw_only=True)
+    latest: Array = dataclasses.field(kw_only=True)
 
     @staticmethod
     def of(plain: _Input, tensor: torch.Tensor) -> _Input:
@@ -100,15 +99,16 @@ class _DenseInput(_Input):
         ordered = tensor.permute(plain.order) if plain.order else tensor
         if not ordered.is_contiguous() or tensor.is_neg():
             return plain
-        nowhere = Memory(get_device(_target_for([tensor.device])), None, 0, tensor.nbytes)
-        like = Array(nowhere, tuple(ordered.shape), element_type(tensor.dtype))
-        return _DenseInput(plain.name, plain.position, plain.order, tensor.stride(), like=like)
+        memory = Memory(get_device(_target_for([tensor.device])), None, tensor.data_ptr(), tensor.nbytes)
+        array = Array(memory, tuple(ordered.shape), element_type(tensor.dtype))
+        return _Weight(plain.name, plain.position, plain.order, latest=array)
 
-    def read(self, argument: Any) -> torch.Tensor | Array:
-        like, nbytes = self.like, argument.nbytes
-        if nbytes != like.memory.nbytes or argument.stride() != self.strides:
-            return super().read(argument)
-        return Array(Memory(like.device, argument, argument.data_ptr(), nbytes), like.shape, like.dtype)
+    def read(self, argument: Any) -> Array:
+        array, address = self.latest, argument.data_ptr()
+        if address != array.memory.address:
+            memory = Memory(array.device, None, address, array.memory.nbytes)
+            array = self.latest = Array(memory, array.shape, array.dtype)
+        return array
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class Piece:
         on_gpu = [n for n in self._tensors if not arguments[n].is_cpu and n not in (self._frozen or ())]
         if dense.issuperset(on_gpu):
             dense.difference_update(on_gpu[:1])
-        return [_DenseInput.of(x, arguments[x.position]) if x.position in dense else x for x in inputs]
+        return [_Weight.of(x, arguments[x.position]) if x.position in dense else x for x in inputs]
 
     def _import(self, arguments: Sequence[Any], frozen: Collection[int]) -> tuple[Graph, list[_Input]]:
         sizes, inputs, given = Sizes(), [], []

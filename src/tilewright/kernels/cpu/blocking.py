@@ -143,6 +143,8 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
         left = block_tiles * tile.rows * problem.left.row_bytes + problem.left.halo_bytes
         right = block_panels * panel_bytes
         traffic = left * (block_panels if rows_inside and left + min(2 * panel_bytes, room / 2) > room else 1) + right
+        # A panel, its source and the next one's should all stay in the core's own cache.
+        traffic += 2 * right * (packs and 2 * panel_bytes > room)
         copies = left * problem.left.staging_cycles + block_panels * packing * packs
         return task_cycles(block_tiles * block_panels * each + copies, traffic)
 

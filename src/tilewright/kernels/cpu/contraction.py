@@ -250,7 +250,14 @@ class Loops:
         with b.loop(count, "panel") as offset:
             if self.weights is None:
                 packed = b.allocate("panel", self.problem.arithmetic.sums, [self.panel_words])
-                self._pack_panel(b, self.problem.right_batch(batch), first + offset, packed, 0)
+                self._pack_panel(
+                    b,
+                    self.problem.right_batch(batch),
+                    first + offset,
+                    packed,
+                    0,
+                    is_fetched=self.blocking.block_tiles > 1,
+                )
                 yield first + offset, packed, as_index(0)
             else:
                 counts, weights = self.weights
@@ -280,13 +287,16 @@ class Loops:
         problem.fused.launch(b, "map", tiled=True)
         return counts, packed
 
-    def _pack_panel(self, b: Builder, matrix: Sequence[Any], panel: Expr, packed: Buffer, start: Dim) -> None:
+    def _pack_panel(
+        self, b: Builder, matrix: Sequence[Any], panel: Expr, packed: Buffer, start: Dim, *, is_fetched: bool = False
+    ) -> None:
         problem, tile = self.problem, self.tile
 
         def place(point: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
             return packed[start + problem.step_of(point) * tile.columns + vector * tile.lanes + lane]
 
-        LiveColumns(problem.right(matrix), tile.lanes).copy(b, panel * tile.vectors, tile.vectors, place)
+        columns = LiveColumns(problem.right(matrix), tile.lanes)
+        columns.copy(b, panel * tile.vectors, tile.vectors, place, is_fetched=is_fetched)
 
     def _source_of(self, batch: Sequence[Expr], panel: Expr) -> Load | None:
         """Where a panel is packed from, if it is one stretch of memory, which that of the next panel follows."""

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright import ops
 from tilewright.graph import Value
 from tilewright.ir import Buffer, Builder, Expr, Load, Var, as_index, minimum, select
+from tilewright.ir.expr import address
+from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans
+from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.kernels.reductions import load_steps
 from tilewright.te import Tensor, compute
 
+Place: TypeAlias = Callable[[Sequence[Expr], Expr, Expr], Expr]
+"""The element that holds a point of the depth, for a vector and a lane."""
+_STEPS_AHEAD = 16
 # For each vector that is packed.
 _COPY_CYCLES = 4
 _TRANSPOSE_CYCLES = 6
@@ -85,14 +92,18 @@ class LiveColumns:
             return _TRANSPOSE_CYCLES
         return _COPY_CYCLES if self._column_step == 1 else _GATHER_CYCLES_PER_LANE * self._spans.width
 
-    def copy(self, b: Builder, first: Expr, vectors: int, place: Callable[[Sequence[Expr], Expr, Expr], Expr]) -> None:
-        """Stores so many vectors of columns, from the vector `first` on, each lane at `place(point, vector, lane)`."""
+    def copy(self, b: Builder, first: Expr, vectors: int, place: Place, *, is_fetched: bool = False) -> None:
+        """Stores so many vectors of columns, from the vector `first` on. They may have been fetched into the cache."""
         if self.transposes:
             with b.loop(vectors, "vector") as vector:
-                self._transpose(b, first + vector, lambda point, lane: place(point, vector, lane))
+                ahead = None if is_fetched else self.start(first + vector + 1)
+                self._transpose(b, first + vector, lambda point, lane: place(point, vector, lane), ahead)
             return
         spans = self._spans
         with b.loops(self._source.shape[1:], "k") as point, b.unroll(vectors) as vector:
+            later = self._source[(spans.start(first + vector), point[0] + _STEPS_AHEAD, *point[1:])]
+            if self._column_step == 1 and isinstance(later, Load):
+                b.evaluate(prefetch(address(later.buffer, later.index), 2))
             if not isinstance(spans.extent, int):
                 with b.vectorize(spans.width) as lane:
                     b.store(place(point, vector, lane), 0)  # whatever was here could be a denormal, which is slow
@@ -100,7 +111,9 @@ class LiveColumns:
                 element = place(point, vector, lane)
                 b.store(element, self._source[(column, *point)].astype(element.dtype))
 
-    def _transpose(self, b: Builder, span: Expr, place: Callable[[Sequence[Expr], Expr], Expr]) -> None:
+    def _transpose(
+        self, b: Builder, span: Expr, place: Callable[[Sequence[Expr], Expr], Expr], ahead: Load | None
+    ) -> None:
         source, spans, lanes = self._source, self._spans, self._spans.width
         outer, run = ([source.shape[1 + axis] for axis in axes] for axes in (self._outer, self._run))
         along = Spans(product(run), lanes)
@@ -110,6 +123,10 @@ class LiveColumns:
                 indices = [*at, *unravel(along.start(number) + offset, run)]
                 return [indices[[*self._outer, *self._run].index(axis)] for axis in range(len(indices))]
 
+            if ahead is not None:
+                line = CACHE_LINE // ahead.dtype.bytes
+                with b.unroll(math.ceil(lanes * lanes / line), "line") as offset:
+                    b.evaluate(prefetch(address(ahead.buffer, ahead.index + number * lanes * lanes + offset * line), 2))
             dtype = place(point(as_index(0)), as_index(0)).dtype
             block = b.allocate("block", dtype, [lanes, lanes])
             with b.unroll(lanes, "row") as row, b.vectorize(lanes) as lane:
@@ -127,12 +144,23 @@ class LiveColumns:
 
 
 def transposed(b: Builder, block: Buffer, lanes: int) -> Buffer:
-    """Each round swaps one bit of the row with that of the lane, by a shuffle and a blend."""
+    """Of a square block whose side is a power of two, by rounds of shuffles that each take two rows."""
+    side = min(lanes, max(16 // block.dtype.bytes, 2), 4)
+
+    def interleave(block: Buffer, row: int, lane: Expr) -> Expr:
+        """Enough rounds of this transpose each small square, whose rows every processor can interleave at once."""
+        first = row - row % side + row % side // 2
+        source = lane - lane % side + row % 2 * (side // 2) + lane % side // 2
+        return select((lane % 2).equal(0), block[first, source], block[first + side // 2, source])
+
+    def swap(bit: int, block: Buffer, row: int, lane: Expr) -> Expr:
+        """One bit of the row with that of the lane."""
+        return select((lane & bit).equal(row & bit), block[row, lane], block[row ^ bit, lane ^ bit])
+
     for bit in (1 << n for n in range(lanes.bit_length() - 1)):
-        swapped = b.allocate("block", block.dtype, block.shape)
+        shuffled = b.allocate("block", block.dtype, block.shape)
         for row in range(lanes):
             with b.vectorize(lanes) as lane:
-                stays = (lane & bit).equal(row & bit)
-                b.store(swapped[row, lane], select(stays, block[row, lane], block[row ^ bit, lane ^ bit]))
-        block = swapped
+                b.store(shuffled[row, lane], interleave(block, row, lane) if bit < side else swap(bit, block, row, lane))
+        block = shuffled
     return block
