@@ -35,6 +35,16 @@ def test_dense_layers_of_awkward_sizes(dtype):
     check(net, *outputs, sizes=[{"n": 1, "m": 3}, {"n": 21, "m": 70}])
 
 
+@pytest.mark.parametrize("left", ["uint8", "int8"])
+def test_bytes_go_several_to_a_word(left):
+    net = Net()
+    x, w = (
+        net.feed(net.rng.integers(256, size=shape).astype(kind))
+        for shape, kind in (((5, 76), left), ((35, 76), "int8"))
+    )
+    check(net, net.MatMulInteger(x, net.Transpose(w)), net.MatMulInteger(x, net.input(76, 19, dtype="int8")))
+
+
 def test_one_launch_packs_for_many_tasks():
     net = Net()
     assert steps(check(net, dense(net, 9, 64, 200), dense(net, 4000, 33, 35), threads=5)) == [

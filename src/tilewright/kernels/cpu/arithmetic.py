@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright import ops
 from tilewright.dtype import INT32, DType, as_dtype
-from tilewright.ir import Expr, Load, ramp
+from tilewright.ir import Expr, Load, cast, ramp
 from tilewright.ir.dot_products import as_word, dot_product
 from tilewright.ir.expr import load
 from tilewright.kernels.fused import Fused
@@ -29,7 +33,8 @@ class Arithmetic:
     def of(fused: Fused, target: CpuTarget) -> Arithmetic:
         """Bytes are widened to 16 bits unless the target has an instruction that multiplies them without saturating."""
         left, right = fused.operands
-        if fused.dtype is not INT32 or not right.is_constant:
+        whole_words = fused.op is ops.matmul and isinstance(depth := right.shape[-2], int) and depth % 4 == 0
+        if fused.dtype is not INT32 or not (right.is_constant or whole_words):
             return Arithmetic.plain(accumulator(fused.dtype))
         if (left.dtype, right.dtype) == target.byte_products:
             return Arithmetic(INT32, left.dtype, right.dtype)
@@ -41,6 +46,14 @@ class Arithmetic:
     def terms(self) -> int:
         """How many products one step adds."""
         return self.sums.bits // self.left.bits
+
+    def word(self, parts: Sequence[Expr]) -> Expr:
+        """Neighbours of the right operand, as a step takes them."""
+        if self.terms == 1:
+            return parts[0]
+        bits = self.right.bits
+        unsigned = [cast(cast(cast(part, self.right), f"uint{bits}"), INT32) for part in parts]
+        return functools.reduce(operator.or_, [part << bits * n for n, part in enumerate(unsigned)])
 
     def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
         """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""

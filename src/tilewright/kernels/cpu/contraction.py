@@ -101,6 +101,10 @@ class Contraction(abc.ABC):
             b.store(block[row, k], cast(element(rows.first + row, k), dtype))
         return lambda row, k: block[row - rows.first, k[0]]
 
+    def live_columns(self, matrix: Sequence[Any]) -> LiveColumns:
+        lanes = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums)).width
+        return LiveColumns(self.right(matrix), lanes, self.arithmetic.terms)
+
     @functools.cached_property
     def sizes(self) -> Problem:
         spans = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums))
@@ -118,9 +122,9 @@ class Contraction(abc.ABC):
         )
         if self.w.is_constant:
             return problem
-        first = self.right(self.right_batch([as_index(0)] * len(self.batch)))
+        first = self.live_columns(self.right_batch([as_index(0)] * len(self.batch)))
         matrices = 0 if self.matrices is None else typical(product(self.matrices))
-        return replace(problem, packing_cycles=LiveColumns(first, spans.width).cycles, matrices=matrices)
+        return replace(problem, packing_cycles=first.cycles, matrices=matrices)
 
     def candidates(self, machine: Machine | None = None) -> list[Blocking]:
         """Best first."""
@@ -295,10 +299,8 @@ class Loops:
         def place(point: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
             return packed[start + problem.step_of(point) * tile.columns + vector * tile.lanes + lane]
 
-        columns = LiveColumns(problem.right(matrix), tile.lanes)
-        columns.copy(b, panel * tile.vectors, tile.vectors, place, is_fetched=is_fetched)
+        problem.live_columns(matrix).copy(b, panel * tile.vectors, tile.vectors, place, is_fetched=is_fetched)
 
     def _source_of(self, batch: Sequence[Expr], panel: Expr) -> Load | None:
         """Where a panel is packed from, if it is one stretch of memory, which that of the next panel follows."""
-        problem, tile = self.problem, self.tile
-        return LiveColumns(problem.right(problem.right_batch(batch)), tile.lanes).start(panel * tile.vectors)
+        return self.problem.live_columns(self.problem.right_batch(batch)).start(panel * self.tile.vectors)

@@ -57,7 +57,12 @@ class Matmul(Contraction):
 
     def right(self, matrix: Sequence[Any]) -> Operand:
         batch = matrix or [0] * (len(self.w.shape) - 2)
-        return Operand(self.w.dtype, (self.columns, *self.depth), lambda at: self.w[(*batch, at[1], at[0])])
+        terms = self.arithmetic.terms
+
+        def word(at: Sequence[Expr]) -> Expr:
+            return self.arithmetic.word([self.w[(*batch, at[1] * terms + n, at[0])] for n in range(terms)])
+
+        return Operand(self.arithmetic.sums if terms > 1 else self.w.dtype, (self.columns, *self.steps), word)
 
     def step_of(self, point: Sequence[Expr]) -> Expr:
         return point[0]

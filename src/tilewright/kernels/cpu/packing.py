@@ -64,9 +64,10 @@ class LiveColumns:
     """Reads an operand of the shape (columns, *depth) as vectors of `lanes` columns, in the order of its memory.
 
     PyTorch's weights lie column by column. They are read along the depth, and transposed in registers.
+    An element may be a word of several `terms`.
     """
 
-    def __init__(self, source: Operand, lanes: int) -> None:
+    def __init__(self, source: Operand, lanes: int, terms: int = 1) -> None:
         self._source, self._spans = source, Spans(source.shape[0], lanes)
         axes = [Var(f"i{n}") for n in range(len(source.shape))]
         found = load_steps([source[axes]], dict(zip(axes, source.shape, strict=True)))
@@ -77,7 +78,7 @@ class LiveColumns:
         """The axes of the depth along which a column's elements are neighbours."""
         length = 1
         while self._outer and isinstance(size := depth[self._outer[-1]], int):
-            if size != 1 and steps[self._outer[-1]] != length:
+            if size != 1 and steps[self._outer[-1]] != length * terms:
                 break
             self._run, length = [self._outer.pop(), *self._run], length * size
         is_power_of_two = lanes & (lanes - 1) == 0
@@ -161,6 +162,8 @@ def transposed(b: Builder, block: Buffer, lanes: int) -> Buffer:
         shuffled = b.allocate("block", block.dtype, block.shape)
         for row in range(lanes):
             with b.vectorize(lanes) as lane:
-                b.store(shuffled[row, lane], interleave(block, row, lane) if bit < side else swap(bit, block, row, lane))
+                b.store(
+                    shuffled[row, lane], interleave(block, row, lane) if bit < side else swap(bit, block, row, lane)
+                )
         block = shuffled
     return block
