@@ -74,6 +74,16 @@ def test_the_last_bit_of_a_wide_sum(gpu):
     check(b.function("f", [x, y]), gpu, np.arange(2**40, 2**40 + 8), np.zeros(8, "int64"))
 
 
+def test_one_threads_arithmetic_on_a_wide_size(gpu):
+    """Each step of a gather from near the end of a symbolic axis, where all threads have the same values."""
+    n, x, y = Var("n", "int64", is_size=True), Buffer("x", "int64", [3]), Buffer("y", "int64", [5])
+    with launch(1, 32) as (b, _, thread), b.if_(thread < 1):
+        index = b.let(intrinsics.checked_index(n * 3 - 701, n * 3))
+        for row, value in enumerate([index, index % n, index // n, x[2] // x[0], x[2] // x[0] % x[1]]):
+            b.store(y[row], value)
+    check(b.function("f", [x, y, n]), gpu, np.int64([32, 9, 131]), np.zeros(5, "int64"), 275)
+
+
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_wide_division(gpu, dtype):
     """Operands of every length, and dividends on both sides of a multiple."""

@@ -25,7 +25,7 @@ from tilewright.ir.expr import Address, Call, Load
 from tilewright.ir.stmt import Alias, Store
 from tilewright.ir.traverse import block_nodes, statements
 
-_UINT32 = as_dtype("uint32")
+_UINT32, _UINT64 = as_dtype("uint32"), as_dtype("uint64")
 _LANES = 4
 # lavapipe 22 compares a widened int32 with a constant wrongly. NVIDIA's release 580 can take the last bit of a 64-bit
 # value for 1, once it knows that only that bit is wanted: so it must learn nothing from a mask, a shift or a cast.
@@ -142,7 +142,7 @@ class Wgsl(Dialect):
     def checked_index(self, index: Code, size: Code) -> Code:
         inside = self.out.fresh("inside")
         index = self._held(index, INT64)
-        self.constant(inside, BOOL, f"u64({index}) < u64({size})")
+        self.constant(inside, BOOL, self.binary("lt", apply("u64", index), apply("u64", size), _UINT64))
         self.out.nest(f"if (!{inside})", [self.report_fault(1)])
         return self.select(inside, index, Code("0li"))
 

@@ -72,6 +72,7 @@ class CudaDevice(Device):
         self._context: Any = None
         self._process = os.getpid()
         self._spare: list[_Spare] = []  # oldest first
+        self._largest_spare = 0
         self._fences_begun = self._fences_passed = 0
         self._fencing = threading.Lock()
         self._handle = self._checked("cuDeviceGet", index)
@@ -190,11 +191,14 @@ class CudaDevice(Device):
     def recycle(self, nbytes: int, address: int, was_lent: bool) -> None:
         """Keeps a block for the next of its size. All our own work is in one stream, so that needs no wait."""
         self._spare.append(_Spare(nbytes, address, self._fences_begun + 1 if was_lent else 0))
-        if len(self._spare) > 1 or nbytes > _MOST_SPARE_BYTES:
+        if nbytes > self._largest_spare:
+            self._largest_spare = nbytes
+        if len(self._spare) * (self._largest_spare + _PAGE) > _MOST_SPARE_BYTES:  # or there is no need to add them up
             self._trim(_MOST_SPARE_BYTES)
 
     def _trim(self, most: int) -> None:
         blocks = self._spare.copy()
+        self._largest_spare = max([block.nbytes for block in blocks], default=0)
         excess = sum([block.nbytes + _PAGE for block in blocks]) - most
         for block in blocks:
             if excess > 0 and self._claim(block):
