@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import multiprocessing
 import statistics
 import sys
@@ -19,7 +20,7 @@ from benchmarks.race import BURST_SECONDS, PAUSE_SECONDS, Spread
 from benchmarks.remote import Worker
 
 GPU_MODELS = ("resnet18", "resnet50", "mobilenetv2", "vit", "bert")
-TOLERANCES = {"cpu": 1e-4, "cuda": 1e-2}
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2}
 
 
 def export_for_gpu(case: str, path: Path) -> Inputs:
@@ -38,17 +39,18 @@ def files_for(names: list[str], target: str, folder: Path) -> list[tuple[Path, I
         return list(zip(paths, exporters.map(export_for_gpu, names, paths), strict=True))
 
 
-def race(sources: list[Path], path: Path, inputs: Inputs, target: str, threads: int, rounds: int) -> list[list[float]]:
+def race(sources: list[Path], path: Path, inputs: Inputs, options: argparse.Namespace) -> list[list[float]]:
     """The seconds of each checkout in each round."""
     with ExitStack() as stack:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers = [stack.enter_context(Worker(cache, source)) for source in sources]
+        request = ("load_file", path, inputs, options.target, options.threads, options.precision)
         with ThreadPoolExecutor() as pool:
-            outputs = list(pool.map(lambda worker: worker.call("load_file", path, inputs, target, threads), workers))
-        if not relative_error(*outputs) <= TOLERANCES[target]:
+            outputs = list(pool.map(lambda worker: worker.call(*request), workers))
+        if not relative_error(*outputs) <= TOLERANCES[options.precision]:
             sys.exit(f"FAILED: the outputs of {path.name} differ by {relative_error(*outputs):.1e}")
         seconds: list[list[float]] = [[], []]
-        for number in range(rounds):
+        for number in range(options.rounds):
             for side in (number % 2, 1 - number % 2):
                 time.sleep(PAUSE_SECONDS)
                 seconds[side].append(workers[side].call("time", BURST_SECONDS))
@@ -58,7 +60,8 @@ def race(sources: list[Path], path: Path, inputs: Inputs, target: str, threads: 
 def main() -> None:
     parser = console.new_parser(__doc__)
     parser.add_argument("other", type=Path, help="the root of the other checkout")
-    parser.add_argument("--target", choices=TOLERANCES, default="cpu", help="cuda computes in float16")
+    parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--precision", choices=TOLERANCES, default="float32")
     console.add_names(parser, "--models", dict.fromkeys([*NAMES, *GPU_MODELS]))
     parser.add_argument("--rounds", type=console.positive, default=15, help="default: %(default)s")
     options = parser.parse_args()
@@ -70,7 +73,7 @@ def main() -> None:
     rows, medians, measured = [], [], {}
     with tempfile.TemporaryDirectory() as folder:
         for name, (path, inputs) in zip(names, files_for(names, options.target, Path(folder)), strict=True):
-            other, this = measured[name] = race(sources, path, inputs, options.target, options.threads, options.rounds)
+            other, this = measured[name] = race(sources, path, inputs, options)
             ratio = Spread.of([new / old for old, new in zip(other, this, strict=True)])
             times = [f"{statistics.median(side) * 1e3:.3f}" for side in (other, this)]
             rows.append([name, *times, f"{ratio.median:.3f} ({ratio.lower_quartile:.3f}-{ratio.upper_quartile:.3f})"])

@@ -51,10 +51,9 @@ class Service:
         self.run, self.inputs, first = torch_compile.load(engine_name, model_name, threads)
         return first
 
-    def load_file(self, path: Path, inputs: Inputs, target: str, threads: int) -> list[np.ndarray]:
-        """Compiles with Tilewright, and gives the outputs. On CUDA, in float16 and with the inputs on the device."""
+    def load_file(self, path: Path, inputs: Inputs, target: str, threads: int, precision: str) -> list[np.ndarray]:
+        """Compiles with Tilewright, and gives the outputs. On CUDA, the inputs that are timed lie on the device."""
         shapes = {name: array.shape for name, array in inputs.items()}
-        precision = "float32" if target == "cpu" else "float16"
         model = importlib.import_module(OURS).compile(path, target, threads=threads, shapes=shapes, precision=precision)
         self.run, self.inputs = model.run, inputs
         if target == "cuda":

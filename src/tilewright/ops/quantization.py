@@ -52,15 +52,6 @@ def dequantize(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
 
 
 @elementwise
-def requantize(x: Expr, scale: Expr, zero: Expr, new_scale: Expr, new_zero: Expr, *, dtype: str, upward: bool) -> Expr:
-    """The same real number in other steps. Halves round up, or else away from zero; the result saturates."""
-    x, scale, zero, new_scale, new_zero = (ir.cast(v, FLOAT64) for v in (x, scale, zero, new_scale, new_zero))
-    steps, result = (x - zero) * (scale / new_scale), as_dtype(dtype)
-    whole = intrinsics.floor(steps + 0.5) if upward else intrinsics.round_away(steps)
-    return ir.cast(ir.clamp(whole + new_zero, result.lowest, result.highest), result)
-
-
-@elementwise
 def _difference(x: Expr, zero_point: Expr) -> Expr:
     return ir.cast(x, INT32) - ir.cast(zero_point, INT32)
 

@@ -9,6 +9,7 @@ from tilewright import ops
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Loop, as_dim, cast, if_then_else
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, unravel
+from tilewright.ir.summation import CONTRACTION
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.products import factors
@@ -31,7 +32,8 @@ class Share:
 
 def applies(fused: Fused) -> bool:
     w = fused.operands[1]
-    narrow = fused.attrs["window"][-1].size <= _WIDEST_WINDOW
+    window = fused.attrs["window"]
+    narrow = window[-1].size <= _WIDEST_WINDOW and math.prod(slide.size for slide in window) <= CONTRACTION.plain
     return is_one(w.shape[1]) and fused.attrs.get("groups", 1) > 1 and is_static(w.shape) and narrow
 
 
