@@ -47,6 +47,21 @@ def branch(condition: Value, then: Branch, otherwise: Branch, captured: Sequence
     return Statement("branch", [condition], types, regions=regions, captured=captured).outputs
 
 
+def either_of(
+    condition: Value, first: Sequence[Value], second: Sequence[Value], inputs: Sequence[Value]
+) -> Sequence[Value]:
+    """A model's outputs, from one of two whole graphs. Unlike a branch's results, they may differ in rank."""
+
+    def joined(a: Value, b: Value) -> Type:
+        has_one_rank = is_tensor(a) and is_tensor(b) and a.ndim == b.ndim
+        if has_one_rank or a.dtype is not b.dtype:
+            return type_of(a).join(type_of(b)).outside(inputs)
+        return Type(a.dtype, None, any_rank=True)
+
+    regions = [Region((), tuple(first)), Region((), tuple(second))]
+    return Statement("branch", [condition], map(joined, first, second), regions=regions).outputs
+
+
 Body: TypeAlias = Callable[[Value, Sequence[Value]], tuple[Value | None, Sequence[Value]]]
 """From the number of the turn and the state, to whether to go on (None for yes), the next state, and more results."""
 

@@ -40,6 +40,12 @@ class Type:
     optional: bool = False
     empty: bool = False
     """Whether it certainly holds no tensor, so that its shape says nothing."""
+    any_rank: bool = False
+    """Whether it is a tensor whose rank varies, which no operator can take, but which a model can return."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.sequence or self.optional or self.any_rank)
 
     def join(self, other: Type) -> Type:
         """The type that holds both: this very one, if it does."""
@@ -85,7 +91,7 @@ class Opaque(Value):
     __slots__ = ("found", "statement", "type")
 
     def __init__(self, kind: Type, statement: Statement | None = None, name: str = "") -> None:
-        plain = not (kind.sequence or kind.optional)
+        plain = kind.is_plain
         if plain and kind.shape is None:
             raise Error(f"the rank of this {kind.dtype} tensor is not fixed; give the shapes of the model's inputs")
         sizes = (kind.shape or ()) if plain else ()
@@ -101,7 +107,7 @@ def type_of(value: Value) -> Type:
 
 
 def is_tensor(value: Value) -> bool:
-    return not (isinstance(value, Opaque) and (value.type.sequence or value.type.optional))
+    return not isinstance(value, Opaque) or value.type.is_plain
 
 
 @dataclass(frozen=True, eq=False)

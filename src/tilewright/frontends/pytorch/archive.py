@@ -26,12 +26,14 @@ from tilewright.frontends.pytorch.exported import (
     Promise,
     build_graph,
     example_for,
-    export_for,
     input_names,
     output_names,
+    trace_module,
+    tracer_of,
 )
 from tilewright.frontends.pytorch.sizes import from_sympy_source
-from tilewright.graph import Graph
+from tilewright.frontends.pytorch.small_sizes import Trace, for_all_sizes
+from tilewright.graph import Graph, Value
 from tilewright.parsing import parse_json
 
 _SCHEMA = 8
@@ -86,7 +88,12 @@ def import_archive(path: str | os.PathLike[str], shapes: Mapping[str, Declared] 
         raise Error(f"'{path}' is not an archive from torch.export.save, or is damaged ({error})") from None
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
         raise Error(f"'{path}' is damaged ({type(error).__name__}: {error})") from error
-    return build_graph(export_for(replay, inputs, examples), inputs, outputs, requires, replay.users_name)
+
+    def build(trace: Trace, given: Sequence[Value]) -> Graph:
+        return build_graph(trace.program, given, outputs, requires, replay.users_name)
+
+    trace = trace_module(replay, inputs, examples)
+    return for_all_sizes(build(trace, inputs), trace, tracer_of(lambda: replay, examples, build))
 
 
 def _only(union: Mapping[str, Any]) -> tuple[str, Any]:

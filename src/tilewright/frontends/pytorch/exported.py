@@ -24,7 +24,9 @@ from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
-from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, hint_of, text_of
+from tilewright.frontends.pytorch.questions import any_question, noting_questions
+from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
+from tilewright.frontends.pytorch.small_sizes import Trace, Tracer, for_all_sizes
 from tilewright.graph import Graph, Symbol, Value
 from tilewright.ops.rules import Requirements
 
@@ -77,7 +79,7 @@ class Promise:
         return inputs
 
     def requirements(self, inputs: Sequence[Value]) -> Requirements:
-        sizes = _bound([shape for _, shape, _ in self.tensors.values()], inputs)
+        sizes = bound_to([shape for _, shape, _ in self.tensors.values()], inputs)
         for text, (least, most) in self.ranges.items():
             # PyTorch traces with sizes from 2 on, and takes the result to hold for 0 and 1 too.
             for condition in [f"{text} >= {least}"] * (least > 2) + [f"{text} <= {most}"] * (most < math.inf):
@@ -104,16 +106,6 @@ def _expect(inputs: Sequence[Value], examples: Sequence[Sequence[int]]) -> None:
                 size.typical = max(typical, 1)
 
 
-def _bound(shapes: Sequence[Sequence[int | str]], inputs: Sequence[Value]) -> Sizes:
-    sizes = Sizes()
-    sizes.bind_inputs(
-        (theirs, ours, f"axis {axis} of {x.name!r}")
-        for shape, x in zip(shapes, inputs, strict=True)
-        for axis, (theirs, ours) in enumerate(zip(shape, x.shape, strict=True))
-    )
-    return sizes
-
-
 @contextlib.contextmanager
 def _tracing(what: str) -> Iterator[None]:
     """Tracing runs the user's code, which may raise anything."""
@@ -134,6 +126,10 @@ def _user_inputs(program: ExportedProgram) -> list[Any]:
     return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
+def _tensor_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    return [x for x in _user_inputs(program) if isinstance(x, torch.Tensor)]
+
+
 def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | None) -> Graph:
     signature: Any = program.module_call_graph[0].signature
     arguments, keywords = pytree.tree_unflatten(range(signature.in_spec.num_leaves), signature.in_spec)
@@ -152,7 +148,13 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | No
     }
     promise = Promise(names, tensors, ranges, getattr(program, "_guards_code", []))
     inputs = promise.inputs(shapes)
-    return build_graph(program, inputs, _outputs_of(program), promise.requirements(inputs))
+    graph = build_graph(program, inputs, _outputs_of(program), promise.requirements(inputs))
+
+    def flattened() -> torch.nn.Module:
+        return _Flattened(program.module(), *pytree.tree_unflatten(_user_inputs(program), signature.in_spec))
+
+    trace = Trace(program, _tensor_inputs(program))
+    return for_all_sizes(graph, trace, tracer_of(flattened, trace.examples, _build_flattened))
 
 
 def _outputs_of(program: ExportedProgram) -> list[str]:
@@ -185,11 +187,7 @@ def build_graph(
     """`inputs` stand for those of the program's that are tensors. `rename` gives the user's names for its parts."""
     with _tracing("decompose the program"):
         program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
-    examples = [x for x in _user_inputs(program) if isinstance(x, torch.Tensor)]
-    sizes = _bound([list(map(text_of, x.shape)) for x in examples], inputs)
-    symbolic: list[Any] = [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)]
-    for guard in symbolic[0].node.shape_env.guards if symbolic else ():
-        sizes.require(str(text_of(guard.expr)))
+    sizes = sizes_of(_tensor_inputs(program), inputs)
 
     values: dict[torch.fx.Node, Any] = {}
     remaining, weights = iter(inputs), {**program.constants, **program.state_dict}
@@ -218,7 +216,7 @@ def build_graph(
     return Graph(inputs, list(zip(named, results, strict=True)), [*requires, *sizes.requires])
 
 
-def export_for(module: torch.nn.Module, inputs: Sequence[Value], examples: Sequence[torch.Tensor]) -> ExportedProgram:
+def trace_module(module: torch.nn.Module, inputs: Sequence[Value], examples: Sequence[torch.Tensor]) -> Trace:
     """Of a module that takes one list of tensors, with the axes open that are so in `inputs`."""
     open_axes = [
         {n: torch.export.Dim.AUTO for n, size in enumerate(x.shape) if isinstance(size, Symbol)} for x in inputs
@@ -226,12 +224,35 @@ def export_for(module: torch.nn.Module, inputs: Sequence[Value], examples: Seque
     export = functools.partial(torch.export.export, module, (list(examples),), dynamic_shapes=(open_axes,))
     with _tracing("export the model"):
         try:
-            return export(strict=False)
+            with noting_questions() as questions:
+                program = export(strict=False)
+            return Trace(program, _tensor_inputs(program), questions)
         except GuardOnDataDependentSymNode:
             # If it was an `assert` that asked for a tensor's truth, Dynamo can make that a node.
             with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
-                return export(strict=True)
+                program = export(strict=True)
+                return Trace(program, _tensor_inputs(program), any_question(_tensor_inputs(program)))
             raise
+
+
+def tracer_of(
+    module: Callable[[], torch.nn.Module],
+    examples: Sequence[torch.Tensor],
+    build: Callable[[Trace, Sequence[Value]], Graph],
+) -> Tracer:
+    """For tracing a module that takes one list of tensors again, with other shapes than those of `examples`."""
+
+    def trace(inputs: Sequence[Value], shapes: Sequence[Sequence[int]]) -> Trace:
+        resized = [
+            torch.empty(shape, dtype=x.dtype, device=x.device) for x, shape in zip(examples, shapes, strict=True)
+        ]
+        return trace_module(module(), inputs, resized)
+
+    return Tracer(trace, build)
+
+
+def _build_flattened(trace: Trace, inputs: Sequence[Value]) -> Graph:
+    return build_graph(trace.program, inputs, _outputs_of(trace.program), rename=lambda path: path.partition(".")[2])
 
 
 def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:
@@ -319,12 +340,13 @@ def import_module(
 
     flattened = _Flattened(module, arguments, keywords)
     examples = [example_for(x, tensor.dtype, tensor.device) for x, tensor in zip(inputs, tensors.values(), strict=True)]
-    program = export_for(flattened, inputs, examples)
-    for x, traced in zip(inputs, _user_inputs(program), strict=True):
+    trace = trace_module(flattened, inputs, examples)
+    for x, traced in zip(inputs, trace.examples, strict=True):
         for size, found in zip(x.shape, map(text_of, traced.shape), strict=True):
             if isinstance(size, Symbol) and isinstance(found, int):
                 raise Error(f"the size {size.name!r} of {x.name!r} can't vary: the model's code fixes it at {found}")
-    return build_graph(program, inputs, _outputs_of(program), rename=lambda path: path.partition(".")[2])
+    tracer = tracer_of(lambda: flattened, examples, _build_flattened)
+    return for_all_sizes(_build_flattened(trace, inputs), trace, tracer)
 
 
 def _declared(example: torch.Tensor, name: str, shapes: Mapping[str, Declared] | None) -> Declared:

@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,6 +134,26 @@ class Sizes:
             if isinstance(node, ast.Name) and node.id in self._symbols:
                 node.id = str(self._symbols[node.id])
         return ast.unparse(tree)
+
+
+def bound_to(shapes: Sequence[Sequence[int | str]], inputs: Sequence[Value]) -> Sizes:
+    """Of a program whose inputs have these shapes."""
+    sizes = Sizes()
+    sizes.bind_inputs(
+        (theirs, ours, f"axis {axis} of {x.name!r}")
+        for shape, x in zip(shapes, inputs, strict=True)
+        for axis, (theirs, ours) in enumerate(zip(shape, x.shape, strict=True))
+    )
+    return sizes
+
+
+def sizes_of(examples: Sequence[torch.Tensor], inputs: Sequence[Value]) -> Sizes:
+    """From PyTorch's stand-ins for the inputs, with all that it has assumed of them."""
+    sizes = bound_to([list(map(text_of, x.shape)) for x in examples], inputs)
+    symbolic: list[Any] = [size for x in examples for size in x.shape if isinstance(size, torch.SymInt)]
+    for guard in symbolic[0].node.shape_env.guards if symbolic else ():
+        sizes.require(str(text_of(guard.expr)))
+    return sizes
 
 
 def _parse(text: str) -> ast.expr:
