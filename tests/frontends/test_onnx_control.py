@@ -405,6 +405,33 @@ def test_a_shape_that_depends_on_data_is_checked_although_its_tensor_is_never_ma
         tw.compile(proto).run({"k": np.ones(3, bool), "w": floats(2)})
 
 
+WRITTEN_OUT = {
+    "a shape": """yes = Constant <value = bool {1}> () s = If(yes) <
+        then_branch = t () => (int64[1] r) { a = Add(x, w) r = Shape(a) },
+        else_branch = e () => (int64[1] r) { r = Shape(x) } >""",
+    "a constant": """yes = Constant <value = bool {1}> () s = If(yes) <
+        then_branch = t () => (int64[1] r) { a = Add(x, w) all = Shape(a) r = Shape(all) },
+        else_branch = e () => (int64[1] r) { r = Shape(x) } >""",
+    "beside an unused result": """yes = Constant <value = bool {1}> () s, unused = If(yes) <
+        then_branch = t () => (int64[1] r, float[?] a) { a = Add(x, w) r = Shape(a) },
+        else_branch = e () => (int64[1] r, float[?] a) { r = Shape(x) a = Neg(x) } >""",
+    "a loop": """two = Constant <value_int = 2> () first = Shape(x) s = Loop(two, "", first) <
+        body = b (int64 i, bool c, int64[1] held) => (bool more, int64[1] r) {
+            more = Identity(c) a = Add(x, w) r = Shape(a) } >""",
+    "a constant in a branch that stays": """total = ReduceMax <keepdims = 0> (x) yes = Equal(total, total) s = If(yes) <
+        then_branch = t () => (int64[1] r) { a = Add(x, w) all = Shape(a) r = Shape(all) },
+        else_branch = e () => (int64[1] r) { r = Shape(x) } >""",
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_a_subgraph_s_condition_outlives_its_result(name):
+    proto = model(f"g (float[N] x, float[M] w) => (float[?] y) {{ {WRITTEN_OUT[name]} y = ConstantOfShape(s) }}")
+    compiled = agree(proto, {"x": floats(3), "w": floats(3)})
+    with pytest.raises(tw.Error, match=r"broadcast|expand"):
+        compiled(floats(2), floats(3))
+
+
 def test_a_shape_in_a_branch_is_checked_only_if_that_is_taken():
     proto = model("""g (bool c, float[N] x, float[M] w) => (int64[1] y) { y = If(c) <
         then_branch = t () => (int64[1] s) { a = Add(x, w) s = Shape(a) },

@@ -6,6 +6,7 @@ import functools
 import os
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx
 
@@ -18,11 +19,12 @@ from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Su
 from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
 from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.frontends.onnx.signature import declares_zeros, model_inputs, standard_opset
-from tilewright.graph import Graph, Value
+from tilewright.graph import Graph, Value, effects
 from tilewright.graph.containers import unwrap
 from tilewright.graph.dependence import everything, name_items
-from tilewright.graph.measuring import checking, comes_from_data, stretched, unchecked
+from tilewright.graph.measuring import comes_from_data, stretched, unchecked
 from tilewright.graph.statements import Statement, is_tensor, type_of
+from tilewright.te.tensor import Requirement
 
 _OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -58,7 +60,7 @@ def _import(file: ModelFile, shapes: Mapping[str, Declared] | None, *, zeros_are
     values.update((x.name, x) for x in inputs)
     outputs = importer.run(graph, nodes, values, opset)
     requires = unchecked(importer.measured, outputs)
-    outputs = checking(outputs, [each for each in requires if comes_from_data(each.condition)])
+    outputs = _requiring(outputs, [each for each in requires if comes_from_data(each.condition)])
     named = [(y.name, value) for y, value in zip(graph.output, outputs, strict=True)]
     return Graph(inputs, named, [each for each in requires if not comes_from_data(each.condition)])
 
@@ -69,6 +71,25 @@ def used_operators(file: ModelFile) -> list[tuple[str, str, bool]]:
     used = list(importer.functions.used_by(needed_nodes(file.model.graph)))
     _require_text(file.model.graph, used)
     return [(_operator(node), node_name(node), importer.supports(node, opset)) for node in used]
+
+
+@dataclass
+class _Calls:
+    """Of one node's subgraphs: the tensors whose shapes they took, and their results before checks were added."""
+
+    measured: list[Value] = field(default_factory=list)
+    unchecked: dict[Value, Value] = field(default_factory=dict)
+
+
+def _requiring(results: Sequence[Value], requires: Sequence[Requirement]) -> list[Value]:
+    checks = [check for each in requires for check in effects.check(each.condition, each.message)]
+    return [effects.after(y, checks) if is_tensor(y) else y for y in results]
+
+
+def _has_made_regions(results: Sequence[Value]) -> bool:
+    """Of the node that is being converted, whose items alone have no names yet."""
+    own = everything(results, lambda item: bool(item.origin))
+    return any(isinstance(item, Statement) and item.regions for item in own)
 
 
 class _Importer:
@@ -96,7 +117,12 @@ class _Importer:
         return [scope[y.name] for y in graph.output]
 
     def _subgraph(
-        self, outer: MutableMapping[str, Value], captured: Sequence[Value], opset: int, graph: onnx.GraphProto
+        self,
+        outer: MutableMapping[str, Value],
+        captured: Sequence[Value],
+        opset: int,
+        calls: _Calls,
+        graph: onnx.GraphProto,
     ) -> Subgraph:
         """Its constants are read once, so that the turns of an unrolled loop share them."""
         constants = {tensor.name: self._file.constant(tensor) for tensor in graph.initializer}
@@ -116,7 +142,10 @@ class _Importer:
                 results = self.run(graph, nodes, scope, opset)
                 # A subgraph may never be entered, so it checks its own conditions.
                 around += given if self.measured else ()
-                return checking(results, unchecked(self.measured, results, given))
+                checked = _requiring(results, unchecked(self.measured, results, given))
+                calls.measured += self.measured
+                calls.unchecked.update(zip(checked, results, strict=True))
+                return checked
             finally:
                 self.measured = around
 
@@ -155,8 +184,9 @@ class _Importer:
             inputs = list(stretched([x for x in inputs if x]))
         if proto.op_type in ("Shape", "Size"):
             self.measured += filter(None, inputs)
-        captured = [scope[name] for name in outer_names(proto)]
-        node = OnnxNode(proto, opset, self._file, functools.partial(self._subgraph, scope, captured, opset), captured)
+        captured, calls = [scope[name] for name in outer_names(proto)], _Calls()
+        read_subgraph = functools.partial(self._subgraph, scope, captured, opset, calls)
+        node = OnnxNode(proto, opset, self._file, read_subgraph, captured)
         try:
             result = CONVERTERS[_operator(proto)](node, *inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -168,6 +198,10 @@ class _Importer:
         extra = [name for name in proto.output[len(results) :] if name]
         if extra:
             raise Error(f"its output {extra[0]!r} is not supported")
+        if calls.measured and not _has_made_regions(results):
+            # Its subgraph was written out, and so is certainly entered, though its results may yet be folded away.
+            self.measured += calls.measured
+            results = [calls.unchecked.get(y, y) for y in results]
         name_items(results, node_name(proto), proto.op_type)
         return {name: value for name, value in zip(proto.output, results, strict=False) if name}
 
