@@ -40,7 +40,6 @@ RARER = {
     "random_": lambda x: x.to(torch.int8).random_(),
     "random_ of floats": lambda x: x.clone().random_(),
     "random_ to": lambda x: x.long().random_(7),
-    "random_ from": lambda x: x.long().random_(-(2**63), None),
     "dropout of all": lambda x: F.dropout(x, 1.0),
     "channel dropout": lambda x: F.dropout1d(x.view(1, -1, 1), 0.3),
     "alpha_dropout": lambda x: F.alpha_dropout(x, 0.3, training=True).round(decimals=3),

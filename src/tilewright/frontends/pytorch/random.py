@@ -115,8 +115,6 @@ def _integers(out: Result, low: Any, high: Any) -> Value:
     if isinstance(low, int) and isinstance(high, int):
         lowest, highest = _exact_range(out)
         _require(lowest <= low < high <= highest + 1, f"{out.dtype} can't hold the integers from {low} up to {high}")
-        if high - low == 2**64:
-            return ops.cast(bits, dtype=INT64)
     first = converted(low, INT64)
     last = converted(high - 1, INT64) if isinstance(high, int) else ops.subtract(converted(high, INT64), 1)
     count = ops.cast(ops.add(ops.subtract(last, first), 1), dtype=bits.dtype)
