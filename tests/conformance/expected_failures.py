@@ -46,17 +46,13 @@ REFUSED = [
         "Training is out of scope.",
         "adagrad adagrad_multiple adam adam_multiple momentum momentum_multiple nesterov_momentum",
     ),
-    (
-        "only inference",
-        "Training is out of scope.",
-        "training_dropout training_dropout_default training_dropout_default_mask training_dropout_mask",
-    ),
-    (
-        "it has no seed",
-        "A compiled model would draw the same numbers at every run.",
-        "bernoulli bernoulli_double bernoulli_double_expanded bernoulli_expanded",
-    ),
 ]
+
+# These run, but expect the very draws of NumPy's generator, which the standard leaves open.
+DRAWN = """
+    bernoulli bernoulli_double bernoulli_double_expanded bernoulli_expanded
+    training_dropout training_dropout_default training_dropout_default_mask training_dropout_mask
+"""
 
 # These run, and miss the standard's values by more than its tolerance. The atol that they keep, the reason, the tests.
 DIFFERENT = [

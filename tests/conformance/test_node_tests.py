@@ -10,7 +10,7 @@ import pytest
 from onnx import numpy_helper
 
 import tilewright as tw
-from conformance.expected_failures import DIFFERENT, REFUSED, RELEASE, TOTAL
+from conformance.expected_failures import DIFFERENT, DRAWN, REFUSED, RELEASE, TOTAL
 from tilewright import onnx_backend
 
 pytestmark = [
@@ -60,7 +60,10 @@ def judge(name, model, data_sets, rtol, atol):
             results()
         return
     actual, expected = results(), [outputs for _, outputs in data_sets]
-    if name in BOUNDS:
+    if name in DRAWN.split():  # each element is either zero, or what the test has wherever that isn't
+        for ours, theirs in zip(actual[0], map(as_array, expected[0]), strict=True):
+            compare(ours * (theirs != 0), theirs * (ours != 0), rtol, atol)
+    elif name in BOUNDS:
         compare(actual, expected, rtol, BOUNDS[name])
         with pytest.raises(AssertionError):
             compare(actual, expected, rtol, atol)
@@ -83,7 +86,7 @@ def test_nodes(cases, part):
 
 
 def test_the_list_and_the_manual_add_up(cases):
-    names, failing = {case.name.removeprefix("test_") for case in cases}, MESSAGES.keys() | BOUNDS.keys()
+    names, failing = {case.name.removeprefix("test_") for case in cases}, {*MESSAGES, *BOUNDS, *DRAWN.split()}
     assert len(cases) == TOTAL and failing <= names
     manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text("utf-8")
     assert re.search(rf"{TOTAL - len(failing):,} of the {TOTAL:,}", manual)

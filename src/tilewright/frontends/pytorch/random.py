@@ -157,4 +157,4 @@ def _multinomial(out: Result, weights: Value, count: Any, replacement: bool = Fa
     if replacement or (isinstance(count, int) and count == 1):
         return after(ops.random_classes(ops.log(weights), RandomKey(), count=count), checks)
     scores = ops.with_gumbel_noise(ops.log(weights), RandomKey())
-    return after(ops.top_positions(scores, k=count, axis=-1, largest=True), checks)
+    return after(ops.top_k(scores, k=count)[1], checks)
