@@ -210,5 +210,5 @@ def test_the_manual_names_what_is_refused_and_what_is_not_standard():
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     functions = Functions(onnx.ModelProto())
     refused = {x for x in standard - set(CONVERTERS) if not functions.can_expand(onnx.NodeProto(op_type=x), NEWEST)}
-    assert refused == named["Refused"] & standard - {"DequantizePacked", "Dropout"}  # these two in part
+    assert refused == named["Refused"] & standard - {"DequantizePacked"}  # in part
     assert {name.split(".")[-1] for name in CONVERTERS if "." in name} <= named["Operators of ONNX Runtime"]
