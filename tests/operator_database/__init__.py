@@ -27,12 +27,12 @@ class Tally:
     faults: list[str] = field(default_factory=list)
 
 
-def check(name, dtype, sizes="fixed", way="traced", most=None, skip=0, seed=0):
+def check(name, dtype, sizes="fixed", way="traced", most=None, skip=0, seed=0, special=False):
     """Of the operator's samples in the order that `seed` gives, this tries the `most` after the first `skip`."""
     tally, run = Tally(), WAYS[way](dynamic=sizes == "dynamic")
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        cases = cases_of(name, getattr(torch, dtype), seed)
+        cases = cases_of(name, getattr(torch, dtype), seed, special)
         chosen = cases[skip:][:most]
         tally.counts["not tried"] = len(cases) - len(chosen)
         for case in chosen:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 
 import numpy as np
@@ -16,20 +17,35 @@ OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 common_methods_invocations.wrapper_set_seed = lambda op, *arguments, **keywords: op(*arguments, **keywords)
 
 
+def _wide(argument):
+    return torch.float64 if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
+
+
+def _salted(x):
+    """With a few values that aren't finite, zeros of both signs, and ties."""
+    if not x.is_floating_point() or x.layout != torch.strided:
+        return x
+    special = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 1.0, -1.0], dtype=x.dtype)
+    share = max(0.03, min(0.3, 4 / (x.numel() + 1)))
+    return torch.where(torch.rand(x.shape) < share, special[torch.randint(len(special), x.shape)], x)
+
+
 class Case:
-    def __init__(self, op, sample):
+    def __init__(self, op, sample, special=False):
         self.op, self.sample = op, sample
         self._leaves, self._structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        self.tensors = [x for x in self._leaves if isinstance(x, torch.Tensor)]
+        self.tensors = [_salted(x) if special else x for x in self._leaves if isinstance(x, torch.Tensor)]
 
-    def arguments(self, tensors):
+    def arguments(self, tensors, other=lambda x: x):
         remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+        leaves = [next(remaining) if isinstance(x, torch.Tensor) else other(x) for x in self._leaves]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def __call__(self, *tensors):
-        """The results that are tensors."""
-        arguments, keywords = self.arguments(tensors)
+        return self._results(*self.arguments(tensors))
+
+    def _results(self, arguments, keywords):
+        """Those that are tensors."""
         return [y for y in pytree.tree_leaves(self.op.op(*arguments, **keywords)) if isinstance(y, torch.Tensor)]
 
     @functools.cached_property
@@ -42,8 +58,9 @@ class Case:
     @functools.cached_property
     def exact(self):
         """Eager's results from float64 operands, or None."""
+        wide = [x.to(_wide(x.dtype), copy=True) for x in self.tensors]
         with contextlib.suppress(Exception):
-            return self(*(x.double().clone() if x.is_floating_point() else x.clone() for x in self.tensors))
+            return self._results(*self.arguments(wide, _wide))
         return None
 
     @property
@@ -70,7 +87,7 @@ class Case:
 
 
 @functools.lru_cache(maxsize=1)
-def cases_of(name, dtype, seed):
+def cases_of(name, dtype, seed, special):
     """The reference inputs, which include the ordinary samples. Hard ones take turns with the others."""
     op = OPERATORS[name]
     if dtype not in op.supported_dtypes("cpu"):
@@ -82,7 +99,7 @@ def cases_of(name, dtype, seed):
     # Some generators fail part of the way, in a type that PyTorch's own tests skip.
     with contextlib.suppress(RuntimeError, TypeError, ValueError):
         for sample in op.reference_inputs("cpu", dtype, set_seed=False):
-            cases.append(Case(op, sample))
+            cases.append(Case(op, sample, special))
     random.Random(f"{seed} {op.full_name} {dtype}").shuffle(cases)
     kinds = {True: [], False: []}
     for case in cases:

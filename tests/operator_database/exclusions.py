@@ -20,6 +20,11 @@ def _ties(case, ours, eager):
     return ours.dtype == torch.int64 and x.gather(axis, ours) == x.gather(axis, eager)
 
 
+def _unsorted(case, ours, eager):
+    boundaries = case.tensors[case.op.name == "bucketize"]
+    return not (boundaries.diff() >= 0).all()
+
+
 def _out_of_range(case, ours, eager):
     x = case.tensors[0]
     return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
@@ -30,6 +35,7 @@ EXCLUSIONS = [
     ("*", _random, "Random numbers follow eager's distribution, but not its generator."),
     ("empty empty_* new_empty new_empty_*", _all, "The memory isn't initialised."),
     ("topk", _ties, "The order of equal elements is unspecified."),
+    ("bucketize searchsorted", _unsorted, "A search is undefined if --special has put its boundaries out of order."),
     ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
 ]
 

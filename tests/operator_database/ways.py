@@ -17,6 +17,7 @@ from tilewright.compiler.flow import compile_model
 from tilewright.compiler.placement import parse_placement
 from tilewright.frontends.pytorch.backend import compile_fx
 from tilewright.frontends.pytorch.call import element_type
+from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
 from tilewright.frontends.pytorch.sizes import Sizes, text_of
 from tilewright.frontends.pytorch.whole import STAND_INS
@@ -36,6 +37,7 @@ def _outputs(model, tensors):
 
 class _StandIns(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
+        refuse_mistaken([function])
         return STAND_INS.get(function, function)(*arguments, **keywords or {})
 
 
@@ -67,9 +69,12 @@ class Traced:
                 return case(*tensors)
 
         shapes = ShapeEnv(duck_shape=False)
-        mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=not self._dynamic)
+        mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
         try:
-            fakes = [mode.from_tensor(x, source=ConstantSource(f"x{n}")) for n, x in enumerate(tensors)]
+            fakes = [
+                mode.from_tensor(x, source=ConstantSource(f"x{n}"), static_shapes=not self._varies(case, n))
+                for n, x in enumerate(tensors)
+            ]
             with mode, enable_python_dispatcher():
                 functional = dispatch_functionalize(call, FunctionalTensorMode())
                 module = make_fx(functional, _decompositions())(*fakes)
@@ -77,8 +82,16 @@ class Traced:
             raise
         except Exception as error:
             raise Untraceable(f"PyTorch can't trace it: {type(error).__name__}: {error}") from error
-        guards = shapes.produce_guards_expression(fakes) if self._dynamic else None
+        if not self._dynamic:
+            return module, lambda tensors: True
+        if any(x.ndim == 0 and x.dtype == torch.int64 for x in tensors):  # the guards may speak of its value
+            return module, lambda tensors: False
+        guards = shapes.produce_guards_expression(fakes, ignore_static=False)
         return module, lambda tensors: not guards or shapes.evaluate_guards_expression(guards, tensors)
+
+    def _varies(self, case, n):
+        """A convolution's window is refused if it may vary, so its weights are fixed, as a module's are."""
+        return self._dynamic and (n == 0 or "conv" not in case.op.name)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from tilewright.ops.movement import strided_view
 from tilewright.ops.rules import Requirements, normal_axis, replaced, same_dtype
 from tilewright.te import Tensor, compute
 
-__all__ = ["argsort", "searchsorted", "sort", "top_k"]
+__all__ = ["argsort", "searchsorted", "sort", "top_k", "top_positions"]
 
 _RUN = 64
 """Up to this length, counting each element's predecessors beats merging."""

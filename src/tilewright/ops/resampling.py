@@ -264,9 +264,18 @@ def sample(
 
 @operator(Kind.HEAVY)
 def grid_sample(
-    x: Tensor, grid: Tensor, *, method: str = "linear", padding: str = "zeros", align_corners: bool = False
+    x: Tensor,
+    grid: Tensor,
+    *,
+    method: str = "linear",
+    padding: str = "zeros",
+    align_corners: bool = False,
+    folds_points: bool = False,
 ) -> Tensor:
-    """`grid` is (batch, *spatial, point). A point's coordinates run from -1 to 1, that of the last axis first."""
+    """`grid` is (batch, *spatial, point). A point's coordinates run from -1 to 1, that of the last axis first.
+
+    With `folds_points`, the padding moves a point inside before its neighbours are found, rather than each of those.
+    """
     one_of(method, ("nearest", *RADIUS), "interpolation method")
     one_of(padding, ("zeros", "border", "reflection"), "padding mode")
     sizes, real, requires = x.shape[2:], _real(x.dtype), Requirements()
@@ -276,10 +285,17 @@ def grid_sample(
 
     def place(coordinate: Expr, size: Dim) -> Expr:
         half, length = (ir.cast(coordinate, real) + 1) * 0.5, ir.cast(size, real)
-        return half * (length - 1) if align_corners else half * length - 0.5
+        point = half * (length - 1) if align_corners else half * length - 0.5
+        if not folds_points or padding == "zeros":
+            return point
+        if padding == "reflection":
+            edge, period = (0.0, ir.maximum(2 * length - 2, 1)) if align_corners else (-0.5, 2 * length)
+            beyond = ir.binary("mod", intrinsics.absolute(point - edge), period)
+            point = ir.minimum(beyond, period - beyond) + edge
+        return ir.select(point > 0, ir.minimum(point, length - 1), 0)
 
     def folded(index: Expr, size: Dim) -> Expr:
-        if padding == "border":
+        if padding == "border" or folds_points:
             return ir.clamp(index, 0, size - 1)
         period = larger(2 * size - 2, 1) if align_corners else 2 * size
         return ir.minimum(index % period, period - (not align_corners) * 1 - index % period)

@@ -57,12 +57,8 @@ def _convolution(
     if transposed:
         pairs = zip(window, _each(output_padding, len(window)), strict=True)
         window = tuple(replace(slide, after=as_dim(slide.after - extra)) for slide, extra in pairs)
-    if bias is None:
-        return (ops.conv_transpose if transposed else ops.conv)(x, w, window=window, groups=groups)
-    if transposed:
-        y = ops.conv_transpose(x, w, window=window, groups=groups)
-    else:
-        y = ops.conv(x, w, window=window, groups=groups, **unrounded(x))
+    attrs = {} if bias is None else unrounded(x)
+    y = (ops.conv_transpose if transposed else ops.conv)(x, w, window=window, groups=groups, **attrs)
     return converted(_affine(y, None, bias, axis=1), x.dtype)
 
 
@@ -175,7 +171,8 @@ def _group_norm(
 @converts("aten.grid_sampler_2d", "aten.grid_sampler_3d")
 def _grid_sample(x: Value, grid: Value, method: int, padding: int, align_corners: bool) -> Value:
     methods, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
-    return ops.grid_sample(x, grid, method=methods[method], padding=paddings[padding], align_corners=align_corners)
+    options = {"padding": paddings[padding], "align_corners": align_corners, "folds_points": methods[method] != "cubic"}
+    return ops.grid_sample(x, grid, method=methods[method], **options)
 
 
 def _reduced_loss(losses: Value, reduction: int, out: Result) -> Value:

@@ -339,6 +339,8 @@ def _safe_softmax(x: Value, axis: int, _: Any = None, *, out: Result) -> Value:
 def _sort(
     x: Value, axis: int = -1, reverse: bool = False, *, stable: Any = None, dim: Any = None, descending: Any = None
 ) -> Any:
+    if not x.ndim:
+        return x, converted(0, INT64)
     axis = axis if dim is None else dim
     order = ops.argsort(x, axis=axis, descending=bool(reverse or descending))
     return ops.take_along_axis(x, order, axis=axis), order
@@ -346,7 +348,7 @@ def _sort(
 
 @converts("aten.topk")
 def _top_k(x: Value, k: Any, axis: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
-    return ops.top_k(x, k=k, axis=axis, largest=largest)
+    return ops.top_k(x, k=k, axis=axis, largest=largest) if x.ndim else _sort(x)
 
 
 @converts("aten.searchsorted.Tensor")

@@ -13,7 +13,7 @@ from tilewright.graph import Value, apply
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import is_empty, is_one, is_static, larger, product, same_shape, same_size, smaller
 from tilewright.ops.contraction import diagonal
-from tilewright.ops.rules import normal_axis, replaced
+from tilewright.ops.rules import accumulator, normal_axis, replaced
 
 
 @converts(
@@ -60,15 +60,33 @@ def positions(size: Dim) -> Value:
     return apply(ops.arange, size=size)
 
 
+def _real(out: Result) -> str:
+    """A constant costs nothing in float64, which some GPUs lack."""
+    return "float64" if is_static(out.shape) or out.dtype == "float64" else "float32"
+
+
+@converts("aten.linspace")
+def _evenly_spaced(start: Any, end: Any, steps: Dim, *, out: Result) -> Value:
+    """Each half is counted from its own end. Integers are truncated from float64, and their bounds first."""
+    if out.dtype.is_float:
+        real = _real(out) if isinstance(start, int | float) and isinstance(end, int | float) else accumulator(out.dtype)
+    else:
+        real, start, end = "float64", converted(start, out.dtype), converted(end, out.dtype)
+    start, end, done, last = (converted(x, real) for x in (start, end, positions(steps), as_dim(steps - 1)))
+    step = ops.divide(ops.subtract(end, start), ops.maximum(last, 1))
+    rising = ops.add(start, ops.multiply(step, done))
+    falling = ops.subtract(end, ops.multiply(step, ops.subtract(last, done)))
+    is_early = ops.less(positions(steps), converted(larger(as_dim(steps // 2), 1), "int64"))
+    return converted(ops.where(is_early, rising, falling), out.dtype)
+
+
 @converts("aten.arange")
 def _range(*bounds: Any, out: Result) -> Value:
     start, _, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if out.dtype.is_integer:  # eager drops the fractions first
         start, step = (converted(number, "int64") for number in (start, step))
         return converted(ops.add(ops.multiply(positions(out.shape[0]), step), start), out.dtype)
-    # A constant costs nothing in float64, which some GPUs lack.
-    real = "float64" if is_static(out.shape) or out.dtype == "float64" else "float32"
-    exact = real if any(isinstance(number, float | Value) for number in (start, step)) else "int64"
+    exact = _real(out) if any(isinstance(number, float | Value) for number in (start, step)) else "int64"
     steps = ops.multiply(converted(positions(out.shape[0]), exact), converted(step, exact))
     return converted(ops.add(steps, converted(start, exact)), out.dtype)
 
@@ -190,6 +208,8 @@ def lattice(shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim = 0) -> Va
 
 @converts("aten.unfold")
 def _unfold(x: Value, axis: int, size: Dim, step: Dim, *, out: Result) -> Value:
+    if not x.ndim:
+        return expanded(x, out.shape)
     axis = normal_axis(axis, x.ndim)
     windows = ops.take(x, lattice((out.shape[axis], size), (step, 1)), axis=axis)
     return ops.transpose(windows, axes=(*(n for n in range(windows.ndim) if n != axis + 1), axis + 1))

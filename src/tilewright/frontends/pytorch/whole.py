@@ -12,6 +12,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from tilewright.frontends.pytorch.decomposing import refuse_mistaken
+
 
 def _interpolate(
     x: torch.Tensor,
@@ -77,6 +79,7 @@ def keep_whole(module: fx.GraphModule) -> None:
     """Changes Dynamo's graph, and those of its branches and loops."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
+            refuse_mistaken(node.target for node in part.graph.nodes)
             for node in part.graph.nodes:
                 if node.op == "call_function":
                     node.target = STAND_INS.get(node.target, node.target)
