@@ -269,3 +269,9 @@ def test_onnx_runtimes_rotation_with_tables_as_wide_as_half_a_head():
     options = {"rotary_embedding_dim": 4, "num_heads": 2, "domain": "com.microsoft"}
     y = net.RotaryEmbedding(net.input(1, 3, 16), net.feed([[1, 2, 8]], "int64"), *net.random(2, 9, 4), **options)
     check(net, y, reference=in_onnxruntime)
+
+
+def test_a_mask_of_onnx_stretches_along_a_symbolic_axis():
+    net = Net(opset=23, n=2)
+    q, k, v = (net.input("n", 2, 3, 8) for _ in range(3))
+    check(net, net.Attention(q, k, v, net.input("m", 1, 3, 3, dtype="bool")), sizes=[{"m": 1}, {"m": 2}])

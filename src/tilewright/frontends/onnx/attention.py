@@ -12,6 +12,7 @@ from tilewright.errors import Error
 from tilewright.frontends.masks import visible
 from tilewright.frontends.onnx.node import OnnxNode, converts
 from tilewright.graph import Value, constant
+from tilewright.graph.measuring import stretched_to
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import format_shape, is_one, same_size
 from tilewright.ops.rules import accumulator
@@ -39,6 +40,8 @@ def _attention(
         raise Error("it takes past keys and past values together, and not with nonpad_kv_seqlen")
     if past_keys and past_values:
         k, v = ops.concatenate(past_keys, k, axis=2), ops.concatenate(past_values, v, axis=2)
+    if mask is not None and mask.ndim > 1:
+        mask = stretched_to(mask, (*q.shape[:3], mask.shape[-1]))
     seen, bias = _masks(node, q.shape[2], k.shape[2], mask, lengths, past_keys.shape[2] if past_keys else 0)
     # Without these, each query sees the first key or its own.
     may_see_nothing = mask or lengths or node.attr("left_window_size", -1) >= 0

@@ -9,10 +9,13 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.masks import visible
 from tilewright.frontends.onnx.attention import attend, rotated
+from tilewright.frontends.onnx.layers import affine
 from tilewright.frontends.onnx.node import OnnxNode, converts, known_sizes
+from tilewright.frontends.onnx.rounding import converted, plus, unrounded_dot, widened
 from tilewright.graph import Value, apply, constant
 from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import format_shape, is_one, larger, same_size
+from tilewright.ops.rules import accumulator
 
 
 def _filled(inputs: Sequence[Value | None], count: int) -> list[Any]:
@@ -41,7 +44,7 @@ def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value 
     As in ONNX Runtime, it only lowers their scores.
     """
     (batch, _, queries, _), keys = q.shape, k.shape[2]
-    hidden = constant(node.attr("mask_filter_value", -10000.0), q.dtype)
+    hidden = constant(node.attr("mask_filter_value", -10000.0), accumulator(q.dtype))
     if mask is not None:
         if mask.ndim > 3 or (mask.ndim == 1 and isinstance(batch, int) and mask.shape[0] != batch):
             raise Error(f"a mask of shape {format_shape(mask.shape)} is not supported")
@@ -51,7 +54,7 @@ def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value 
         else:
             seen = ops.greater(mask, 0)
         penalty = ops.where(ops.expand_dims(seen, range(1, 5 - seen.ndim)), 0, hidden)
-        bias = ops.add(bias, penalty) if bias else penalty
+        bias = plus(penalty, bias)
     earlier = None
     if node.attr("unidirectional", 0):
         earlier = visible(queries=queries, keys=keys, past=as_dim(keys - queries), ahead=0)
@@ -62,7 +65,7 @@ def _masked_attention(node: OnnxNode, q: Value, k: Value, v: Value, mask: Value 
 def _projected_attention(node: OnnxNode, x: Value, weights: Value, *optional: Value | None) -> list[Value]:
     shift, mask, past, bias, *others = _filled(optional, 4)
     _refuse(node, "do_rotary", "past_present_share_buffer", "rotary_embedding_dim", inputs=others, first=6)
-    projected = ops.add(ops.dot(x, weights), shift) if shift else ops.dot(x, weights)
+    projected = converted(plus(unrounded_dot(x, weights), shift), x.dtype)
     parts = ops.split(projected, 2, node.attr("qkv_hidden_sizes", [weights.shape[1] // 3] * 3))
     q, k, v = (ops.split_heads(part, node.attr("num_heads")) for part in parts)
     if past:
@@ -156,8 +159,7 @@ def _embed_layer_norm(node: OnnxNode, words: Value, segments: Value | None, *res
     word_table, position_table, segment_table, scale, shift, mask, positions = _filled(rest, 7)
     node.ignore("mask_index_type")  # it concerns the inference of shapes
     places = ops.take(position_table, positions or apply(ops.arange, size=words.shape[1]))
-    total = ops.add(ops.take(word_table, words), places)
-    total = ops.add(total, ops.take(segment_table, segments)) if segments else total
-    y = ops.add(ops.multiply(ops.standardize(total, axes=(2,), epsilon=node.attr("epsilon", 1e-12)), scale), shift)
+    total = plus(plus(widened(ops.take(word_table, words)), places), segments and ops.take(segment_table, segments))
+    y = affine(ops.standardize(total, axes=(2,), epsilon=node.attr("epsilon", 1e-12)), scale, shift)
     real = ops.equal(mask, 1) if mask else ops.broadcast_to(constant(False), shape=words.shape)
-    return [y, ops.reduce_sum(ops.cast(real, dtype="int32"), axes=1), total]
+    return [y, ops.reduce_sum(ops.cast(real, dtype="int32"), axes=1), converted(total, y.dtype)]

@@ -19,6 +19,7 @@ from tilewright.graph.measuring import integers
 from tilewright.ir import Expr
 from tilewright.ir.semantics import represent
 from tilewright.ir.shapes import product
+from tilewright.ops.linear import safe_softmax
 from tilewright.ops.rules import accumulator, normal_axes
 
 _SAME_NAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
@@ -317,7 +318,7 @@ def _norm(x: Value, order: float = 2, axes: Any = None, keepdim: bool = False, *
     return converted(y, out.dtype)
 
 
-def _along_axis(op: ops.Operator) -> Callable[..., Value]:
+def _along_axis(op: Callable[..., Value]) -> Callable[..., Value]:
     def convert(x: Value, axis: int, _: Any = None, *, out: Result) -> Value:
         return reshaped(op(reshaped(converted(x, out.dtype), x.shape or (1,)), axis=axis), x.shape)
 
@@ -326,13 +327,7 @@ def _along_axis(op: ops.Operator) -> Callable[..., Value]:
 
 CONVERTERS.update({f"aten.{name}": _along_axis(getattr(ops, name)) for name in ("cumsum", "cumprod")})
 CONVERTERS.update({f"aten._{name}": _along_axis(getattr(ops, name)) for name in ("softmax", "log_softmax")})
-
-
-@converts("aten._safe_softmax")
-def _safe_softmax(x: Value, axis: int, _: Any = None, *, out: Result) -> Value:
-    """Attention's own, for which a row that is wholly masked gives zeros."""
-    weights = ops.softmax(converted(x, out.dtype), axis=axis)
-    return ops.where(ops.isnan(weights), 0, weights)
+CONVERTERS["aten._safe_softmax"] = _along_axis(safe_softmax)
 
 
 @converts("aten.sort")

@@ -30,6 +30,23 @@ def _one_hot(x: torch.Tensor, classes: int) -> torch.Tensor:
     return functional.one_hot(x, classes)
 
 
+def _attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    return functional.scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+torch.library.custom_op("tilewright::attention", _attention, mutates_args=()).register_fake(_attention)
 torch.library.custom_op("tilewright::interpolate", _interpolate, mutates_args=()).register_fake(_interpolate)
 torch.library.custom_op("tilewright::one_hot", _one_hot, mutates_args=()).register_fake(_one_hot)
 
@@ -64,6 +81,24 @@ def _whole_one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return torch.ops.tilewright.one_hot(input, num_classes)
 
 
+def _whole_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    """PyTorch would add minus infinity to the scores of hidden keys, which doesn't hide a NaN."""
+    like = functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    hides_keys = is_causal if attn_mask is None else attn_mask.dtype is torch.bool
+    if dropout_p or not hides_keys:
+        return like
+    q, k, v = (x.to(like.dtype) for x in (query, key, value))
+    return torch.ops.tilewright.attention(q, k, v, attn_mask, 0.0, is_causal, **options)
+
+
 STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.interpolate: _whole_interpolation,
     functional.upsample: _whole_interpolation,
@@ -72,6 +107,7 @@ STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
         input, size, scale_factor, "bilinear", True
     ),
     functional.one_hot: _whole_one_hot,
+    functional.scaled_dot_product_attention: _whole_attention,
 }
 
 
