@@ -7,8 +7,10 @@ import pytest
 
 import tilewright as tw
 from nets import Net, assert_close, check, in_onnxruntime
+from tilewright import ops
 from tilewright.frontends.onnx import import_onnx
-from tilewright.graph.constants import constant_array
+from tilewright.graph import constant
+from tilewright.graph.constants import constant_array, evaluate_node
 from tilewright.runtime import records
 from tilewright.runtime.sequences import SharedSequence
 from tilewright.runtime.sizes import evaluate_size, is_size
@@ -137,3 +139,38 @@ def test_a_few_elements_of_a_huge_constant():
         tracemalloc.stop()
     assert_close(arrays, [[7, 8, 9, 10], [299_999_999, 5], [[0, 0], [10**6, 4 * 10**6]]])
     assert peak < 10**7
+
+
+def folded(net, *outputs):
+    return list(map(constant_array, import_onnx(net.model(*outputs)).outputs))
+
+
+def test_long_scans_scatters_and_sums_of_constants():
+    net, count = Net(), 2**20
+    tenths, positions = net.ConstantOfShape([count], value=np.array([0.1], "float32")), net.Range(count - 1, -1, -1)
+    running = net.CumSum(tenths, 0)
+    tall = net.Expand(np.float32(0.1), [4000, 1100])
+    outputs = running, net.ScatterElements(tenths, positions, running), net.ReduceSum(tall, [0], keepdims=0)
+    sums, flipped, columns, dot = folded(net, *outputs, net.MatMul(tenths, tenths))
+    np.testing.assert_allclose(sums, np.arange(1, count + 1) / 10, rtol=1e-6)
+    np.testing.assert_array_equal(flipped, sums[::-1])
+    np.testing.assert_allclose(columns, 400, rtol=1e-6)
+    np.testing.assert_allclose(dot, count / 100, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+def test_shortcuts_agree_with_definitions(dtype):
+    rng = np.random.default_rng(0)
+    x, updates = (constant(rng.integers(-9, 9, shape), dtype) for shape in ((3, 4), (3, 4)))
+    ways = [{"axis": a, "exclusive": e, "reverse": r} for a in (0, -1) for e in (False, True) for r in (False, True)]
+    results = [op(x, **attrs) for op in (ops.cumsum, ops.cumprod) for attrs in ways]
+    for combine in ("replace", "add", "mul", "min", "max"):
+        indices = constant(rng.integers(-3, 3, (2, 4)))
+        results += [ops.scatter_along_axis(x, indices, updates, axis=axis, combine=combine) for axis in (0, -1)]
+        results.append(ops.scatter_nd(x, constant([[-1], [0], [2]]), updates, combine=combine))
+        results.append(ops.scatter_nd(x, constant(rng.integers(-3, 3, (3, 4, 2))), updates, combine=combine))
+    for y in results:
+        (expected,) = evaluate_node(y.node, {each: constant_array(each) for each in y.node.operands})
+        np.testing.assert_array_equal(constant_array(y), expected, strict=True)
+    with pytest.raises(tw.Error, match="index 3 is out of range"):
+        constant_array(ops.scatter_nd(x, constant([[0], [3], [1]]), updates))

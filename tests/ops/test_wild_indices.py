@@ -22,12 +22,12 @@ REFUSING = {
     "ScatterElements": lambda n, x, wild: n.ScatterElements(x(3, 4), wild(2, 4), x(2, 4), reduction="add"),
     "ScatterND": lambda n, x, wild: n.ScatterND(x(3, 4), wild(2, 1), x(2, 4)),
     "RoiAlign's image": lambda n, x, wild: n.RoiAlign(x(*IMAGE), x(1, 4), wild(1), sampling_ratio=1),
-    "GatherBlockQuantized": lambda n, x, wild: n.GatherBlockQuantized(
-        n.random(3, 32, dtype="uint8"), wild(2), n.random(3, 2), bits=8, block_size=16, domain="com.microsoft"
-    ),
     "RotaryEmbedding": lambda n, x, wild: n.RotaryEmbedding(x(1, 2, 3, 4), x(5, 2), x(5, 2), wild(1, 3)),
 }
 ANY = {
+    "GatherBlockQuantized": lambda n, x, wild: n.GatherBlockQuantized(
+        n.random(3, 32, dtype="uint8"), wild(2), n.random(3, 2), bits=8, block_size=16, domain="com.microsoft"
+    ),
     "OneHot": lambda n, x, wild: n.OneHot(wild(5), 3, x(2)),
     "Trilu": lambda n, x, wild: n.Trilu(x(3, 4), wild()),
     "ReverseSequence": lambda n, x, wild: n.ReverseSequence(x(4, 3), wild(3)),

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.graph.nodes import Graph, Node, Symbol, Value, producers, typical
+from tilewright.graph.shortcuts import SHORTCUTS
 from tilewright.ir import Const, Expr, Var, const, select, simplify, substitute
 from tilewright.ir.expr import Call
 from tilewright.ir.intrinsics import CHECKED_INDEX
@@ -37,10 +38,17 @@ _symbolic: WeakKeyDictionary[Value, dict[tuple[int, ...], Expr] | None] = WeakKe
 
 
 def evaluate_node(
-    node: Node, arrays: Mapping[Value, np.ndarray | Deferred], sizes: Mapping[Var, int] | None = None
+    node: Node,
+    arrays: Mapping[Value, np.ndarray | Deferred],
+    sizes: Mapping[Var, int] | None = None,
+    *,
+    shortcuts: bool = False,
 ) -> Any:
-    """The node's results by its definition, with NumPy."""
+    """The node's results with NumPy: by its definition, or if that is allowed, by its shortcut."""
     try:
+        if shortcuts and node.op in SHORTCUTS:
+            with np.errstate(all="ignore"):
+                return [SHORTCUTS[node.op](*(arrays[x] for x in node.operands), **node.attrs)]
         return evaluate_tensors(node.definition.outputs, _by_tensor(node, arrays), sizes)
     except Error as error:
         raise Error(f"{error} (at {', '.join(map(repr, node.origin or [node.op.name]))})") from None
@@ -97,7 +105,7 @@ def constant_array(value: Value) -> np.ndarray:
         if node in seldom_read:
             deferred[node.output] = Deferred(node.definition.outputs[0], _by_tensor(node, operands))
             continue
-        results = evaluate_node(node, operands)
+        results = evaluate_node(node, operands, shortcuts=True)
         for result, array in zip(node.outputs, results, strict=True):
             keep(result, array)
     return fetch(value)

@@ -192,7 +192,8 @@ class _Grid:
         grid = _Grid(axes, {**self.arrays, **dense}, self.sizes)
         left, right = map(Evaluator(grid.points, grid._read), factors)
         every = list(range(len(axes)))
-        return np.einsum(left, every, right, every, every[: len(self.axes)], order="C")
+        sums = np.einsum(left, every, right, every, every[: len(self.axes)], dtype=np.float64, order="C")
+        return sums.astype(node.dtype.numpy, copy=False)
 
     def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
         reducer = node.reducer
@@ -201,6 +202,9 @@ class _Grid:
         if reducer.op and uniform and math.prod(self.shape) <= _FEW_RESULTS:
             return [self._reduce_in_bulk(node, outer, reducer.op, ranges)]
         running = [outer(identity) for identity in reducer.identity]
+        is_float_sum = reducer.op == "add" and node.dtype is FLOAT32
+        if is_float_sum:  # A running sum in float32 would stop growing.
+            running = [np.asarray(running[0], np.float64)]
         for point in itertools.product(*(range(int(np.min(low)), int(np.max(high))) for low, high in ranges)):
             values = {**outer.values, **dict(zip(node.axes, point, strict=True))}
             active = outer.active
@@ -209,12 +213,13 @@ class _Grid:
             active = active & Evaluator(values, self._read, active)(node.condition)
             everywhere = bool(np.all(active))
             inner = Evaluator(values, self._read, everywhere or active)
-            pairs = dict(zip(reducer.left + reducer.right, running + list(map(inner, node.sources)), strict=True))
-            combined = list(map(Evaluator(pairs), reducer.combined))
+            terms = list(map(inner, node.sources))
+            pairs = dict(zip(reducer.left + reducer.right, running + terms, strict=True))
+            combined = [running[0] + terms[0]] if is_float_sum else list(map(Evaluator(pairs), reducer.combined))
             running = (
                 combined if everywhere else [np.where(active, *pair) for pair in zip(combined, running, strict=True)]
             )
-        return running
+        return [running[0].astype(np.float32)] if is_float_sum else running
 
     def _reduce_in_bulk(self, node: Reduce, outer: Evaluator, op: str, ranges: Sequence[tuple[Any, Any]]) -> Any:
         """Many terms at once, along a new first axis. One at a time, the norm of a weight would take minutes."""

@@ -1,0 +1,67 @@
+"""Folds the operators whose definitions, taken literally, cost the square of their size."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.ops.rules import accumulator
+
+_COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def _widened(x: np.ndarray, combine: str) -> np.ndarray:
+    dtype = as_dtype(x.dtype)
+    return x.astype("float64" if dtype.is_float and combine == "add" else accumulator(dtype).numpy)
+
+
+def _cumulative(
+    combine: str, x: np.ndarray, *, axis: int, exclusive: bool = False, reverse: bool = False
+) -> np.ndarray:
+    order = slice(None, None, -1 if reverse else 1)
+    terms = _widened(np.moveaxis(x, axis, 0)[order], combine)
+    if exclusive:
+        terms = np.concatenate([np.full_like(terms[:1], _COMBINE[combine].identity), terms[:-1]])
+    return np.moveaxis(_COMBINE[combine].accumulate(terms, dtype=terms.dtype)[order], 0, axis).astype(x.dtype)
+
+
+def _scattered(x: np.ndarray, places: Sequence[np.ndarray], updates: np.ndarray, combine: str) -> np.ndarray:
+    for indices, size in zip(places, x.shape, strict=False):
+        if (outside := indices[(indices < -size) | (indices >= size)]).size:
+            raise Error(f"index {outside[0]} is out of range for {size} elements")
+    positions = np.arange(x.size).reshape(x.shape)[tuple(places)]
+    positions, updates = np.broadcast_to(positions, updates.shape).reshape(-1), updates.reshape(-1)
+    if combine == "replace":
+        result = x.flatten()
+        reached, lasts = np.unique(positions[::-1], return_index=True)
+        result[reached] = updates[::-1][lasts]
+    else:
+        result = _widened(x, combine).reshape(-1)
+        _COMBINE[combine].at(result, positions, _widened(updates, combine))
+    return result.reshape(x.shape).astype(x.dtype)
+
+
+def _scatter_along_axis(
+    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int = 0, combine: str = "replace"
+) -> np.ndarray:
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices.astype("int64")
+    return _scattered(x, places, updates[tuple(map(slice, indices.shape))], combine)
+
+
+def _scatter_nd(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, combine: str = "replace") -> np.ndarray:
+    return _scattered(x, list(map(np.asarray, np.moveaxis(indices.astype("int64"), -1, 0))), updates, combine)
+
+
+SHORTCUTS: dict[ops.Operator, Callable[..., np.ndarray]] = {
+    ops.cumsum: functools.partial(_cumulative, "add"),
+    ops.cumprod: functools.partial(_cumulative, "mul"),
+    ops.scatter_along_axis: _scatter_along_axis,
+    ops.scatter_nd: _scatter_nd,
+}
+"""Each takes the operator's operands as arrays, and its attributes."""
