@@ -69,7 +69,7 @@ CASES = [
     (float_number, [1.0, 1, 0, 3], "5.5"),
     (bounded_number, [1.0, 0, 0, 3], ">= 3|at least 3"),
     (size_from_data, [1.0, 0, 0, 3], "assertion"),
-    (only_a_shape_is_used, [1.0, 7, 0, 3], "[Cc]lass"),
+    (only_a_shape_is_used, [1.0, 7, 0, 3], "out of range|Class values"),
 ]
 each_case = pytest.mark.parametrize(("function", "bad", "message"), CASES, ids=[case[0].__name__ for case in CASES])
 

@@ -121,3 +121,12 @@ def test_what_eager_refuses_to_draw_from_is_refused(draw, bad, message):
         draw(x)
     with pytest.raises(tw.Error, match=message):
         tw.compile(Call(draw), example_inputs=x, threads=1)(x)
+
+
+def test_a_module_that_seeds_its_own_noise_is_refused():
+    def function(x):
+        torch.manual_seed(3)
+        return torch.randn_like(x)
+
+    with pytest.raises(tw.Error, match="seeds PyTorch's generator"):
+        tw.compile(Call(function), example_inputs=torch.ones(3))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.graph.constants import scalar_value
-from tilewright.graph.dependence import in_order
+from tilewright.graph.dependence import everything, in_order
 from tilewright.graph.nodes import Graph, Node, Value, apply, constant, graph_input
 from tilewright.graph.passes.matching import New
 from tilewright.ir import Const, Expr, simplify
@@ -67,6 +67,12 @@ class RandomKey(Value):
 
 def random_keys(graph: Graph) -> list[RandomKey]:
     return [value for value in graph.users if isinstance(value, RandomKey)]
+
+
+def draws(graph: Graph) -> bool:
+    """Whether it has random operators, within regions too."""
+    nodes = (item for item in everything(graph.outputs) if isinstance(item, Node))
+    return any(isinstance(x, RandomKey) for node in nodes for x in node.operands)
 
 
 @dataclass(frozen=True)

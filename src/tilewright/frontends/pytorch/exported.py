@@ -28,7 +28,10 @@ from tilewright.frontends.pytorch.questions import any_question, noting_question
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
 from tilewright.frontends.pytorch.small_sizes import Trace, Tracer, for_all_sizes
 from tilewright.graph import Graph, Symbol, Value
+from tilewright.graph.effects import draws
 from tilewright.ops.rules import Requirements
+
+_UNLIKELY_SEED = 0x7A3C_91E5_04DB_62F7
 
 
 def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -224,9 +227,10 @@ def trace_module(module: torch.nn.Module, inputs: Sequence[Value], examples: Seq
     export = functools.partial(torch.export.export, module, (list(examples),), dynamic_shapes=(open_axes,))
     with _tracing("export the model"):
         try:
-            with noting_questions() as questions:
+            with noting_questions() as questions, torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(_UNLIKELY_SEED)
                 program = export(strict=False)
-            return Trace(program, _tensor_inputs(program), questions)
+                return Trace(program, _tensor_inputs(program), questions, torch.initial_seed() != _UNLIKELY_SEED)
         except GuardOnDataDependentSymNode:
             # If it was an `assert` that asked for a tensor's truth, Dynamo can make that a node.
             with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
@@ -252,7 +256,10 @@ def tracer_of(
 
 
 def _build_flattened(trace: Trace, inputs: Sequence[Value]) -> Graph:
-    return build_graph(trace.program, inputs, _outputs_of(trace.program), rename=lambda path: path.partition(".")[2])
+    graph = build_graph(trace.program, inputs, _outputs_of(trace.program), rename=lambda path: path.partition(".")[2])
+    if trace.sets_seed and draws(graph):
+        raise Error("the model seeds PyTorch's generator, which a compiled model doesn't use; make its noise an input")
+    return graph
 
 
 def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:

@@ -35,6 +35,8 @@ class Trace:
     examples: Sequence[torch.Tensor]
     """PyTorch's stand-ins for the inputs."""
     questions: Sequence[Question] = ()
+    sets_seed: bool = False
+    """Whether it called `torch.manual_seed`, which leaves nothing in the program."""
 
 
 @dataclass(frozen=True)
