@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -150,7 +150,8 @@ def _named_cpu(triple: str, name: str) -> CpuTarget:
     architecture = host.architecture(triple)
     if not re.fullmatch(_ARCHITECTURES, architecture):
         raise Error(f"can't generate code for -mtriple={triple}; use a little-endian CPU, such as aarch64-linux-gnu")
-    known = {"x86_64": _X86_PROCESSORS, **_RISCV_PROCESSORS}.get(architecture, [name])
+    tables: dict[str, Collection[str]] = {"x86_64": _X86_PROCESSORS, **_RISCV_PROCESSORS}
+    known = tables.get(architecture, [name])
     if name not in known:
         raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(known)}")
     if architecture == "aarch64":

@@ -52,7 +52,7 @@ fn tw_fmod_$f(a: $f, b: $f) -> $f {
   }
   return tw_copysign_$f(tw_scale_$f($f(rest), tw_exponent_$f(b) - $bias - $fraction), a);
 }""")
-_WIDTHS = (
+_WIDTHS: tuple[dict[str, object], ...] = (
     dict(f="f32", u="u32", sign="0x80000000u", infinity="0x7f800000u", bias=127, fraction=23, spare=8),
     dict(f="f64", u="u64", sign="0x8000000000000000lu", infinity="0x7ff0000000000000lu")
     | dict(bias=1023, fraction=52, spare=11),

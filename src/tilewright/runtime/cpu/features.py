@@ -44,7 +44,7 @@ _ARM_GROUPS["v9.1a"] = _ARM_GROUPS["v9.2a"] = (*_ARM_GROUPS["v8.6a"], "sve2")
 def hardware_capabilities(architecture: str) -> dict[str, dict[int, int]]:
     """On Linux for Arm and RISC-V: for each feature, the bits that it takes in entries of `getauxval`."""
     entries = _HWCAP_BITS.get(architecture, {})
-    groups = {name: (name,) for bits in entries.values() for name in bits}
+    groups: dict[str, tuple[str, ...]] = {name: (name,) for bits in entries.values() for name in bits}
     groups |= _ARM_GROUPS if architecture == "aarch64" else {}
     return {
         name: {entry: sum(1 << bits[part] for part in parts if part in bits) for entry, bits in entries.items()}
