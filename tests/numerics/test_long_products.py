@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
+from nets import Net, run
 
 
 def compiled(op, shapes, weights=None):
@@ -41,6 +42,16 @@ def test_each_term_of_a_long_sum_counts_once(op, x_shape, w_shape, is_constant):
     columns = w.sum(0, np.float64) if op == "MatMul" else w.reshape(len(w), -1).sum(1, np.float64)
     along_last = y if op == "MatMul" else np.moveaxis(y, 1, -1)
     np.testing.assert_allclose(along_last, np.broadcast_to(columns * 0.1, along_last.shape), rtol=2e-6)
+
+
+@pytest.mark.parametrize("window", [(100_000, 1), (3_000, 15), (1, 16_387), (300, 301)])
+def test_a_long_window(window):
+    net = Net()
+    x = net.feed(np.full((1, 3, window[0], window[1] + 2), 0.1, np.float32))
+    sums = net.Conv(x, np.ones((3, 1, *window), np.float32), group=3)
+    total, mean = run(net, sums, net.AveragePool(x, kernel_shape=window))
+    np.testing.assert_allclose(total, np.full((1, 3, 1, 3), 0.1 * window[0] * window[1]), rtol=3e-6)
+    np.testing.assert_allclose(mean, np.full((1, 3, 1, 3), 0.1), rtol=3e-6)
 
 
 def test_an_infinity_stays_one_in_a_long_sum():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from tilewright import ops
 from tilewright.graph import Node, Value
 from tilewright.graph.layout import channels_last
 from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_then_else, maximum, minimum
-from tilewright.ir.shapes import ceil_div, is_one, is_static, product, same_size
+from tilewright.ir.shapes import ceil_div, is_one, is_static, product, ravel, same_size
+from tilewright.ir.summation import Blocks, blocked
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import pack_columns, rearranged
@@ -25,6 +26,8 @@ _WIDEST_TILE = 8
 _TAPS_AT_ONCE = 4
 """Of a window that is too wide to write out."""
 _SHARED_CHANNELS = 64
+_BLOCKS = Blocks(size=16, plain=512)
+"""A sum of more than 512 taps is carried after every 16 turns or lines of its window."""
 
 
 def applies(node: Node) -> bool:
@@ -87,6 +90,7 @@ class Lines:
         self.weights = rearranged(fused, machine, fused.operands[1], self._pack) if fused.op is ops.conv else None
         self.name = "pool" if self.weights is None else "depthwise"
         self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
+        self._terms = 0 if fused.op is ops.max_pool else product(slide.size for slide in fused.attrs["window"])
         self.cycles = product([*(slide.size for slide in fused.attrs["window"]), self.channels.count, fused.shape[-1]])
 
     def _pack(self, weights: Value) -> Value:
@@ -105,10 +109,11 @@ class Lines:
                 with b.unroll(self.columns.width) as column:
                     b.store(totals[column], self.padding)
                 ranges = [_taps_inside(*each) for each in zip(self.leading, line, self.extents, strict=False)]
-                with b.loops([count for _, count in ranges], "tap") as offsets:
+                counts = [count for _, count in ranges]
+                with blocked(b, totals, self._terms, _BLOCKS) as end_term, b.loops(counts, "tap") as offsets:
                     taps = [start + offset for (start, _), offset in zip(ranges, offsets, strict=True)]
                     at = [slide.source(p, tap) for slide, p, tap in zip(self.leading, line, taps, strict=True)]
-                    for step, uses in self._sources(b):
+                    for step, uses in self._sources(b, end_term, ravel(offsets, counts)):
                         source = self.slide.source(first, 0) + step
                         valid = inside([source], self.extents[-1:]) if checked else True
                         value = b.let(
@@ -123,8 +128,13 @@ class Lines:
                     position = [*line, first + column]
                     self.fused.store(b, [image, channel, *position], self._result(totals[column], position))
 
-    def _sources(self, b: Builder) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
-        """The slide's `shared_sources`. For a wide one, this opens a loop that takes a few taps in each turn."""
+    def _sources(
+        self, b: Builder, end_term: Callable[[Expr], None], line: Expr
+    ) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
+        """The slide's `shared_sources`. For a wide one, this opens a loop that takes a few taps in each turn.
+
+        `end_term` is told of each turn, and of the end of this `line` of the window.
+        """
 
         def some(first: Any, count: int) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
             for step, uses in replace(self.slide, size=count).shared_sources(self.columns.width) if count else ():
@@ -134,7 +144,9 @@ class Lines:
         if turns:
             with b.loop(turns, "turn") as turn:
                 yield from some(turn * _TAPS_AT_ONCE, _TAPS_AT_ONCE)
+                end_term(line * (turns + 1) + turn)
         yield from some(turns * _TAPS_AT_ONCE, self.slide.size - turns * _TAPS_AT_ONCE)
+        end_term(line * (turns + 1) + turns)
 
     def _combine(self, total: Expr, value: Expr, weight: tuple[Any, ...]) -> Expr:
         if self.weights is not None:
