@@ -285,3 +285,17 @@ def test_weights_are_live_on_a_gpu(require_gpu, kind, dtype):
         torch.testing.assert_close(fast(x), module(x), rtol=0, atol=1e-5 if dtype is torch.float32 else 4e-3)
         for weight in (*module.parameters(), module[1].running_mean):
             weight.data.add_(torch.randn_like(weight) * 0.1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("scale", "from_the_start"), [(3e5, True), (3e5, False), (1e-9, False)])
+def test_live_weights_that_float16_cannot_hold_stay_float32(plans, scale, from_the_start):
+    module, x = nn.Linear(4, 2, bias=False), torch.tensor([[1.0001, 2, 3, 4]])
+    module.weight.fill_(1)
+    fast = compiled(module, options={"precision": "float16"})
+    if not from_the_start:
+        assert fast(x).tolist() == [[10, 10]]  # rounded, so it was computed in float16
+    module.weight.mul_(scale)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), module(x), rtol=1e-6, atol=0)
+    assert len(plans) == 2

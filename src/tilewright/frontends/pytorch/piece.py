@@ -27,6 +27,7 @@ from tilewright.frontends.pytorch.call import element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, needed
 from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
+from tilewright.graph.passes.precision import factors_fit
 from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Memory, get_device
@@ -117,6 +118,8 @@ class _Compiled:
     inputs: Sequence[_Input]
     owners: Sequence[weakref.ref[torch.Tensor]]
     """The frozen weights."""
+    checks_range: bool
+    """Whether a last output tells if the live weights fit the narrow type that was asked for."""
 
 
 class Piece:
@@ -138,6 +141,7 @@ class Piece:
         self._target = options.target or _target_for(devices)
         self._on_device = self._target == "cpu" or any(device.type != "cpu" for device in devices)
         self._frozen: list[int] | None = None
+        self._may_narrow = True
         self._models: dict[Hashable, _Compiled] = {}
         self._lock = threading.Lock()
 
@@ -147,6 +151,11 @@ class Piece:
         # From PyTorch's generator, so that torch.manual_seed repeats the model's random numbers.
         entropy = int(torch.randint(2**63 - 1, (), device="cpu")) if model.executor.draws else None
         outputs = model.executor.run(inputs, on_device=self._on_device, entropy=entropy)
+        if model.checks_range and not torch.from_dlpack(outputs.pop()).item():
+            with self._lock:
+                self._may_narrow = False
+                self._models.clear()
+            return self(arguments)
         return list(map(_delivered, outputs, self._examples, self._orders))
 
     def _model_for(self, arguments: Sequence[Any]) -> _Compiled:
@@ -166,6 +175,13 @@ class Piece:
     def _compile(self, arguments: Sequence[Any], frozen: Collection[int], key: Hashable) -> _Compiled:
         graph, inputs = self._import(arguments, frozen)
         target, narrow = parse_precision(self._options.precision, parse_target(self._target))
+        narrow, fit = narrow if self._may_narrow else None, None
+        if narrow:
+            live = [x for x, given in zip(graph.inputs, inputs, strict=True) if given.position in self._weights]
+            fit = factors_fit(graph, live, narrow)
+        if fit is not None:
+            outputs = [*zip(graph.output_names, graph.outputs, strict=True), ("weights fit", fit)]
+            graph = Graph(graph.inputs, outputs, graph.requires)
         threads = (
             thread_count(self._options.threads)
             if self._options.threads
@@ -177,7 +193,7 @@ class Piece:
         # The model goes with its weights, before another tensor can take the identity of one.
         forget = functools.partial(self._models.pop, key)
         owners = [weakref.ref(arguments[n], forget) for n in frozen]
-        return _Compiled(executor, self._with_dense_weights(inputs, arguments), owners)
+        return _Compiled(executor, self._with_dense_weights(inputs, arguments), owners, checks_range=fit is not None)
 
     def _with_dense_weights(self, inputs: Sequence[_Input], arguments: Sequence[Any]) -> list[_Input]:
         """One tensor on a GPU must still come through DLPack, which puts our work in order with its stream's."""

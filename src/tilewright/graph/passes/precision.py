@@ -8,19 +8,23 @@ A product stays float32 if the 16-bit type can't hold its weights, and so do tho
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 
 import ml_dtypes
 import numpy as np
 
 from tilewright import ops
-from tilewright.dtype import FLOAT32, DType
+from tilewright.dtype import BFLOAT16, FLOAT32, DType
 from tilewright.graph.constants import constant_array
+from tilewright.graph.dependence import in_order
 from tilewright.graph.fusion import fuse
 from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.graph.passes.matching import New
-from tilewright.ir.shapes import product
+from tilewright.graph.statements import Statement
+from tilewright.ir.shapes import is_empty, product
 
 _PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose, ops.attention)
+_SCALING = (*_PRODUCTS, ops.multiply, ops.take)
 _NORMS = (ops.standardize, ops.softmax)
 _BOUNDED = (*_NORMS, ops.sigmoid, ops.tanh)
 _GROWING = {ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan}
@@ -59,6 +63,30 @@ def lower_precision(graph: Graph, narrow: DType) -> Graph:
     return Graph(graph.inputs, list(zip(graph.output_names, outputs, strict=True)), lowered.requires)
 
 
+def factors_fit(graph: Graph, weights: Collection[Value], narrow: DType) -> Value | None:
+    """For `weights` that are inputs, a scalar that tells at each run what `_unfit_values` sees of constants.
+
+    None if they surely fit.
+    """
+    steady, factors = set(weights), dict[Value, None]()
+    for node in in_order(graph.outputs, set()):
+        if isinstance(node, Statement):  # its regions may multiply by anything that they are given
+            factors.update(dict.fromkeys(x for x in (*node.inputs, *node.captured) if x in steady))
+        elif all(x.is_constant or x in steady for x in node.operands):
+            steady.update(node.outputs)
+        elif node.op in _SCALING:
+            factors.update(dict.fromkeys(x for x in node.operands[:3] if x in steady))
+    sizes = [ops.reduce_max(ops.absolute(x)) for x in factors if x.dtype is FLOAT32 and not is_empty(x.shape)]
+    if not sizes or narrow is BFLOAT16:
+        return None
+    limits, largest = (
+        ml_dtypes.finfo(narrow.numpy),
+        ops.concatenate(*(ops.reshape(x, shape=(1,)) for x in sizes), axis=0),
+    )
+    is_normal = ops.bitwise_or(ops.equal(largest, 0.0), ops.less_equal(float(limits.tiny), largest))
+    return ops.reduce_min(ops.bitwise_and(is_normal, ops.less_equal(largest, float(limits.max))))
+
+
 def _only_moves(node: Node) -> bool:
     return node.op.kind is ops.Kind.MOVEMENT or node.op is ops.max_pool
 
@@ -87,7 +115,7 @@ def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
             continue
         results = [y for y in node.outputs if y.dtype is FLOAT32]
         # Attention's mask has no bearing on the size of its result.
-        factors = node.operands[:3] if node.op in (*_PRODUCTS, ops.multiply, ops.take) else ()
+        factors = node.operands[:3] if node.op in _SCALING else ()
         sizes = [_largest(x) for x in factors if x.dtype is FLOAT32 and x.is_constant and not x.is_late]
         if any(size > most for size in sizes) or not huge.isdisjoint(factors or node.operands):
             huge.update(results)
