@@ -18,12 +18,12 @@ RULES = pointwise.RULES | movement.RULES | layers.RULES | flow.RULES
 _CHANCES = np.array(list(RULES.values())) / sum(RULES.values())
 _SUMMING = (layers.reduce, layers.running_sum, layers.softmax, layers.layer_norm, layers.channel_norm, layers.matmul)
 _ROUNDING = (pointwise.by_a_number, pointwise.affine, pointwise.power, layers.attention, layers.wide_convolution)
-# WGSL has few functions of float64, and lets a driver assume that no value is NaN or infinite.
-_LACKING = dict.fromkeys(["vulkan", "metal"], ("float64", "nan"))
+# WGSL has few functions of float64, and lets a driver flush subnormal numbers to zero.
+_LACKING = dict.fromkeys(["vulkan", "metal"], ("float64", "denormal"))
 
 
 def random_case(seed, *, symbolic=True, branches=True, most_elements=None, without=(), hard=False):
-    """`branches` allows the rules in `flow`, and `without` names types to leave out, or "nan" for all but numbers.
+    """`branches` allows the rules in `flow`, and `without` names types to leave out, "nan" or "denormal".
 
     A `hard` graph has the values of `hard.py`, more sizes of 0 and 1, and at times a long axis.
     """
