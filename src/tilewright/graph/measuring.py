@@ -15,7 +15,7 @@ from tilewright.graph.constants import elements
 from tilewright.graph.dependence import in_order
 from tilewright.graph.flow import scalar
 from tilewright.graph.nodes import Node, Value, apply, producers, typical
-from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement, is_tensor
+from tilewright.graph.statements import TYPICAL_SIZE, Found, Statement
 from tilewright.ir import Dim, Expr, as_dim
 from tilewright.ir.expr import Binary, Call, Const
 from tilewright.ir.shapes import Shape, format_shape, is_static, same_shape, size_vars
@@ -101,14 +101,6 @@ def unchecked(measured: Sequence[Value], results: Sequence[Value], given: Contai
     wanted = behind(measured)
     checked = wanted and behind(results)
     return [requirement for condition, requirement in wanted.items() if condition not in checked]
-
-
-def checking(results: Sequence[Value], requires: Sequence[Requirement]) -> list[Value]:
-    """The results, which now need those conditions to hold."""
-    return [
-        apply(ops.provided, y, requires=tuple(requires)) if requires and is_tensor(y) and not y.is_constant else y
-        for y in results
-    ]
 
 
 def integers(value: Value) -> tuple[Dim, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright import ops
 from tilewright.dtype import FLOAT64
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
+from tilewright.frontends.onnx.node import OnnxNode, converts
 from tilewright.frontends.onnx.rounding import converted, plus, unrounded, unrounded_dot, widened
 from tilewright.frontends.onnx.shaping import flattened
 from tilewright.graph import Value, constant
@@ -17,7 +17,11 @@ from tilewright.graph.measuring import stretched, stretched_to
 from tilewright.ir import as_dim
 from tilewright.ops.rules import accumulator, normal_axis
 
-CONVERTERS["MatMul"] = lambda node, a, b: ops.dot(*stretched([a, b], kept=2))
+
+@converts("MatMul")
+def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
+    a, b = stretched([a, b], kept=2)
+    return ops.dot(a, b)
 
 
 @converts("Gemm")
@@ -28,9 +32,10 @@ def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     return converted(unrounded_gemm(node, a, b, c), a.dtype)
 
 
-def _gemm_factors(node: OnnxNode, a: Value, b: Value) -> list[Value]:
+def _gemm_factors(node: OnnxNode, a: Value, b: Value) -> tuple[Value, Value]:
     flagged = ((a, node.attr("transA", 0)), (b, node.attr("transB", 0)))
-    return [ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged]
+    a, b = (ops.swap_last_axes(x) if transposed and x.ndim > 1 else x for x, transposed in flagged)
+    return a, b
 
 
 def unrounded_gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:

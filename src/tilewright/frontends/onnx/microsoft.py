@@ -42,8 +42,8 @@ def _fused_matmul(node: OnnxNode, a: Value, b: Value) -> Value:
             x = ops.transpose(x, axes=(*range(1, x.ndim - 1), 0, x.ndim - 1))
         return ops.swap_last_axes(x) if node.attr(f"trans{name}", 0) and x.ndim > 1 else x
 
-    factors, alpha = stretched([arranged(a, "A"), arranged(b, "B")], kept=2), node.attr("alpha", 1.0)
-    return ops.dot(*factors) if alpha == 1 else converted(ops.multiply(unrounded_dot(*factors), alpha), a.dtype)
+    (a, b), alpha = stretched([arranged(a, "A"), arranged(b, "B")], kept=2), node.attr("alpha", 1.0)
+    return ops.dot(a, b) if alpha == 1 else converted(ops.multiply(unrounded_dot(a, b), alpha), a.dtype)
 
 
 @converts("com.microsoft.FusedConv")
