@@ -18,14 +18,16 @@ def judge(case, actual):
     """Gives "right", "excluded" or "fault", and what is wrong."""
     if len(actual) != len(case.eager):
         return "fault", f"{len(actual)} results, not {len(case.eager)}"
-    outcome = "right"
+    outcome, is_pointwise = "right", isinstance(case.op, UnaryUfuncInfo | BinaryUfuncInfo)
     for n, (ours, eager) in enumerate(zip(actual, case.eager, strict=True)):
         if (ours.dtype, ours.shape) != (eager.dtype, eager.shape):
             return "fault", f"result {n} is {ours.dtype}{list(ours.shape)}, not {eager.dtype}{list(eager.shape)}"
         wrong, exact = ~_close(ours, eager, eager.dtype), None
         if wrong.any() and case.exact and case.exact[n].shape == eager.shape:
             exact = case.exact[n]
-            wrong &= ~_as_near(ours, eager, exact, is_pointwise=isinstance(case.op, UnaryUfuncInfo | BinaryUfuncInfo))
+            wrong &= ~_as_near(ours, eager, exact, is_pointwise)
+        if is_pointwise and eager.is_floating_point():
+            wrong |= (ours == 0) & (eager == 0) & (ours.signbit() != eager.signbit())
         if wrong.any():
             outcome, wrong = "excluded", wrong & ~excluded(case, ours, eager)
         if wrong.any():

@@ -49,6 +49,14 @@ EXACT = {
     "nearly twice": (lambda x: F.interpolate(x, scale_factor=(1, 2.05)), ramp(1, 1, 1, 4)),
     "nearly twice in 1-D": (lambda x: F.interpolate(x, scale_factor=2.05), ramp(1, 1, 4)),
     "bytes": (lambda x: F.interpolate(x, (5, 9), mode="bicubic", antialias=True), image(1, 2, 11, 7)),
+    "integer power": (torch.pow, ints(55, 3).byte(), ints(128, 200).byte()),
+    "linspace": (lambda x: torch.linspace(0, 7, 50, dtype=torch.int64) + x, ints(0)),
+    "reflected tie": (
+        lambda x, grid: F.grid_sample(x, grid, "nearest", "reflection", align_corners=False),
+        ramp(1, 1, 1, 4),
+        torch.tensor([[[[1.5, 0.0], [-1.5, 0.0], [2.0, 0.0]]]]),
+    ),
+    "negative slope": (F.prelu, EDGES, torch.tensor([-1.0])),
     "scalar tensor": (torch.mul, half(0.01), torch.tensor(65536.0)),
     "number": (lambda x: x * 1.003, torch.arange(100, 132).bfloat16()),
     "softplus": (lambda x: F.softplus(x, beta=8), half(10000)),
@@ -62,6 +70,7 @@ ROUNDED_ONCE = {
     "alpha": (lambda a, b: torch.add(a, b, alpha=3), half(-60000), half(30000)),
     "layer norm": (lambda x, w, b: F.layer_norm(x, (3,), w, b), half(1, 2, 4), half(*[1000] * 3), half(1000, 0, -1000)),
     "index_add": (lambda x, i: x.index_add(0, i, x, alpha=-2), half(40000), ints(0)),
+    "mean loss": (F.nll_loss, half(40000, 40000)[:, None], ints(0, 0)),
 }
 
 
@@ -167,3 +176,8 @@ def test_one_hot_is_checked_through_torch_compile():
 def test_a_bound_that_the_type_cannot_hold_is_refused():
     with pytest.raises(tw.Error, match="-1000 is out of the range of int8"):
         tw.compile(Each(lambda x: x.clamp(-1000, 1000)).eval(), example_inputs=([[ints(5).to(torch.int8)]],))
+
+
+def test_a_loss_that_pytorch_decomposes_wrongly_is_refused():
+    with pytest.raises(tw.Error, match="multilabel_margin_loss is not supported"):
+        tw.compile(Each(F.multilabel_margin_loss).eval(), example_inputs=([[ramp(3), ints(0, -1, 1)]],))

@@ -17,10 +17,9 @@ _ROUNDING_AT_EACH_STEP = {
     "nll_loss2d_forward",
     "nll_loss_forward",
     "renorm",
-    "softshrink",
 }
-_MISTAKEN = {"multilabel_margin_loss", "multilabel_margin_loss_forward"}
-"""PyTorch applies these whatever it is told, and they count the labels after the last one."""
+_MISTAKEN = {"multi_margin_loss", "multilabel_margin_loss", "multilabel_margin_loss_forward"}
+"""PyTorch applies these whatever it is told. They differ from eager at a NaN, and count the labels after the last."""
 
 
 def _name(target: Any) -> str:

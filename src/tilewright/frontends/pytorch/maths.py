@@ -49,7 +49,7 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "trunc": lambda x: ops.trunc(x) if x.dtype.is_float else x,
     "round.default": lambda x: ops.round_even(x) if x.dtype.is_float else x,
     "hardsigmoid": ops.hard_sigmoid,
-    "_prelu_kernel": ops.prelu,
+    "_prelu_kernel": lambda x, slope: ops.where(ops.greater(x, 0), x, ops.multiply(x, slope)),
 }
 # x times one of these.
 _GATES: dict[str, Callable[[Value], Value]] = {
@@ -136,7 +136,7 @@ CONVERTERS.update(
             converted(c, "bool"), *(converted(x, out.dtype) for x in (a, b))
         ),
         "aten.masked_fill": lambda x, mask, fill: ops.where(mask, _held(fill, x.dtype), x),
-        "aten.leaky_relu": lambda x, slope=0.01: converted(ops.prelu(*_in_type(x.dtype, (x, slope))), x.dtype),
+        "aten.leaky_relu": lambda x, slope=0.01: ops.where(ops.greater(x, 0), x, scaled(x, slope)),
         "aten.hardtanh": lambda x, low=-1, high=1, *, out: _clamp(x, low, high, out=out),
     }
 )
@@ -219,6 +219,14 @@ def _elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 
     else:
         y = ops.where(ops.greater(wide, 0), wide, ops.multiply(ops.expm1(scaled(wide, input_scale)), alpha))
     return converted(scaled(y, scale), x.dtype)
+
+
+@converts("aten.softshrink")
+def _shrink(x: Value, margin: Any = 0.5) -> Value:
+    wide = widened(x)
+    margin = converted(margin, wide.dtype)
+    shrunk = ops.subtract(wide, ops.copysign(margin, wide))
+    return converted(ops.where(ops.less_equal(ops.absolute(wide), margin), 0, shrunk), x.dtype)
 
 
 @converts("aten.softplus")
