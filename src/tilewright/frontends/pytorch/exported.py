@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
+from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
 from tilewright.frontends.pytorch.questions import any_question, noting_questions
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
@@ -188,6 +189,7 @@ def build_graph(
     rename: Callable[[str], str] = str,
 ) -> Graph:
     """`inputs` stand for those of the program's that are tensors. `rename` gives the user's names for its parts."""
+    refuse_mistaken(node.target for node in program.graph.nodes)
     with _tracing("decompose the program"):
         program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
     sizes = sizes_of(_tensor_inputs(program), inputs)

@@ -25,6 +25,7 @@ from tilewright.frontends.pytorch import (  # noqa: F401
 )
 from tilewright.frontends.pytorch.assertions import ASSERTIONS, assertions_in, checks_of, is_inferred
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
+from tilewright.frontends.pytorch.decomposing import rounding_once
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
 from tilewright.graph import Value, effects, flow
 from tilewright.graph.dependence import name_items
@@ -49,7 +50,7 @@ def _converter_name(target: Any) -> str | None:
 
 def decompositions(table: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """Those of PyTorch's decompositions that are of operators which have no converter."""
-    return {target: rule for target, rule in table if _converter_name(target) is None}
+    return {target: rounding_once(target, rule) for target, rule in table if _converter_name(target) is None}
 
 
 def is_number(node: fx.Node) -> bool:
