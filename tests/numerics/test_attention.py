@@ -199,6 +199,15 @@ def test_extreme_scores_and_values(kernel):
 
 
 @on("cpu", slow=["opencl", "cuda"])
+def test_a_symbolic_width_runs_the_definition_with_one_value_for_each_score(kernel):
+    net = Net(width=3)
+    q, k, v = net.feed([[1.0]]), net.feed([[1e10], [0.0], [math.nan]]), net.input(3, "width", name="v")
+    scores = net.Where(net.feed([True, True, False], "bool"), scores_of(net, q, k, 3.3), -math.inf)
+    model, feeds = net.model(net.MatMul(net.Softmax(scores), v)), net.feeds()
+    np.testing.assert_array_equal(tw.compile(model, kernel.target)(**feeds), feeds["v"][:1])
+
+
+@on("cpu", slow=["opencl", "cuda"])
 @pytest.mark.parametrize(("early", "late", "query", "key"), [(0.01, 1.0, 1e20, 1e20), (1.0, 1000.0, 1e37, 1e-37)])
 def test_a_scale_does_not_overflow_by_moving(kernel, early, late, query, key):
     net = Net()

@@ -62,7 +62,7 @@ def filled(q, k, v, seen):
     return [(q @ k.mT / (4 + n)).masked_fill(~seen, fill).softmax(-1) @ v for n, fill in enumerate(fills)]
 
 
-@pytest.mark.parametrize("way", [exported, compiled])
+@pytest.mark.parametrize("way", [exported, pytest.param(compiled, marks=pytest.mark.slow)])
 def test_masked_fill_hides_whatever_a_key_holds(way):
     q, k, v, seen = operands()
     ours = way(filled, q, k, v, seen)

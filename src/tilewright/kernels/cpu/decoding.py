@@ -29,8 +29,8 @@ _SMALLEST_NORMAL = 2.0**-126
 def applies(keys: Operand, lanes: int) -> bool:
     """The lanes run along each key."""
     depth, strides = keys.shape[-2], keys.strides()
-    is_short = isinstance(depth, int) and depth <= CONTRACTION.plain
-    return is_short and depth % lanes == 0 and strides is not None and is_one(strides[-2])
+    fits = isinstance(depth, int) and depth % lanes == 0 and depth <= CONTRACTION.plain
+    return fits and strides is not None and is_one(strides[-2])
 
 
 def attend(b: Builder, fused: Fused, attention: Attention, head: Sequence[Expr], query: Expr, lanes: int) -> None:

@@ -149,7 +149,7 @@ class _Block(Attention):
         running = RunningSums(b, (self.width // 8, 4), 2, lambda at: at[1] // 2)
         with b.loop(steps, "step", Loop.ROLLED) as step:
             first_key = step * stride + self.own_key
-            masks = [mask and self.fetch_mask(mask, first_key) for mask in (self.seen, self.bias)]
+            masks = [None if x is None else self.fetch_mask(x, first_key) for x in (self.seen, self.bias)]
             ptx.wait_for_copies(b, 0)
             b.evaluate(barrier())
             with b.if_(step + 1 < steps):
