@@ -8,20 +8,27 @@ from random_graphs.case import Case
 
 _EXTREMES = {"ArgMax", "ArgMin", "MaxPool", "ReduceMax", "ReduceMin"}
 _SUMS = {"ReduceSum", "ReduceSumSquare"}
+_LONGEST_SUM = 5000
 
 
-def _has_one_answer(node):
-    """Whether ONNX Runtime does. Its maximum keeps a NaN only in some places, and its integer sums may saturate."""
-    first = node.operands[0]
-    if node.operator in _EXTREMES:
-        return first.trials[0].is_finite
-    return node.operator not in _SUMS or first.is_float or np.abs(first.trials[0].value).max(initial=0) < 100
+def _is_reliable(node):
+    """Whether ONNX Runtime keeps to the standard here."""
+    first, values = node.operands[0], [x.trials[0] for x in node.operands if x]
+    if node.operator in _EXTREMES and not values[0].is_finite:
+        return False  # its maximum keeps a NaN only in some places
+    if node.operator.startswith(("Reduce", "MatMul", "Gemm")) and any(0 in x.shape for x in values):
+        return False  # it skips negative axes, and leaves the results of empty sums unwritten
+    if first.is_float:
+        return max(values[0].shape, default=0) <= _LONGEST_SUM  # some of its sums lose more as they grow
+    if node.operator in ("Div", "Mod"):
+        return False  # these trap, or go through float64
+    return node.operator not in _SUMS or np.abs(values[0].value.astype("float64")).max(initial=0) < 100  # or saturate
 
 
 def departures(case):
     """The nodes whose results in ONNX Runtime lie outside the bounds, and how many nodes it could run."""
     reports, count = [], 0
-    for node in filter(_has_one_answer, case.nodes):
+    for node in filter(_is_reliable, case.nodes):
         alone = Case(node.results, frozenset(x for x in node.operands + node.captured if x and x.node))
         try:
             results = in_onnxruntime(alone.model(), alone.feeds(0))
