@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -44,10 +43,8 @@ def check_function(
     quiet: bool = False,
 ) -> None:
     """Runs `symbol` on each device of `ctx_list`. Inputs that are not among `values` are random, within `in_range`."""
-    if forward is None:
-        raise OpNotImplemented("check_function needs `forward`: gradients are out of Tilewright's scope")
-    if backward is not None or numerical_grads is True:
-        warnings.warn("check_function checks `forward` only: gradients are out of Tilewright's scope", stacklevel=2)
+    if forward is None or backward is not None or numerical_grads is True:
+        raise OpNotImplemented("check_function checks `forward` only: gradients are out of Tilewright's scope")
     names = symbol.list_input_names()
     given = {name: np.asarray(value) for name, value in _by_name(values, names).items()}
     shapes = {name: value.shape for name, value in given.items()} | _by_name(shape, names)

@@ -101,7 +101,7 @@ def promoted(left: ExprLike, right: ExprLike) -> tuple[Expr, Expr]:
     return broadcast(cast(a, dtype).native, lanes), broadcast(cast(b, dtype).native, lanes)
 
 
-def _promoting(rule: Rule) -> Callable[[ExprLike, ExprLike], PrimExpr]:
+def promoting(rule: Rule) -> Callable[[ExprLike, ExprLike], PrimExpr]:
     def apply(a: ExprLike, b: ExprLike) -> PrimExpr:
         return PrimExpr(rule(*promoted(a, b)))
 
@@ -109,7 +109,7 @@ def _promoting(rule: Rule) -> Callable[[ExprLike, ExprLike], PrimExpr]:
 
 
 def _plain(op: str) -> Callable[[ExprLike, ExprLike], PrimExpr]:
-    return _promoting(lambda a, b: ir.binary(op, a, b))
+    return promoting(lambda a, b: ir.binary(op, a, b))
 
 
 def _bitwise(op: str) -> Callable[[ExprLike, ExprLike], PrimExpr]:
@@ -135,17 +135,17 @@ def _is_zero(value: Expr) -> bool:
 # `A[i] * 0` is zero even where A holds NaN.
 
 
-@_promoting
+@promoting
 def add(a: Expr, b: Expr) -> Expr:
     return a if _is_zero(b) else b if _is_zero(a) else a + b
 
 
-@_promoting
+@promoting
 def multiply(a: Expr, b: Expr) -> Expr:
     return b if _is_zero(b) else a if _is_zero(a) else a * b
 
 
-@_promoting
+@promoting
 def div(a: Expr, b: Expr) -> Expr:
     """Truncates integers."""
     return a if _is_zero(a) and not _is_zero(b) else ir.binary("div", a, b)
@@ -180,8 +180,8 @@ def is_made_by(rule: Rule, node: Expr) -> bool:
 
 subtract, truncmod, floordiv, floormod = map(_plain, ("sub", "mod", "floordiv", "floormod"))
 equal, not_equal, less, less_equal = map(_plain, ("eq", "ne", "lt", "le"))
-greater_than, greater_equal = _promoting(greater), _promoting(lambda a, b: greater(a, b, or_equal=True))
-maximum, minimum, power = _promoting(larger), _promoting(smaller), _promoting(intrinsics.power)
+greater_than, greater_equal = promoting(greater), promoting(lambda a, b: greater(a, b, or_equal=True))
+maximum, minimum, power = promoting(larger), promoting(smaller), promoting(intrinsics.power)
 bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, ("and", "or", "xor", "shl", "shr"))
 
 

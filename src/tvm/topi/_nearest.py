@@ -24,7 +24,7 @@ _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda x: intrinsics.floor(x + _NUDGE),
     "ceil": lambda x: intrinsics.ceil(x - _NUDGE),
 }
-_EVEN_MODES = ("half_pixel", "asymmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+_EVEN_MODES = ("half_pixel", "asymmetric", "pytorch_half_pixel")
 _CROPPING = "tf_crop_and_resize"
 
 
@@ -55,7 +55,8 @@ def nearest_in_float32(
         at = [ir.clamp(ir.cast(_ROUNDINGS[rounding](place), INT64), 0, extent - 1) for place, extent in pairs]
         if mode != _CROPPING:
             return x[(n, c, *at)]
-        inside = ir.all_of(*((place >= 0) & (place <= extent - 1) for place, extent in pairs))
+        checked = pairs[-2:]  # TVM clamps the depth instead
+        inside = ir.all_of(*((place >= 0) & (place <= extent - 1) for place, extent in checked))
         return ir.select(inside, x[(n, c, *at)], ir.cast(fill, x.dtype))
 
     return compute((*x.shape[:2], *size), element, "resize")
@@ -63,7 +64,7 @@ def nearest_in_float32(
 
 def resize_nearest(x: _Image, size: Sequence[Dim], mode: str, rounding: str, regions: Regions, fill: float) -> _Image:
     """Where float32 is exact, integers find the same pixel more quickly."""
-    one_of(mode, (*_EVEN_MODES, "align_corners", _CROPPING), "coordinate mode")
+    one_of(mode, (*_EVEN_MODES, "align_corners", "tf_half_pixel_for_nn", _CROPPING), "coordinate mode")
     one_of(rounding, list(_ROUNDINGS), "rounding mode")
     factors = [_whole_factor(old, new) for old, new in zip(x.shape[2:], size, strict=True)]
     shape = (*x.shape[:2], *size)

@@ -8,14 +8,18 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32, as_dtype
-from tilewright.ir import as_dim
-from tilewright.ir.shapes import format_shape, same_shape
+from tilewright.ir import Dim, as_dim, as_index, select
+from tilewright.ir.shapes import format_shape, larger, same_shape
+from tilewright.ops.resampling import Stretch, interpolate
+from tilewright.ops.rules import one_of
 from tvm.error import InvalidValue
 from tvm.tir.arithmetic import common_type
 from tvm.topi import tag
 from tvm.topi._adapt import as_type, in_layout, operator, per_axis
 from tvm.topi._nearest import resize_nearest
 
+_PARTS = 1 << 24
+"""As many parts of an axis as a float32 tells apart."""
 _METHODS = {"nearest_neighbor": "nearest", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
@@ -29,6 +33,13 @@ def _sampled(data: Any, layout: str, method: str, out_dtype: str | None, sample:
     is_mixed = _method(method) != "nearest"
     working = common_type(data.dtype, dtype, FLOAT32 if is_mixed else dtype)
     return as_type(in_layout(as_type(data, working) if is_mixed or dtype.is_float else data, layout, sample), dtype)
+
+
+def _crop(axis: int, old: Dim, new: Dim, region: tuple[float, float]) -> Stretch:
+    """The first and the last of the new pixels lie on the region's ends. A lone one lies in its middle."""
+    first, last = (round(end * _PARTS) * (old - 1) for end in region)
+    start = select(new > 1, as_index(2 * first * (new - 1)), first + last)
+    return Stretch(axis, *map(as_dim, (new, 2 * (last - first), start, 2 * _PARTS * larger(as_dim(new - 1), 1))))
 
 
 @operator(tag.INJECTIVE, "resize", stages=True)
@@ -46,24 +57,35 @@ def resize_nd(
     out_dtype: str | None = None,
     output_shape: Any = None,
 ) -> Any:
-    """`roi` holds the spatial axes' starts, and then their ends."""
+    """`roi` holds the spatial axes' starts, and then their ends. With three axes, TVM reads the width's first."""
     rounding = rounding_method or ("round" if coordinate_transformation_mode == "align_corners" else "floor")
+    one_of(_method(method), ("nearest", "linear", "cubic"), "interpolation method")
+    mode = coordinate_transformation_mode
+    cubic: dict[str, Any] = {"cubic_a": bicubic_alpha, "exclude_outside": bool(bicubic_exclude)}
 
     def resized(x: Any) -> Any:
         rank = x.ndim - 2
         extents = per_axis(size, rank, "the size")
+        regions = tuple(zip(roi[:rank], roi[rank:], strict=True)) if roi else ((0.0, 1.0),) * rank
+        regions = regions[::-1] if rank == 3 else regions
         if _method(method) == "nearest":
-            regions = tuple(zip(roi[:rank], roi[rank:], strict=True)) if roi else ((0.0, 1.0),) * rank
-            return resize_nearest(x, extents, coordinate_transformation_mode, rounding, regions, extrapolation_value)
+            return resize_nearest(x, extents, mode, rounding, regions, extrapolation_value)
+        if mode == "tf_half_pixel_for_nn":  # which moves even an axis whose size stays, unlike `ops.resize`
+            axes = enumerate(zip(x.shape[2:], extents, strict=True), 2)
+            stretches = tuple(Stretch(axis, *map(as_dim, (new, 2 * old, old, 2 * new))) for axis, (old, new) in axes)
+            return interpolate(x, stretches=stretches, shrink=(1.0,) * rank, method=_method(method), fill=None, **cubic)
+        if mode == "tf_crop_and_resize" and rank == 3:  # TVM clamps the depth, and extrapolates only along the others
+            depth = (_crop(2, x.shape[2], extents[0], regions[0]),)
+            x = interpolate(x, stretches=depth, shrink=(1.0,), method=_method(method), fill=None, **cubic)
+            regions = ((0.0, 1.0), *regions[1:])
         return ops.resize(
             x,
             shape=(*x.shape[:2], *extents),
             method=_method(method),
-            coordinates=coordinate_transformation_mode,
-            cubic_a=bicubic_alpha,
-            exclude_outside=bool(bicubic_exclude),
-            roi=((0, 1), (0, 1), *zip(roi[:rank], roi[rank:], strict=True)) if roi else None,
+            coordinates=mode,
+            roi=((0, 1), (0, 1), *regions),
             extrapolation=extrapolation_value,
+            **cubic,
         )
 
     result = _sampled(data, layout, method, out_dtype, resized)
@@ -124,6 +146,9 @@ def grid_sample(
 ) -> Any:
     """The second axis of `grid` holds the points."""
     points = ops.transpose(grid, axes=(0, *range(2, grid.ndim), 1))
+    if _method(method) == "nearest" and padding_mode == "reflection":  # TVM reflects a point before it rounds it
+        mirrored = ops.subtract(ops.absolute(ops.subtract(ops.floor_mod(ops.subtract(points, 1), 4), 2)), 1)
+        points, padding_mode = ops.where(ops.less_equal(ops.absolute(points), 1), points, mirrored), "border"
     options = {"method": _method(method), "padding": padding_mode, "align_corners": bool(align_corners)}
     return in_layout(data, layout, lambda x: ops.grid_sample(x, points, **options))
 

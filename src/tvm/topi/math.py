@@ -74,6 +74,16 @@ def _power(base: PrimExpr, exponent: PrimExpr) -> PrimExpr:
     return PrimExpr(_apply(ops.power, *rules.promoted(base, exponent)))
 
 
+def _sign(x: ir.Expr) -> ir.Expr:
+    """That of NaN is zero."""
+    return ir.cast(x > 0, x.dtype) - ir.cast(x < 0, x.dtype)
+
+
+def _floor_mod(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """On floats it is what the rounded quotient leaves, so that of 1 and 0.1 is 0."""
+    return a - (a // b) * b if a.dtype.is_float else a % b
+
+
 def _clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
     return rules.larger(rules.smaller(x, ir.cast(high, x.dtype)), ir.cast(low, x.dtype))
 
@@ -88,7 +98,7 @@ multiply = _binary(ops.multiply, rules.multiply, "multiply")
 divide = _binary(ops.divide, rules.div, "divide")
 floor_divide = _binary(ops.floor_divide, rules.floordiv, "floor_divide")
 mod = _binary(ops.fmod, rules.truncmod, "mod")
-floor_mod = _binary(ops.floor_mod, rules.floormod, "floor_mod")
+floor_mod = _binary(elementwise(_floor_mod, "floor_mod"), rules.promoting(_floor_mod), "floor_mod")
 maximum = _binary(larger, rules.maximum, "maximum")
 minimum = _binary(smaller, rules.minimum, "minimum")
 power = _binary(ops.power, _power, "power")
@@ -112,7 +122,7 @@ negative = _unary(ops.negative, "negative")
 logical_not = _unary(ops.logical_not, "logical_not")
 bitwise_not = _unary(ops.bitwise_not, "bitwise_not")
 abs = _unary(ops.absolute, "abs")
-sign = _unary(ops.sign, "sign")
+sign = _unary(elementwise(_sign, "sign"), "sign")
 floor = _unary(ops.floor, "floor")
 ceil = _unary(ops.ceil, "ceil")
 trunc = _unary(ops.trunc, "trunc")

@@ -14,6 +14,7 @@ from tvm._views import sizes
 from tvm.relay._operator import Values, define, operator
 from tvm.relay.expr import Tuple, TupleWrapper
 from tvm.relay.op import tensor
+from tvm.relay.op.transform import squeeze
 from tvm.topi._adapt import as_type
 
 
@@ -91,7 +92,9 @@ def mean_variance(
 
 
 def mean_std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> TupleWrapper:
-    return TupleWrapper(Tuple([mean(data, axis, keepdims, exclude), std(data, axis, keepdims, exclude)]), 2)
+    """Without `keepdims`, the mean loses every axis of size 1, as in TVM."""
+    center = mean(data, axis, True, exclude)
+    return TupleWrapper(Tuple([center if keepdims else squeeze(center), std(data, axis, keepdims, exclude)]), 2)
 
 
 def _collapsed(data: Value, shape: Any) -> Any:

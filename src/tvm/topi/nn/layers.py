@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.ir import as_dim, const
+from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, product, same_shape
 from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import normal_axes, one_of
@@ -69,7 +70,7 @@ def relu(x: Any) -> Any:
 
 @operator(tag.ELEMWISE)
 def leaky_relu(x: Any, alpha: float) -> Any:
-    return ops.prelu(x, alpha)
+    return _rectified(x) if constant_value(alpha) == 0 else ops.prelu(x, alpha)
 
 
 @operator(tag.BROADCAST)

@@ -84,11 +84,17 @@ def _convolution(rank: int) -> Callable[..., Any]:
 
 
 def _transposed_weight(data: Value, weight: Value, data_layout: str, kernel_layout: str) -> Any:
-    """As (inputs, outputs of a group, *window). Until 0.8, I and O were swapped, which the shapes can show."""
+    """As (inputs, outputs of a group, *window).
+
+    Until 0.8, O stood for the inputs. With one or three spatial axes, TVM still reads a weight in "OI..." that way.
+    A weight that fits only the other way is read the other way.
+    """
     standard = channels_first(data_layout)
     inputs = standard_shape(data, data_layout, standard)[1]
     named, older = (ops.change_layout(weight, kernel_layout, order + standard[2:]) for order in ("IO", "OI"))
-    return older if same_size(older.shape[0], inputs) and not same_size(named.shape[0], inputs) else named
+    is_read_as_of_old = kernel_layout in ("OIW", "OIDHW")
+    usual, other = (older, named) if is_read_as_of_old else (named, older)
+    return other if same_size(other.shape[0], inputs) and not same_size(usual.shape[0], inputs) else usual
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Any]:
