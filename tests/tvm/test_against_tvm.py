@@ -1,0 +1,31 @@
+"""Random programs, beside the values that TVM 0.19 gave for them. `tools/fuzz-classic` writes that table."""
+
+import pytest
+
+from classic_cases import TABLE, batches, difference, make_case, read_table, runner
+from classic_cases.operators import WRITERS
+from tvm.relay._operator import operator_names
+
+GIVEN = read_table(TABLE)
+SHARES = 4
+NOT_IN_TVM = {"image.resize", "scatter", "scatter_add"}
+"""Operators of releases before 0.19."""
+PLACEMENTS = {"device_copy", "on_device"}
+
+
+@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARES))])
+def test_values_and_types(share):
+    cases = [make_case(seed) for seed, _ in list(GIVEN)[share::SHARES]]
+    assert all((case["seed"], case["digest"]) in GIVEN for case in cases), "the cases changed; write the table again"
+    faults = {}
+    for batch in batches([case for case in cases if not isinstance(GIVEN[case["seed"], case["digest"]], str)]):
+        for case, ours in zip(batch, runner.run(batch), strict=True):
+            if fault := difference(case, ours, GIVEN[case["seed"], case["digest"]]):
+                faults[case["seed"]] = f"{case['program']}: {fault}"
+    assert not faults
+
+
+def test_every_operator_takes_a_turn():
+    classic = {name for name in operator_names() if not name.startswith("tilewright.")}
+    assert classic - {name for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS
+    assert len(GIVEN) >= 3 * len(WRITERS)
