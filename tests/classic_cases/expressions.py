@@ -55,6 +55,8 @@ class Term:
     number: object = None
     """The value of a constant."""
     is_python: bool = False
+    has_wrapped: bool = False
+    """Whether it is a cast that dropped an integer's high bits."""
 
 
 def _require(condition):
@@ -224,6 +226,8 @@ class Writer:
         (a, b), form = self.pair(depth), self.random.choice(list(DIVISIONS))
         x, y = _alike(a, b)
         _require(x.dtype != "bool" and all(low * high > 0 for low, high in y.spans))
+        # TVM's simplifier takes a multiple of 7 to stay one through any cast.
+        _require(not (a.has_wrapped and b.number is not None and "mod" in DIVISIONS[form][0]))
         if x.dtype in FLOATS:
             _require(DIVISIONS[form][0] == "divide")
             return _applied(self.spelled(form, "divide", a, b), x.dtype, operator.truediv, x, y, ulps=2)
@@ -252,7 +256,10 @@ class Writer:
         return result
 
     def cast_to(self, term, dtype):
-        return Term(f"{term.text}.astype({dtype!r})", dtype, _converted(term, dtype).spans)
+        _require((term.dtype, dtype) != ("float64", "float16"))  # for which our build of TVM gives garbage
+        spans = _converted(term, dtype).spans
+        has_wrapped = term.dtype in INTEGERS and dtype in INTEGERS and spans != term.spans
+        return Term(f"{term.text}.astype({dtype!r})", dtype, spans, has_wrapped=has_wrapped)
 
     def cast(self, depth):
         return self.cast_to(self.term(depth), self.random.choice(TYPES))

@@ -166,6 +166,8 @@ def _clip(d):
 @writes("cast cast_like", 2)
 def _cast(d):
     source, dtype = d.pick(*NUMBERS, "bool"), d.pick(*NUMBERS, "bool")
+    if (source, dtype) == ("float64", "float16"):  # for which our build of TVM gives garbage
+        source = "float32"
     x = d.tensor(d.shape(), source, 0 if dtype == "uint8" and "float" in source else None)
     return d.call(x, dtype if d.name == "cast" else d.tensor([2], dtype))
 
