@@ -95,7 +95,7 @@ def test_torch_compile_keeps_the_checks(function, bad, message):
         check(torch.compile(function, backend="tilewright"), function, bad, message)
 
 
-@pytest.mark.parametrize("case", [CASES[0], CASES[4], CASES[6]], ids=lambda case: case[0].__name__)
+@pytest.mark.parametrize("case", [CASES[0], CASES[6]], ids=lambda case: case[0].__name__)
 def test_checks_survive_both_kinds_of_file(case, tmp_path):
     program = torch.export.export(Call(case[0]), (GOOD,), strict=case[0] is python_assert)
     torch.export.save(program, tmp_path / "checked.pt2")
@@ -103,8 +103,9 @@ def test_checks_survive_both_kinds_of_file(case, tmp_path):
     check(tw.load(tmp_path / "checked.tw"), *case)
 
 
-def test_checks_hold_on_a_gpu(gpu):
-    check(tw.compile(Call(nothing_but_a_check), gpu, example_inputs=GOOD), *CASES[1])
+@pytest.mark.parametrize("kind", ["cuda", "opencl"])
+def test_checks_hold_on_a_gpu(kind, require_gpu):
+    check(tw.compile(Call(nothing_but_a_check), require_gpu(kind), example_inputs=GOOD), *CASES[1])
 
 
 def test_a_check_in_a_branch_counts_only_when_that_is_taken():

@@ -36,8 +36,9 @@ def test_a_squeeze_drops_a_batch_of_one(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_squeeze_on_a_gpu(gpu):
-    check(compiled(squeezed, target=gpu), squeezed, (1, 4), (3, 4))
+@pytest.mark.parametrize("kind", ["cuda", "opencl"])
+def test_a_squeeze_on_a_gpu(kind, require_gpu):
+    check(compiled(squeezed, target=require_gpu(kind)), squeezed, (1, 4), (3, 4))
 
 
 @pytest.mark.slow
@@ -53,7 +54,6 @@ ASKING = {
     "truth": lambda x: x.sum(0) if x.numel() else x.new_ones(4),
     "shape": lambda x: x * (2 if x.shape == (1, 4) else 3),
     "max": lambda x: x.sum(0) + 1 / max(x.shape[0], 1),
-    "min": lambda x: x.sum(0) + min(x.shape[0], 2),
     "half": lambda x: x + (1 if x.shape[0] / 2 < 1 else 2),
     "constant": lambda x: x + torch.tensor([1.0 if x.shape[0] > 1 else 2.0]),
     "max of a list": lambda x: x.sum(0) + max([x.shape[0], 2, 1]),

@@ -7,7 +7,7 @@ a graph is compiled, `expose_effects` makes those into outputs and an input, so 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ def check(holds: Value | Expr | bool, message: str) -> list[Value]:
 
 
 def after(x: Value, checks: Sequence[Value]) -> Value:
-    return assertions.after(x, *checks) if checks else x
+    return assertions.after(*checks, x) if checks else x
 
 
 def checked(x: Value, holds: Value | Expr | bool, message: str) -> Value:
@@ -46,10 +46,10 @@ def checked(x: Value, holds: Value | Expr | bool, message: str) -> Value:
     return after(x, check(holds, message))
 
 
-def checks_behind(values: Iterable[Value], given: Iterable[object]) -> list[Value]:
+def checks_behind(values: Iterable[Value], given: Container[Value]) -> list[Value]:
     """The checks that the values need, back to those that are given. Those within regions stay there."""
-    items = in_order(values, {x for x in given if isinstance(x, Value)})
-    return [x for item in items if isinstance(item, Node) and item.op is assertions.after for x in item.operands[1:]]
+    items = in_order(values, given)
+    return [x for item in items if isinstance(item, Node) and item.op is assertions.after for x in item.operands[:-1]]
 
 
 class RandomKey(Value):
@@ -93,7 +93,7 @@ def expose_effects(graph: Graph) -> tuple[Graph, Effects]:
 
     def rule(node: Node, new: New) -> Value | Sequence[Value] | None:
         if node.op is assertions.after:
-            return new(node.operands[0])
+            return new(node.operands[-1])
         if keys.keys().isdisjoint(node.operands):
             return None
         return Node(node.op, [x and keys.get(x, new(x)) for x in node.inputs], node.attrs).outputs

@@ -16,6 +16,7 @@ def assertion(holds: Tensor, *, message: str) -> Tensor:
 
 
 @operator(Kind.MOVEMENT)
-def after(x: Tensor, *checks: Tensor) -> Tensor:
-    """`x` itself. Whatever needs it needs the checks too."""
+def after(*operands: Tensor) -> Tensor:
+    """The last operand itself. Whatever needs it needs the checks before it too, in their order."""
+    x = operands[-1]
     return compute(x.shape, lambda *i: x[i], "after")

@@ -56,10 +56,8 @@ def tensor_constant(tensor: torch.Tensor, name: str = "") -> Value:
 class Result:
     """What PyTorch has inferred of a node's first result."""
 
-    def __init__(self, node: torch.fx.Node, sizes: Sizes, shared: dict[Any, Value]) -> None:
+    def __init__(self, node: torch.fx.Node, sizes: Sizes) -> None:
         self.node, self._sizes = node, sizes
-        self.shared = shared
-        """What the converters of one graph have made that others may need again."""
         example = node.meta.get("val")
         self.example: Any = example[0] if isinstance(example, tuple | list) and example else example
 

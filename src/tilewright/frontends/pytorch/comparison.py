@@ -58,7 +58,7 @@ def _calls(module: fx.GraphModule, sizes: Mapping[Any, Any]) -> list[Any]:
         elif family in _ELIDED and spelt(example) == spelt(node.all_input_nodes[0].meta["val"]):
             places[node] = spelt(node.args[0])
         elif node.op == "get_attr":
-            places[node] = _calls(module.get_submodule(str(node.target)), sizes)
+            places[node] = _calls(getattr(module, str(node.target)), sizes)
         elif family is not aten._assert_tensor_metadata:
             arguments = _arguments(node, spelt)
             if node.target in ASSERTIONS:

@@ -87,7 +87,6 @@ class Importer:
 
     def __init__(self, sizes: Sizes, rename: Callable[[str], str] = str) -> None:
         self._sizes, self._rename = sizes, rename
-        self._shared: dict[Any, Value] = {}
 
     def check(self, results: Iterable[Any]) -> None:
         refuse_unsupported(self._unsupported(results))
@@ -109,6 +108,7 @@ class Importer:
         values = dict(given)
         firsts, calls = {node: node for node in given}, dict[Any, fx.Node]()
         checks: list[Value] = []
+        earlier = set(_tensors_among(given.values()))
         for node in needed([*results, *given]):
             if node in given:
                 continue
@@ -122,9 +122,11 @@ class Importer:
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = self._convert(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
             self._learn_sizes(node, values[node])
-        # A converter's own check holds even if only the shape of its result is wanted.
-        made = [x for node, x in values.items() if node not in given and isinstance(x, Value)]
-        checks = sorted(dict.fromkeys([*effects.checks_behind(made, given.values()), *checks]), key=is_inferred)
+            # A converter's own check holds even if only the shape of its result is wanted.
+            made = _tensors_among([values[node]])
+            checks += effects.checks_behind(made, earlier)
+            earlier.update(made)
+        checks = sorted(dict.fromkeys(checks), key=is_inferred)
         return [effects.after(as_tensor(values[y] if isinstance(y, fx.Node) else y), checks) for y in results]
 
     def _checks(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[Value]:
@@ -149,7 +151,7 @@ class Importer:
             return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
         if node.target in _FLOW:
             return (self._branch if node.target is _FLOW[0] else self._loop)(*arguments)
-        attributes = {**keywords, "out": Result(node, self._sizes, self._shared)}
+        attributes = {**keywords, "out": Result(node, self._sizes)}
         results = CONVERTERS.convert(str(_converter_name(node.target)), self._name(node), arguments, attributes)
         return results if isinstance(example, tuple | list) else results[0]
 
@@ -191,6 +193,11 @@ class Importer:
 
         (starts,) = self._call(test, [*state, *others])
         return flow.loop(turn, state, None, starts, [x for x in others if isinstance(x, Value)])
+
+
+def _tensors_among(things: Iterable[Any]) -> list[Value]:
+    flat = (x for thing in things for x in (thing if isinstance(thing, tuple | list) else [thing]))
+    return [x for x in flat if isinstance(x, Value)]
 
 
 def _is_repeatable(node: fx.Node) -> bool:

@@ -153,7 +153,7 @@ def _formula(number: Any) -> Any:
 
 
 def _cases(trace: Trace, inputs: Sequence[Value]) -> list[_Case]:
-    axes = [
+    axes: list[tuple[Symbol, Any]] = [
         (ours, theirs)
         for x, example in zip(inputs, trace.examples, strict=True)
         for ours, theirs in zip(x.shape, example.shape, strict=True)
