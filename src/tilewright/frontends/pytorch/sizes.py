@@ -290,8 +290,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS.update(sym_float=_FUNCTIONS["float"], _sym_sqrt=_FUNCTIONS["sqrt"])
 
-_NAMES = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod}
-_NAMES |= {"pow": ast.Pow, "and_": ast.BitAnd, "or_": ast.BitOr}
+_NAMES: dict[str, type] = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "mod": ast.Mod}
+_NAMES |= {"floordiv": ast.FloorDiv, "pow": ast.Pow, "and_": ast.BitAnd, "or_": ast.BitOr}
 _NAMES |= dict(zip(("eq", "ne", "lt", "le", "gt", "ge"), _RELATIONS, strict=True))
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_binary, kind) for name, kind in _NAMES.items()},

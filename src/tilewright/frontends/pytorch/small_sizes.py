@@ -153,12 +153,12 @@ def _formula(number: Any) -> Any:
 
 
 def _cases(trace: Trace, inputs: Sequence[Value]) -> list[_Case]:
-    axes: list[tuple[Symbol, Any]] = [
-        (ours, theirs)
+    pairs: list[tuple[Any, Any]] = [
+        pair
         for x, example in zip(inputs, trace.examples, strict=True)
-        for ours, theirs in zip(x.shape, example.shape, strict=True)
-        if isinstance(ours, Symbol) and isinstance(theirs, torch.SymInt)
+        for pair in zip(x.shape, example.shape, strict=True)
     ]
+    axes = [(ours, theirs) for ours, theirs in pairs if isinstance(ours, Symbol) and isinstance(theirs, torch.SymInt)]
     if not axes:
         return []
     environment: Any = axes[0][1].node.shape_env
