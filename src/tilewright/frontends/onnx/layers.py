@@ -194,8 +194,8 @@ def _group_norm(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
 
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(node: OnnxNode, x: Value) -> Value:
-    """The standard's own body takes the difference of two mean squares, which cancels if the mean is large."""
-    mean, variance = _moments(x, node.attr("axes", (0, 2, 3)))
+    """In older opsets, its body takes the difference of two mean squares, which cancels if the mean is large."""
+    mean, variance = _moments(x, node.attr("axes", (0, 2, 3)) or tuple(range(x.ndim)))
     deviation = ops.add(ops.sqrt(variance), node.attr("epsilon", 1e-9))
     return converted(ops.divide(ops.subtract(widened(x), mean), deviation), x.dtype)
 
