@@ -26,6 +26,7 @@ _SHAPES_REMEMBERED = 64
 _MOST_SPARE_BYTES = 64 << 20
 _GPU_ALIGNMENT = 256
 _WIDEST_GPU_ACCESS = 16
+_NO_KEYS: Keys = iter(())
 _OUR_OWN = ("temporary", "keys")
 
 
@@ -50,9 +51,10 @@ class Executor:
         """
         arrays = self._arrays(inputs)
         if on_device is None:
-            on_device = any(isinstance(x, Array) and x.device.kind != "cpu" for x in arrays)
+            on_device = any(map(_is_on_gpu, arrays))
         try:
-            return self.call(arrays, (), on_device, keys_of_run(next(self._runs), entropy))
+            keys = keys_of_run(next(self._runs), entropy) if self.draws else _NO_KEYS
+            return self.call(arrays, (), on_device, keys)
         finally:
             for array in arrays if on_device else ():
                 give_back(array)
@@ -91,8 +93,7 @@ class Executor:
             self._idle.append(workspace)
 
     def _arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray | Array]:
-        given = zip(self.plan.inputs, in_order(self.plan.inputs, inputs), strict=True)
-        return [x if type(x) is Array and x.dtype == port.dtype else as_input(port, x) for port, x in given]
+        return list(map(_as_input, self.plan.inputs, in_order(self.plan.inputs, inputs)))
 
     def _borrow(self) -> _Workspace:
         try:
@@ -285,6 +286,15 @@ class _Instance:
     def time_steps(self, inputs: Sequence[np.ndarray | Array]) -> list[float]:
         outputs = [staging or host_memory(_host_output(port, shape)) for port, shape, staging in self._outputs]
         return self._binding.time_steps([*map(_delivered, inputs, self._inputs), *outputs])
+
+
+def _as_input(port: Port, value: object) -> np.ndarray | Array:
+    """An `Array` stays one even on the CPU, where a live weight's is much quicker to pass than a NumPy array."""
+    return value if type(value) is Array and value.dtype == port.dtype else as_input(port, value)
+
+
+def _is_on_gpu(array: np.ndarray | Array) -> bool:
+    return isinstance(array, Array) and array.device.kind != "cpu"
 
 
 def _is_readable(memory: Memory, device: Device) -> bool:

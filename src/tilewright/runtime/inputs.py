@@ -22,10 +22,11 @@ def describe(port: Port) -> str:
 
 def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
     """The value for each port."""
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the second test is slow
         raise Error(f"expected a dictionary from input names to arrays, not a {type(inputs).__name__}")
-    if len(inputs) == len(ports) and all(port.name in inputs for port in ports):
-        return [inputs[port.name] for port in ports]
+    values = [inputs[port.name] for port in ports if port.name in inputs]
+    if len(values) == len(inputs) == len(ports):
+        return values
     names = [port.name for port in ports]
     problems = [f"there is no input named {name!r}" for name in inputs if name not in names]
     problems += [f"input {name!r} is missing" for name in names if name not in inputs]
@@ -34,7 +35,7 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
 
 def as_input(port: Port, value: Any) -> np.ndarray | Array:
     """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
-    if hasattr(value, "resolve_neg"):  # DLPack knows nothing of a sign that PyTorch has only noted
+    if hasattr(value, "is_neg") and value.is_neg():  # DLPack knows nothing of a sign that PyTorch has only noted
         value = value.resolve_neg()
     if type(value) is not np.ndarray and (
         (lent := borrow(value)) or isinstance(value, Array) or _eludes_numpy(port, value)
