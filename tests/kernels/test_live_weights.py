@@ -100,6 +100,8 @@ def test_a_small_image_does_not_pay_for_the_transform_of_live_filters():
 
 def test_no_stray_access():
     net = Net(m=18)
-    model = net.model(dense(net, 2, 17, 19), dense(net, 2, 17, "m"))
+    rows = net.Gather(net.input(5, 17), net.feed(np.arange(19) % 5))
+    gathered = net.MatMul(net.input(2, 19), rows), net.Gemm(net.input(2, 17), rows, transB=1)
+    model = net.model(dense(net, 2, 17, 19), dense(net, 2, 17, "m"), *gathered)
     feeds = net.feeds()
     assert_close(Interpreted(model).run(feeds), in_float64(model, feeds))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from tilewright import ops
 from tilewright.graph import Value
-from tilewright.ir import Buffer, Builder, Expr, Load, Var, as_index, minimum, select
+from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Var, as_index, minimum, select
 from tilewright.ir.expr import address
 from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
@@ -87,7 +87,7 @@ class LiveColumns:
         """Whether the columns follow each other in memory."""
 
     @property
-    def cycles(self) -> float:
+    def cycles(self) -> int:
         """For each vector."""
         if self.transposes:
             return _TRANSPOSE_CYCLES
@@ -102,14 +102,14 @@ class LiveColumns:
             return
         spans = self._spans
         with b.loops(self._source.shape[1:], "k") as point, b.unroll(vectors) as vector:
-            later = self._source[(spans.start(first + vector), point[0] + _STEPS_AHEAD, *point[1:])]
-            if self._column_step == 1 and isinstance(later, Load):
+            later = self._fetchable(spans.start(first + vector), point[0] + _STEPS_AHEAD, *point[1:])
+            if self._column_step == 1 and later is not None:
                 b.evaluate(prefetch(address(later.buffer, later.index), 2))
             if not isinstance(spans.extent, int):
                 with b.vectorize(spans.width) as lane:
                     b.store(place(point, vector, lane), 0)  # whatever was here could be a denormal, which is slow
-            with spans.vector(b, first + vector) as (column, lane):
-                element = place(point, vector, lane)
+            with spans.vector(b, first + vector) as (column, offset):
+                element = place(point, vector, offset)
                 b.store(element, self._source[(column, *point)].astype(element.dtype))
 
     def _transpose(
@@ -140,8 +140,12 @@ class LiveColumns:
 
     def start(self, span: Expr) -> Load | None:
         """The first element of a vector of columns, if the later ones follow it in memory."""
-        element = self._source[(span * self._spans.width, *[0] * len(self._source.shape[1:]))]
-        return element if self.is_dense and isinstance(element, Load) else None
+        return self._fetchable(span * self._spans.width, *[0] * len(self._source.shape[1:])) if self.is_dense else None
+
+    def _fetchable(self, *indices: Dim) -> Load | None:
+        """An element that may lie past the end, unless finding its address would itself read memory."""
+        element = self._source[indices]
+        return element if isinstance(element, Load) and not element.index.is_data else None
 
 
 def transposed(b: Builder, block: Buffer, lanes: int) -> Buffer:

@@ -87,7 +87,7 @@ class Filters:
         b, fused, lanes = Builder(), self._fused, self._choice.tile.lanes
         self.plain = fused.temporary("filters", FLOAT32, [self._vectors, *self._taps, self._channels, 1, lanes, 1])
         energies = fused.temporary("energies", FLOAT32, [self._vectors])
-        columns, taps = LiveColumns(fused.operands[1], lanes), product(self._taps)
+        columns, taps = LiveColumns(fused.operands[1], lanes), self._choice.filtering.taps ** len(self._taps)
         cycles = product([taps, self._channels, columns.cycles])
         with parallel_loops(b, [self._vectors], self._machine, cycles) as (span,):
             columns.copy(b, span, 1, lambda point, _, lane: self.plain[(span, *point[1:], point[0], 0, lane, 0)])
