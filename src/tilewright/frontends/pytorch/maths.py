@@ -137,7 +137,6 @@ CONVERTERS.update(
         ),
         "aten.masked_fill": lambda x, mask, fill: ops.where(mask, _held(fill, x.dtype), x),
         "aten.leaky_relu": lambda x, slope=0.01: ops.where(ops.greater(x, 0), x, scaled(x, slope)),
-        "aten.hardtanh": lambda x, low=-1, high=1, *, out: _clamp(x, low, high, out=out),
     }
 )
 
@@ -209,6 +208,11 @@ def _clamp(x: Value, low: Any = None, high: Any = None, *, out: Result) -> Value
     for op, bound in ((ops.maximum, low), (ops.minimum, high)):
         x = x if bound is None else op(x, (converted if out.dtype.is_float else _held)(bound, out.dtype))
     return x
+
+
+@converts("aten.hardtanh")
+def _hard_tanh(x: Value, low: Any = -1, high: Any = 1, *, out: Result) -> Value:
+    return _clamp(x, low, high, out=out)
 
 
 @converts("aten.elu")
