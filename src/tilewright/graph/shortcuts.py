@@ -49,7 +49,7 @@ def _scattered(x: np.ndarray, places: Sequence[np.ndarray], updates: np.ndarray,
 def _scatter_along_axis(
     x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int = 0, combine: str = "replace"
 ) -> np.ndarray:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices.astype("int64")
     return _scattered(x, places, updates[tuple(map(slice, indices.shape))], combine)
 

@@ -98,11 +98,8 @@ def _by_convolution(x: Any, length: Dim, bins: Dim, inverse: bool) -> Any:
 
 
 def _table(like: Any, op: Operator, **attrs: Any) -> Any:
-    return (
-        like.trace(op, (), {**attrs, "dtype": like.dtype})
-        if isinstance(like, Traced)
-        else op(**attrs, dtype=like.dtype)
-    )
+    attrs["dtype"] = like.dtype
+    return like.trace(op, (), attrs) if isinstance(like, Traced) else op(**attrs)
 
 
 def _cosine(quarters: Expr, length: Dim, sizes: Sequence[Dim], dtype: str) -> Expr:

@@ -107,7 +107,7 @@ class Formulas:
         return self._places[leaf]
 
     def _add_step(self, op: str, operands: list[int]) -> int:
-        key = (op, *operands)
+        key: tuple[str | int, ...] = (op, *operands)
         if key not in self._places:
             place = self._places[key] = len(self._numbers)
             self._numbers.append(0)

@@ -42,7 +42,7 @@ class Deferred:
         return Evaluator(dict(zip(op.axis, indices, strict=True)), grid.gather, active)(op.body[0])
 
 
-def can_defer(tensor: Tensor, inputs: Container[Tensor]) -> bool:
+def can_defer(tensor: Tensor, inputs: Container[Tensor | None]) -> bool:
     """Whether each element is a formula of a few of the inputs', with no index to check."""
     op = tensor.op
     if not isinstance(op, ComputeOp) or len(op.outputs) > 1 or not all(x in inputs for x in op.input_tensors):
@@ -154,7 +154,7 @@ class _Grid:
 
     def gather(self, read: Any, evaluator: Evaluator) -> Any:
         array, indices = self.arrays[read.tensor], list(map(evaluator, read.operands))
-        shape = array.tensor.shape if isinstance(array, Deferred) else array.shape
+        shape: Sequence[Any] = array.tensor.shape if isinstance(array, Deferred) else array.shape
         if evaluator.active is not True:
             if 0 in shape:
                 return np.zeros((), read.dtype.numpy)
