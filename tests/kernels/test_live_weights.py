@@ -98,6 +98,13 @@ def test_a_small_image_does_not_pay_for_the_transform_of_live_filters():
     assert (family(is_live=False), family(is_live=True)) == ("winograd", "conv")
 
 
+def test_fetching_ahead_reads_no_index_past_the_end():
+    net = Net()
+    both = net.feed([[0, 0], [-1, -1], *[[99, 99]] * 16], "int64")
+    rows = net.Gather(net.input(2, 1, 1, 4), net.Slice(both, [0], [2]), axis=2)
+    check(net, net.MatMul(net.input(1, 2), rows), threads=1)
+
+
 def test_no_stray_access():
     net = Net(m=18)
     rows = net.Gather(net.input(5, 17), net.feed(np.arange(19) % 5))
