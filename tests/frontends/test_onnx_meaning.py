@@ -226,3 +226,13 @@ def test_before_ir_version_4_none_may_be_fed(with_default):
     model.ir_version = 3
     with pytest.raises(tw.Error, match="no input named 'w0'"):
         tw.compile(model).run(fed)
+
+
+def test_a_computed_zero_is_not_taken_for_itself_where_it_copies():
+    net = Net()
+    x = net.input("b", "s", 5)
+    rows = net.ReduceProd(net.Shape(x, end=2))
+    y = net.Reshape(x, net.Concat(rows, [-1], axis=0))
+    model = check(net, y, reference=in_onnxruntime, sizes=[{"b": 2, "s": 3}])
+    with pytest.raises(tw.Error, match="a size of 0 copies its axis 0"):
+        model.run(net.feeds(b=2, s=0))

@@ -11,6 +11,7 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts, known_sizes
 from tilewright.graph import Value, apply, constant
 from tilewright.graph.constants import elements
+from tilewright.graph.effects import checked
 from tilewright.graph.measuring import broadcast_shape, may_be_negative, named, stretched_to
 from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
 from tilewright.ir.shapes import Shape, ceil_div, larger, product, same_size, smaller
@@ -96,7 +97,11 @@ def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
         wanted = [named(select(equal(size, -1), rest, as_index(size))) for size in wanted]
     elif copies and any(same_size(size, -1) for size in wanted):
         for n, size in enumerate(wanted[: x.ndim]):
-            wanted[n] = size if _is_factor(size, x.shape) else _or_copied(size, x.shape[n])
+            if not _is_factor(size, x.shape):
+                wanted[n] = _or_copied(size, x.shape[n])
+            elif not isinstance(size, int) and not same_size(size, x.shape[n]):
+                stays = (size > 0) | equal(x.shape[n], 0)
+                x = checked(x, stays, f"can't reshape an empty tensor so that a size of 0 copies its axis {n}")
     return ops.reshape(x, shape=wanted)
 
 
@@ -105,7 +110,7 @@ def _or_copied(size: Dim, own: Dim) -> Dim:
 
 
 def _is_factor(size: Dim, shape: Shape) -> bool:
-    """Such a size is zero only if there are no elements, and then stays so. That keeps the sizes after it simple."""
+    """Such a size is zero only if there are no elements. Refusing to copy one then keeps later sizes simple."""
     return isinstance(size, int) or same_size(as_dim(product(shape) % size), 0)
 
 
