@@ -82,6 +82,27 @@ def test_a_slice_may_be_longer_than_its_axis(function):
         model(torch.ones(0, 4))
 
 
+TOO_SHORT = {
+    "circular": (lambda x: nn.functional.pad(x.T[None], (2, 2), mode="circular"), 1),
+    "reflect": (lambda x: nn.functional.pad(x.T[None], (1, 1), mode="reflect"), 1),
+    "unfold": (lambda x: x.unfold(0, 2, 1).sum(0), 1),
+    "select": (lambda x: torch.zeros_like(x[1]), 1),
+    "amax": (lambda x: x.amax(0), 0),
+    "min": (lambda x: torch.min(x, -x).min(), 0),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "circular")) for x in TOO_SHORT])
+def test_an_axis_that_is_too_short_for_an_operator_is_refused(name):
+    function, rows = TOO_SHORT[name]
+    model = compiled(function)
+    check(model, function, (rows + 1, 4), (5, 4))
+    with pytest.raises((RuntimeError, IndexError)):
+        function(torch.ones(rows, 4))
+    with pytest.raises(tw.Error, match=f"batch = {rows}"):
+        model(torch.ones(rows, 4))
+
+
 def test_a_size_that_the_model_refuses_is_refused():
     model = compiled(checked)
     with pytest.raises(tw.Error, match=r"batch = 1.*needs a real batch"):

@@ -95,7 +95,7 @@ class _Explorer:
         findings = _Findings(trace, inputs, [], [])
         for case in _cases(trace, inputs):
             if not case.is_wanted:
-                findings.requires.append(_refusal(case.condition, "it takes a slice of an empty axis"))
+                findings.requires.append(_refusal(case.condition, "it takes an element or a slice of an empty axis"))
                 continue
             narrowed = [_narrowed(x, case.fixed) for x in inputs]
             try:
