@@ -17,9 +17,10 @@ from tilewright.graph.constants import scalar_value
 from tilewright.graph.dependence import everything, in_order
 from tilewright.graph.nodes import Graph, Node, Value, apply, constant, graph_input
 from tilewright.graph.passes.matching import New
+from tilewright.graph.statements import Opaque
 from tilewright.ir import Const, Expr, simplify
 from tilewright.ops import assertions
-from tilewright.runtime.keys import FRESH, KEYS_DTYPE, KEYS_SHAPE, REPEATABLE
+from tilewright.runtime.keys import FRESH, KEYS_DTYPE, KEYS_SHAPE, REPEATABLE, keys_of_run
 from tilewright.te.tensor import Requirement
 
 
@@ -50,6 +51,17 @@ def checks_behind(values: Iterable[Value], given: Container[Value]) -> list[Valu
     """The checks that the values need, back to those that are given. Those within regions stay there."""
     items = in_order(values, given)
     return [x for item in items if isinstance(item, Node) and item.op is assertions.after for x in item.operands[:-1]]
+
+
+def unreached_checks(results: Sequence[Value], needed: Sequence[Value]) -> list[Value]:
+    """What `after` takes, so that the statements behind `results` run for the checks in their regions.
+
+    Those that run anyway are left out, since to wait for one takes another piece.
+    """
+    if not results:
+        return []
+    reached = set(in_order(needed))
+    return [y for y in results if isinstance(y, Opaque) and y.statement and y.statement not in reached]
 
 
 class RandomKey(Value):
@@ -101,6 +113,12 @@ def expose_effects(graph: Graph) -> tuple[Graph, Effects]:
     inputs = [*graph.inputs, words] if keys else graph.inputs
     outputs = [*asserted, *zip(graph.output_names, graph.outputs, strict=True)]
     return Graph(inputs, outputs, graph.requires).rewrite(rule), Effects(len(asserted), bool(keys))
+
+
+def keys_of_first_run(graph: Graph) -> dict[Value, Value]:
+    """As constants, for those keys that have a seed."""
+    words = constant(next(keys_of_run(0, entropy=0)))
+    return {key: _own_key(words, key.seed, n) for n, key in enumerate(random_keys(graph)) if key.seed is not None}
 
 
 def _own_key(words: Value, seed: int | None, place: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 _CONDITIONS = (aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default)
 _RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 ASSERTIONS = (*_CONDITIONS, *_RANGES)
+FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 # PyTorch takes the one without a message for dead code, and would drop it before we see the graph.
 fx.node.has_side_effect(aten._assert_async.default)
@@ -28,8 +30,21 @@ def _is_all_true(x: Value) -> Value:
     return ops.reduce_min(x)
 
 
+@contextlib.contextmanager
+def keeping_flow() -> Iterator[None]:
+    """PyTorch would drop a branch or a loop whose results aren't used, and the checks within it."""
+    impure = fx.node._side_effectful_functions
+    added = set(FLOW) - impure
+    impure.update(added)
+    try:
+        yield
+    finally:
+        impure.difference_update(added)
+
+
 def assertions_in(graph: fx.Graph) -> list[fx.Node]:
-    return [node for target in ASSERTIONS for node in graph.find_nodes(op="call_function", target=target)]
+    """With its branches and loops, which may hold more."""
+    return [node for target in (*ASSERTIONS, *FLOW) for node in graph.find_nodes(op="call_function", target=target)]
 
 
 def is_inferred(check: Value) -> bool:

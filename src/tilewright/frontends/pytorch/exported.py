@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
+from tilewright.frontends.pytorch.assertions import keeping_flow
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
@@ -114,7 +115,7 @@ def _expect(inputs: Sequence[Value], examples: Sequence[Sequence[int]]) -> None:
 def _tracing(what: str) -> Iterator[None]:
     """Tracing runs the user's code, which may raise anything."""
     try:
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+        with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad(), keeping_flow():
             warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")  # PyTorch's, of itself
             yield
     except Error:

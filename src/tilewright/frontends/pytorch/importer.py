@@ -23,7 +23,7 @@ from tilewright.frontends.pytorch import (  # noqa: F401
     resizing,
     shaping,
 )
-from tilewright.frontends.pytorch.assertions import ASSERTIONS, assertions_in, checks_of, is_inferred
+from tilewright.frontends.pytorch.assertions import ASSERTIONS, FLOW, assertions_in, checks_of, is_inferred
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
 from tilewright.frontends.pytorch.decomposing import rounding_once
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
@@ -31,8 +31,7 @@ from tilewright.graph import Value, effects, flow
 from tilewright.graph.dependence import name_items
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
-_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
-_WITHOUT_CONVERTERS = (operator.getitem, _ITEM, *_FLOW, *ASSERTIONS)
+_WITHOUT_CONVERTERS = (operator.getitem, _ITEM, *FLOW, *ASSERTIONS)
 
 
 def _converter_name(target: Any) -> str | None:
@@ -127,7 +126,10 @@ class Importer:
             checks += effects.checks_behind(made, earlier)
             earlier.update(made)
         checks = sorted(dict.fromkeys(checks), key=is_inferred)
-        return [effects.after(as_tensor(values[y] if isinstance(y, fx.Node) else y), checks) for y in results]
+        outputs = [_output(y, values) for y in results]
+        flows = _tensors_among(value for node, value in values.items() if node.target in FLOW)
+        checks += effects.unreached_checks(flows, [*checks, *outputs])
+        return [effects.after(y, checks) for y in outputs]
 
     def _checks(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[Value]:
         checks = list(checks_of(node, values))
@@ -149,8 +151,8 @@ class Importer:
             return results[index]
         if node.target is _ITEM:
             return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
-        if node.target in _FLOW:
-            return (self._branch if node.target is _FLOW[0] else self._loop)(*arguments)
+        if node.target in FLOW:
+            return (self._branch if node.target is FLOW[0] else self._loop)(*arguments)
         attributes = {**keywords, "out": Result(node, self._sizes)}
         results = CONVERTERS.convert(str(_converter_name(node.target)), self._name(node), arguments, attributes)
         return results if isinstance(example, tuple | list) else results[0]
@@ -175,9 +177,9 @@ class Importer:
             raise Error(f"PyTorch {torch.__version__} has traced {self._name(node)!r} with {found}; use 2.13 or later")
 
     def _call(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
-        return self.convert(
-            results_of(module), dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-        )
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        # A branch that only checks gives nothing, but its checks need a result to hang off.
+        return self.convert(results_of(module) or [True], given)
 
     def _branch(self, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Any]) -> Any:
         branches = (lambda: self._call(then, operands)), (lambda: self._call(otherwise, operands))
@@ -195,6 +197,13 @@ class Importer:
         return flow.loop(turn, state, None, starts, [x for x in others if isinstance(x, Value)])
 
 
+def _output(result: Any, values: Mapping[fx.Node, Any]) -> Value:
+    """Like an assertion, a branch or a loop that is wanted only for its checks just gives true."""
+    if not isinstance(result, fx.Node):
+        return as_tensor(result)
+    return as_tensor(True if result.target in FLOW else values[result])
+
+
 def _tensors_among(things: Iterable[Any]) -> list[Value]:
     flat = (x for thing in things for x in (thing if isinstance(thing, tuple | list) else [thing]))
     return [x for x in flat if isinstance(x, Value)]
@@ -203,7 +212,7 @@ def _tensors_among(things: Iterable[Any]) -> list[Value]:
 def _is_repeatable(node: fx.Node) -> bool:
     """Whether another call with the same arguments can stand for it. A branch or a loop may draw random numbers."""
     draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return not draws and node.target not in (_ITEM, *_FLOW)
+    return not draws and node.target not in (_ITEM, *FLOW)
 
 
 def _attribute(node: fx.Node) -> Any:
