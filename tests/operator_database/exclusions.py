@@ -25,6 +25,12 @@ def _unsorted(case, ours, eager):
     return not (boundaries.diff() >= 0).all()
 
 
+def _spoilt_by_zero_weights(case, ours, eager):
+    has_zero_weights = "attention" not in case.op.name or case.sample.kwargs.get("is_causal", False)
+    is_salted = not all(x.isfinite().all() for x in case.tensors)
+    return (is_salted and has_zero_weights) & eager.isnan()
+
+
 def _out_of_range(case, ours, eager):
     x = case.tensors[0]
     return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
@@ -36,6 +42,11 @@ EXCLUSIONS = [
     ("empty empty_* new_empty new_empty_*", _all, "The memory isn't initialised."),
     ("topk", _ties, "The order of equal elements is unspecified."),
     ("bucketize searchsorted", _unsorted, "A search is undefined if --special has put its boundaries out of order."),
+    (
+        "_upsample_*_aa *.interpolate.*linear *.interpolate.bicubic *.scaled_dot_product_attention",
+        _spoilt_by_zero_weights,
+        "A pixel outside the window or a hidden key has no effect, but eager multiplies its NaN or infinity by zero.",
+    ),
     ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
 ]
 

@@ -56,6 +56,11 @@ EXACT = {
         ramp(1, 1, 1, 4),
         torch.tensor([[[[1.5, 0.0], [-1.5, 0.0], [2.0, 0.0]]]]),
     ),
+    "infinity at the border": (
+        lambda x, grid: F.grid_sample(x, grid, padding_mode="border", align_corners=True),
+        torch.tensor([[[[1.0, 2.0], [3.0, INF]]]]),
+        torch.tensor([[[[2.0, 2.0]]]]),
+    ),
     "negative slope": (F.prelu, EDGES, torch.tensor([-1.0])),
     "scalar tensor": (torch.mul, half(0.01), torch.tensor(65536.0)),
     "number": (lambda x: x * 1.003, torch.arange(100, 132).bfloat16()),

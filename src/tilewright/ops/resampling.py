@@ -224,7 +224,7 @@ def _weight(method: str, offset: Expr, a: float) -> Expr:
     d = intrinsics.absolute(offset)
     if method == "linear":
         return ir.maximum(1 - d, 0)
-    return ir.select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ir.select(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
+    return ir.select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ir.select(d >= 2, 0, (((d - 5) * d + 8) * d - 4) * a))
 
 
 def _real(dtype: DType) -> DType:
@@ -295,14 +295,14 @@ def grid_sample(
         return ir.select(point > 0, ir.minimum(point, length - 1), 0)
 
     def folded(index: Expr, size: Dim) -> Expr:
-        if padding == "border" or folds_points:
+        if padding == "border":
             return ir.clamp(index, 0, size - 1)
         period = larger(2 * size - 2, 1) if align_corners else 2 * size
         return ir.minimum(index % period, period - (not align_corners) * 1 - index % period)
 
     def element(n: Expr, c: Expr, *i: Expr) -> Expr:
         def read(at: Sequence[Expr]) -> Expr:
-            if padding == "zeros":
+            if padding == "zeros" or folds_points:  # a neighbour beyond the edge then has no weight
                 return ir.if_then_else(inside(at, sizes), ir.cast(x[(n, c, *at)], real), 0)
             return ir.cast(x[(n, c, *map(folded, at, sizes))], real)
 

@@ -171,6 +171,9 @@ def _group_norm(
 @converts("aten.grid_sampler_2d", "aten.grid_sampler_3d")
 def _grid_sample(x: Value, grid: Value, method: int, padding: int, align_corners: bool) -> Value:
     methods, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    if x.ndim == 5:  # for volumes, a point that has no place lies outside, or else at the far edge
+        is_lost = ops.isnan(grid) if paddings[padding] == "border" else ops.logical_not(ops.isfinite(grid))
+        grid = ops.where(is_lost, -4 if paddings[padding] == "zeros" else 1, grid)
     options = {"padding": paddings[padding], "align_corners": align_corners, "folds_points": methods[method] != "cubic"}
     return ops.grid_sample(x, grid, method=methods[method], **options)
 
