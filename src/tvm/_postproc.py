@@ -13,6 +13,7 @@ from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.plan import Kernel
 from tilewright.target import GpuTarget
 from tvm.error import TVMError
+from tvm.runtime.registry import PackedFunc
 from tvm.target import Target
 
 _WITHOUT_A_STEP = {
@@ -26,7 +27,7 @@ def _call(name: str, source: str, target: GpuTarget) -> object:
     """Late releases also pass the target."""
     callback = FUNCTIONS[name]
     try:
-        inspect.signature(callback.function).bind(source, target)
+        inspect.signature(callback.function if isinstance(callback, PackedFunc) else callback).bind(source, target)
     except TypeError:
         return callback(source)
     return callback(source, Target(str(target)))

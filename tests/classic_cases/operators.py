@@ -621,7 +621,11 @@ def _pool(d):
     if "avg" in d.name:
         attrs["count_include_pad"] = d.flag()
     x = d.tensor(laid_out([1, d.between(1, 2), *extents], standard, layout), dtype)
-    return d.call(x, kernel, layout=layout, ceil_mode=d.flag(), **attrs)
+    # A window that starts after the padding counts nothing, and TVM divides by zero.
+    reaches = [(size - 1) * step + 1 for size, step in zip(kernel, attrs["dilation"], strict=True)]
+    may_leave = any(step > reach for step, reach in zip(attrs["strides"], reaches, strict=True))
+    ceil_mode = d.flag() and not (may_leave and attrs.get("count_include_pad"))
+    return d.call(x, kernel, layout=layout, ceil_mode=ceil_mode, **attrs)
 
 
 @writes(ranks("nn.adaptive_max_pool#d nn.adaptive_avg_pool#d nn.global_max_pool#d nn.global_avg_pool#d"))

@@ -29,7 +29,7 @@ class PackedFunc:
 def convert(value: Any) -> Any:
     """Numbers become constants and functions packed ones, inside lists and dictionaries too."""
     if isinstance(value, numbers.Real | np.bool_):
-        return const(value)
+        return const(value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
         return list(map(convert, value))
     if isinstance(value, Mapping):

@@ -5,6 +5,9 @@ float32, and the narrower operand is widened. So a classic program only ever hol
 operands first; Tilewright's own code is given the expressions behind them.
 """
 
+# The operators of `ExprOp` give views, where those of its base class give expressions.
+# mypy: disable-error-code="assignment, override"
+
 from __future__ import annotations
 
 import numbers
@@ -212,7 +215,7 @@ class ExprOp(Arithmetic):
     __rshift__, __rrshift__ = _method(shift_right), _method(shift_right, swapped=True)
     __lt__, __le__ = _method(less), _method(less_equal)
     __gt__, __ge__ = _method(greater_than), _method(greater_equal)
-    __eq__, __ne__ = _method(equal), _method(not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _method(equal), _method(not_equal)
 
     def __hash__(self) -> int:
         return id(self.as_expr())

@@ -146,10 +146,8 @@ def grid_sample(
 ) -> Any:
     """The second axis of `grid` holds the points."""
     points = ops.transpose(grid, axes=(0, *range(2, grid.ndim), 1))
-    if _method(method) == "nearest" and padding_mode == "reflection":  # TVM reflects a point before it rounds it
-        mirrored = ops.subtract(ops.absolute(ops.subtract(ops.floor_mod(ops.subtract(points, 1), 4), 2)), 1)
-        points, padding_mode = ops.where(ops.less_equal(ops.absolute(points), 1), points, mirrored), "border"
     options = {"method": _method(method), "padding": padding_mode, "align_corners": bool(align_corners)}
+    options["folds_points"] = _method(method) != "cubic"
     return in_layout(data, layout, lambda x: ops.grid_sample(x, points, **options))
 
 

@@ -66,7 +66,7 @@ def _saturated(x: Any, dtype: Any) -> Any:
 def _sum(op: ops.Operator) -> Callable[..., Any]:
     def combine(lhs: list[Any], rhs: list[Any], scale: Value, zero: Value) -> Any:
         """Each term is rounded to the result's steps first."""
-        terms = (rescale(x, *steps, scale, constant(0, "int32"), dtype="int32") for x, *steps in (lhs, rhs))
+        terms = (rescale(x, old, at, scale, constant(0, "int32"), dtype="int32") for x, old, at in (lhs, rhs))
         return _saturated(ops.add(op(*terms), as_type(zero, "int32")), lhs[0].dtype)
 
     return combine

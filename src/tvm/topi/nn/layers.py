@@ -13,7 +13,7 @@ from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import normal_axes, one_of
 from tvm._views import sizes
 from tvm.error import InvalidValue
-from tvm.tir.arithmetic import larger
+from tvm.tir import arithmetic
 from tvm.topi import math, tag
 from tvm.topi._adapt import in_layout, operator
 
@@ -60,7 +60,7 @@ def batch_matmul(
     return result
 
 
-_rectified = elementwise(lambda x: larger(x, const(0, x.dtype)), "relu")
+_rectified = elementwise(lambda x: arithmetic.larger(x, const(0, x.dtype)), "relu")
 
 
 @operator(tag.ELEMWISE)
