@@ -150,11 +150,26 @@ def test_a_library_for_c_reports_a_failed_assertion(tmp_path, require_programs):
     library.model_destroy(instance)
 
 
-def test_relay_refuses_to_draw():
+def test_relay_needs_a_seed():
     from tvm import relay
 
-    with pytest.raises(tw.Error, match="can't draw random numbers"):
+    with pytest.raises(tw.Error, match="needs a seed"):
         relay.frontend.from_onnx(FOUR)
+
+
+def test_relay_draws_the_first_runs_numbers_and_names_a_failed_check():
+    import tvm
+    from tvm import relay
+    from tvm.contrib.graph_executor import GraphModule
+
+    source = model("""g (float[64] x, float ratio, bool training) => (float[64] y) {
+        noise = RandomNormalLike <seed = 1.0> (x) y = Dropout <seed = 2> (noise, ratio, training) }""")
+    feeds = {"x": np.ones(64, "float32"), "ratio": np.array(0.5, "float32"), "training": np.array(True)}
+    executor = GraphModule(relay.build(relay.frontend.from_onnx(source)[0], "llvm")["default"](tvm.cpu()))
+    executor.run(**feeds)
+    np.testing.assert_allclose(executor.get_output(0).numpy(), tw.compile(source).run(feeds)[0], atol=1e-5)
+    with pytest.raises(tw.Error, match="its ratio must be"):
+        executor.run(ratio=np.array(2, "float32"))
 
 
 @pytest.mark.slow

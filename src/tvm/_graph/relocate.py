@@ -27,9 +27,8 @@ def relocated(
     def moved(item: Any) -> Any:
         match item:
             case Launch(number, arguments):
-                return Launch(
-                    kernel(number), tuple(pointer(x) if isinstance(x, Pointer) else size(x) for x in arguments)
-                )
+                given = tuple(pointer(x) if isinstance(x, Pointer) else size(x) for x in arguments)
+                return replace(item, kernel=kernel(number), arguments=given)
             case Copy(destination, source, nbytes):
                 return Copy(pointer(destination), pointer(source), size(nbytes))
             case Repeat():

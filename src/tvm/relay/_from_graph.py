@@ -14,7 +14,7 @@ from tilewright import ops
 from tilewright.graph import Graph, Node, Value, apply
 from tilewright.graph.constants import constant_array
 from tilewright.graph.dependence import require_straight
-from tilewright.graph.effects import random_keys
+from tilewright.graph.effects import keys_of_first_run, random_keys
 from tilewright.graph.nodes import producers
 from tilewright.ir.shapes import is_static, same_size
 from tvm.error import TVMError
@@ -30,10 +30,15 @@ from tvm.topi.nn.pooling import empty_windows
 def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
     """Weights become parameters of "main", after the inputs, unless they are to be frozen as constants."""
     require_straight(graph, "unlike tilewright.compile, a model for Relay")
-    if random_keys(graph):
-        raise TVMError("unlike tilewright.compile, a model for Relay can't draw random numbers; make them an input")
+    keys = keys_of_first_run(graph)
+    if len(keys) < len(random_keys(graph)):
+        raise TVMError(
+            "a model for Relay draws the same random numbers at every run, so it needs a seed for them; "
+            "set one, make the numbers an input, or use tilewright.compile"
+        )
     exprs: dict[Value, Expr] = {x: Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs}
     variables, weights = list(exprs.values()), {}
+    exprs |= {key: Constant(words) for key, words in keys.items()}
 
     def expr_of(value: Value) -> Expr:
         if value not in exprs and (freeze or not value.name or value.name in weights):
