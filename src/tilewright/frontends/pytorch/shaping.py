@@ -10,7 +10,8 @@ from tilewright import ir, ops
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, converts, expanded, reshaped
 from tilewright.graph import Value, apply
-from tilewright.ir import Dim, as_dim
+from tilewright.graph.effects import checked
+from tilewright.ir import Dim, as_dim, as_index
 from tilewright.ir.shapes import is_empty, is_one, is_static, larger, product, same_shape, same_size, smaller
 from tilewright.ops.contraction import diagonal
 from tilewright.ops.rules import accumulator, normal_axis, replaced
@@ -185,7 +186,9 @@ def _set_slice(x: Value, part: Value, axis: int = 0, start: Any = None, stop: An
 @converts("aten.select_scatter")
 def _set_one(x: Value, part: Value, axis: int, index: Dim) -> Value:
     axis = normal_axis(axis, x.ndim)
-    chosen = ops.equal(positions(x.shape[axis]), converted(_from_start(index, x.shape[axis]), "int64"))
+    size, place = x.shape[axis], as_index(_from_start(index, x.shape[axis]))
+    part = checked(part, (place >= 0) & (place < size), "its index is out of range")  # tracing doesn't check it
+    chosen = ops.equal(positions(size), converted(as_dim(place), "int64"))
     return ops.where(ops.along_axis(chosen, axis, x.ndim), ops.expand_dims(converted(part, x.dtype), [axis]), x)
 
 
