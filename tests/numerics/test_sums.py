@@ -49,6 +49,16 @@ def test_cumulative_sums(target, shape, axis):
     np.testing.assert_allclose(sums, values.cumsum(axis, "float64"), rtol=2e-6)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_cumulative_sum_stands_still_at_zeros(axis):
+    """Or a search of it would find a class whose chance is zero."""
+    net = Net()
+    values = np.maximum(net.random(1000, 1000), 0)
+    (sums,) = run(net, net.CumSum(net.feed(values), axis))
+    steps = np.diff(sums, axis=axis, prepend=0)
+    assert steps.min() == 0 and not steps[values == 0].any()
+
+
 def test_infinities_and_nan_pass_through_the_blocks(target):
     net = Net()
     values = np.ones((5000, 4), "float32")

@@ -45,7 +45,7 @@ CONTRACTION = Blocks(256, 8192)
 
 
 def carry(b: Builder, total: Expr, running: Expr) -> None:
-    """Moves the element `running` into the element `total`. Together they stay what they were."""
+    """Moves the element `running` into the element `total`. Unless it is the larger, their sum stays exact."""
     old, part = b.let(total), b.let(running)
     new = b.let(old + part)
     b.store(total, new)

@@ -10,7 +10,7 @@ from tilewright import ops
 from tilewright.dtype import INT32, INT64, DType
 from tilewright.graph.layout import Order
 from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, binary, cast, const, minimum, select
-from tilewright.ir.intrinsics import reinterpret
+from tilewright.ir.intrinsics import absolute, reinterpret
 from tilewright.ir.shapes import Shape, product, unravel
 from tilewright.ir.summation import REDUCTION, carry
 from tilewright.kernels.fused import Fused, Operand, Piece
@@ -72,8 +72,13 @@ class Scan(Along):
         return total + running if self._is_blocked else running
 
     def carry(self, b: Builder, total: Expr, running: Expr, when: Expr) -> None:
+        """It must be exact, or the value could step back, though no term is negative."""
         if self._is_blocked:
             with b.if_(when):
+                old, part = b.let(total), b.let(running)
+                is_larger = absolute(part) > absolute(old)
+                b.store(total, select(is_larger, part, old))
+                b.store(running, select(is_larger, old, part))
                 carry(b, total, running)
 
     def advance(self, b: Builder, total: Expr, running: Expr, at: Sequence[Expr]) -> None:
