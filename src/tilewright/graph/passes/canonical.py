@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright import ops
 from tilewright.graph.constants import scalar_value, uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, constant
-from tilewright.graph.passes.matching import New, either_order, made_by
+from tilewright.graph.passes.matching import New, either_order, made_by, unbroadcast
 from tilewright.ir import Expr, as_dim, select
 from tilewright.ir.intrinsics import sqrt
 from tilewright.ir.shapes import is_empty, same_shape, same_size
@@ -47,16 +47,10 @@ def _unchanged_operand(node: Node) -> Value | None:
     return node.operands[0] if does_nothing else None
 
 
-def _unbroadcast(value: Value) -> Value:
-    while inner := made_by(value, ops.broadcast_to):
-        value = inner.operands[0]
-    return value
-
-
 def _broadcast_later(node: Node, new: New) -> Value | None:
     """Each element is then computed once, and a mask that is the same for all queries stays one row."""
     given = [x and new(x) for x in node.inputs]
-    small = [x and _unbroadcast(x) for x in given]
+    small = [x and unbroadcast(x) for x in given]
     if small == given:
         return None
     result = node.op(*small, **node.attrs)

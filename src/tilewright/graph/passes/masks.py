@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright import ops
 from tilewright.graph.constants import scalar_value, uniform_value
 from tilewright.graph.nodes import Graph, Node, Value, constant
-from tilewright.graph.passes.matching import New, made_by
+from tilewright.graph.passes.matching import New, made_by, unbroadcast
 from tilewright.ir.shapes import same_shape
 from tilewright.ops.rules import accumulator
 
@@ -59,7 +59,7 @@ class MaskMerger:
         inner = made_by(condition, ops.logical_not, ops.bitwise_not)
         if inner is not None and inner.operands[0].dtype.is_bool:
             return inner.operands[0]
-        return self._apply(ops.logical_not, _unbroadcast(condition))
+        return self._apply(ops.logical_not, unbroadcast(condition))
 
     def _apply(self, op: ops.Operator, *operands: Value) -> Value:
         if (op, *operands) not in self._made:
@@ -82,19 +82,13 @@ def _reshaped(mask: Value, scores: Value, reshaped_scores: Value) -> Value:
     return ops.reshape(whole, shape=(*reshaped_scores.shape[:-2], *last))
 
 
-def _unbroadcast(value: Value) -> Value:
-    while inner := made_by(value, ops.broadcast_to):
-        value = inner.operands[0]
-    return value
-
-
 def simplify_masks(graph: Graph) -> Graph:
     """Attention broadcasts its masks itself, and needs none that changes nothing."""
 
     def smallest(mask: Value | None, neutral: float) -> Value | None:
-        if mask is None or uniform_value(_unbroadcast(mask)) == neutral:
+        if mask is None or uniform_value(unbroadcast(mask)) == neutral:
             return None
-        return _unbroadcast(mask)
+        return unbroadcast(mask)
 
     def rule(node: Node, new: New) -> Value | None:
         if node.op is not ops.attention:

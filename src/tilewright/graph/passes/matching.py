@@ -22,6 +22,12 @@ def made_by(value: Value, *operators: ops.Operator) -> Node | None:
     return node if node is not None and node.op in operators and not value.is_constant else None
 
 
+def unbroadcast(value: Value) -> Value:
+    while inner := made_by(value, ops.broadcast_to):
+        value = inner.operands[0]
+    return value
+
+
 def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
     a, b = node.operands
     yield a, b
