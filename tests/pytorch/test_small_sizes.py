@@ -54,6 +54,7 @@ ASKING = {
     "truth": lambda x: x.sum(0) if x.numel() else x.new_ones(4),
     "shape": lambda x: x * (2 if x.shape == (1, 4) else 3),
     "max": lambda x: x.sum(0) + 1 / max(x.shape[0], 1),
+    "abs": lambda x: x.sum(0) + abs(x.shape[0] - 1),
     "half": lambda x: x + (1 if x.shape[0] / 2 < 1 else 2),
     "constant": lambda x: x + torch.tensor([1.0 if x.shape[0] > 1 else 2.0]),
     "max of a list": lambda x: x.sum(0) + max([x.shape[0], 2, 1]),

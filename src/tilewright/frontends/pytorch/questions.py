@@ -17,7 +17,8 @@ from tilewright.frontends.pytorch.comparison import named_arguments
 
 aten = torch.ops.aten
 _RELATIONS = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_ASKING = {**_RELATIONS, "__sym_min__": operator.le, "__sym_max__": operator.ge, "__bool__": operator.ne}
+_ASKING = {**_RELATIONS, "__sym_min__": operator.le, "__sym_max__": operator.ge}
+_ASKING |= {"__bool__": operator.ne, "__abs__": operator.ge}  # these compare with zero
 _ON_BEHALF_OF_THE_CALLER = (
     "sym_min",
     "sym_max",
