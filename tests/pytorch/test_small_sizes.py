@@ -88,6 +88,7 @@ TOO_SHORT = {
     "reflect": (lambda x: nn.functional.pad(x.T[None], (1, 1), mode="reflect"), 1),
     "unfold": (lambda x: x.unfold(0, 2, 1).sum(0), 1),
     "select": (lambda x: torch.zeros_like(x[1]), 1),
+    "select_scatter": (lambda x: x.select_scatter(torch.ones(4), 0, -2), 1),
     "amax": (lambda x: x.amax(0), 0),
     "min": (lambda x: torch.min(x, -x).min(), 0),
 }
