@@ -31,6 +31,10 @@ def _spoilt_by_zero_weights(case, ours, eager):
     return (is_salted and has_zero_weights) & eager.isnan()
 
 
+def _zeros(case, ours, eager):
+    return (ours == 0) & (eager == 0)
+
+
 def _out_of_range(case, ours, eager):
     x = case.tensors[0]
     return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
@@ -47,6 +51,7 @@ EXCLUSIONS = [
         _spoilt_by_zero_weights,
         "A pixel outside the window or a hidden key has no effect, but eager multiplies its NaN or infinity by zero.",
     ),
+    ("*.softshrink", _zeros, "Eager's vector loop gives +0 where its scalar loop gives -0."),
     ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
 ]
 

@@ -225,14 +225,6 @@ def _elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 
     return converted(scaled(y, scale), x.dtype)
 
 
-@converts("aten.softshrink")
-def _shrink(x: Value, margin: Any = 0.5) -> Value:
-    wide = widened(x)
-    margin = converted(margin, wide.dtype)
-    shrunk = ops.subtract(wide, ops.copysign(margin, wide))
-    return converted(ops.where(ops.less_equal(ops.absolute(wide), margin), 0, shrunk), x.dtype)
-
-
 @converts("aten.softplus")
 def _softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     wide = widened(x)
