@@ -150,6 +150,14 @@ def test_a_library_for_c_reports_a_failed_assertion(tmp_path, require_programs):
     library.model_destroy(instance)
 
 
+def test_classes_are_drawn_fairly_from_hard_logits(target):
+    net = Net()
+    logits = [[-1e9, -1e9, -1e9], [1e30, -np.inf, 1e30], [np.inf, 0, np.nan]]
+    source = net.model(net.Multinomial(net.feed(logits), sample_size=6000, seed=1.0))
+    shares = [np.bincount(row, minlength=3) / 6000 for row in tw.compile(source, target).run(net.given)[0]]
+    np.testing.assert_allclose(shares, [[1 / 3] * 3, [0.5, 0, 0.5], [0, 1, 0]], rtol=0.08)
+
+
 def test_relay_needs_a_seed():
     from tvm import relay
 

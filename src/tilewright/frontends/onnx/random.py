@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,10 @@ def _bernoulli(node: OnnxNode, chances: Value) -> Value:
 def _multinomial(node: OnnxNode, logits: Value) -> Value:
     if logits.ndim != 2:
         raise Error(f"its input must have two axes, not {logits.ndim}")
-    classes = ops.random_classes(logits, _key(node), count=node.attr("sample_size", 1))
+    # As in ONNX Runtime, a class whose logit isn't finite is never drawn. Large logits would swallow the noise.
+    finite = ops.where(ops.isfinite(logits), ops.cast(logits, dtype=accumulator(logits.dtype)), -math.inf)
+    shifted = ops.subtract(finite, ops.reduce_max(finite, axes=-1, keepdims=True))
+    classes = ops.random_classes(shifted, _key(node), count=node.attr("sample_size", 1))
     return ops.cast(classes, dtype=_result_type(node, INT32))
 
 
