@@ -52,4 +52,6 @@ def test_shifts_and_factors_after_a_product(target):
     rounded = net.Add(net.Add(net.MatMul(net.feed([[0.3, 0.7, 2.5, -1.2]]), identity), 12582912.0), -12582912.0)
     large = net.Mul(net.MatMul(net.feed([[2.0**-100] * 4]), identity * np.float32(2.0**60)), 2.0**100)
     small = net.Mul(net.MatMul(net.feed([[2.0**100] * 4]), identity * np.float32(2.0**-60)), 2.0**-100)
-    assert_as_in_onnxruntime(net, [rounded, large, small], target)
+    scaled = net.Mul(net.Add(net.MatMul(net.feed([[0.2, 0.7, 2.2, -1.2]]), identity), 0.2), 2.0)
+    rounded_late = net.Sub(net.Add(scaled, 12582912.0), 12582912.0)
+    assert_as_in_onnxruntime(net, [rounded, rounded_late, large, small], target)

@@ -43,7 +43,8 @@ def fold_scales(graph: Graph) -> Graph:
         return None
 
     def shift(node: Node, layer: _Layer, offset: Value, new: New) -> Value | None:
-        if layer.bias is not None and not layer.is_scaled:
+        may_round = not layer.is_scaled or any(map(_is_shift, graph.users.get(node.output, ())))
+        if layer.bias is not None and may_round:
             return None
         bias = offset if layer.bias is None else ops.add(layer.bias, offset)
         layers[node.output] = replace(layer, bias=bias, is_scaled=False)
@@ -63,6 +64,10 @@ def fold_scales(graph: Graph) -> Graph:
         return product if bias is None else ops.add(product, bias)
 
     return graph.rewrite(rule)
+
+
+def _is_shift(node: Node) -> bool:
+    return node.op in (ops.add, ops.subtract) and any(x.is_constant for x in node.operands)
 
 
 def _is_moderate(factors: np.ndarray) -> bool:
