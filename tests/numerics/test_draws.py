@@ -182,7 +182,8 @@ def test_relay_draws_the_first_runs_numbers_and_names_a_failed_check():
 
 @pytest.mark.slow
 def test_a_published_voice_of_piper():
-    hub = pytest.importorskip("huggingface_hub")
+    import huggingface_hub as hub
+
     try:
         path = hub.hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     except OSError as error:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from nets import Net
+from nets import Net, check, in_onnxruntime
 
 OUTLIERS = [np.nan, np.inf, 1e20, -3.4e38, 1e6]
 
@@ -89,3 +89,13 @@ def test_weights_that_the_transform_would_spoil(weight):
     w[3, 4, 1, 1] = weight
     model = tw.compile(net.model(net.Conv(net.input(*x.shape), w, pads=[1] * 4)), threads=2)
     assert_as_if_direct(model(x), x, w, [1] * 4)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_weight_of_a_transposed_convolution_reaches_only_its_outputs(target, is_constant):
+    net = Net()
+    x, w = net.input(1, 4, 5, 6), net.random(4, 3, 3, 4)
+    layers = [w, w.copy()]
+    layers[1][1, 2, 0, 3], layers[1][0, 1, 2, 0] = np.nan, np.inf
+    outputs = [net.Neg(net.ConvTranspose(x, w if is_constant else net.feed(w), strides=[2, 1])) for w in layers]
+    check(net, *outputs, reference=in_onnxruntime, target=target)

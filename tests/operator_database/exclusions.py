@@ -35,6 +35,11 @@ def _zeros(case, ours, eager):
     return (ours == 0) & (eager == 0)
 
 
+def _infinite_by_a_vanishing_weight(case, ours, eager):
+    is_salted = not all(x.isfinite().all() for x in case.tensors)
+    return is_salted & ~eager.isfinite() & ~ours.isfinite()
+
+
 def _out_of_range(case, ours, eager):
     x = case.tensors[0]
     return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
@@ -52,6 +57,11 @@ EXCLUSIONS = [
         "A pixel outside the window or a hidden key has no effect, but eager multiplies its NaN or infinity by zero.",
     ),
     ("*.softshrink", _zeros, "Eager's vector loop gives +0 where its scalar loop gives -0."),
+    (
+        "*.grid_sample grid_sampler_2d *.scaled_dot_product_attention",
+        _infinite_by_a_vanishing_weight,
+        "An infinity under a weight that may round to zero is infinite or NaN, in eager too as its precision decides.",
+    ),
     ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
 ]
 

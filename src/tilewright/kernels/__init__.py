@@ -24,9 +24,13 @@ def build(fused: Fused, target: Target, threads: int) -> None:
         with cpu.planes.turned(fused, machine) as whole:
             for part in _parts(whole):
                 cpu.build(part, machine)
+        for piece in transposed.repairs(fused):
+            cpu.nest.launch(fused, machine, piece)
     else:
         for part in _parts(fused):
             (nvidia if target.kind == "cuda" else gpu).build(part, target)
+        for piece in transposed.repairs(fused):
+            gpu.nest.launch(fused, target, piece)
 
 
 def _parts(fused: Fused) -> Iterable[Fused]:

@@ -12,9 +12,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.graph import Node, Symbol, Value
-from tilewright.graph.constants import scalar_value
+from tilewright.graph.constants import constant_array, scalar_value
 from tilewright.graph.fusion import Group
 from tilewright.graph.layout import ALIGNMENT, Layout, Order, dense_strides
 from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Load, Var, as_dim, as_index, const
@@ -165,6 +167,14 @@ class Recipe:
         return [part for part in parts if isinstance(part, Function)]
 
 
+def may_need_repairs(anchor: Node) -> bool:
+    """Whether it is a transposed convolution whose weights aren't known to be finite."""
+    if anchor.op is not ops.conv_transpose or not anchor.output.dtype.is_float:
+        return False
+    w = anchor.operands[1]
+    return not w.is_constant or w.is_late or not np.isfinite(constant_array(w)).all()
+
+
 def group_key(group: Group, layout: Layout) -> Hashable:
     """All that a group's kernels depend on. It holds no name, so the layers of a model share their kernels."""
     numbers = {value: n for n, value in enumerate([*group.inputs, *(y for node in group.nodes for y in node.outputs)])}
@@ -177,6 +187,7 @@ def group_key(group: Group, layout: Layout) -> Hashable:
         tuple((numbers[y], layout.place(y).strides) for y in group.outputs),
         tuple(map(layout.order, group.anchor.outputs)),
         tuple(layout.place(value).alignment for value in group.inputs + group.outputs),
+        may_need_repairs(group.anchor),
     )
 
 
@@ -324,7 +335,8 @@ class Fused:
     def recipe(self) -> Recipe:
         calls = [f"{each.library}_{each.name}" for each in self._launches if isinstance(each, Routine)]
         names = [each.name for each in self._launches]
-        names = calls or [name for name in names if name != "map"] or names or ["empty"]
+        # It is named for its last launch, of the most particular kind.
+        names = calls or sorted(names, key=lambda name: (name != "map", name != "reduce")) or ["empty"]
         return Recipe(names[-1], tuple(self._launches), self._sources)
 
     def _operand(self, value: Value) -> Operand:

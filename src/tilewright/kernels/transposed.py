@@ -10,15 +10,16 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import BOOL
 from tilewright.graph import constant
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Expr, all_of, as_dim, const
+from tilewright.ir import Builder, Dim, Expr, all_of, as_dim, const, if_then_else
 from tilewright.ir.shapes import ceil_div, is_empty, is_static, same_size, unravel
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused, Operand, Piece, may_need_repairs, store_into
 from tilewright.kernels.part import Part, Rearranged
 from tilewright.ops.windows import Slide, inside
 from tilewright.te import Tensor, compute
@@ -65,6 +66,25 @@ def parts(fused: Fused) -> Iterator[Part]:
             shape, zero = (fused.shape[0], channels, *(each.positions for each in phases)), constant(0, fused.dtype)
             operand = Operand(zero.dtype, (), lambda _: const(0, fused.dtype), zero)
             yield Part(fused, ops.broadcast_to, [operand], {"shape": shape}, store)
+
+
+def repairs(fused: Fused) -> Iterator[Piece]:
+    """Computes the result again by its definition, if a weight is not finite.
+
+    The phases multiply weights by a padding that a transposed convolution doesn't have, which would give NaN.
+    """
+    if not may_need_repairs(fused.anchor) or any(is_empty(x.shape) for x in (fused, *fused.operands)):
+        return
+    is_finite = fused.temporary("is_finite", BOOL, ())
+    all_finite = fused.operands[1].through(lambda w: ops.reduce_min(ops.isfinite(w)))
+    yield Piece((), (), all_finite.__getitem__, functools.partial(store_into, is_finite))
+    (plain,) = fused.pieces()
+
+    def store(b: Builder, at: Sequence[Expr], value: Expr) -> None:
+        with b.if_(~is_finite[()]):
+            plain.store(b, at, value)
+
+    yield replace(plain, element=lambda at: if_then_else(is_finite[()], 0, plain.element(at)), store=store)
 
 
 def _phases(slide: Slide, extent: Dim, size: Dim, apart: bool, overhanging: bool) -> Iterator[_Phases]:
