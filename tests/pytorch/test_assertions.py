@@ -60,6 +60,31 @@ def only_a_shape_is_used(x):
     return torch.ones_like(F.one_hot(x.long(), 4))
 
 
+def doubled_if_positive(x):
+    return nothing_but_a_check(x) * 2
+
+
+def unused_branch(x):
+    torch.cond(x[0] > 0, doubled_if_positive, torch.neg, (x,))
+    return x
+
+
+def branch_without_results(x):
+    def only_check(x):
+        nothing_but_a_check(x)
+        return ()
+
+    torch.cond(x[0] > 0, only_check, lambda x: (), (x,))
+    return x + 1
+
+
+def only_a_loops_shape_is_used(x):
+    def turn(n, x):
+        return n + 1, unused_branch(x) * 2
+
+    return x + torch.while_loop(lambda n, x: n < 2, turn, (torch.tensor(0), x))[1].shape[0]
+
+
 CASES = [
     (python_assert, [1.0, -2, 0, 3], "negative input"),
     (nothing_but_a_check, [1.0, 2, 0, torch.nan], "negative input"),
@@ -70,6 +95,9 @@ CASES = [
     (bounded_number, [1.0, 0, 0, 3], ">= 3|at least 3"),
     (size_from_data, [1.0, 0, 0, 3], "assertion"),
     (only_a_shape_is_used, [1.0, 7, 0, 3], "out of range|Class values"),
+    (unused_branch, [1.0, -2, 0, 3], "negative input"),
+    (branch_without_results, [1.0, -2, 0, 3], "negative input"),
+    (only_a_loops_shape_is_used, [1.0, -2, 0, 3], "negative input"),
 ]
 each_case = pytest.mark.parametrize(("function", "bad", "message"), CASES, ids=[case[0].__name__ for case in CASES])
 
