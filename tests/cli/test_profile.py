@@ -100,7 +100,8 @@ def test_page_stands_alone_and_names_stay_text(profile, folder):
 def test_a_model_that_computes_nothing(tilewright, profile, folder, shape):
     net = Net()
     onnx.save(net.model(net.Transpose(net.input(*shape))), folder / "idle.onnx")
-    assert tilewright("profile", "idle.onnx", "--runs", "1", "--html", "page.html", "--trace", "trace.json").status == 0
+    options = ["--shape", "x0={}x{}".format(*shape), "--runs", "1", "--html", "page.html", "--trace", "trace.json"]
+    assert tilewright("profile", "idle.onnx", *options).status == 0
     assert "circle" not in Page(folder / "page.html").tags
 
 

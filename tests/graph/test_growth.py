@@ -8,9 +8,11 @@ import pytest
 import tilewright as tw
 from nets import Net, assert_close, check, in_onnxruntime
 from tilewright import ops
+from tilewright.codegen.sizes import to_size
 from tilewright.frontends.onnx import import_onnx
 from tilewright.graph import constant
 from tilewright.graph.constants import constant_array, evaluate_node
+from tilewright.ir import Var
 from tilewright.runtime import records
 from tilewright.runtime.sequences import SharedSequence
 from tilewright.runtime.sizes import evaluate_size, is_size
@@ -174,3 +176,9 @@ def test_shortcuts_agree_with_definitions(dtype):
         np.testing.assert_array_equal(constant_array(y), expected, strict=True)
     with pytest.raises(tw.Error, match="index 3 is out of range"):
         constant_array(ops.scatter_nd(x, constant([[0], [3], [1]]), updates))
+
+
+def test_a_size_of_a_symbol_that_came_from_a_busier_process():
+    n = Var("n")
+    n.order = (2**60, 2**60)
+    assert to_size(n + 1, {n: "n"}) == ("add", "n", 1)

@@ -75,7 +75,7 @@ def test_a_convolution_is_still_chained_with_the_window_after_it():
 
 @pytest.mark.parametrize(
     ("image", "weights", "launches"),
-    [((16, 17), (83, 70, 3, 3), 3), ((90, 91), [40, 35, 3, 3], 4), ((300,), (96, 128, 3), 3)],
+    [((16, 17), (83, 70, 3, 3), 5), ((90, 91), [40, 35, 3, 3], 6), ((300,), (96, 128, 3), 5)],
 )
 def test_winograds_method_where_it_pays_for_the_transform(image, weights, launches):
     net = Net()

@@ -6,6 +6,7 @@ from onnx import numpy_helper
 
 import tilewright as tw
 from nets import Net, run
+from tilewright.runtime.device import get_device
 
 TENTH = np.float32(0.1)
 
@@ -79,16 +80,14 @@ def test_deep_products(target, depth):
     np.testing.assert_allclose(result, 2**19 * float(TENTH), rtol=1e-5)
 
 
-@pytest.mark.parametrize("depth", [2**18, "depth"])
+@pytest.mark.parametrize("depth", [2**17, "depth"])
 def test_deep_products_on_tensor_cores(require_gpu, depth):
-    net = Net(dtype="float16")
-    model = tw.compile(net.model(net.MatMul(net.input(2, depth), net.input(depth, 8))), require_gpu("cuda"))
-    left = np.full((2, 2**18), 2.0**-7, "float16")
-    left[:, 0] = 2.0**15  # beside which each further term is under half a unit of a float32
-    left[:, -1] = -(2.0**15)
-    right = np.full((2**18, 8), 2.0**-7, "float16")
-    right[[0, -1]] = 2.0**3
-    np.testing.assert_allclose(model(left, right), 16, rtol=0.02)
+    net, device = Net(), get_device(require_gpu("cuda"))
+    y = net.MatMul(net.input(2, depth), net.input(depth, 8))
+    model = tw.compile(net.model(y), "cuda -arch=sm_80" if device.emulated else "cuda", precision="float16")
+    assert any(b"mma" in kernel.source for kernel in model._plan.kernels)
+    result = model(np.full((2, 2**17), TENTH), np.full((2**17, 8), TENTH))
+    np.testing.assert_allclose(result, 2**17 * float(np.float16(TENTH)) ** 2, rtol=1e-5)
 
 
 def white_page(net, height, width):

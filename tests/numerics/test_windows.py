@@ -99,3 +99,18 @@ def test_a_weight_of_a_transposed_convolution_reaches_only_its_outputs(target, i
     layers[1][1, 2, 0, 3], layers[1][0, 1, 2, 0] = np.nan, np.inf
     outputs = [net.Neg(net.ConvTranspose(x, w if is_constant else net.feed(w), strides=[2, 1])) for w in layers]
     check(net, *outputs, reference=in_onnxruntime, target=target)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("case", ["a loud channel", "separate channels"])
+def test_a_channel_that_a_filter_hardly_reads_hides_nothing(case, is_constant):
+    net = Net()
+    x, w = net.random(1, 64, 40, 40), net.random(64, 64, 3, 3)
+    if case == "a loud channel":
+        x[0, 0], x[0, 1, 10, 10] = 1e6, 1e7
+        w[:, 0] *= 1e-6
+    else:
+        x[0, :32, 5:9, 6:10] = w[3, 32:] = 0
+    model = tw.compile(net.model(net.Conv(net.feed(x), w if is_constant else net.feed(w), pads=[1] * 4)), threads=2)
+    assert "winograd" in [step.name for step in model._plan.steps]
+    assert_as_if_direct(model.run(net.feeds())[0], x, w, [1] * 4)

@@ -103,7 +103,7 @@ def test_nonzero_on_vulkan(require_gpu):
 @pytest.mark.parametrize("shape", [(0,), (4, 0)])
 def test_empty_tensors_launch_nothing(shape):
     net = Net()
-    model = tw.compile(net.model(net.Softmax(net.Add(net.Relu(net.input(*shape)), 1.0))))
+    model = tw.compile(net.model(net.Softmax(net.Add(net.Relu(net.input(*shape)), 1.0))), shapes={"x0": shape})
     assert model.run(net.feeds())[0].shape == shape
     assert not any(step.launches for step in model._plan.steps)
 

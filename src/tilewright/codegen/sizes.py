@@ -17,7 +17,8 @@ _LARGEST_TREE = 64
 def to_size(dim: Dim, symbols: Mapping[Var, str]) -> Size:
     if isinstance(dim, int):
         return int(dim)
-    operands_first = sorted(nodes(dim), key=lambda node: node.order)
+    # Variables come first by force, since one from another process brings that one's order along.
+    operands_first = sorted(nodes(dim), key=lambda node: (bool(node.operands), node.order))
     operators: dict[Expr, int] = {}
     for node in operands_first:
         operators[node] = bool(node.operands) + sum(operators[operand] for operand in node.operands)

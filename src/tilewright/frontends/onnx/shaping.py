@@ -99,7 +99,7 @@ def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
         for n, size in enumerate(wanted[: x.ndim]):
             if not _is_factor(size, x.shape):
                 wanted[n] = _or_copied(size, x.shape[n])
-            elif not isinstance(size, int) and not same_size(size, x.shape[n]):
+            elif not isinstance(size, int) and not isinstance(as_dim(size // x.shape[n]), int):
                 stays = (size > 0) | equal(x.shape[n], 0)
                 x = checked(x, stays, f"can't reshape an empty tensor so that a size of 0 copies its axis {n}")
     return ops.reshape(x, shape=wanted)

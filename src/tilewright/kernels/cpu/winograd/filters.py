@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from tilewright import ops, te
 from tilewright.dtype import FLOAT32
 from tilewright.graph import Value, constant
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, minimum, ramp
-from tilewright.ir.intrinsics import across_lanes, multiply_add
-from tilewright.ir.shapes import ceil_div, product, ravel, unravel
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, minimum
+from tilewright.ir.intrinsics import multiply_add
+from tilewright.ir.shapes import ceil_div, product, ravel
+from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import evenness
 from tilewright.kernels.cpu.winograd.choice import Choice, transforms_first
-from tilewright.kernels.fused import Fused
+from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.rules import replaced
 from tilewright.te import Tensor
 
@@ -44,7 +45,8 @@ def _transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: i
 class Filters:
     plain: Buffer
     """As (vectors of output channels, *taps, channels, 1, lanes, 1)."""
-    energy: Buffer
+    gains: Operand
+    is_selective: Operand
     transformed: Buffer | None
     """Flat, in the order of `_transform_filters`. Without it, each task transforms what it needs."""
 
@@ -58,9 +60,15 @@ class Filters:
         if w.is_constant:
             self.transformed = fused.prepared(w, self._transform_constants)
             self.plain = fused.prepared(w, self._pack_constants, "filters")
-            self.energy = fused.prepared(w, evenness.energy, "energy")
+            self.gains, self.is_selective = (
+                Operand.of(fused.prepared(w, lambda x, of=of: of(evenness.kernel_sizes(x)), of.__name__))
+                for of in (evenness.gains, evenness.is_selective)
+            )
         else:
             self._launch_packing()
+            kernels = nest.stored(fused, machine, self._unpacked().through(evenness.kernel_sizes), (1, 0))
+            self.gains = nest.stored(fused, machine, kernels.through(evenness.gains), (0,))
+            self.is_selective = nest.stored(fused, machine, kernels.through(evenness.is_selective), ())
             self.transformed = self._launch_transform() if transforms_first(choice, row_tiles) else None
 
     def line(self, b: Builder, group: Expr, line: Expr) -> tuple[Buffer, Expr]:
@@ -83,28 +91,22 @@ class Filters:
         return pack_columns(turned, w.ndim - 1, 1, self._choice.tile.lanes)
 
     def _launch_packing(self) -> None:
-        """Fills `plain`, and then `energy`."""
         b, fused, lanes = Builder(), self._fused, self._choice.tile.lanes
         self.plain = fused.temporary("filters", FLOAT32, [self._vectors, *self._taps, self._channels, 1, lanes, 1])
-        energies = fused.temporary("energies", FLOAT32, [self._vectors])
         columns, taps = LiveColumns(fused.operands[1], lanes), self._choice.filtering.taps ** len(self._taps)
         cycles = product([taps, self._channels, columns.cycles])
         with parallel_loops(b, [self._vectors], self._machine, cycles) as (span,):
             columns.copy(b, span, 1, lambda point, _, lane: self.plain[(span, *point[1:], point[0], 0, lane, 0)])
-            squares = b.allocate("squares", FLOAT32, [taps, lanes])
-            with b.unroll(taps, "tap") as tap, b.vectorize(lanes) as lane:
-                b.store(squares[tap, lane], 0)
-            with b.loop(self._channels, "channel") as channel, b.unroll(taps, "tap") as tap, b.vectorize(lanes) as lane:
-                weight = b.let(self.plain[(span, *unravel(tap, self._taps), channel, 0, lane, 0)])
-                b.store(squares[tap, lane], multiply_add(weight, weight, squares[tap, lane]))
-            b.store(energies[span], across_lanes("add", _sum([squares[n, ramp(0, 1, lanes)] for n in range(taps)])))
         fused.launch(b, "map", tiled=True)
 
-        b, self.energy = Builder(), fused.temporary("energy", FLOAT32, [1, 1])
-        b.store(self.energy[0, 0], 0)
-        with b.loop(self._vectors, "span") as span:
-            b.store(self.energy[0, 0], self.energy[0, 0] + energies[span])
-        fused.launch(b, "map", tiled=True)
+    def _unpacked(self) -> Operand:
+        """`plain` as (filters, channels, *taps), where the filters lie side by side. The last few may repeat."""
+        lanes = self._choice.tile.lanes
+
+        def read(at: Sequence[Expr]) -> Expr:
+            return self.plain[(at[0] // lanes, *at[2:], at[1], 0, at[0] % lanes, 0)]
+
+        return Operand(FLOAT32, (self._vectors * lanes, self._channels, *self._taps), read)
 
     def _launch_transform(self) -> Buffer:
         b, words = Builder(), product(self._line_shape)
@@ -139,7 +141,3 @@ class Filters:
                 taps = [b.let(folded(column)) for column in range(filtering.taps)]
                 for point, value in enumerate(filtering.transform(taps)):
                     b.store(destination[start + ravel([point, panel, channel, vector, lane], self._line_shape)], value)
-
-
-def _sum(terms: Sequence[Expr]) -> Expr:
-    return functools.reduce(lambda total, term: total + term, terms)

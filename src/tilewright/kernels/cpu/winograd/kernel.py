@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtype import BOOL, FLOAT32
+from tilewright.dtype import BOOL, FLOAT32, INT32
 from tilewright.graph.layout import channels_last
 from tilewright.graph.nodes import typical
 from tilewright.ir import (
@@ -20,6 +20,7 @@ from tilewright.ir import (
     as_index,
     cast,
     clamp,
+    const,
     if_then_else,
     maximum,
     minimum,
@@ -142,11 +143,12 @@ class _Winograd:
 
         with b.loop(self.channels.count, "span") as span, self.channels.vector(b, span) as (channel, lane):
             half = b.allocate("half", FLOAT32, [size ** (self.rank - 1), size])
+            peak = b.variable("peak", const(0, INT32))
 
             def across(*, checked: bool) -> None:
                 with b.loop(half.shape[0], "line") as line:
                     values = [pixel(channel, (line, n)[-self.rank :], checked=checked) for n in range(size)]
-                    gauge.take(lane, values)
+                    b.store(peak, maximum(peak, evenness.magnitude(values)))
                     for n, value in enumerate(self.filtering.spread(values)):
                         b.store(half[line, n] if self.rank == 2 else patches.spread[n, row, channel], value)
 
@@ -154,12 +156,11 @@ class _Winograd:
                 across(checked=False)
             with b.else_():
                 across(checked=True)
-            for number, offsets in enumerate(witnesses):
-                gauge.take_witness(number, lane, witness(channel, offsets))
+            gauge.take(lane, b.let(self.filters.gains[channel,]), peak, [witness(channel, at) for at in witnesses])
             with b.loop(size if self.rank == 2 else 0, "column") as column:
                 for n, value in enumerate(self.filtering.spread([b.let(half[n, column]) for n in range(size)])):
                     b.store(patches.spread[n * size + column, row, channel], value)
-        is_even = b.let(gauge.is_even(self.filters.energy[0, 0]), "is_even")
+        is_even = b.let(gauge.is_even(self.filters.is_selective[()]), "is_even")
         b.store(patches.is_even[row], is_even)
         with b.if_(~is_even), b.loops([self.points, self.channels.count], "point") as (point, span):
             with self.channels.vector(b, span) as (channel, _):
