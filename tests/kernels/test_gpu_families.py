@@ -114,3 +114,8 @@ def test_resnet18_compiles_for_amd_without_spills(require_compiler, resnet, arch
         assert metadata(code, ".max_flat_workgroup_size") == threads
         for spills in (".vgpr_spill_count", ".sgpr_spill_count", ".private_segment_fixed_size"):
             assert metadata(code, spills) == [0] * len(threads)
+
+
+def test_a_convolution_whose_channels_only_the_weights_fix(gpu):
+    net = Net(c=6)
+    check(net, net.Conv(net.input(2, "c", 5), net.random(3, 6, 1), strides=[2]), target=gpu)

@@ -144,12 +144,15 @@ def divide(g, x):
     )
 
 
+def c_power(base, exponent):
+    """NumPy may take the root for an exponent of a half, which differs at minus infinity."""
+    return np.where(np.isinf(base) & (exponent == 0.5), np.inf, base**exponent)
+
+
 def power(g, x):
     require(x.is_float)
     exponent = g.weight(g.pick(1, 2, 2, 3, *[0, 0.5, 4, -1] * g.is_hard), x.dtype)
-    return g.Pow(
-        x, exponent, meaning=lambda a, n: smooth(lambda v: np.power(v, np.full(v.shape, n.value)), a).rounded(2)
-    )
+    return g.Pow(x, exponent, meaning=lambda a, n: smooth(lambda v: c_power(v, n.value), a).rounded(2))
 
 
 def shift(g, x):

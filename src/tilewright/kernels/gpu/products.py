@@ -76,7 +76,9 @@ def convolution(fused: Fused) -> Contraction:
     x, w = factors(fused)
     window: Sequence[Slide] = fused.attrs["window"]
     groups, transposed = fused.attrs.get("groups", 1), fused.op is ops.conv_transpose
-    channels, columns = as_dim(x.shape[1] // groups), as_dim(fused.shape[1] // groups)
+    # By the weights, whose sizes may be known where the input's are only checked to equal them.
+    channels = as_dim(w.shape[0] // groups) if fused.op is ops.conv_transpose else w.shape[1]
+    columns = as_dim(fused.shape[1] // groups)
     row_shape, sizes = (fused.shape[0], *fused.shape[2:]), [slide.size for slide in window]
     rows, depth, planar = product(row_shape), product([channels, *sizes]), nearest_axis(x) != 1
 
