@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import tilewright as tw
 from nets import Net, in_onnxruntime, run
 
 HARD = np.float32([-np.inf, -4, -0.0, 0.0, 4, np.inf, np.nan])
@@ -55,3 +56,9 @@ def test_shifts_and_factors_after_a_product(target):
     scaled = net.Mul(net.Add(net.MatMul(net.feed([[0.2, 0.7, 2.2, -1.2]]), identity), 0.2), 2.0)
     rounded_late = net.Sub(net.Add(scaled, 12582912.0), 12582912.0)
     assert_as_in_onnxruntime(net, [rounded, rounded_late, large, small], target)
+
+
+def test_an_empty_part_still_lengthens_a_concatenation():
+    net = Net()
+    y = net.Concat(net.input(7, "n"), np.zeros((1, 0), "float32"), axis=0)
+    assert tw.compile(net.model(y))(np.zeros((7, 0), "float32")).shape == (8, 0)

@@ -6,7 +6,7 @@ from nets import in_onnxruntime
 from random_graphs.bounded import disagreement
 from random_graphs.case import Case
 
-_EXTREMES = {"ArgMax", "ArgMin", "MaxPool", "ReduceMax", "ReduceMin"}
+_LOSING_NAN = {"ArgMax", "ArgMin", "LogSoftmax", "MaxPool", "ReduceMax", "ReduceMin", "Sign"}
 _SUMS = {"ReduceSum", "ReduceSumSquare"}
 _LONGEST_SUM = 5000
 
@@ -14,13 +14,13 @@ _LONGEST_SUM = 5000
 def _is_reliable(node):
     """Whether ONNX Runtime keeps to the standard here."""
     first, values = node.operands[0], [x.trials[0] for x in node.operands if x]
-    if node.operator in _EXTREMES and not values[0].is_finite:
-        return False  # its maximum keeps a NaN only in some places
-    if node.operator.startswith(("Reduce", "MatMul", "Gemm")) and any(0 in x.shape for x in values):
-        return False  # it skips negative axes, and leaves the results of empty sums unwritten
+    if node.operator in _LOSING_NAN and not values[0].is_finite:
+        return False  # these keep a NaN only in some places and types
+    if node.operator.startswith(("Reduce", "MatMul", "Gemm", "Einsum")) and any(0 in x.shape for x in values):
+        return False  # it skips negative axes, leaves the results of empty sums unwritten, or crashes
     if first.is_float:
         return max(values[0].shape, default=0) <= _LONGEST_SUM  # some of its sums lose more as they grow
-    if node.operator in ("Div", "Mod"):
+    if node.operator in ("Div", "Einsum", "Mod"):
         return False  # these trap, or go through float64
     return node.operator not in _SUMS or np.abs(values[0].value.astype("float64")).max(initial=0) < 100  # or saturate
 

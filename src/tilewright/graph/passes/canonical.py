@@ -11,7 +11,7 @@ from tilewright.graph.nodes import Graph, Node, Value, constant
 from tilewright.graph.passes.matching import New, either_order, made_by, unbroadcast
 from tilewright.ir import Expr, as_dim, select
 from tilewright.ir.intrinsics import sqrt
-from tilewright.ir.shapes import is_empty, same_shape, same_size
+from tilewright.ir.shapes import same_shape, same_size
 from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rules import normal_axis, replaced
 
@@ -84,7 +84,7 @@ def _transpose(node: Node, new: New) -> Value | None:
 
 
 def _concatenate(node: Node, new: New) -> Value | None:
-    parts = [x for x in node.operands if not is_empty(x.shape)]
+    parts = [x for x in node.operands if not same_size(x.shape[node.attrs["axis"]], 0)]
     return ops.concatenate(*map(new, parts), **node.attrs) if 0 < len(parts) < len(node.operands) else None
 
 
