@@ -178,6 +178,17 @@ def test_shortcuts_agree_with_definitions(dtype):
         constant_array(ops.scatter_nd(x, constant([[0], [3], [1]]), updates))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "int8", "uint64", "bool"])
+def test_sorts_of_constants_agree_with_definitions(dtype):
+    hard = [np.nan, -448, -0.0, 0.0, 1, 448] if "float" in dtype else [0, 1, -1, -128, 127]
+    x = ops.cast(constant(np.random.default_rng(0).choice(hard, (3, 20))), dtype=dtype)
+    for axis, descending in ((0, False), (0, True), (-1, False), (-1, True)):
+        top = ops.top_positions(x, k=2, axis=axis, largest=descending)
+        for y in (ops.argsort(x, axis=axis, descending=descending), top):
+            (expected,) = evaluate_node(y.node, {x: constant_array(x)})
+            np.testing.assert_array_equal(constant_array(y), expected, strict=True)
+
+
 def test_a_size_of_a_symbol_that_came_from_a_busier_process():
     n = Var("n")
     n.order = (2**60, 2**60)

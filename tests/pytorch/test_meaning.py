@@ -126,7 +126,7 @@ def test_interpolation_at_sizes_that_vary():
         return [F.interpolate(x, scale_factor=1.3, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear")]
 
     compiled = torch.compile(resized, backend="tilewright", fullgraph=True, dynamic=True)
-    for shape in ((5, 7), (2, 3), (3, 130)):
+    for shape in ((5, 7), (2, 3), (3, 130), (1, 2)):
         x = ramp(1, 1, *shape) % 7
         torch.testing.assert_close(compiled(x), resized(x), rtol=0, atol=1e-4)
 

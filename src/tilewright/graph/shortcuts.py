@@ -1,4 +1,4 @@
-"""Folds the operators whose definitions, taken literally, cost the square of their size."""
+"""Folds the operators whose definitions, taken literally, cost far more than their size."""
 
 from __future__ import annotations
 
@@ -58,7 +58,21 @@ def _scatter_nd(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, comb
     return _scattered(x, list(map(np.asarray, np.moveaxis(indices.astype("int64"), -1, 0))), updates, combine)
 
 
+def _argsort(x: np.ndarray, *, axis: int = -1, descending: bool = False) -> np.ndarray:
+    keys = x.astype(accumulator(as_dtype(x.dtype)).numpy)  # NumPy puts NaN last only in its own floats
+    if not descending:
+        return np.argsort(keys, axis, kind="stable").astype("int64")
+    # Reversed before and after, so that equal elements keep their order.
+    return x.shape[axis] - 1 - np.flip(_argsort(np.flip(keys, axis), axis=axis), axis)
+
+
+def _top_positions(x: np.ndarray, *, k: int, axis: int, largest: bool) -> np.ndarray:
+    return np.take(_argsort(x, axis=axis, descending=largest), np.arange(k), axis)
+
+
 SHORTCUTS: dict[ops.Operator, Callable[..., np.ndarray]] = {
+    ops.argsort: _argsort,
+    ops.top_positions: _top_positions,
     ops.cumsum: functools.partial(_cumulative, "add"),
     ops.cumprod: functools.partial(_cumulative, "mul"),
     ops.scatter_along_axis: _scatter_along_axis,
