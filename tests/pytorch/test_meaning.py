@@ -151,7 +151,8 @@ CHECKS = {
     "index_copy": (lambda x, i: x.index_copy(0, i, x[:1]), -1),
     "nll_loss": (lambda x, i: F.nll_loss(x[None], i), -1),
     "unpool": (lambda x, i: F.max_unpool2d(x[:2, None, None], torch.stack([i, i * 0])[:, None], 2), 4),
-    "repeats": (lambda x, i: x[:2].repeat_interleave(torch.cat([i, 2 - i]), output_size=2), -1),
+    # The running total stays within the result, or eager's threads would write outside it before one of them objects.
+    "repeats": (lambda x, i: x[:3].repeat_interleave(torch.cat([1 - i, i, i * i]), output_size=2), -1),
     "quotient": (lambda x, i: x.long() // i, 0),
     "remainder": (lambda x, i: x.long() % i, 0),
     "probability": (lambda x, i: F.binary_cross_entropy(i / 2, x[:1]), 3),

@@ -60,10 +60,9 @@ class Filters:
         if w.is_constant:
             self.transformed = fused.prepared(w, self._transform_constants)
             self.plain = fused.prepared(w, self._pack_constants, "filters")
-            self.gains, self.is_selective = (
-                Operand.of(fused.prepared(w, lambda x, of=of: of(evenness.kernel_sizes(x)), of.__name__))
-                for of in (evenness.gains, evenness.is_selective)
-            )
+            gains = fused.prepared(w, lambda x: evenness.gains(evenness.kernel_sizes(x)), "gains")
+            is_selective = fused.prepared(w, lambda x: evenness.is_selective(evenness.kernel_sizes(x)), "is_selective")
+            self.gains, self.is_selective = Operand.of(gains), Operand.of(is_selective)
         else:
             self._launch_packing()
             kernels = nest.stored(fused, machine, self._unpacked().through(evenness.kernel_sizes), (1, 0))
