@@ -131,7 +131,7 @@ def test_a_cluster_gives_hardware_like_this_machines_or_else_the_most_common():
 
 
 CLUSTER = """
-import dataclasses, json, tilewright as tw
+import dataclasses, json, time, ray, tilewright as tw
 from ray.cluster_utils import Cluster
 
 small = {"object_store_memory": 80 << 20, "num_cpus": 1}
@@ -139,8 +139,11 @@ cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": Fal
 doomed = [cluster.add_node(**small)]
 
 def progress(text, done, total):
-    if doomed and " 4 trials" in text:
+    if doomed and " 0 trials" not in text:
         cluster.remove_node(doomed.pop(), allow_graceful=False)
+        # An actor outlives its node for a while, and could finish the few trials that are left.
+        while all(node["Alive"] for node in ray.nodes()):
+            time.sleep(0.1)
 
 try:
     result = tw.tune("net.onnx", budget=120, trials=10, threads=1, cluster=cluster.address, progress=progress)
