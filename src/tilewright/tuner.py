@@ -15,7 +15,6 @@ import onnx
 
 from tilewright.api import read_model
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import Placement
 from tilewright.compiler.precision import parse_precision
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
@@ -23,8 +22,10 @@ from tilewright.files import as_path
 from tilewright.graph import Graph
 from tilewright.graph.nodes import typical
 from tilewright.ir.shapes import size_vars
+from tilewright.options import Options
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 from tilewright.tuning.campaign import Campaign
 from tilewright.tuning.cluster import cluster_stations
 from tilewright.tuning.excerpt import Excerpt
@@ -94,7 +95,7 @@ def tune_on(
         target, narrow = parse_precision(precision, stations.target)
         campaign = Campaign(
             lambda choices: compile_model(
-                graph, Placement.on(target), stations.threads, narrow=narrow, choices=choices
+                graph, Options(Placement.on(target), stations.threads, narrow=narrow), choices=choices
             ),
             stations,
             builders,

@@ -9,7 +9,9 @@ from tilewright import ops
 from tilewright.compiler.model import compile_graph
 from tilewright.graph import Graph, Symbol
 from tilewright.graph.nodes import graph_input
+from tilewright.options import Options
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 
 
 def families(model):
@@ -62,7 +64,7 @@ def test_sorts_and_searches_of_any_length():
         ops.searchsorted(ops.sort(x), wanted, right=True),
     ]
     graph = Graph([x, wide, wanted], [(f"y{number}", y) for number, y in enumerate(results)])
-    model = tw.Model(compile_graph(graph, parse_target("cpu"), 2), threads=2)
+    model = tw.Model(compile_graph(graph, Options(Placement.on(parse_target("cpu")), 2)), threads=2)
     assert families(model) == {"sort", "map"}
     for length, kept in [(0, 0), (1, 1), (7, 0), (33, 33), (97, 2), (700, 60), (5000, 5)]:
         a, b, c = (

@@ -10,7 +10,9 @@ from kernel_cases import CASES, MODELS
 from nets import assert_close, check
 from tilewright.compiler.model import compile_graph
 from tilewright.frontends.onnx import import_onnx
+from tilewright.options import Options
 from tilewright.target import CpuTarget, host_cpu
+from tilewright.target.placement import Placement
 
 BASELINE = "llvm -mcpu=x86-64" if platform.machine() in ("x86_64", "AMD64") else "cpu"
 # The interpreter takes seconds over the larger ones.
@@ -78,6 +80,6 @@ class Wide(CpuTarget):
 @pytest.mark.parametrize("name", ["residual network", "inverted bottleneck", "encoder"])
 def test_tiles_for_wide_vectors_and_many_cores(name):
     (net, y), case = MODELS[name].make(), MODELS[name]
-    plan = compile_graph(import_onnx(net.model(y)), Wide(**vars(host_cpu())), threads=16)
+    plan = compile_graph(import_onnx(net.model(y)), Options(Placement.on(Wide(**vars(host_cpu()))), threads=16))
     feeds = net.feeds(**case.sizes[-1])
     assert_close(tw.Model(plan, 2).run(feeds), case.reference(net.model(y), feeds))

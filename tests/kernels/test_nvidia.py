@@ -15,9 +15,11 @@ from tilewright.frontends.onnx import import_onnx
 from tilewright.kernels.nvidia import attention, costs
 from tilewright.kernels.nvidia.tile import Tile
 from tilewright.model import Model
+from tilewright.options import Options
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 
 
 @pytest.fixture
@@ -37,7 +39,8 @@ def target_for(require_gpu, require_compiler, monkeypatch):
 def check(net, *outputs, target, sizes=({},), family):
     """With two multiprocessors, so that a block of a small product takes several tiles."""
     model = net.model(*outputs)
-    plan = compile_graph(import_onnx(model, None), dataclasses.replace(parse_target(target), multiprocessors=2), 1)
+    small = dataclasses.replace(parse_target(target), multiprocessors=2)
+    plan = compile_graph(import_onnx(model, None), Options(Placement.on(small), 1))
     assert all(kernel.code for kernel in plan.kernels)
     assert any(family.encode() in kernel.source for kernel in plan.kernels)
     for each in sizes:

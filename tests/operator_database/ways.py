@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import parse_placement
 from tilewright.frontends.pytorch.backend import compile_fx
 from tilewright.frontends.pytorch.call import element_type
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
@@ -23,7 +22,9 @@ from tilewright.frontends.pytorch.sizes import Sizes, text_of
 from tilewright.frontends.pytorch.whole import STAND_INS
 from tilewright.graph import Graph, Symbol, graph_input
 from tilewright.model import Model
+from tilewright.options import Options
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 
 
 class Untraceable(Exception):
@@ -114,7 +115,7 @@ def _compile(module):
     importer.check(results)
     outputs = [(f"y{n}", y) for n, y in enumerate(importer.convert(results, given))]
     graph = Graph(list(given.values()), outputs, sizes.requires)
-    return Model(compile_model(graph, parse_placement(graph, parse_target("cpu"), {}), 1), 1)
+    return Model(compile_model(graph, Options(Placement.on(parse_target("cpu")), 1)), 1)
 
 
 class _Module(torch.nn.Module):

@@ -11,9 +11,10 @@ import tilewright as tw
 from random_graphs.bounded import disagreement
 from random_graphs.graph import OPSET, TRIALS, element_type, is_static
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import Placement
 from tilewright.frontends.onnx import import_onnx
+from tilewright.options import Options
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 
 MODES = {"full": {"level": 2}, "checked": {"level": 2, "checked": True}, "plain": {"level": 0, "checked": True}}
 """Every level above 0 is the same."""
@@ -81,7 +82,7 @@ class Case:
     def compiled(self, target="cpu", level=2, threads=2, checked=False):
         """The kernels are made for so many `threads`, though two at most run them."""
         with mock.patch.dict(os.environ, TILEWRIGHT_CHECKED=str(int(checked))):
-            plan = compile_model(import_onnx(self.model()), Placement.on(parse_target(target)), threads, level=level)
+            plan = compile_model(import_onnx(self.model()), Options(Placement.on(parse_target(target)), threads, level))
         return tw.Model(plan, min(threads, 2))
 
     def failure(self, **settings):

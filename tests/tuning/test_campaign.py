@@ -13,8 +13,10 @@ from nets import Net
 from tilewright.api import read_model
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
+from tilewright.options import Options
 from tilewright.runtime.module import Module
 from tilewright.target import host_cpu
+from tilewright.target.placement import Placement
 from tilewright.tuner import parse_budget
 from tilewright.tuning import log
 from tilewright.tuning.campaign import Campaign
@@ -33,7 +35,7 @@ def two_pools(width=6):
 
 @functools.cache
 def compiled():
-    plan = compile_graph(read_model(two_pools()), host_cpu(), 1, choices=(choices := Choices()))
+    plan = compile_graph(read_model(two_pools()), Options(Placement.on(host_cpu()), 1), choices=(choices := Choices()))
     return plan, choices.sites
 
 

@@ -18,7 +18,9 @@ from tilewright.api import read_model
 from tilewright.cli import tune as command
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
+from tilewright.options import Options
 from tilewright.target import host_cpu, parse_target
+from tilewright.target.placement import Placement
 from tilewright.tuning import log
 from tilewright.tuning.cluster import Hardware, choose_hardware
 from tilewright.tuning.excerpt import Excerpt
@@ -35,7 +37,7 @@ def product(rows="n"):
 
 
 def excerpts(model, target):
-    compile_graph(read_model(model), parse_target(target), 1, choices=(choices := Choices()))
+    compile_graph(read_model(model), Options(Placement.on(parse_target(target)), 1), choices=(choices := Choices()))
     return [(Excerpt.of(site), site.candidates) for site in choices.sites.values()]
 
 

@@ -79,17 +79,18 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     from tilewright.api import read_model
     from tilewright.codegen import kernel_source
     from tilewright.compiler.flow import compile_model
-    from tilewright.compiler.placement import parse_placement
     from tilewright.compiler.precision import parse_precision
+    from tilewright.options import Options
     from tilewright.runtime.cpu.host import thread_count
     from tilewright.target import CpuTarget, parse_target
+    from tilewright.target.placement import Placement
 
     target, narrow = parse_precision(settings.precision or "float32", parse_target(settings.target or "cpu"))
     threads, functions = thread_count(settings.threads), dict[str, Any]()
     with progress_bar("reading the model") as progress:
         graph = read_model(path, settings.shapes or None)
-        placement = parse_placement(graph, target, {})
-        compiled = compile_model(graph, placement, threads, progress, narrow=narrow, functions=functions)
+        options = Options(Placement.on(target), threads, narrow=narrow)
+        compiled = compile_model(graph, options, progress, functions=functions)
     wanted = functions if keeps_source and isinstance(target, CpuTarget) else {}
     return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}
 

@@ -12,7 +12,6 @@ import numpy as np
 from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.arena import Life, share_slots
-from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Location, Progress, Stage
 from tilewright.compiler.work import bytes_moved, flops
 from tilewright.graph import Graph, Value
@@ -41,6 +40,7 @@ from tilewright.runtime.plan import (
     View,
 )
 from tilewright.runtime.sizes import Size
+from tilewright.target.placement import Placement
 
 
 def assemble(

@@ -4,32 +4,37 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from tilewright.codegen.sizes import to_size
+from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
-from tilewright.compiler.placement import Placement
 from tilewright.compiler.stages import Progress
 from tilewright.graph import Graph, Node, Value, graph_input
 from tilewright.graph.dependence import Item, in_order, is_straight, sources
 from tilewright.graph.effects import RandomKey
 from tilewright.graph.nodes import producers
 from tilewright.graph.statements import Found, Opaque, Region, Statement, type_of
-from tilewright.ir import Dim
+from tilewright.ir import Dim, Function
 from tilewright.ir.shapes import size_vars
 from tilewright.ops.assertions import assertion
+from tilewright.options import Options
 from tilewright.runtime.flow import ANY_SIZE, ANY_SIZES, Block, Flow, Instruction, Slot
 from tilewright.runtime.plan import Check, Plan
 from tilewright.runtime.sizes import Size
 
 
 def compile_model(
-    graph: Graph, placement: Placement, threads: int, progress: Progress | None = None, **options: Any
+    graph: Graph,
+    options: Options,
+    progress: Progress | None = None,
+    *,
+    functions: dict[str, Function] | None = None,
+    choices: Choices | None = None,
 ) -> Plan | Flow:
-    """With the options of `compile_graph`. A graph with no statements is one piece, and so just a Plan."""
+    """With the arguments of `compile_graph`. A graph with no statements is one piece, and so just a Plan."""
 
     def compile_piece(piece: Graph) -> Plan:
-        return compile_graph(piece, placement, threads, progress, **options)
+        return compile_graph(piece, options, progress, functions=functions, choices=choices)
 
     if is_straight(graph):
         return compile_piece(graph)
@@ -39,8 +44,8 @@ def compile_model(
     outputs = [_slot(*each) for each in zip(graph.output_names, graph.outputs, block.results, strict=True)]
     checks = [Check(_size(each.condition), each.message) for each in graph.requires if _is_given(each.condition)]
     return Flow(
-        str(placement),
-        placement.fallback,
+        str(options.placement),
+        options.placement.fallback,
         tuple(inputs),
         tuple(outputs),
         tuple(checks),

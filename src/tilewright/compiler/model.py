@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
 from tilewright.compiler.choices import Choices
-from tilewright.compiler.placement import Placement
+from tilewright.compiler.placement import device_of_node
 from tilewright.compiler.stages import Progress, Stage, Stager
 from tilewright.compiler.textures import use_textures
-from tilewright.dtype import DType
 from tilewright.graph import Graph, Value
 from tilewright.graph.devices import find_devices, insert_copies
 from tilewright.graph.effects import expose_effects
@@ -20,32 +20,29 @@ from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.siblings import merge_siblings
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
+from tilewright.options import Options
 from tilewright.runtime.plan import Kernel, Plan
-from tilewright.target import CpuTarget, GpuTarget, Target
+from tilewright.target import CpuTarget, GpuTarget
+from tilewright.target.placement import Placement
 
 
 def compile_graph(
     graph: Graph,
-    target: Target | Placement,
-    threads: int,
+    options: Options,
     progress: Progress | None = None,
     *,
-    level: int = 2,
-    late_weights: bool = False,
-    narrow: DType | None = None,
     functions: dict[str, Function] | None = None,
     choices: Choices | None = None,
 ) -> Plan:
-    """At `level` 0 nothing is rewritten or fused. With `late_weights`, inputs that look like weights are packed too.
+    """`functions` is filled with what each kernel was compiled from, by the kernel's name.
 
-    `narrow` is the 16-bit type that stands in for float32 where it safely can. `functions` is filled with what each
-    kernel was compiled from, by the kernel's name. `choices` holds what tuning found, and notes what could be tuned.
+    `choices` holds what tuning found, and notes what could be tuned.
     """
     report = progress or (lambda stage, done, total: None)
-    placement = target if isinstance(target, Placement) else Placement.on(target)
+    placement, level, narrow = options.placement, options.level, options.narrow
     graph, effects = expose_effects(graph)
-    graph, homes = insert_copies(graph, placement.device_of, shared=placement.shares_copies)
-    if late_weights:
+    graph, homes = insert_copies(graph, functools.partial(device_of_node, placement), shared=placement.shares_copies)
+    if options.late_weights:
         given, graph = graph.inputs, defer_weights(graph)
         homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
     cpu = placement.targets.get("cpu") if placement.fallback == "cpu" else None
@@ -59,7 +56,7 @@ def compile_graph(
     def device_of(value: Value) -> str:
         return devices.get(value, placement.fallback)
 
-    stages = Stager(placement, threads, choices).stages(graph, device_of, apart=level <= 0, report=report)
+    stages = Stager(placement, options.threads, choices).stages(graph, device_of, apart=level <= 0, report=report)
     for each in placement.targets.values():
         if isinstance(each, GpuTarget) and each.texture_limit:
             use_textures(graph, stages, each)

@@ -17,9 +17,11 @@ from tilewright.graph import Graph, constant, graph_input
 from tilewright.ir import Buffer, Builder, Expr, Var
 from tilewright.ir.intrinsics import multiply_add
 from tilewright.kernels.gpu import grid
+from tilewright.options import Options
 from tilewright.runtime.device import get_device
 from tilewright.runtime.executor import Executor
 from tilewright.target import CpuTarget, Target
+from tilewright.target.placement import Placement
 
 MOST_BYTES = 256 << 20
 """More than caches hold, so that reading yet more would be no slower."""
@@ -67,7 +69,8 @@ def matmul_flops(target: Target, threads: int, dtype: str) -> float:
         matrix = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(as_dtype(dtype).numpy)
         x = graph_input("x", dtype, matrix.shape)
         executor = Executor(
-            compile_graph(Graph([x], [("y", ops.matmul(x, constant(matrix)))]), target, threads), threads
+            compile_graph(Graph([x], [("y", ops.matmul(x, constant(matrix)))]), Options(Placement.on(target), threads)),
+            threads,
         )
         seconds = min(sum(executor.time_steps({"x": matrix})) for _ in range(3))
         if seconds > _TRIAL_SECONDS:

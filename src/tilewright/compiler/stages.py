@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from tilewright import kernels, ops
 from tilewright.compiler.choices import Choices
-from tilewright.compiler.placement import Placement
 from tilewright.graph import Graph, Value
 from tilewright.graph.chaining import chain
 from tilewright.graph.devices import device_copy
@@ -24,6 +23,7 @@ from tilewright.kernels.fused import Fused, Recipe, Source, group_key
 from tilewright.runtime.plan import Image
 from tilewright.runtime.textures import image_of
 from tilewright.target import GpuTarget
+from tilewright.target.placement import Placement
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Told the name of a part of the work, how much of it is done, and how much there is."""

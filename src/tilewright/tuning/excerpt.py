@@ -19,8 +19,10 @@ from tilewright.graph.nodes import graph_input, typical
 from tilewright.ir import Var
 from tilewright.ir.shapes import Shape, size_vars
 from tilewright.ops.definition import Operator
+from tilewright.options import Options
 from tilewright.runtime.module import Module
 from tilewright.target import Target
+from tilewright.target.placement import Placement
 from tilewright.tuning.measure import InvalidCandidate
 from tilewright.tuning.samples import made_up
 
@@ -96,7 +98,7 @@ class Excerpt:
     def build(self, candidate: str | None) -> Module:
         """None stands for the default."""
         choices = Choices(lambda _: candidate)
-        plan = compile_graph(self.graph(), self.target, self.threads, choices=choices)
+        plan = compile_graph(self.graph(), Options(Placement.on(self.target), self.threads), choices=choices)
         if candidate is not None and all(site.taken != candidate for site in choices.sites.values()):
             raise InvalidCandidate(f"the kernel has no candidate '{candidate}'")
         return Module("kernel", plan, self.target.kind, ())

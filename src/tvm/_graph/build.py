@@ -8,13 +8,14 @@ from typing import Any
 from tilewright.compiler.build import cpu_source
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
-from tilewright.compiler.placement import Placement
 from tilewright.graph import Graph
 from tilewright.ir import Function
 from tilewright.ir.shapes import is_static
+from tilewright.options import Options
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.plan import Kernel
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 from tvm._graph.factory import GraphExecutorFactoryModule
 from tvm._graph.split import Split
 from tvm._postproc import registered_callbacks
@@ -83,11 +84,9 @@ def build_graph(
             )
     where = placement_for(target, target_host, placement, fallback_device, shares_copies)
     functions: dict[str, Function] = {}
-    threads = thread_count(requested_threads())
+    options = Options(where, thread_count(requested_threads()), opt_level, late_weights=True)
     with registered_callbacks():
-        plan = compile_graph(
-            graph, where, threads, level=opt_level, late_weights=True, functions=functions, choices=choices
-        )
+        plan = compile_graph(graph, options, functions=functions, choices=choices)
 
     def source(kernels: Sequence[Kernel], fmt: str) -> str:
         return cpu_source([functions[kernel.name] for kernel in kernels], where.host, fmt)

@@ -18,7 +18,7 @@ from torch._dynamo.backends.common import aot_autograd
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.assertions import assertions_in, keeping_flow
 from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, results_of
-from tilewright.frontends.pytorch.piece import Options, Piece
+from tilewright.frontends.pytorch.piece import BackendOptions, Piece
 from tilewright.frontends.pytorch.sizes import Sizes
 from tilewright.frontends.pytorch.whole import keep_whole
 
@@ -36,7 +36,7 @@ def compile_fx(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Called for each stretch of the model between graph breaks. The modes are Inductor's, and change nothing here."""
-    settings = Options.parse(options or {})
+    settings = BackendOptions.parse(options or {})
     tracked = [n for n, y in enumerate(results_of(module)) if _requires_gradient(y)]
     last_mode = _remove_gradient_modes(module)
     keep_whole(module)
@@ -93,7 +93,7 @@ class _RefusesGradients(torch.autograd.Function):
         _refuse_gradients()
 
 
-def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: Options) -> Callable[..., Any]:
+def _compile_aten(module: fx.GraphModule, _examples: Sequence[Any], options: BackendOptions) -> Callable[..., Any]:
     """Results that are views or sizes are left to PyTorch, so that they share memory as they would without us."""
     facts: Any = torch._guards.TracingContext.get().fw_metadata
     graph = fx.Graph()

@@ -20,7 +20,6 @@ from torch._inductor import config as inductor_config
 
 from tilewright import ops
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import parse_placement
 from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import element_type, tensor_constant
@@ -28,25 +27,27 @@ from tilewright.frontends.pytorch.importer import Importer, needed
 from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
 from tilewright.graph.passes.precision import factors_fit
+from tilewright.options import Options
 from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Memory, get_device
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.flow_executor import FlowExecutor, make_executor
 from tilewright.target import parse_target
+from tilewright.target.placement import Placement
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     target: str | None = None
     threads: int | None = None
     precision: str = "float32"
     freezing: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Options:
+    def parse(cls, given: Mapping[str, Any]) -> BackendOptions:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - known:
             raise Error(f"unknown option {name!r}; the options are {', '.join(known)}")
@@ -126,7 +127,11 @@ class Piece:
     """`weights` are the positions of the parameters and buffers that the graph doesn't change."""
 
     def __init__(
-        self, placeholders: Sequence[fx.Node], results: Sequence[fx.Node], weights: Collection[int], options: Options
+        self,
+        placeholders: Sequence[fx.Node],
+        results: Sequence[fx.Node],
+        weights: Collection[int],
+        options: BackendOptions,
     ) -> None:
         self._placeholders, self._results, self._options = placeholders, results, options
         used, examples = set(needed(results)), [node.meta["val"] for node in placeholders]
@@ -187,9 +192,7 @@ class Piece:
             if self._options.threads
             else min(torch.get_num_threads(), thread_count(None))
         )
-        executor = make_executor(
-            compile_model(graph, parse_placement(graph, target, {}), threads, narrow=narrow), threads
-        )
+        executor = make_executor(compile_model(graph, Options(Placement.on(target), threads, narrow=narrow)), threads)
         # The model goes with its weights, before another tensor can take the identity of one.
         forget = functools.partial(self._models.pop, key)
         owners = [weakref.ref(arguments[n], forget) for n in frozen]

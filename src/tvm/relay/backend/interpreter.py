@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.compiler.model import compile_graph
 from tilewright.dtype import as_dtype
 from tilewright.graph import Value, graph_input
+from tilewright.options import Options
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor as PlanExecutor
 from tvm._graph.build import placement_for
@@ -113,7 +114,7 @@ class Executor:
         threads = thread_count(requested_threads())
         graph = as_graph(args, wanted)
         with registered_callbacks():
-            plan = compile_graph(graph, placement, threads, level=self._context.opt_level, late_weights=True)
+            plan = compile_graph(graph, Options(placement, threads, self._context.opt_level, late_weights=True))
         form = None if result is None else _each_leaf(lambda _: True, result)
         return _Program(PlanExecutor(plan, threads, [home.native]), tuple(x.name for x in leaves(args)), home, form)
 
