@@ -68,6 +68,27 @@ def require_compiler():
     return require
 
 
+@pytest.fixture
+def cuda_driver(require_compiler, monkeypatch):
+    """A stand-in for NVIDIA's driver, which "cuda" then runs on with the real runtime. See cuda_stand_in.py."""
+    require_compiler("cuda")
+    from cuda_stand_in import Driver
+    from tilewright.runtime import device
+    from tilewright.runtime.gpu import cuda
+
+    driver, load = Driver(), cuda.CudaDevice.load
+
+    def introduce_and_load(self, kernels, *others):
+        driver.introduce(kernels)
+        return load(self, kernels, *others)
+
+    monkeypatch.delenv("TILEWRIGHT_EMULATE", raising=False)
+    monkeypatch.setattr(device, "_devices", {key: each for key, each in device._devices.items() if key[0] != "cuda"})
+    monkeypatch.setattr(cuda, "import_extra", lambda module, extra: driver)
+    monkeypatch.setattr(cuda.CudaDevice, "load", introduce_and_load)
+    return driver
+
+
 @pytest.fixture(scope="session", autouse=True)
 def emulated_hip_also_compiles():
     """In CI, every HIP source that a test ran on the emulator must also compile for real AMD GPUs."""

@@ -1,0 +1,34 @@
+"""The CUDA runtime, on a stand-in for NVIDIA's driver."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from nets import Net, assert_close, in_float64
+
+
+def lookup():
+    """Several kernels, of which one checks its indices."""
+    net = Net(n=3)
+    rows = net.Gather(net.random(9, 8), net.input("n", dtype="int64", name="rows"))
+    return net, net.model(net.Softmax(net.MatMul(net.Softmax(rows), net.random(8, 8))))
+
+
+def test_a_model_is_replayed_as_one_graph(cuda_driver):
+    net, model = lookup()
+    compiled = tw.compile(model, "cuda")
+    for _ in range(4):
+        feeds = net.feeds()
+        assert_close(compiled.run(feeds), in_float64(model, feeds))
+    assert cuda_driver.calls["cuGraphInstantiate"] == 1
+    assert cuda_driver.calls["cuGraphLaunch"] == 3
+
+
+def test_a_graph_reports_a_bad_index_and_runs_again(cuda_driver):
+    net, model = lookup()
+    compiled, feeds = tw.compile(model, "cuda"), net.feeds()
+    for _ in range(2):
+        compiled.run(feeds)
+    with pytest.raises(tw.Error, match="out of range"):
+        compiled.run({"rows": np.array([0, 9, 1])})
+    assert_close(compiled.run(feeds), in_float64(model, feeds))
