@@ -9,7 +9,7 @@ import tilewright as tw
 from gpu_kernels import check, interpreted, launch, prepare, run
 from tilewright.codegen import compile_kernels, kernel_source
 from tilewright.dtype import as_dtype
-from tilewright.ir import Buffer, Builder, Scope, Var, cast, const, if_then_else, intrinsics, maximum
+from tilewright.ir import Attributes, Buffer, Builder, Scope, Var, cast, const, if_then_else, intrinsics, maximum
 from tilewright.ir.gpu import shuffle, shuffle_xor
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
@@ -117,7 +117,7 @@ def copy_by_fours(shift=0, **attributes):
     x, y = Buffer("x", "float32", [64 + shift]), Buffer("y", "float32", [64])
     with launch(2, 8) as (b, block, thread), b.vectorize(4) as lane:
         b.store(y[block * 32 + thread * 4 + lane], x[block * 32 + thread * 4 + lane + shift])
-    return b.function("copy", [x, y], **attributes)
+    return b.function("copy", [x, y], Attributes(**attributes))
 
 
 def test_loads_are_wide_only_where_they_are_aligned():

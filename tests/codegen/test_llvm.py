@@ -6,7 +6,20 @@ import pytest
 from tilewright.codegen import compile_kernel
 from tilewright.codegen.llvm import compile_host
 from tilewright.dtype import as_dtype
-from tilewright.ir import Buffer, Builder, Loop, Var, binary, cast, const, if_then_else, intrinsics, ramp, select
+from tilewright.ir import (
+    Attributes,
+    Buffer,
+    Builder,
+    Loop,
+    Var,
+    binary,
+    cast,
+    const,
+    if_then_else,
+    intrinsics,
+    ramp,
+    select,
+)
 from tilewright.ir.expr import load
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.array import Array
@@ -42,7 +55,7 @@ def compare(values, inputs, target, lanes, rtol=0):
         sinks = [Buffer("y", value.dtype, [SIZE]) for value in results]
         for sink, value in zip(sinks, results, strict=True):
             b.store(sink[outer * lanes + lane], value)
-    function = b.function("f", sources + sinks, tiled=True)
+    function = b.function("f", sources + sinks, Attributes(tiled=True))
     expected, actual = ([np.zeros(SIZE, sink.dtype.numpy) for sink in sinks] for _ in range(2))
     interpret(function, [*inputs, *expected])
     run(function, [*inputs, *actual], target)

@@ -14,7 +14,7 @@ from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.llvm.kernel import kernel_source
 from tilewright.codegen.sizes import to_size
 from tilewright.errors import Error
-from tilewright.ir import Buffer, Const, Dim, Expr, Function, Var, as_dim, as_index
+from tilewright.ir import Attributes, Buffer, Const, Dim, Expr, Function, Var, as_dim, as_index
 from tilewright.ir.expr import Address, Call
 from tilewright.ir.passes.guard import guarded_sizes
 from tilewright.ir.shapes import larger, product, size_vars
@@ -168,7 +168,7 @@ class _Assembler:
             return self._python_call(part)
         body = part.body if self.device != "cpu" else as_tasks(part.body)
         buffers, variables = outside_buffers(body), _outside_variables(body)
-        attributes = {"imports": self.program.imports} if self.program.imports else {}
+        attributes = Attributes(imports=self.program.imports)
         name = f"{self.program.name}_kernel{len(self.functions)}"
         self.functions.append(Function(name, (*buffers, *variables), body, attributes))
         for buffer in buffers:

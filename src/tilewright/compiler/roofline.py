@@ -14,7 +14,7 @@ from tilewright.codegen.llvm import compile_host
 from tilewright.compiler.model import compile_graph
 from tilewright.dtype import FLOAT32, as_dtype
 from tilewright.graph import Graph, constant, graph_input
-from tilewright.ir import Buffer, Builder, Expr, Var
+from tilewright.ir import Attributes, Buffer, Builder, Expr, Var
 from tilewright.ir.intrinsics import multiply_add
 from tilewright.kernels.gpu import grid
 from tilewright.options import Options
@@ -122,7 +122,7 @@ class _Probe:
         """What was built, as a function from the value of `size` and a number of launches to their seconds."""
         buffers = {self.state: self.chains * self.workers * self.lanes * FLOAT32.bytes}
         buffers |= {source: nbytes} if source else {}
-        kernel = compile_kernel(b.function("probe", [*buffers, size], tiled=True), self.target)
+        kernel = compile_kernel(b.function("probe", [*buffers, size], Attributes(tiled=True)), self.target)
         program, memories = self.device.load([kernel], compile_host(self.host)), []
         for length in buffers.values():
             memories.append(self.device.allocate(length))

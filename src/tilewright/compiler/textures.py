@@ -74,4 +74,4 @@ def _as_texture(location: Location, limit: int) -> Location:
 def _with_images(function: Function, locations: Mapping[Buffer | Value, Location]) -> Function:
     images = [locations[param].image if isinstance(param, Buffer) else None for param in function.params]
     widths = tuple(image.width if image else 0 for image in images)
-    return replace(function, attributes={**function.attributes, "image_widths": widths}) if any(widths) else function
+    return replace(function, attributes=replace(function.attributes, image_widths=widths)) if any(widths) else function

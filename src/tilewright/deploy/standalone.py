@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.deploy import linker, weights
@@ -80,7 +81,7 @@ def save_library(plan: Plan, threads: int, path: str) -> None:
     ]
     names = [f"{prefix}_{function.name}" for function in functions]
     for name, function in zip(names, functions, strict=True):
-        unit.add(Function(name, function.params, function.body, function.attributes))
+        unit.add(replace(function, name=name))
     with atomic_write(header_path(path)) as header, scratch_folder() as folder:
         header.write(header_text(plan, prefix).encode())
         objects = linker.write_objects(folder, [unit.emit(), plan.host.pool, *(kernel.code for kernel in plan.kernels)])

@@ -27,11 +27,12 @@ from tilewright.ir.expr import (
     ramp,
     select,
 )
-from tilewright.ir.stmt import Function, Loop
+from tilewright.ir.stmt import Attributes, Function, Loop
 from tilewright.ir.traverse import substitute
 
 __all__ = [
     "Analyzer",
+    "Attributes",
     "Buffer",
     "Builder",
     "Const",

@@ -14,10 +14,25 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from tilewright.dtype import BOOL
+from tilewright.dtype import BOOL, VOID, DType
 from tilewright.ir.buffer import Buffer, Scope
 from tilewright.ir.expr import Const, Dim, Expr, ExprLike, Load, Var, as_expr, as_index, broadcast, cast
-from tilewright.ir.stmt import Alias, Allocate, Block, Evaluate, For, Function, If, Let, Loop, Stmt, Store, While
+from tilewright.ir.stmt import (
+    NO_ATTRIBUTES,
+    Alias,
+    Allocate,
+    Attributes,
+    Block,
+    Evaluate,
+    For,
+    Function,
+    If,
+    Let,
+    Loop,
+    Stmt,
+    Store,
+    While,
+)
 
 
 class Builder:
@@ -32,8 +47,10 @@ class Builder:
         (statements,) = self._open
         return tuple(statements)
 
-    def function(self, name: str, params: Sequence[Buffer | Var], **attributes: Any) -> Function:
-        return Function(name, tuple(params), self.block(), attributes)
+    def function(
+        self, name: str, params: Sequence[Buffer | Var], attributes: Attributes = NO_ATTRIBUTES, *, result: DType = VOID
+    ) -> Function:
+        return Function(name, tuple(params), self.block(), attributes, result)
 
     # Simple statements
 

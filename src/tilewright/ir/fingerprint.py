@@ -37,5 +37,5 @@ def fingerprint(function: Function) -> str:
             return "Var" + join((thing.dtype, thing.is_size, thing.is_data))
         return type(thing).__name__ + join((thing.dtype, thing.detail, *thing.operands))
 
-    outline = join((function.params, function.body, sorted(function.attributes.items())))
+    outline = join((function.params, function.body, function.attributes, function.result))
     return hashlib.sha256("\n".join([*definitions, outline]).encode()).hexdigest()

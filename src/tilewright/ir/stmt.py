@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
+from tilewright.dtype import VOID, DType
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Expr, Var
 
@@ -87,6 +87,37 @@ class If(Stmt):
     otherwise: Block = ()
 
 
+@dataclass(frozen=True)
+class Attributes:
+    """What a back end needs to know of a function, besides its statements."""
+
+    tiled: bool = False
+    """Its loops were arranged for the CPU already, so LLVM neither unrolls nor vectorizes them."""
+    imports: tuple[str, ...] = ()
+    """LLVM modules, as text, that define functions which it calls."""
+    alignments: tuple[int, ...] = ()
+    """For each parameter, the bytes of which its address is a multiple. Those left out suit the widest load."""
+    image_widths: tuple[int, ...] = ()
+    """For each parameter, the width of its image in pixels, or 0 if it is no image."""
+    shared_alignment: int | None = None
+    """The bytes to which shared buffers are aligned, if they need more than the widest load."""
+    min_blocks: int | None = None
+    """How many blocks a multiprocessor must have the registers for."""
+    cluster: int = 1
+    """The blocks in a cluster."""
+    starts_early: bool = False
+    """It may be launched while the kernel before it runs, and waits for that itself."""
+    fixed: tuple[int, ...] | None = None
+    """The positions of the parameters that no kernel ever writes, once they have been looked for."""
+    guarded: tuple[str, ...] = ()
+    """In checked mode, the names that its errors use."""
+    strays: tuple[str, ...] = ()
+    """The errors that its guards report, once it has them."""
+
+
+NO_ATTRIBUTES = Attributes()
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A kernel. No element that it writes through one parameter is touched through another."""
@@ -94,7 +125,8 @@ class Function:
     name: str
     params: tuple[Buffer | Var, ...]
     body: Block
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Attributes = NO_ATTRIBUTES
+    result: DType = VOID
 
     def __str__(self) -> str:
         from tilewright.ir.printer import format_function

@@ -24,7 +24,7 @@ from tilewright.ir.expr import Access
 from tilewright.ir.passes.guard import guarded_sizes
 from tilewright.ir.polynomial import Polynomial
 from tilewright.ir.shapes import Shape, is_empty, size_vars
-from tilewright.ir.stmt import Allocate, Store
+from tilewright.ir.stmt import NO_ATTRIBUTES, Allocate, Attributes, Store
 from tilewright.ir.traverse import block_nodes, statements
 from tilewright.kernels.stages import stored_stages
 from tilewright.ops.rules import normal_axis
@@ -289,7 +289,7 @@ class Fused:
             buffer
         )
 
-    def launch(self, b: Builder, name: str, **attributes: Any) -> None:
+    def launch(self, b: Builder, name: str, attributes: Attributes = NO_ATTRIBUTES) -> None:
         """Adds what was built as the group's next launch. Its parameters are the buffers and the symbols it uses."""
         body = b.block()
         found = list(block_nodes(body))
@@ -303,8 +303,8 @@ class Fused:
         buffers = [buffer for buffer in (*self._sources, *self._temporaries) if buffer in used]
         alignments = tuple(map(self.alignment, buffers))
         if min(alignments, default=ALIGNMENT) < ALIGNMENT:
-            attributes["alignments"] = alignments
-        self._launches.append(b.function(name, [*buffers, *symbols], **attributes))
+            attributes = replace(attributes, alignments=alignments)
+        self._launches.append(b.function(name, [*buffers, *symbols], attributes))
 
     @contextlib.contextmanager
     def repeat(self, count: Dim) -> Iterator[Symbol]:

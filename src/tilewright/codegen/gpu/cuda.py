@@ -173,7 +173,7 @@ class Cuda(Dialect):
     def signature(self, function: Function, name: str) -> str:
         params = []
         # The compiler takes restricted memory never to change, and would read it before the wait for its writer.
-        early, fixed = function.attributes.get("starts_early"), function.attributes.get("fixed", ())
+        early, fixed = function.attributes.starts_early, function.attributes.fixed or ()
         for position, param in enumerate(function.params):
             restrict = "" if early and position not in fixed else "__restrict__ "
             if not isinstance(param, Buffer):
@@ -183,11 +183,11 @@ class Cuda(Dialect):
                 params.append(f"Pointer<{element}> {restrict}{self.name(param)}")
         params += ["Pointer<int> fault"] * self.checks_indices
         bounds = [min(math.prod(block_size(function) or [_MOST_THREADS]), _MOST_THREADS)]
-        if "min_blocks" in function.attributes and self.target.kind == "cuda":
-            bounds.append(int(function.attributes["min_blocks"]))
+        if function.attributes.min_blocks is not None and self.target.kind == "cuda":
+            bounds.append(function.attributes.min_blocks)
         shape = f"__launch_bounds__({', '.join(map(str, bounds))})"
-        if function.attributes.get("cluster", 1) > 1:
-            shape += f" __cluster_dims__({int(function.attributes['cluster'])}, 1, 1)"
+        if function.attributes.cluster > 1:
+            shape += f" __cluster_dims__({function.attributes.cluster}, 1, 1)"
         return f'extern "C" __global__ void {shape} {name}({", ".join(params)})'
 
 

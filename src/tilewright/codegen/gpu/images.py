@@ -44,7 +44,7 @@ def image_parameters(function: Function) -> set[Buffer]:
 
 class OpenClWithImages(OpenCl):
     def begin(self, function: Function) -> None:
-        widths = zip(function.params, function.attributes.get("image_widths", ()), strict=False)
+        widths = zip(function.params, function.attributes.image_widths, strict=False)
         self._widths = {param: width for param, width in widths if width}
         super().begin(function)
 

@@ -125,8 +125,8 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
         arch=dialect.target.arch,
         shared_bytes=shared.static_bytes,
         alignments=alignments[: len(function.params)],
-        cluster=function.attributes.get("cluster", 1),
-        starts_early=function.attributes.get("starts_early", False),
-        strays=lowered.attributes.get("strays", ()),
+        cluster=function.attributes.cluster,
+        starts_early=function.attributes.starts_early,
+        strays=lowered.attributes.strays,
     )
     return kernel, definition

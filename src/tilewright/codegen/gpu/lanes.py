@@ -46,7 +46,7 @@ _ACROSS_LANES = {intrinsic: op for op, intrinsic in intrinsics.ACROSS_LANES.item
 def split_lanes(function: Function, widest: int) -> tuple[Function, tuple[int, ...]]:
     """The function with no access wider than `widest` bytes, and the alignment that it needs of each parameter."""
     splitter = _Splitter(widest)
-    promised = function.attributes.get("alignments", ())
+    promised = function.attributes.alignments
     params: list[Buffer | Var] = []
     for position, param in enumerate(function.params):
         alignment = promised[position] if position < len(promised) else ALIGNMENT

@@ -24,7 +24,7 @@ class SharedMemory:
 
 
 def shared_alignment(function: Function) -> int:
-    return function.attributes.get("shared_alignment", ALIGNMENT)
+    return function.attributes.shared_alignment or ALIGNMENT
 
 
 def place_shared(function: Function) -> tuple[Function, SharedMemory]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from tilewright.codegen.llvm.expressions import Expressions
 from tilewright.codegen.llvm.writer import Value, Writer, memory_type, register_type
-from tilewright.dtype import VOID
 from tilewright.errors import Error
 from tilewright.ir import Buffer, Var, as_dim
 from tilewright.ir.expr import constant_value
@@ -33,11 +32,11 @@ class Module:
         self._definitions[name] = text
 
     def add_function(self, function: Function, linkage: str = "") -> None:
-        """A C function, which returns the type in its attribute `result`. Other threads may share its buffers."""
+        """A C function. Other threads may share its buffers."""
         body = _Body(Writer(self._declarations), self.target, fault=None)
         params = body.bind(function.params, "ptr")
         body.block(function.body)
-        self._define(function.name, params, body.out, linkage, register_type(function.attributes.get("result", VOID)))
+        self._define(function.name, params, body.out, linkage, register_type(function.result))
 
     def add_kernel(self, function: Function, name: str) -> None:
         """Defines a function with the signature that `Kernel` states. The last parameter is the scratch memory."""

@@ -74,7 +74,7 @@ def kernel_source(function: Function, target: CpuTarget, *, assembly: bool = Fal
 
 
 def _emit(module: Module, function: Function, *, assembly: bool = False) -> Any:
-    tiled, imports = "tiled" in function.attributes, function.attributes.get("imports", ())
+    tiled, imports = function.attributes.tiled, function.attributes.imports
     return machine.emit(module.text(), module.target, transform_loops=not tiled, assembly=assembly, imports=imports)
 
 
@@ -92,7 +92,7 @@ def _compile(function: Function, target: CpuTarget, name: str) -> Kernel:
         checks_indices=any(
             isinstance(node, Call) and node.intrinsic in (CHECKED_INDEX, GUARD) for node in block_nodes(lowered.body)
         ),
-        strays=lowered.attributes.get("strays", ()),
+        strays=lowered.attributes.strays,
     )
 
 

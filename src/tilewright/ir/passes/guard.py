@@ -31,7 +31,7 @@ def ask_for_guards(function: Function) -> Function:
     """The attribute holds the names that its errors will use, since the key of the cache is blind to all others."""
     own = [stmt.buffer for stmt in statements(function.body) if isinstance(stmt, Allocate | Alias)]
     names = tuple(each.name for each in (function, *function.params, *own))
-    return replace(function, attributes={**function.attributes, "guarded": names})
+    return replace(function, attributes=replace(function.attributes, guarded=names))
 
 
 def guard_accesses(function: Function) -> Function:
@@ -39,11 +39,11 @@ def guard_accesses(function: Function) -> Function:
 
     It comes after vectorizing, and leaves each access as it was, so that the code under test is the code that runs.
     """
-    if "guarded" not in function.attributes:
+    if not function.attributes.guarded:
         return function
     guards = _Guards(function)
     body = rewrite_statements(function.body, guards.statement)
-    return replace(function, body=body, attributes={**function.attributes, "strays": tuple(guards.strays)})
+    return replace(function, body=body, attributes=replace(function.attributes, strays=tuple(guards.strays)))
 
 
 class _Guards:

@@ -22,7 +22,7 @@ from tilewright.kernels.attention import Attention, element, headroom, shift
 from tilewright.kernels.cpu import decoding, nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.machine import Machine, Spans, share
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
 from tilewright.ops.rules import accumulator
@@ -58,7 +58,7 @@ def build(fused: Fused, machine: Machine) -> None:
         if not prove(few):
             with contextlib.nullcontext() if prove(~few) else b.if_(~few):
                 kernel.attend(b, head, *share(blocks, parts, part))
-    fused.launch(b, "attention", tiled=True)
+    fused.launch(b, "attention", TILED)
 
 
 def _parts(heads: int, blocks: int, threads: int) -> int:

@@ -16,7 +16,7 @@ from tilewright.kernels.cpu import window, winograd
 from tilewright.kernels.cpu.blocking import Blocking
 from tilewright.kernels.cpu.contraction import Loops
 from tilewright.kernels.cpu.conv import Convolution
-from tilewright.kernels.cpu.machine import Machine, share
+from tilewright.kernels.cpu.machine import TILED, Machine, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused, Operand
 from tilewright.ops.windows import Slide
@@ -76,7 +76,7 @@ def build(fused: Fused, machine: Machine) -> None:
             with b.loop(minimum(top + slide.reach, height) - begin, "new") as new, b.loop(loops.row_splits) as split:
                 loops.emit(b, [image, begin + new, begin * 0], split, 0)
             lines.emit(b, ring, image, [first + offset])
-    fused.launch(b, f"conv_{lines.name}", tiled=True)
+    fused.launch(b, f"conv_{lines.name}", TILED)
 
 
 def _candidates(fused: Fused, conv: Convolution, machine: Machine) -> list[Choice]:

@@ -19,7 +19,7 @@ from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused, Operand
@@ -139,7 +139,7 @@ def build(problem: Contraction, blocking: Blocking) -> None:
         at = unravel(task, grid)
         column_split = at.pop(0 if blocking.columns_first else -1)
         loops.emit(b, at[:-1], at[-1], column_split)
-    problem.fused.launch(b, problem.fused.op.name, tiled=True)
+    problem.fused.launch(b, problem.fused.op.name, TILED)
 
 
 class Loops:
@@ -288,7 +288,7 @@ class Loops:
         cycles = product([*problem.steps, self.tile.vectors, math.ceil(problem.sizes.packing_cycles)])
         with parallel_loops(b, counts, problem.machine, cycles) as at:
             self._pack_panel(b, at[:-1], at[-1], packed, ravel(at, counts) * self.panel_words)
-        problem.fused.launch(b, "map", tiled=True)
+        problem.fused.launch(b, "map", TILED)
         return counts, packed
 
     def _pack_panel(

@@ -9,10 +9,11 @@ from typing import Any
 
 from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, minimum
+from tilewright.ir import Attributes, Builder, Dim, Expr, as_dim, as_index, minimum
 from tilewright.ir.shapes import ceil_div, larger, product, smaller, unravel
 from tilewright.target import CpuTarget
 
+TILED = Attributes(tiled=True)
 _TASKS_PER_THREAD = 4
 """Enough for the others to take over from a thread that falls behind."""
 _CYCLES_PER_TASK = 2500

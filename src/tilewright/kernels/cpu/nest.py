@@ -16,7 +16,7 @@ from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.ir.stmt import Store
 from tilewright.ir.summation import REDUCTION
 from tilewright.ir.traverse import block_nodes, nodes, statements, substitute
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused, Operand, Piece
 from tilewright.kernels.reductions import FAR, memory_steps
 from tilewright.te.reduction import Reduce
@@ -54,7 +54,7 @@ def launch(fused: Fused, machine: Machine, piece: Piece) -> None:
         _reduce(b, machine, piece, axes, value)
     else:
         _map(b, machine, piece, value.dtype)
-    fused.launch(b, "reduce" if has_reductions(value) else "map", tiled=True)
+    fused.launch(b, "reduce" if has_reductions(value) else "map", TILED)
 
 
 def _map(b: Builder, machine: Machine, piece: Piece, dtype: DType) -> None:

@@ -17,7 +17,7 @@ from tilewright.ir.shapes import Shape, ceil_div, is_empty, product, unravel
 from tilewright.ir.stmt import Store
 from tilewright.ir.traverse import statements
 from tilewright.kernels.cpu import nest
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import transposed
 from tilewright.kernels.fused import Fused, Piece, store_into
 from tilewright.kernels.part import Part
@@ -102,7 +102,7 @@ def _turn(fused: Fused, machine: Machine, piece: Piece, *, to_planes: bool) -> N
             block = transposed(b, block, lanes)
             with _each(b, read, sources) as (source, row), written.vector(b, destinations) as (destination, lane):
                 piece.store(b, at(source, destination), block[row, lane])
-    fused.launch(b, "map", tiled=True)
+    fused.launch(b, "map", TILED)
 
 
 @contextlib.contextmanager

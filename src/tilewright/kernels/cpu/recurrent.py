@@ -20,7 +20,7 @@ from tilewright.ir.shapes import ceil_div, larger, product, round_up, smaller, u
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.machine import Machine, Spans, share
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, share
 from tilewright.kernels.cpu.tile import CACHE_LINE, Tile
 from tilewright.kernels.fused import Fused, Operand, Piece, store_into
 from tilewright.kernels.recurrent import Recurrence
@@ -55,7 +55,7 @@ def build(fused: Fused, machine: Machine) -> None:
             for gates in layer.cell.phases:
                 with _my_parts(b, counts, (direction, block), member, members, layer.tick(step, gates)) as part:
                     products.emit(b, step, gates, direction, part, first, rows)
-    fused.launch(b, layer.cell.kind, tiled=True)
+    fused.launch(b, layer.cell.kind, TILED)
     layer.end()
 
 

@@ -9,7 +9,7 @@ from tilewright.ir.shapes import ceil_div, is_one, larger, smaller
 from tilewright.ir.summation import REDUCTION
 from tilewright.kernels.along import Scan, Scatter
 from tilewright.kernels.cpu import nest
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused
 
 _STRIP = 512
@@ -38,7 +38,7 @@ def build_scan(fused: Fused, machine: Machine) -> None:
                 with spans.vector(b, strip * most + span) as (inner, lane):
                     scan.advance(b, totals[span, lane], sums[span, lane], scan.at(outer, step, inner))
                     scan.carry(b, totals[span, lane], sums[span, lane], REDUCTION.end_at(step))
-    fused.launch(b, "scan", tiled=True)
+    fused.launch(b, "scan", TILED)
 
 
 def build_scatter(fused: Fused, machine: Machine) -> None:
@@ -60,5 +60,5 @@ def build_scatter(fused: Fused, machine: Machine) -> None:
                 with b.loop(width, "inner") as inner:
                     destination = [b.let(index) for index in scatter.destination(outer, number, first + inner)]
                     scatter.apply(b, outer, number, first + inner, destination)
-    fused.launch(b, "scatter", tiled=True)
+    fused.launch(b, "scatter", TILED)
     scatter.end()

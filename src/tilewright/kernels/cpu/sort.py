@@ -11,7 +11,7 @@ from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, cast, const, max
 from tilewright.ir.intrinsics import across_lanes, reinterpret
 from tilewright.ir.shapes import ceil_div, round_up, same_size, smaller
 from tilewright.kernels.along import Sort, position_type
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused
 
 _MOST_RANKED = 96
@@ -34,7 +34,7 @@ def build(fused: Fused, machine: Machine) -> None:
         side = b.let(found.side)
         with b.loop(sort.kept, "rank") as rank:
             fused.store(b, sort.in_row(row, rank), found.positions[side, rank])
-    fused.launch(b, "sort", tiled=True)
+    fused.launch(b, "sort", TILED)
 
 
 def _select(b: Builder, sort: Sort, row: Expr, lanes: int) -> _Candidates:

@@ -9,7 +9,7 @@ from tilewright.dtype import INT32
 from tilewright.ir import Buffer, Builder, Expr, as_dim, as_index, cast, const, minimum, ramp, select
 from tilewright.ir.intrinsics import across_lanes, popcount
 from tilewright.ir.shapes import ceil_div, round_up
-from tilewright.kernels.cpu.machine import Machine, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, parallel_loops
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.suppression import Suppression
 
@@ -23,7 +23,7 @@ def build(fused: Fused, machine: Machine) -> None:
         with b.loop(problem.most - kept, "rest") as rest:
             problem.store_pick(b, row, kept + rest, as_index(-1))
         problem.store_count(b, row, kept)
-    fused.launch(b, "suppress", tiled=True)
+    fused.launch(b, "suppress", TILED)
 
 
 def _pick(b: Builder, problem: Suppression, row: Expr, lanes: int) -> Expr:

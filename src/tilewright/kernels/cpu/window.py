@@ -14,7 +14,7 @@ from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, ravel, same_size
 from tilewright.ir.summation import Blocks, blocked
 from tilewright.kernels.cpu import nest
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import pack_columns, rearranged
 from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused, Operand
@@ -76,7 +76,7 @@ def build(fused: Fused, machine: Machine) -> None:
         parts = ceil_div(fused.shape[1], _SHARED_CHANNELS * 4 if machine.threads == 1 else _SHARED_CHANNELS)
         with parallel_loops(b, [fused.shape[0], parts], machine, ceil_div(lines.cycles, parts)) as (image, part):
             lines.emit(b, x, image, [], share(lines.channels.count, parts, part))
-    fused.launch(b, lines.name, tiled=True)
+    fused.launch(b, lines.name, TILED)
 
 
 class Lines:

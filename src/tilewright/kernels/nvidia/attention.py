@@ -15,7 +15,21 @@ from typing import Any
 
 from tilewright.dtype import FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, cast, const, gpu, maximum, minimum, select
+from tilewright.ir import (
+    Attributes,
+    Buffer,
+    Builder,
+    Dim,
+    Expr,
+    Loop,
+    Scope,
+    cast,
+    const,
+    gpu,
+    maximum,
+    minimum,
+    select,
+)
 from tilewright.ir.expr import address, pack
 from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
@@ -86,7 +100,7 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
         _Block(b, fused, blocking, tiles, block, thread).run(*sources)
-    fused.launch(b, "attention", shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
+    fused.launch(b, "attention", Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target)))
 
 
 class _Block(Attention):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.ir import Builder
+from tilewright.ir import Attributes, Builder
 from tilewright.kernels.fused import Fused, Piece
 from tilewright.kernels.gpu import nest
 from tilewright.kernels.nvidia import overlap, specialised, staged
@@ -15,14 +15,13 @@ from tilewright.target import GpuTarget
 def build(fused: Fused, target: GpuTarget, problem: Product, tile: Tile) -> None:
     tiling, b = Tiling(fused, target, problem, tile), Builder()
     (specialised if tile.teams else staged).write(b, tiling)
-    fused.launch(
-        b,
-        problem.name,
+    attributes = Attributes(
         shared_alignment=8 * LINE,
         min_blocks=tile.resident,
         cluster=tile.splits if tiling.clustered else 1,
         starts_early=overlap.is_available(target),
     )
+    fused.launch(b, problem.name, attributes)
     if (partial := tiling.partial) is not None:
         total = Piece(
             partial.shape[1:],

@@ -26,19 +26,19 @@ def wait(b: Builder, target: GpuTarget) -> None:
 
 def overlapping(function: Function, target: GpuTarget, is_fixed: Callable[[Buffer], bool]) -> Function:
     """The kernel, fit to be launched early: it asks for its small constants, and waits unless it does so itself."""
-    if not is_available(target) or "fixed" in function.attributes:  # an earlier part of the group has been here
+    if not is_available(target) or function.attributes.fixed is not None:  # an earlier part of the group was here
         return function
     (loops, body), b = gpu.split_launch(function), Builder()
     fixed = {n: param for n, param in enumerate(function.params) if isinstance(param, Buffer) and is_fixed(param)}
     if (threads := loops.get("threadIdx.x")) is not None:
         for constant in fixed.values():
             _prefetch(b, constant, threads.var, typical(threads.extent))
-    if not function.attributes.get("starts_early"):
+    if not function.attributes.starts_early:
         wait(b, target)
     body = b.block() + body
     for loop in reversed(loops.values()):
         body = (replace(loop, body=body),)
-    return replace(function, body=body, attributes={**function.attributes, "starts_early": True, "fixed": tuple(fixed)})
+    return replace(function, body=body, attributes=replace(function.attributes, starts_early=True, fixed=tuple(fixed)))
 
 
 def _prefetch(b: Builder, constant: Buffer, thread: Var, threads: int) -> None:

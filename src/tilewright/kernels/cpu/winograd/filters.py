@@ -13,7 +13,7 @@ from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, min
 from tilewright.ir.intrinsics import multiply_add
 from tilewright.ir.shapes import ceil_div, product, ravel
 from tilewright.kernels.cpu import nest
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import evenness
@@ -96,7 +96,7 @@ class Filters:
         cycles = product([taps, self._channels, columns.cycles])
         with parallel_loops(b, [self._vectors], self._machine, cycles) as (span,):
             columns.copy(b, span, 1, lambda point, _, lane: self.plain[(span, *point[1:], point[0], 0, lane, 0)])
-        fused.launch(b, "map", tiled=True)
+        fused.launch(b, "map", TILED)
 
     def _unpacked(self) -> Operand:
         """`plain` as (filters, channels, *taps), where the filters lie side by side. The last few may repeat."""
@@ -113,7 +113,7 @@ class Filters:
         transformed = self._fused.temporary("transformed", FLOAT32, [groups * self.lines * words])
         with parallel_loops(b, [groups, self.lines], self._machine, words // 4) as (group, line):
             self._transform(b, group, line, transformed, (group * self.lines + line) * words)
-        self._fused.launch(b, "map", tiled=True)
+        self._fused.launch(b, "map", TILED)
         return transformed
 
     def _transform(self, b: Builder, group: Expr, line: Expr, destination: Buffer, start: Dim) -> None:

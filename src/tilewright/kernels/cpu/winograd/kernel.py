@@ -30,7 +30,7 @@ from tilewright.ir.shapes import ceil_div, is_one, product, ravel, unravel
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.machine import Machine, Spans, parallel_loops, share
+from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import evenness
 from tilewright.kernels.cpu.winograd.choice import Choice, patch_grid
@@ -80,7 +80,7 @@ class _Winograd:
         cycles = product([4, self.points, self.channels.count])
         with parallel_loops(b, shape[1:2], self.machine, cycles) as (patch,):
             self._spread(b, patch, patches, patch)
-        self.fused.launch(b, "spread", tiled=True)
+        self.fused.launch(b, "spread", TILED)
         return patches
 
     def launch_products(self, shared: _Patches | None) -> None:
@@ -118,7 +118,7 @@ class _Winograd:
                             self._convolve(b, patches.spread, first_row + row, span, product_at)
                         with self.columns.vector(b, span) as (column, lane):
                             self._interpolate(b, lambda point: product_at(point, lane), is_even, first + row, column)
-        self.fused.launch(b, "winograd", tiled=True)
+        self.fused.launch(b, "winograd", TILED)
 
     def _spread(self, b: Builder, patch: Expr, patches: _Patches, row: Expr) -> None:
         """Fills one row at every point. A row past the last patch repeats it."""
