@@ -6,7 +6,7 @@ import pytest
 
 from nets import Net
 from tilewright.codegen.llvm import expressions
-from tilewright.kernels import fused
+from tilewright.kernels import group
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_wrong_instruction_is_traced_to_its_node(tilewright, model, monkeypatc
 
 
 def test_a_fault_that_only_fusion_shows(tilewright, model, monkeypatch):
-    monkeypatch.setattr(fused, "_uniform", lambda value, element, real=fused._uniform: real(value, element * 1.01))
+    monkeypatch.setattr(group, "_uniform", lambda value, element, real=group._uniform: real(value, element * 1.01))
     result = tilewright("run", "net.onnx", "--check")
     assert result.status == 1 and "differs is 'skip' (Add).\nIt is computed in one kernel with 'dense'" in result.err
 

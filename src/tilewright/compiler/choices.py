@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.graph import Value
 from tilewright.graph.fusion import Group
 from tilewright.graph.layout import Layout, order_of
+from tilewright.kernels.recorder import Candidate, Chooser
 from tilewright.target import CpuTarget, Target
 
 
@@ -51,8 +52,8 @@ class Choices:
         self.wanted = wanted
         self.sites: dict[Key, Site] = {}
 
-    def chooser(self, group: Group, layout: Layout, target: Target, threads: int) -> Callable[[Sequence[Any]], Any]:
-        def choose(candidates: Sequence[Any]) -> Any:
+    def chooser(self, group: Group, layout: Layout, target: Target, threads: int) -> Chooser:
+        def choose(candidates: Sequence[Candidate]) -> Candidate:
             key = _key(group, layout, target, threads)
             wanted = self.wanted(key)
             taken = next((each for each in candidates if not wanted or _name(each) == wanted), candidates[0])

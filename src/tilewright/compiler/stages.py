@@ -19,7 +19,8 @@ from tilewright.graph.passes import optimise
 from tilewright.graph.weights import preparation
 from tilewright.ir import Buffer, Dim, as_dim
 from tilewright.ir.shapes import Shape, is_one, product, size_vars
-from tilewright.kernels.fused import Fused, Recipe, Source, group_key
+from tilewright.kernels.group import group_key
+from tilewright.kernels.recipe import Recipe, Source
 from tilewright.runtime.plan import Image
 from tilewright.runtime.textures import image_of
 from tilewright.target import GpuTarget
@@ -97,10 +98,8 @@ class Stager:
             return Stage(group, device, None, {x: _location(x, layout) for x in group.inputs}, results)
         key, target = (device, group_key(group, layout)), self._placement.targets[device]
         if key not in self._recipes:
-            choose = self._choices.chooser(group, layout, target, self._threads) if self._choices else None
-            fused = Fused(group, layout, choose)
-            kernels.build(fused, target, self._threads)
-            self._recipes[key] = fused.recipe()
+            chooser = self._choices.chooser(group, layout, target, self._threads) if self._choices else None
+            self._recipes[key] = kernels.recipe_for(group, layout, target, self._threads, chooser)
         if self._choices:
             self._choices.note(group, layout, target, self._threads)
         return Stage(

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from tilewright.graph.fusion import Group
+from tilewright.graph.layout import Layout
 from tilewright.kernels import cpu, gpu, nvidia, transposed, vendor
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.group import parameters_of, pose
+from tilewright.kernels.recipe import Recipe
+from tilewright.kernels.recorder import Chooser, Recorder
 from tilewright.target import CpuTarget, Target
 
 
@@ -15,23 +19,33 @@ def chains(lead: Group, follower: Group, target: Target, threads: int) -> bool:
     return isinstance(target, CpuTarget) and cpu.chain.pays(lead, follower, cpu.Machine(target, threads))
 
 
-def build(fused: Fused, target: Target, threads: int) -> None:
-    """Adds the group's launches to `fused`."""
+def recipe_for(group: Group, layout: Layout, target: Target, threads: int, chooser: Chooser | None = None) -> Recipe:
+    parameters = parameters_of(group, layout)
+    recorder = Recorder(parameters, chooser)
+    _build(pose(group, layout, parameters), recorder, target, threads)
+    return recorder.recipe()
+
+
+def _build(fused: Fused, recorder: Recorder, target: Target, threads: int) -> None:
     if library := vendor.choose(fused, target):
-        vendor.build(fused, target, threads, library)
+        vendor.build(fused, recorder, target, threads, library)
     elif isinstance(target, CpuTarget):
         machine = cpu.Machine(target, threads)
-        with cpu.planes.turned(fused, machine) as whole:
-            for part in _parts(whole):
-                cpu.build(part, machine)
-        for piece in transposed.repairs(fused):
-            cpu.nest.launch(fused, machine, piece)
+        with cpu.planes.turned(fused, recorder, machine) as whole:
+            _in_parts(whole, recorder, lambda part: cpu.build(part, recorder, machine))
+        for piece in transposed.repairs(fused, recorder):
+            cpu.nest.launch(recorder, machine, piece)
     else:
-        for part in _parts(fused):
-            (nvidia if target.kind == "cuda" else gpu).build(part, target)
-        for piece in transposed.repairs(fused):
-            gpu.nest.launch(fused, target, piece)
+        device = nvidia if target.kind == "cuda" else gpu
+        _in_parts(fused, recorder, lambda part: device.build(part, recorder, target))
+        for piece in transposed.repairs(fused, recorder):
+            gpu.nest.launch(recorder, target, piece)
 
 
-def _parts(fused: Fused) -> Iterable[Fused]:
-    return transposed.parts(fused) if transposed.applies(fused) else [fused]
+def _in_parts(fused: Fused, recorder: Recorder, build_part: Callable[[Fused], None]) -> None:
+    """A group has one choice to tune, which goes to its largest part."""
+    *lesser, largest = transposed.parts(fused) if transposed.applies(fused) else [fused]
+    with recorder.untuned():
+        for part in lesser:
+            build_part(part)
+    build_part(largest)

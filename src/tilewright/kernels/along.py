@@ -9,11 +9,14 @@ from typing import Any
 from tilewright import ops
 from tilewright.dtype import INT32, INT64, DType
 from tilewright.graph.layout import Order
+from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, binary, cast, const, minimum, select
 from tilewright.ir.intrinsics import absolute, reinterpret
 from tilewright.ir.shapes import Shape, product, unravel
 from tilewright.ir.summation import REDUCTION, carry
-from tilewright.kernels.fused import Fused, Operand, Piece
+from tilewright.kernels.fused import Fused, Piece
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.indexing import position
 from tilewright.ops.ordering import top_positions
 from tilewright.ops.rules import accumulator, normal_axis, widen
@@ -149,22 +152,23 @@ class Scatter:
 
     outer: Dim
 
-    def __init__(self, fused: Fused, launch: Callable[[Piece], None]) -> None:
+    def __init__(self, fused: Fused, recorder: Recorder, launch: Callable[[Piece], None]) -> None:
         self._fused, self._launch = fused, launch
         x, self._indices, self._updates = fused.operands
         self._combine = fused.attrs.get("combine", "replace")
         self.in_slices = fused.op is ops.scatter_nd
         shape = self._indices.shape
         if self.in_slices:
-            self.extents = x.shape[: shape[-1]]
-            self.outer, self.count, self.inner = 1, product(shape[:-1]), product(x.shape[shape[-1] :])
+            axes = typical(shape[-1])
+            self.extents = x.shape[:axes]
+            self.outer, self.count, self.inner = 1, product(shape[:-1]), product(x.shape[axes:])
         else:
             self._along = along = Along(shape, fused.attrs.get("axis", 0), fused.order)
             self.extents = (x.shape[along.axis],)
             self.outer, self.count, self.inner = along.outer, along.length, along.inner
         dtype = x.dtype if self._combine == "replace" else accumulator(x.dtype)
-        self._bare = fused.bare_result() if dtype is x.dtype else None
-        self._result = self._bare or Operand.of(fused.temporary("scattered", dtype, x.shape, fused.order))
+        self._bare = fused.results[0].memory if dtype is x.dtype else None
+        self._result = self._bare or Operand.of(recorder.temporary("scattered", dtype, x.shape, fused.order))
 
     def begin(self) -> None:
         def keep(b: Builder, at: Sequence[Any], value: Expr) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tilewright.dtype import FLOAT32, INT32
 from tilewright.ir import Dim, Expr, ExprLike, as_index, cast, const, maximum, select
 from tilewright.ir.intrinsics import multiply_add, reinterpret
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
 from tilewright.ops.linear import split_scale
 from tilewright.ops.rules import broadcast_indices, widen
 
@@ -23,8 +24,7 @@ class Attention:
 
     def __init__(self, fused: Fused) -> None:
         self.queries, self.keys, self.values = fused.operands[:3]
-        self.seen: Operand | None = fused.operands[3]
-        self.bias: Operand | None = fused.operands[4]
+        self.seen, self.bias = fused.inputs[3:5]
         self.query_count, self.key_count = fused.shape[-2], self.values.shape[-2]
         self.scale: float = fused.attrs["scale"]
         self.query_scale, self.product_scale = split_scale(self.scale)

@@ -9,6 +9,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr, as_index, cast, const, select
 from tilewright.ir.shapes import is_empty
 from tilewright.kernels.fused import Fused, Piece
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.recurrent import Cell, is_active
 from tilewright.ops.rules import widen
 
@@ -16,16 +17,17 @@ from tilewright.ops.rules import widen
 class Recurrence:
     """Each phase of each step is a tick, which reads one side of the states and writes the other."""
 
-    def __init__(self, fused: Fused, launch: Callable[[Piece], None]) -> None:
+    def __init__(self, fused: Fused, recorder: Recorder, launch: Callable[[Piece], None]) -> None:
         self._fused, self._launch = fused, launch
         self.cell: Cell = fused.attrs["cell"]
-        self._given, self.weights, *starts, self._lengths, self._extras = fused.operands
+        self._given, self.weights = fused.operands[:2]
+        *starts, self._lengths, self._extras = fused.inputs[2:]
         self._starts = starts[: len(fused.anchor.outputs) - 1]
         self.steps, self.batch = fused.shape[:2]
         self.directions, self.units = map(typical, fused.shape[2:])
         self.dtype, self._shape = self._given.dtype, (self.directions, self.batch, self.units)
         count = 3 if len(self.cell.phases) > 1 else len(self._starts)
-        self._states = fused.temporary("states", self.dtype, [2, count, *self._shape])
+        self._states = recorder.temporary("states", self.dtype, [2, count, *self._shape])
 
     def begin(self) -> None:
         def keep(b: Builder, at: Sequence[Any], zero: Expr) -> None:
@@ -48,7 +50,8 @@ class Recurrence:
         active = b.let(is_active(self._lengths, row, time, self.steps))
         states = [self._states[(side, number, *at)] for number in range(typical(self._states.shape[1]))]
         given = [self._given[time, row, direction, gate * self.units + unit] for gate in gates]
-        extra = self._extras and (lambda number: widen(self._extras[direction, number * self.units + unit]))
+        extras = self._extras
+        extra = None if extras is None else lambda number: widen(extras[direction, number * self.units + unit])
         after = [b.let(x) for x in self.cell.advance(gates, direction, states, given, sums, extra, active)]
         for number, state in enumerate(after):
             b.store(self._states[(1 - side, number, *at)], state)
@@ -62,7 +65,7 @@ class Recurrence:
             for number in range(len(self._starts)):
                 self._fused.store(b, at, self._states[(side, number, *at)], result=1 + number)
 
-        if any(map(self._fused.is_wanted, range(1, 1 + len(self._starts)))):
+        if any(result.is_wanted for result in self._fused.results[1:]):
             self._each_unit(give)
 
     def _each_unit(self, store: Callable[..., None]) -> None:

@@ -18,7 +18,8 @@ class Suppression:
 
     def __init__(self, fused: Fused) -> None:
         self._fused = fused
-        self._scores, self._boxes, self._most_overlap, self._least_score = fused.operands
+        self._scores, self._boxes, self._most_overlap = fused.operands[:3]
+        self._least_score = fused.inputs[3]
         *self._rows, self.length = self._scores.shape
         self.count, self.most = product(self._rows), fused.shape[2]
         self.key_type = INT64 if self._scores.dtype.bits == 64 else INT32

@@ -13,14 +13,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.dtype import BOOL
-from tilewright.graph import constant
+from tilewright.graph import Node, constant
+from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, all_of, as_dim, const, if_then_else
-from tilewright.ir.shapes import ceil_div, is_empty, is_static, same_size, unravel
-from tilewright.kernels.fused import Fused, Operand, Piece, may_need_repairs, store_into
-from tilewright.kernels.part import Part, Rearranged
+from tilewright.ir.shapes import ceil_div, is_static, same_size, unravel
+from tilewright.kernels.fused import Fused, Piece, restated, store_into
+from tilewright.kernels.operand import Operand, rearrange
+from tilewright.kernels.recorder import Recorder
+from tilewright.kernels.stages import pieces
 from tilewright.ops.windows import Slide, inside
 from tilewright.te import Tensor, compute
 
@@ -42,43 +47,52 @@ class _Phases:
     overhangs: bool
 
 
+def may_need_repairs(anchor: Node) -> bool:
+    """Whether it is a transposed convolution whose weights aren't known to be finite."""
+    if anchor.op is not ops.conv_transpose or not anchor.output.dtype.is_float:
+        return False
+    w = anchor.operands[1]
+    return not w.is_constant or w.is_late or not np.isfinite(constant_array(w)).all()
+
+
 def applies(fused: Fused) -> bool:
-    if fused.op is not ops.conv_transpose or any(is_empty(x.shape) for x in (fused, *fused.operands)):
+    if fused.op is not ops.conv_transpose or fused.has_empty_tensor:
         return False
     return is_static([*fused.operands[1].shape, *(slide.before for slide in fused.attrs["window"])])
 
 
-def parts(fused: Fused) -> Iterator[Part]:
+def parts(fused: Fused) -> Iterator[Fused]:
+    """The one with the most work is last."""
     (x, w), window, groups = fused.operands, fused.attrs["window"], fused.attrs.get("groups", 1)
     depthwise = w.shape[:2] == (groups, 1) and groups > 1
     apart = depthwise and math.prod(slide.stride for slide in window) <= _MOST_DEPTHWISE_PHASES
     axes = zip(window, x.shape[2:], fused.shape[2:], strict=True)
-    every = itertools.product(*(_phases(*axis, apart, w.shape[1] < _FEW_CHANNELS) for axis in axes))
+    every = itertools.product(*(_phases(*axis, apart, typical(w.shape[1]) < _FEW_CHANNELS) for axis in axes))
     by_work = sorted(every, key=lambda phases: -math.prod(each.count * len(each.taps) for each in phases))
     for phases in reversed(by_work):
         store = functools.partial(_store, fused, phases)
         if all(each.taps for each in phases):
-            weights = Rearranged(w, functools.partial(_weights, phases=phases, groups=groups))
+            weights = rearrange(w, functools.partial(_weights, phases=phases, groups=groups))
             attrs = {**fused.attrs, "window": tuple(each.window for each in phases), "groups": groups}
-            yield Part(fused, ops.conv, [x, weights], attrs, store, is_tuned=phases is by_work[0])
+            yield restated(ops.conv, [x, weights], attrs, store)
         else:
             channels = fused.shape[1] * math.prod(each.count for each in phases)
             shape, zero = (fused.shape[0], channels, *(each.positions for each in phases)), constant(0, fused.dtype)
             operand = Operand(zero.dtype, (), lambda _: const(0, fused.dtype), zero)
-            yield Part(fused, ops.broadcast_to, [operand], {"shape": shape}, store)
+            yield restated(ops.broadcast_to, [operand], {"shape": shape}, store)
 
 
-def repairs(fused: Fused) -> Iterator[Piece]:
+def repairs(fused: Fused, recorder: Recorder) -> Iterator[Piece]:
     """Computes the result again by its definition, if a weight is not finite.
 
     The phases multiply weights by a padding that a transposed convolution doesn't have, which would give NaN.
     """
-    if not may_need_repairs(fused.anchor) or any(is_empty(x.shape) for x in (fused, *fused.operands)):
+    if not may_need_repairs(fused.anchor) or fused.has_empty_tensor:
         return
-    is_finite = fused.temporary("is_finite", BOOL, ())
+    is_finite = recorder.temporary("is_finite", BOOL, ())
     all_finite = fused.operands[1].through(lambda w: ops.reduce_min(ops.isfinite(w)))
     yield Piece((), (), all_finite.__getitem__, functools.partial(store_into, is_finite))
-    (plain,) = fused.pieces()
+    (plain,) = pieces(fused, recorder)
 
     def store(b: Builder, at: Sequence[Expr], value: Expr) -> None:
         with b.if_(~is_finite[()]):

@@ -9,9 +9,12 @@ from tilewright import ops
 from tilewright.graph.layout import ALIGNMENT, Order, channels_last, dense_strides
 from tilewright.graph.nodes import typical
 from tilewright.ir import Analyzer, Expr, Load, Var, as_index
-from tilewright.ir.shapes import Shape, is_empty, is_one, product, same_shape
+from tilewright.ir.shapes import Shape, is_one, product, same_shape
 from tilewright.kernels import cpu, gpu
-from tilewright.kernels.fused import Dense, Fused, Operand, Piece, Routine, store_into
+from tilewright.kernels.fused import Fused, Piece, store_into
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recipe import Dense, Routine
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import broadcast_indices
 from tilewright.runtime.device import get_device
 from tilewright.runtime.vendors import LIBRARIES
@@ -30,12 +33,11 @@ def choose(fused: Fused, target: Target) -> Library | None:
 
 
 def _takes(library: Library, fused: Fused) -> bool:
-    if fused.has_lead or _routine(fused) not in library.routines or fused.dtype not in library.dtypes:
+    if fused.lead or _routine(fused) not in library.routines or fused.dtype not in library.dtypes:
         return False
-    return all(
-        x.dtype is fused.dtype and not is_empty(x.shape) and typical(product(x.shape)) < INT_LIMIT
-        for x in (fused, *fused.operands)
-    )
+    if fused.has_empty_tensor or any(x.dtype is not fused.dtype for x in fused.operands):
+        return False
+    return all(typical(product(shape)) < INT_LIMIT for shape in (fused.shape, *(x.shape for x in fused.operands)))
 
 
 def _routine(fused: Fused) -> str | None:
@@ -45,14 +47,15 @@ def _routine(fused: Fused) -> str | None:
     return "matmul" if fused.op is ops.matmul else None
 
 
-def build(fused: Fused, target: Target, threads: int, library: Library) -> None:
-    family = _Family(fused, target, threads, library)
+def build(fused: Fused, recorder: Recorder, target: Target, threads: int, library: Library) -> None:
+    family = _Family(fused, recorder, target, threads, library)
     (family.matmul if fused.op is ops.matmul else family.convolution)()
 
 
 class _Family:
-    def __init__(self, fused: Fused, target: Target, threads: int, library: Library) -> None:
-        self._fused, self._target, self._threads, self._library = fused, target, threads, library
+    def __init__(self, fused: Fused, recorder: Recorder, target: Target, threads: int, library: Library) -> None:
+        self._fused, self._recorder = fused, recorder
+        self._target, self._threads, self._library = target, threads, library
 
     def matmul(self) -> None:
         (a, transa), (b, transb) = map(self._matrices, self._fused.operands)
@@ -85,10 +88,10 @@ class _Family:
 
     def _call(self, name: str, x: Dense, w: Dense, shape: Shape, order: Order, options: Sequence[int]) -> None:
         """The library writes the anchor's result in `order`, and sees it as having `shape`."""
-        fused, bare = self._fused, self._fused.bare_result()
+        fused, recorder, bare = self._fused, self._recorder, self._fused.results[0].memory
         final = self._in_memory(bare, order) if bare else None
-        sums = final.buffer if final else fused.temporary("sums", fused.dtype, fused.shape, order)
-        fused.call(Routine(self._library.key, name, (x, w, Dense(sums, shape)), tuple(map(int, options))))
+        sums = final.buffer if final else recorder.temporary("sums", fused.dtype, fused.shape, order)
+        recorder.call(Routine(self._library.key, name, (x, w, Dense(sums, shape)), tuple(map(int, options))))
         if not final:
             self._map(Piece(fused.shape, fused.order, Operand.of(sums).__getitem__, fused.store))
 
@@ -97,9 +100,9 @@ class _Family:
         if found := self._in_memory(x, order):
             return found
         if x.is_constant:
-            buffer = self._fused.prepared(x, functools.partial(ops.transpose, axes=order))
+            buffer = self._recorder.prepared(x, functools.partial(ops.transpose, axes=order))
         else:
-            buffer = self._fused.temporary("copy", x.dtype, x.shape, order)
+            buffer = self._recorder.temporary("copy", x.dtype, x.shape, order)
             self._map(Piece(x.shape, order, x.__getitem__, functools.partial(store_into, buffer)))
         return Dense(buffer, _permuted(x.shape, order))
 
@@ -110,7 +113,7 @@ class _Family:
             if isinstance(axis, Var):
                 analyzer.bind(axis, size)
         element = analyzer.simplify(x[axes])
-        if not isinstance(element, Load) or self._fused.alignment(element.buffer) < ALIGNMENT:
+        if not isinstance(element, Load) or self._recorder.alignment(element.buffer) < ALIGNMENT:
             return None
         wanted = sum(axis * step for axis, step in zip(axes, dense_strides(x.shape, order), strict=True))
         fits = analyzer.simplify(element.index - wanted) is as_index(0)
@@ -118,9 +121,9 @@ class _Family:
 
     def _map(self, piece: Piece) -> None:
         if isinstance(self._target, CpuTarget):
-            cpu.nest.launch(self._fused, cpu.Machine(self._target, self._threads), piece)
+            cpu.nest.launch(self._recorder, cpu.Machine(self._target, self._threads), piece)
         else:
-            gpu.nest.launch(self._fused, self._target, piece)
+            gpu.nest.launch(self._recorder, self._target, piece)
 
 
 def _broadcast(x: Operand, batch: Shape) -> Operand:

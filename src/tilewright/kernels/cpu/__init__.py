@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import ops
-from tilewright.ir.shapes import is_empty
 from tilewright.kernels import along
 from tilewright.kernels.cpu import (
     attention,
@@ -25,48 +24,49 @@ from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.matmul import Matmul, gives_dot_products
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.recurrent import recur
 
 __all__ = ["Machine", "build", "planes"]
 
 
-def build(fused: Fused, machine: Machine) -> None:
-    if fused.has_lead:
-        chain.build(fused, machine)
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    if fused.lead:
+        chain.build(fused, recorder, machine)
     elif fused.op is recur:
-        recurrent.build(fused, machine)
+        recurrent.build(fused, recorder, machine)
     elif fused.op is ops.greedy_picks:
-        suppression.build(fused, machine)
-    elif any(is_empty(x.shape) for x in (fused, *fused.operands) if x):
-        nest.build(fused, machine)
+        suppression.build(fused, recorder, machine)
+    elif fused.has_empty_tensor:
+        nest.build(fused, recorder, machine)
     elif fused.op in along.SCANS:
-        scan.build_scan(fused, machine)
+        scan.build_scan(fused, recorder, machine)
     elif fused.op in along.SCATTERS:
-        scan.build_scatter(fused, machine)
+        scan.build_scatter(fused, recorder, machine)
     elif fused.op in along.SORTS:
-        sort.build(fused, machine)
+        sort.build(fused, recorder, machine)
     elif fused.op is ops.searchsorted:
-        nest.launch(fused, machine, along.search(fused))
+        nest.launch(recorder, machine, along.search(fused))
     elif fused.dtype.is_bool:
-        nest.build(fused, machine)
+        nest.build(fused, recorder, machine)
     elif window.applies(fused.anchor):
-        window.build(fused, machine)
+        window.build(fused, recorder, machine)
     elif fused.op is ops.matmul and not gives_dot_products(fused, machine):
         product = Matmul(fused, machine)
-        contraction.build(product, fused.choose(product.candidates()))
+        contraction.build(product, recorder, recorder.choose(product.candidates()))
     elif fused.op is ops.conv:
-        _convolve(fused, machine)
+        _convolve(fused, recorder, machine)
     elif fused.op is ops.attention and attention.applies(fused):
-        attention.build(fused, machine)
+        attention.build(fused, recorder, machine)
     else:
-        nest.build(fused, machine)
+        nest.build(fused, recorder, machine)
 
 
-def _convolve(fused: Fused, machine: Machine) -> None:
+def _convolve(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     direct, folded = Convolution(fused, machine), winograd.folded(fused, machine)
     candidates: list[Any] = [*direct.candidates(), *winograd.candidates(folded, machine)]
-    chosen = fused.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
+    chosen = recorder.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
     if isinstance(chosen, Blocking):
-        contraction.build(direct, chosen)
+        contraction.build(direct, recorder, chosen)
     else:
-        winograd.build(folded, machine, chosen)
+        winograd.build(folded, recorder, machine, chosen)

@@ -25,6 +25,7 @@ from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 
 _FLOATS = Arithmetic.plain(FLOAT32)
@@ -44,8 +45,8 @@ def applies(fused: Fused) -> bool:
     return accumulator(fused.dtype) is FLOAT32 and isinstance(fused.shape[-1], int)
 
 
-def build(fused: Fused, machine: Machine) -> None:
-    b, kernel = Builder(), _Attention(fused, machine)
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    b, kernel = Builder(), _Attention(fused, recorder, machine)
     heads, blocks = fused.shape[:-2], ceil_div(fused.shape[-2], kernel.block)
     parts = smaller(blocks, _parts(typical(product(heads)), typical(blocks), machine.threads))
     with b.parallel(product([*heads, parts])) as task:
@@ -58,7 +59,7 @@ def build(fused: Fused, machine: Machine) -> None:
         if not prove(few):
             with contextlib.nullcontext() if prove(~few) else b.if_(~few):
                 kernel.attend(b, head, *share(blocks, parts, part))
-    fused.launch(b, "attention", TILED)
+    recorder.launch(b, "attention", TILED)
 
 
 def _parts(heads: int, blocks: int, threads: int) -> int:
@@ -71,14 +72,14 @@ def _parts(heads: int, blocks: int, threads: int) -> int:
 
 
 class _Attention(Attention):
-    def __init__(self, fused: Fused, machine: Machine) -> None:
+    def __init__(self, fused: Fused, recorder: Recorder, machine: Machine) -> None:
         super().__init__(fused)
         self.fused, self.lanes = fused, machine.lanes(FLOAT32)
         if self.keys.strides() is None:
             rank = len(self.keys.shape)
-            self.keys = nest.stored(fused, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
+            self.keys = nest.stored(recorder, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
         self.depth, self.columns = self.keys.shape[-2], Spans.of(fused.shape[-1], self.lanes)
-        chosen = fused.choose(self._candidates(machine))
+        chosen = recorder.choose(self._candidates(machine))
         self.score_tile, self.value_tile = chosen.scores, chosen.values
         self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
 

@@ -18,7 +18,9 @@ from tilewright.kernels.cpu.contraction import Loops
 from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import TILED, Machine, share
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.windows import Slide
 
 _LINES_PER_REPEAT = 12
@@ -53,7 +55,8 @@ def pays(lead: Group, follower: Group, machine: Machine) -> bool:
     )
 
 
-def build(fused: Fused, machine: Machine) -> None:
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    assert fused.lead is not None
     b, link = Builder(), fused.operands[0]
     slide: Slide = fused.attrs["window"][0]
     images, (_, channels, height, width) = fused.shape[0], link.shape
@@ -67,8 +70,8 @@ def build(fused: Fused, machine: Machine) -> None:
 
         ring = Operand(link.dtype, link.shape, element)
         conv = Convolution(fused.lead(ring), machine, by_line=True)
-        chosen = fused.choose(_candidates(fused, conv, machine))
-        lines, loops = window.Lines(fused, machine, chosen.patch), Loops(conv, chosen.blocking)
+        chosen = recorder.choose(_candidates(fused, conv, machine))
+        lines, loops = window.Lines(fused, recorder, machine, chosen.patch), Loops(conv, recorder, chosen.blocking)
         first, count = share(fused.shape[2], parts, part)
         with b.loop(count, "line") as offset:
             top = slide.source(first + offset, 0)
@@ -76,7 +79,7 @@ def build(fused: Fused, machine: Machine) -> None:
             with b.loop(minimum(top + slide.reach, height) - begin, "new") as new, b.loop(loops.row_splits) as split:
                 loops.emit(b, [image, begin + new, begin * 0], split, 0)
             lines.emit(b, ring, image, [first + offset])
-    fused.launch(b, f"conv_{lines.name}", TILED)
+    recorder.launch(b, f"conv_{lines.name}", TILED)
 
 
 def _candidates(fused: Fused, conv: Convolution, machine: Machine) -> list[Choice]:

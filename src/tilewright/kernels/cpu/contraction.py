@@ -22,7 +22,9 @@ from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
@@ -131,21 +133,21 @@ class Contraction(abc.ABC):
         return costs.candidates(self.sizes, machine or self.machine)
 
 
-def build(problem: Contraction, blocking: Blocking) -> None:
-    b, loops = Builder(), Loops(problem, blocking)
+def build(problem: Contraction, recorder: Recorder, blocking: Blocking) -> None:
+    b, loops = Builder(), Loops(problem, recorder, blocking)
     grid = [*problem.batch, loops.row_splits]
     grid.insert(0 if blocking.columns_first else len(grid), blocking.column_splits)
     with b.parallel(product(grid)) as task:
         at = unravel(task, grid)
         column_split = at.pop(0 if blocking.columns_first else -1)
         loops.emit(b, at[:-1], at[-1], column_split)
-    problem.fused.launch(b, problem.fused.op.name, TILED)
+    recorder.launch(b, problem.fused.op.name, TILED)
 
 
 class Loops:
     """A contraction under one blocking."""
 
-    def __init__(self, problem: Contraction, blocking: Blocking) -> None:
+    def __init__(self, problem: Contraction, recorder: Recorder, blocking: Blocking) -> None:
         self.problem, self.blocking, self.tile = problem, blocking, blocking.tile
         self.spans = Spans(problem.columns, self.tile.lanes)
         self.panels, self.row_tiles = (
@@ -157,9 +159,9 @@ class Loops:
         self.weights: tuple[Shape, Buffer] | None = None
         """How many panels there are along each axis, and their words; unless each task packs its own."""
         if problem.w.is_constant:
-            self.weights = self._pack_constants()
+            self.weights = self._pack_constants(recorder)
         elif costs.packs_first(problem.sizes, self.tile, blocking.block_tiles):
-            self.weights = self._launch_packing()
+            self.weights = self._launch_packing(recorder)
 
     def emit(self, b: Builder, batch: Sequence[Expr], row_split: Any, column_split: Any) -> None:
         """One task's block of the result."""
@@ -268,27 +270,27 @@ class Loops:
                 number = ravel([*self.problem.right_batch(batch), first + offset], counts)
                 yield first + offset, weights, number * self.panel_words
 
-    def _pack_constants(self) -> tuple[Shape, Buffer]:
+    def _pack_constants(self, recorder: Recorder) -> tuple[Shape, Buffer]:
         problem, tile, arithmetic = self.problem, self.tile, self.problem.arithmetic
 
         def pack(weights: Value) -> Value:
             arranged = problem.arrange(ops.cast(weights, dtype=arithmetic.right))
             return pack_columns(arranged, len(problem.depth), tile.vectors, tile.lanes, arithmetic.terms)
 
-        buffer = problem.fused.prepared(problem.w, pack)
+        buffer = recorder.prepared(problem.w, pack)
         counts = buffer.shape[: -3 - len(problem.depth)]
         buffer.dtype, buffer.shape, buffer.strides = arithmetic.sums, (product([*counts, self.panel_words]),), (1,)
         return counts, buffer
 
-    def _launch_packing(self) -> tuple[Shape, Buffer]:
+    def _launch_packing(self, recorder: Recorder) -> tuple[Shape, Buffer]:
         b, problem = Builder(), self.problem
         assert problem.matrices is not None
         counts = (*problem.matrices, self.panels)
-        packed = problem.fused.temporary("panels", problem.arithmetic.sums, [product([*counts, self.panel_words])])
+        packed = recorder.temporary("panels", problem.arithmetic.sums, [product([*counts, self.panel_words])])
         cycles = product([*problem.steps, self.tile.vectors, math.ceil(problem.sizes.packing_cycles)])
         with parallel_loops(b, counts, problem.machine, cycles) as at:
             self._pack_panel(b, at[:-1], at[-1], packed, ravel(at, counts) * self.panel_words)
-        problem.fused.launch(b, "map", TILED)
+        recorder.launch(b, "map", TILED)
         return counts, packed
 
     def _pack_panel(

@@ -16,7 +16,8 @@ from tilewright.ir.shapes import Shape, ceil_div, is_one, larger, product, ravel
 from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine, Spans
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
 from tilewright.ops.windows import Slide, inside
 
 

@@ -17,7 +17,8 @@ from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Spans
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
 
 MOST_QUERIES = 4
 """With more, it pays to fill the lanes with queries."""

@@ -13,7 +13,8 @@ from tilewright.ir.shapes import is_one, product, same_size, unravel
 from tilewright.kernels.cpu.blocking import LeftCosts
 from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
 from tilewright.kernels.cpu.machine import Machine
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
 from tilewright.ops.rules import broadcast_indices
 
 

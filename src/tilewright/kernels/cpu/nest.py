@@ -17,8 +17,11 @@ from tilewright.ir.stmt import Store
 from tilewright.ir.summation import REDUCTION
 from tilewright.ir.traverse import block_nodes, nodes, statements, substitute
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
-from tilewright.kernels.fused import Fused, Operand, Piece
+from tilewright.kernels.fused import Fused, Piece
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import FAR, memory_steps
+from tilewright.kernels.stages import pieces
 from tilewright.te.reduction import Reduce
 from tilewright.te.serial import (
     accumulate,
@@ -35,26 +38,26 @@ _INDEPENDENT_SUMS = 4
 """Vectors that a reduction keeps at once, to hide the latency of its operator."""
 
 
-def build(fused: Fused, machine: Machine) -> None:
-    for piece in fused.pieces():
-        launch(fused, machine, piece)
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    for piece in pieces(fused, recorder):
+        launch(recorder, machine, piece)
 
 
-def stored(fused: Fused, machine: Machine, operand: Operand, order: Order) -> Operand:
+def stored(recorder: Recorder, machine: Machine, operand: Operand, order: Order) -> Operand:
     """The operand, computed into memory by a launch of its own."""
-    piece, copy = fused.copy(operand, order)
-    launch(fused, machine, piece)
+    piece, copy = recorder.copy(operand, order)
+    launch(recorder, machine, piece)
     return copy
 
 
-def launch(fused: Fused, machine: Machine, piece: Piece) -> None:
+def launch(recorder: Recorder, machine: Machine, piece: Piece) -> None:
     b, axes = Builder(), [Var(f"i{n}") for n in range(len(piece.shape))]
     value = piece.element([0 if is_one(size) else axis for axis, size in zip(axes, piece.shape, strict=True)])
     if has_reductions(value):
         _reduce(b, machine, piece, axes, value)
     else:
         _map(b, machine, piece, value.dtype)
-    fused.launch(b, "reduce" if has_reductions(value) else "map", TILED)
+    recorder.launch(b, "reduce" if has_reductions(value) else "map", TILED)
 
 
 def _map(b: Builder, machine: Machine, piece: Piece, dtype: DType) -> None:

@@ -15,7 +15,8 @@ from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.cpu.tile import CACHE_LINE
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import load_steps
 from tilewright.te import Tensor, compute
 
@@ -28,12 +29,12 @@ _TRANSPOSE_CYCLES = 6
 _GATHER_CYCLES_PER_LANE = 2
 
 
-def rearranged(fused: Fused, machine: Machine, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+def rearranged(recorder: Recorder, machine: Machine, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
     """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
     if operand.is_constant:
-        return fused.prepared(operand, arrange)
+        return recorder.prepared(operand, arrange)
     result = operand.through(arrange)
-    first = nest.stored(fused, machine, result, tuple(range(len(result.shape))))[[0] * len(result.shape)]
+    first = nest.stored(recorder, machine, result, tuple(range(len(result.shape))))[[0] * len(result.shape)]
     assert isinstance(first, Load)
     return first.buffer
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tilewright import ops
 from tilewright.graph.layout import channels_last
@@ -19,8 +20,8 @@ from tilewright.ir.traverse import statements
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import transposed
-from tilewright.kernels.fused import Fused, Piece, store_into
-from tilewright.kernels.part import Part
+from tilewright.kernels.fused import Fused, Piece, restated, store_into
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import load_steps
 from tilewright.ops.resampling import interpolate
 
@@ -31,28 +32,28 @@ _FEWEST_POSITIONS = 64
 
 
 @contextlib.contextmanager
-def turned(fused: Fused, machine: Machine) -> Iterator[Fused]:
+def turned(fused: Fused, recorder: Recorder, machine: Machine) -> Iterator[Fused]:
     """The group to build instead, between the launches that turn its input and its result, if any pay."""
     resizes = fused.op is interpolate and all(each.axis > 1 for each in fused.attrs["stretches"])
-    if not (resizes or fused.op in (ops.conv, ops.conv_transpose)) or fused.has_lead:
+    if not (resizes or fused.op in (ops.conv, ops.conv_transpose)) or fused.lead:
         yield fused
         return
     (x, *others), order = fused.operands, channels_last(len(fused.shape))
     operand, result = x, None
     if _is_large(x.shape) and _lies_in_planes(x.shape, x[at := _axes(x.shape)], at):
-        piece, operand = fused.copy(x, order)
-        operand.value = x.value
-        _turn(fused, machine, piece, to_planes=False)
+        piece, operand = recorder.copy(x, order)
+        operand = replace(operand, value=x.value)
+        _turn(recorder, machine, piece, to_planes=False)
     if _is_large(fused.shape) and _lies_in_planes(fused.shape, _stored(fused, at := _axes(fused.shape)), at):
-        result = fused.temporary("result", fused.dtype, fused.shape, order)
+        result = recorder.temporary("result", fused.dtype, fused.shape, order)
 
     def keep(b: Builder, at: Sequence[Expr], value: Expr) -> None:
         store_into(result, b, at, value.astype(fused.dtype)) if result else fused.store(b, at, value)
 
     unchanged = operand is x and result is None
-    yield fused if unchanged else Part(fused, fused.op, [operand, *others], fused.attrs, keep, is_tuned=True)
+    yield fused if unchanged else restated(fused.op, [operand, *others], fused.attrs, keep)
     if result:
-        _turn(fused, machine, Piece(fused.shape, order, lambda at: result[tuple(at)], fused.store), to_planes=True)
+        _turn(recorder, machine, Piece(fused.shape, order, lambda at: result[tuple(at)], fused.store), to_planes=True)
 
 
 def _axes(shape: Shape) -> list[Var]:
@@ -77,7 +78,7 @@ def _lies_in_planes(shape: Shape, element: Expr, at: Sequence[Var]) -> bool:
     return steps[at[-1]] == 1 and steps[at[1]] > 1
 
 
-def _turn(fused: Fused, machine: Machine, piece: Piece, *, to_planes: bool) -> None:
+def _turn(recorder: Recorder, machine: Machine, piece: Piece, *, to_planes: bool) -> None:
     b, (images, channels, *spatial) = Builder(), piece.shape
     merged = len(spatial) if nest.is_contiguous(piece, range(2, len(piece.shape))) else 1
     outer, inner = spatial[:-merged], spatial[-merged:]
@@ -102,7 +103,7 @@ def _turn(fused: Fused, machine: Machine, piece: Piece, *, to_planes: bool) -> N
             block = transposed(b, block, lanes)
             with _each(b, read, sources) as (source, row), written.vector(b, destinations) as (destination, lane):
                 piece.store(b, at(source, destination), block[row, lane])
-    fused.launch(b, "map", TILED)
+    recorder.launch(b, "map", TILED)
 
 
 @contextlib.contextmanager

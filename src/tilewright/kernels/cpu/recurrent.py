@@ -22,7 +22,9 @@ from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, share
 from tilewright.kernels.cpu.tile import CACHE_LINE, Tile
-from tilewright.kernels.fused import Fused, Operand, Piece, store_into
+from tilewright.kernels.fused import Fused, Piece, store_into
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.recurrent import Recurrence
 from tilewright.te import Tensor, compute
 
@@ -35,16 +37,16 @@ _LEAST_PART_BYTES = 96 << 10
 _SPINS = 2000
 
 
-def build(fused: Fused, machine: Machine) -> None:
-    launch = functools.partial(nest.launch, fused, machine)
-    layer = Recurrence(fused, launch)
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    launch = functools.partial(nest.launch, recorder, machine)
+    layer = Recurrence(fused, recorder, launch)
     layer.begin()
-    b, products = Builder(), _Products(fused, machine, layer)
+    b, products = Builder(), _Products(recorder, machine, layer)
     members, tiles = ceil_div(layer.units, products.parts.width), ceil_div(layer.batch, _TALLEST)
     wanted = smaller(as_dim(tiles // min(members, 2)), ceil_div(machine.threads, layer.directions))
     blocks = larger(ceil_div(tiles, _BLOCK_TILES), wanted)
     # For each team, the ticks at which each part has been taken, and the parts done. Each has a cache line to itself.
-    counts = fused.temporary("counts", "int64", [layer.directions, blocks, members + 1, CACHE_LINE // 8])
+    counts = recorder.temporary("counts", "int64", [layer.directions, blocks, members + 1, CACHE_LINE // 8])
     if members > 1:
         launch(Piece(counts.shape, (0, 1, 2, 3), lambda at: as_index(0), functools.partial(store_into, counts)))
     with b.parallel(product([layer.directions, blocks, members])) as task:
@@ -55,7 +57,7 @@ def build(fused: Fused, machine: Machine) -> None:
             for gates in layer.cell.phases:
                 with _my_parts(b, counts, (direction, block), member, members, layer.tick(step, gates)) as part:
                     products.emit(b, step, gates, direction, part, first, rows)
-    fused.launch(b, layer.cell.kind, TILED)
+    recorder.launch(b, layer.cell.kind, TILED)
     layer.end()
 
 
@@ -90,14 +92,14 @@ def _my_parts(
 class _Products:
     """The weights are packed in the panels of the tallest tile. A lower tile takes several panels at once."""
 
-    def __init__(self, fused: Fused, machine: Machine, layer: Recurrence) -> None:
+    def __init__(self, recorder: Recorder, machine: Machine, layer: Recurrence) -> None:
         self._layer, self._lanes, self._registers = layer, machine.lanes(layer.dtype), machine.target.registers
         nbytes = product(layer.weights.shape[1:]) * layer.dtype.bytes // len(layer.cell.phases)
         parts = max(1, min(machine.threads // layer.directions, nbytes // _LEAST_PART_BYTES))
         self.parts = Spans.of(layer.units, round_up(ceil_div(layer.units, parts), 2 * self._lanes))
         tallest = min(layer.batch, _TALLEST) if isinstance(layer.batch, int) else _TALLEST
         self._panel = self._tile(max(tallest, 1)).vectors
-        self._packed = {gates: self._pack(fused, machine, gates) for gates in layer.cell.phases}
+        self._packed = {gates: self._pack(recorder, machine, gates) for gates in layer.cell.phases}
 
     def _tile(self, rows: int) -> Tile:
         fitting = (n for n in (_WIDEST, 4, 2) if rows * n + (n if rows > 1 else 1) < self._registers)
@@ -106,13 +108,15 @@ class _Products:
     def _groups(self, gates: range) -> int:
         return ceil_div(len(gates) * self.parts.width, _WIDEST * self._lanes)
 
-    def _pack(self, fused: Fused, machine: Machine, gates: range) -> Operand:
+    def _pack(self, recorder: Recorder, machine: Machine, gates: range) -> Operand:
         panels, columns = self._groups(gates) * _WIDEST // self._panel, self._panel * self._lanes
         pack = functools.partial(_gate_panels, gates=gates, units=self.parts.width, panels=panels, columns=columns)
         weights, dtype = self._layer.weights, self._layer.dtype
         if weights.is_constant:
-            return Operand.of(fused.prepared(weights, lambda r: pack(ops.cast(r, dtype=dtype))))
-        return nest.stored(fused, machine, weights.through(lambda r: pack(ops.cast(r, dtype=dtype))), tuple(range(5)))
+            return Operand.of(recorder.prepared(weights, lambda r: pack(ops.cast(r, dtype=dtype))))
+        return nest.stored(
+            recorder, machine, weights.through(lambda r: pack(ops.cast(r, dtype=dtype))), tuple(range(5))
+        )
 
     def emit(self, b: Builder, step: Expr, gates: range, direction: Expr, part: Expr, first: Expr, rows: Expr) -> None:
         """One phase, for one part of the units of `rows` rows."""

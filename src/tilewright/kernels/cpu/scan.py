@@ -11,12 +11,13 @@ from tilewright.kernels.along import Scan, Scatter
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 
 _STRIP = 512
 """So many rows that lie side by side in memory are taken together."""
 
 
-def build_scan(fused: Fused, machine: Machine) -> None:
+def build_scan(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     b, scan = Builder(), Scan(fused)
     if is_one(scan.inner):
         with parallel_loops(b, [scan.outer], machine, as_dim(3 * scan.length)) as (row,):
@@ -38,11 +39,11 @@ def build_scan(fused: Fused, machine: Machine) -> None:
                 with spans.vector(b, strip * most + span) as (inner, lane):
                     scan.advance(b, totals[span, lane], sums[span, lane], scan.at(outer, step, inner))
                     scan.carry(b, totals[span, lane], sums[span, lane], REDUCTION.end_at(step))
-    fused.launch(b, "scan", TILED)
+    recorder.launch(b, "scan", TILED)
 
 
-def build_scatter(fused: Fused, machine: Machine) -> None:
-    b, scatter = Builder(), Scatter(fused, functools.partial(nest.launch, fused, machine))
+def build_scatter(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    b, scatter = Builder(), Scatter(fused, recorder, functools.partial(nest.launch, recorder, machine))
     scatter.begin()
     lanes = machine.lanes(fused.dtype) if scatter.in_slices else 1
     cycles = as_dim(scatter.count * larger(as_dim(4 * smaller(scatter.inner, _STRIP) // lanes), 4))
@@ -60,5 +61,5 @@ def build_scatter(fused: Fused, machine: Machine) -> None:
                 with b.loop(width, "inner") as inner:
                     destination = [b.let(index) for index in scatter.destination(outer, number, first + inner)]
                     scatter.apply(b, outer, number, first + inner, destination)
-    fused.launch(b, "scatter", TILED)
+    recorder.launch(b, "scatter", TILED)
     scatter.end()

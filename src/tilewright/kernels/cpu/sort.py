@@ -13,13 +13,14 @@ from tilewright.ir.shapes import ceil_div, round_up, same_size, smaller
 from tilewright.kernels.along import Sort, position_type
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 
 _MOST_RANKED = 96
 """Up to this many keys, counting each one's predecessors beats a radix sort."""
 _DIGIT_BITS = 8
 
 
-def build(fused: Fused, machine: Machine) -> None:
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     b, sort = Builder(), Sort(fused)
     lanes = machine.lanes(sort.dtype)
     cycles = as_dim(sort.length + 40 * sort.kept + 50)
@@ -34,7 +35,7 @@ def build(fused: Fused, machine: Machine) -> None:
         side = b.let(found.side)
         with b.loop(sort.kept, "rank") as rank:
             fused.store(b, sort.in_row(row, rank), found.positions[side, rank])
-    fused.launch(b, "sort", TILED)
+    recorder.launch(b, "sort", TILED)
 
 
 def _select(b: Builder, sort: Sort, row: Expr, lanes: int) -> _Candidates:

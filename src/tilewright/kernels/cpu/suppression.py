@@ -11,19 +11,20 @@ from tilewright.ir.intrinsics import across_lanes, popcount
 from tilewright.ir.shapes import ceil_div, round_up
 from tilewright.kernels.cpu.machine import TILED, Machine, parallel_loops
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.suppression import Suppression
 
 _FAN = 32
 
 
-def build(fused: Fused, machine: Machine) -> None:
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     b, problem = Builder(), Suppression(fused)
     with parallel_loops(b, [problem.count], machine, as_dim(problem.length // 2 + 100 * problem.most)) as (row,):
         kept = _pick(b, problem, row, machine.lanes(problem.corner_type))
         with b.loop(problem.most - kept, "rest") as rest:
             problem.store_pick(b, row, kept + rest, as_index(-1))
         problem.store_count(b, row, kept)
-    fused.launch(b, "suppress", TILED)
+    recorder.launch(b, "suppress", TILED)
 
 
 def _pick(b: Builder, problem: Suppression, row: Expr, lanes: int) -> Expr:

@@ -17,7 +17,9 @@ from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import pack_columns, rearranged
 from tilewright.kernels.cpu.tile import CACHE_LINE
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import Slide, averaged_count, inside
 
@@ -64,11 +66,11 @@ def candidates(fused: Fused, machine: Machine) -> list[Patch]:
     )
 
 
-def build(fused: Fused, machine: Machine) -> None:
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     x = fused.operands[0]
     if not is_one((x.strides() or (0, 0))[1]):
-        x = nest.stored(fused, machine, x, channels_last(len(x.shape)))
-    b, lines = Builder(), Lines(fused, machine, fused.choose(candidates(fused, machine)))
+        x = nest.stored(recorder, machine, x, channels_last(len(x.shape)))
+    b, lines = Builder(), Lines(fused, recorder, machine, recorder.choose(candidates(fused, machine)))
     if len(fused.shape) > 3:
         with parallel_loops(b, [fused.shape[0], *fused.shape[2:-1]], machine, lines.cycles) as (image, *line):
             lines.emit(b, x, image, line)
@@ -76,18 +78,18 @@ def build(fused: Fused, machine: Machine) -> None:
         parts = ceil_div(fused.shape[1], _SHARED_CHANNELS * 4 if machine.threads == 1 else _SHARED_CHANNELS)
         with parallel_loops(b, [fused.shape[0], parts], machine, ceil_div(lines.cycles, parts)) as (image, part):
             lines.emit(b, x, image, [], share(lines.channels.count, parts, part))
-    fused.launch(b, lines.name, TILED)
+    recorder.launch(b, lines.name, TILED)
 
 
 class Lines:
     """Computes the output a line at a time."""
 
-    def __init__(self, fused: Fused, machine: Machine, patch: Patch) -> None:
+    def __init__(self, fused: Fused, recorder: Recorder, machine: Machine, patch: Patch) -> None:
         self.fused, self.dtype, self.extents = fused, accumulator(fused.dtype), fused.operands[0].shape[2:]
         *self.leading, self.slide = fused.attrs["window"]
         self.channels = Spans.of(fused.shape[1], patch.vectors * machine.lanes(self.dtype))
         self.columns = Spans.of(fused.shape[-1], patch.width)
-        self.weights = rearranged(fused, machine, fused.operands[1], self._pack) if fused.op is ops.conv else None
+        self.weights = rearranged(recorder, machine, fused.operands[1], self._pack) if fused.op is ops.conv else None
         self.name = "pool" if self.weights is None else "depthwise"
         self.padding = const(self.dtype.lowest if fused.op is ops.max_pool else 0, self.dtype)
         self._terms = 0 if fused.op is ops.max_pool else product(slide.size for slide in fused.attrs["window"])

@@ -24,6 +24,7 @@ from tilewright.kernels.gpu.online import RunningSums, weigh_by_zero
 from tilewright.kernels.gpu.products import matrix_of
 from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded, storing_vector
 from tilewright.kernels.gpu.tiles import core_of
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
@@ -84,7 +85,7 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     return busy + [each for each in reversed(fitting) if each not in busy]
 
 
-def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget, blocking: Blocking) -> None:
     *batch_shape, query_count, width = fused.shape
     attention, shapes = Attention(fused), blocking.shapes
     key_count, steps = attention.key_count, ceil_div(attention.key_count, blocking.keys)
@@ -133,7 +134,7 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
                 summing.multiply(b, running.sums, shared["weights"], shared["values"], part * LANES)
             b.evaluate(barrier())
             launch, blocks = (product(counts), blocking.threads), CONTRACTION.in_steps_of(blocking.keys)
-            running.carry(fused, (block, thread), launch, step, steps, blocks, _weight)
+            running.carry(recorder, (block, thread), launch, step, steps, blocks, _weight)
 
         with b.unroll(summing.rows, "row") as row:
             b.store(shared["parts"][summing.row(row), summing.position[1]], running.totals[row])
@@ -147,7 +148,7 @@ def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
             place = (first_query + summing.row(query), first)
             with storing_vector(b, place, (query_count, width)) as (inner, at, offset):
                 fused.store(inner, [*batch, *at], results[offset])
-    fused.launch(b, "attention")
+    recorder.launch(b, "attention")
 
 
 class _Scaling(Transfer):

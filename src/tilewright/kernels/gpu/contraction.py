@@ -16,10 +16,12 @@ from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, as_dim, as_in
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
 from tilewright.ir.summation import CONTRACTION, blocked
-from tilewright.kernels.fused import Fused, Operand, store_into
+from tilewright.kernels.fused import store_into
 from tilewright.kernels.gpu import grid, tiles
 from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, storing_vector
 from tilewright.kernels.gpu.tiles import Problem, Tile
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
 Store: TypeAlias = Callable[[Builder, Sequence[Expr], Expr], None]
@@ -65,18 +67,18 @@ def describe(problem: Contraction) -> Problem:
     return Problem(batch, rows, columns, depth, problem.dtype.bytes, left, right, may_split=is_static(result))
 
 
-def build(fused: Fused, target: GpuTarget, problem: Contraction, tile: Tile) -> None:
+def build(recorder: Recorder, target: GpuTarget, problem: Contraction, tile: Tile) -> None:
     if tile.splits == 1:
-        _multiply(fused, target, problem, tile, lambda _: problem.store)
+        _multiply(recorder, target, problem, tile, lambda _: problem.store)
         return
     shape = (*problem.batch, problem.rows, problem.columns)
-    partials = fused.temporary("partials", problem.dtype, (tile.splits, *shape))
-    _multiply(fused, target, problem, tile, lambda n: lambda b, at, total: store_into(partials, b, (n, *at), total))
+    partials = recorder.temporary("partials", problem.dtype, (tile.splits, *shape))
+    _multiply(recorder, target, problem, tile, lambda n: lambda b, at, total: store_into(partials, b, (n, *at), total))
     b, width = Builder(), grid.vector_width(problem.columns, problem.dtype, LANES)
     with grid.each_thread(b, target, as_dim(product(shape) // width)) as number, b.vectorize(width) as lane:
         at = unravel(number * width + lane, shape)
         problem.store(b, at, _sum(tile.splits, lambda split: partials[(split, *at)]))
-    fused.launch(b, problem.name)
+    recorder.launch(b, problem.name)
 
 
 def _sum(count: int, term: Callable[[int], Expr]) -> Expr:
@@ -84,7 +86,7 @@ def _sum(count: int, term: Callable[[int], Expr]) -> Expr:
 
 
 def _multiply(
-    fused: Fused, target: GpuTarget, problem: Contraction, tile: Tile, store_for: Callable[[Expr], Store]
+    recorder: Recorder, target: GpuTarget, problem: Contraction, tile: Tile, store_for: Callable[[Expr], Store]
 ) -> None:
     b, steps = Builder(), as_dim(ceil_div(problem.depth, tile.depth * tile.splits))
     counts = [*problem.batch, tile.splits, ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)]
@@ -94,7 +96,7 @@ def _multiply(
         number, member = unravel(thread, [tile.slices, tile.down * tile.across])
         patch = Patch(member, tile.down, tile.across, tile.thread_rows, tile.thread_vectors)
         shared = b.allocate("tiles", problem.dtype, [int(tile.shared_elements)], Scope.SHARED)
-        right = _packed(fused, problem, tile, batch) if problem.packs_weights else problem.right(batch)
+        right = _packed(recorder, problem, tile, batch) if problem.packs_weights else problem.right(batch)
         lefts = Transfer(b, thread, tile.threads, problem.left(batch), (tile.rows, tile.depth))
         rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns))
         sums = patch.zeros(b, "sums", problem.dtype)
@@ -124,7 +126,7 @@ def _multiply(
             place, shape = (first_row + row, first_column + column), (problem.rows, problem.columns)
             with storing_vector(b, place, shape, row < tile.rows) as (inner, at, lane):
                 store_for(split)(inner, [*batch, *at], total(lane))
-    fused.launch(b, problem.name)
+    recorder.launch(b, problem.name)
 
 
 @contextlib.contextmanager
@@ -151,7 +153,7 @@ def _results(
         yield first // tile.columns, column, lambda lane: _sum(tile.slices, lambda n: window(n)[line, column + lane])
 
 
-def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:
+def _packed(recorder: Recorder, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:
     """Constant weights in whole tiles, each of which lies together."""
     depth, columns = round_up(problem.depth, tile.depth * tile.splits), round_up(problem.columns, tile.columns)
 
@@ -163,7 +165,7 @@ def _packed(fused: Fused, problem: Contraction, tile: Tile, batch: Sequence[Expr
         steps = (-1, depth // tile.depth, tile.depth, tile.columns)
         return ops.reshape(ops.transpose(panels, axes=(0, 2, 1, 3)), shape=steps)
 
-    packed, number = fused.prepared(problem.weights, pack), problem.matrix_number(batch)
+    packed, number = recorder.prepared(problem.weights, pack), problem.matrix_number(batch)
 
     def element(k: Expr, column: Expr) -> Expr:
         panel = number * (columns // tile.columns) + column // tile.columns

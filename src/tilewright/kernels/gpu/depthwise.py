@@ -14,6 +14,7 @@ from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.products import factors
 from tilewright.kernels.gpu.staging import LANES
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import inside
 from tilewright.target import GpuTarget
@@ -37,7 +38,7 @@ def applies(fused: Fused) -> bool:
     return is_one(w.shape[1]) and fused.attrs.get("groups", 1) > 1 and is_static(w.shape) and narrow
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     x, w = factors(fused)
     *leading, slide = window = fused.attrs["window"]
     images, channels, *lines, width = fused.shape
@@ -46,10 +47,10 @@ def build(fused: Fused, target: GpuTarget) -> None:
     spare = typical(product(fused.shape)) // lanes // grid.saturating_threads(target)
     best = grid.power_of_two(min(spare, typical(width), _MOST_COLUMNS))
     others = [n for n in range(1, min(typical(width), 2 * _MOST_COLUMNS) + 1) if n != best]
-    columns = fused.choose(list(map(Share, [best, *others]))).columns
+    columns = recorder.choose(list(map(Share, [best, *others]))).columns
     packed = None
     if w.is_constant:
-        packed = fused.prepared(w, lambda weights: ops.transpose(weights, axes=(*range(1, weights.ndim), 0)))
+        packed = recorder.prepared(w, lambda weights: ops.transpose(weights, axes=(*range(1, weights.ndim), 0)))
     kind = Loop.UNROLLED if math.prod(each.size for each in window) <= _MOST_UNROLLED_TAPS else Loop.SERIAL
 
     b, counts = Builder(), [images, *lines, ceil_div(width, columns), as_dim(channels // lanes)]
@@ -73,4 +74,4 @@ def build(fused: Fused, target: GpuTarget) -> None:
                     b.store(sums[offset], value * weights[tap] + sums[offset])
         with b.unroll(columns, "column") as column, b.if_(first + column < width):
             fused.store(b, [image, channel, *line, first + column], sums[column])
-    fused.launch(b, "depthwise")
+    recorder.launch(b, "depthwise")

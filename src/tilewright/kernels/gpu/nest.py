@@ -16,7 +16,9 @@ from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.grid import Team
 from tilewright.kernels.gpu.spread import spread
 from tilewright.kernels.gpu.tiles import core_of
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import memory_steps
+from tilewright.kernels.stages import pieces
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import Reduce, can_regroup
 from tilewright.te.serial import accumulate, has_reductions, in_blocks, outer_reductions, reduce_serially, resolve
@@ -29,23 +31,23 @@ _WARP_SHARE = 32
 """Up to this many elements a thread, a warp takes a row alone, and needs no barrier."""
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
-    for piece in fused.pieces():
-        launch(fused, target, piece)
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    for piece in pieces(fused, recorder):
+        launch(recorder, target, piece)
 
 
-def launch(fused: Fused, target: GpuTarget, piece: Piece, *, may_spread: bool = True) -> None:
+def launch(recorder: Recorder, target: GpuTarget, piece: Piece, *, may_spread: bool = True) -> None:
     b, axes = Builder(), [Var(f"i{n}") for n in range(len(piece.shape))]
     value = piece.element([0 if is_one(size) else axis for axis, size in zip(axes, piece.shape, strict=True)])
     if may_spread and has_reductions(value) and _can_share(value):
-        plainly = functools.partial(launch, fused, target, may_spread=False)
-        if rest := spread(fused, target, piece, axes, value, plainly):
+        plainly = functools.partial(launch, recorder, target, may_spread=False)
+        if rest := spread(recorder, target, piece, axes, value, plainly):
             return plainly(rest)
     if has_reductions(value):
         _reduce(b, target, piece, axes, value)
     else:
         _map(b, target, piece, grid.vector_width(product(piece.shape), value.dtype))
-    fused.launch(b, "reduce" if has_reductions(value) else "map")
+    recorder.launch(b, "reduce" if has_reductions(value) else "map")
 
 
 def _map(b: Builder, target: GpuTarget, piece: Piece, width: int) -> None:

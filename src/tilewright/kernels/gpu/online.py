@@ -11,7 +11,7 @@ from tilewright.ir.intrinsics import isnan
 from tilewright.ir.shapes import product, ravel, smaller
 from tilewright.ir.summation import Blocks, carry
 from tilewright.kernels.attention import Attention, element
-from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 
 
 class RunningSums:
@@ -27,7 +27,7 @@ class RunningSums:
 
     def carry(
         self,
-        fused: Fused,
+        recorder: Recorder,
         place: Sequence[Expr],
         grid: Sequence[Dim],
         step: Expr,
@@ -44,7 +44,7 @@ class RunningSums:
             return
         b, (block, thread), rows = self.b, place, self.peaks.shape[0]
         used_blocks = as_dim(grid[0] * smaller(as_dim(steps // (blocks.plain + 1)), 1))
-        memory = fused.temporary("carried", FLOAT32, [used_blocks, 2 * rows + product(self.sums.shape), grid[1]])
+        memory = recorder.temporary("carried", FLOAT32, [used_blocks, 2 * rows + product(self.sums.shape), grid[1]])
         is_first, is_last = step < blocks.size, step.equal(steps - 1)
 
         def move(slot: Expr, running: Expr, shrink: Expr) -> None:

@@ -9,9 +9,10 @@ from tilewright import ops
 from tilewright.graph import Value
 from tilewright.ir import Builder, Expr, all_of, as_dim, cast, const, if_then_else
 from tilewright.ir.shapes import is_one, product, ravel, unravel
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu.contraction import Contraction
 from tilewright.kernels.gpu.staging import Matrix, nearest_axis
+from tilewright.kernels.operand import Operand
 from tilewright.ops.rules import accumulator, broadcast_indices
 from tilewright.ops.windows import Slide, inside
 

@@ -8,6 +8,7 @@ from tilewright.ir import Builder, Expr, const, minimum
 from tilewright.ir.shapes import ceil_div, product, unravel
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid, nest
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.recurrent import Recurrence
 from tilewright.ops.rules import widen
 from tilewright.target import GpuTarget
@@ -17,12 +18,12 @@ _MOST_ROWS = 4
 _LARGEST_TEAM = 32
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
-    layer = Recurrence(fused, functools.partial(nest.launch, fused, target))
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    layer = Recurrence(fused, recorder, functools.partial(nest.launch, recorder, target))
     layer.begin()
-    with fused.repeat(layer.steps) as step:
+    with recorder.repeat(layer.steps) as step:
         for gates in layer.cell.phases:
-            fused.launch(_phase(target, layer, step, gates), layer.cell.kind)
+            recorder.launch(_phase(target, layer, step, gates), layer.cell.kind)
     layer.end()
 
 

@@ -12,6 +12,7 @@ from tilewright.ir.summation import REDUCTION
 from tilewright.kernels.along import Scan
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
 _TERMS = 8
@@ -21,7 +22,7 @@ _SHORTEST_PART = 8
 _MOST_PARTS = 256
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     """A team takes a part of a row. It is one thread if other rows are nearer in memory than the row's own elements."""
     scan, threads = Scan(fused), grid.block_threads(target)
     wanted = typical(scan.length) // _TERMS if isinstance(scan.length, int) else threads
@@ -29,7 +30,7 @@ def build(fused: Fused, target: GpuTarget) -> None:
     idle = as_dim(grid.saturating_threads(target) // size // larger(scan.count, 1))
     parts = larger(smaller(smaller(as_dim(scan.length // (size * _TERMS * _SHORTEST_PART)), idle), _MOST_PARTS), 1)
     turns = ceil_div(scan.length, parts * size * _TERMS)
-    totals = fused.temporary("totals", scan.identity.dtype, [parts, scan.count])
+    totals = recorder.temporary("totals", scan.identity.dtype, [parts, scan.count])
 
     def launch(storing: bool) -> None:
         b, shape = Builder(), [parts if storing else as_dim(parts - 1), scan.count]
@@ -63,7 +64,7 @@ def build(fused: Fused, target: GpuTarget) -> None:
                 (whole,) = team.combine(b, scan.reducer, [b.let(scan.value(total, running))])
                 with b.if_((number < product(shape)) & team.member.equal(0)):
                     b.store(totals[part, row], whole)
-        fused.launch(b, "scan")
+        recorder.launch(b, "scan")
 
     if not is_one(parts):
         launch(storing=False)

@@ -12,6 +12,7 @@ from tilewright.ir.shapes import ceil_div, is_static, product, ravel, smaller, u
 from tilewright.kernels.along import Scatter, Sort, bit_length, position_type
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid, nest
+from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
 _RUN = 32
@@ -21,18 +22,18 @@ _MERGED = 8
 _MOST_PASSES = 32
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     b, sort = Builder(), Sort(fused)
-    ordered = _Sorted(fused, target, sort.count, sort.length, sort.kept, sort.dtype, sort.key)
+    ordered = _Sorted(recorder, target, sort.count, sort.length, sort.kept, sort.dtype, sort.key)
     with grid.each_thread(b, target, product([sort.count, sort.kept])) as number:
         row, rank = unravel(number, [sort.count, sort.kept])
         fused.store(b, sort.in_row(row, rank), ordered.positions[ordered.side, row, rank])
-    fused.launch(b, "sort")
+    recorder.launch(b, "sort")
 
 
-def build_scatter(fused: Fused, target: GpuTarget) -> None:
+def build_scatter(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     """All updates to one element are applied by one thread in their order, so every run gives the same result."""
-    b, scatter = Builder(), Scatter(fused, functools.partial(nest.launch, fused, target))
+    b, scatter = Builder(), Scatter(fused, recorder, functools.partial(nest.launch, recorder, target))
     scatter.begin()
     apart = product([scatter.outer, scatter.inner])
     few = is_static([scatter.count]) and typical(scatter.count) <= _RUN
@@ -41,12 +42,12 @@ def build_scatter(fused: Fused, target: GpuTarget) -> None:
             outer, inner = unravel(thread, [scatter.outer, scatter.inner])
             scatter.apply(b, outer, number, inner, [b.let(x) for x in scatter.destination(outer, number, inner)])
     else:
-        _scatter_sorted(b, fused, target, scatter)
-    fused.launch(b, "scatter")
+        _scatter_sorted(b, recorder, target, scatter)
+    recorder.launch(b, "scatter")
     scatter.end()
 
 
-def _scatter_sorted(b: Builder, fused: Fused, target: GpuTarget, scatter: Scatter) -> None:
+def _scatter_sorted(b: Builder, recorder: Recorder, target: GpuTarget, scatter: Scatter) -> None:
     lists, count = [scatter.outer, 1 if scatter.in_slices else scatter.inner], scatter.count
     dtype = position_type(product(scatter.extents))
 
@@ -54,7 +55,10 @@ def _scatter_sorted(b: Builder, fused: Fused, target: GpuTarget, scatter: Scatte
         outer, inner = unravel(row, lists)
         return cast(ravel(scatter.destination(outer, number, inner), scatter.extents), dtype)
 
-    ordered, shape = _Sorted(fused, target, product(lists), count, count, dtype, key), [lists[0], count, scatter.inner]
+    ordered, shape = (
+        _Sorted(recorder, target, product(lists), count, count, dtype, key),
+        [lists[0], count, scatter.inner],
+    )
     with grid.each_thread(b, target, product(shape)) as thread:
         outer, rank, inner = unravel(thread, shape)
         side, row = b.let(ordered.side), ravel([outer, 0 if scatter.in_slices else inner], lists)
@@ -72,7 +76,7 @@ class _Sorted:
 
     def __init__(
         self,
-        fused: Fused,
+        recorder: Recorder,
         target: GpuTarget,
         rows: Dim,
         length: Dim,
@@ -80,14 +84,14 @@ class _Sorted:
         dtype: DType,
         key: Callable[[Expr, Expr], Expr],
     ) -> None:
-        self._fused, self._target, self._rows, self._length, self._kept = fused, target, rows, length, kept
-        self.keys = fused.temporary("keys", dtype, [2, rows, length])
-        self.positions = fused.temporary("positions", position_type(length), [2, rows, length])
+        self._recorder, self._target, self._rows, self._length, self._kept = recorder, target, rows, length, kept
+        self.keys = recorder.temporary("keys", dtype, [2, rows, length])
+        self.positions = recorder.temporary("positions", position_type(length), [2, rows, length])
         passes = bit_length(as_dim((length - 1) // _RUN))
         self.side = as_index(passes % 2)
         self._rank_runs(key)
         if not isinstance(passes, int) or passes:
-            with fused.repeat(passes) as turn:
+            with recorder.repeat(passes) as turn:
                 # A Plan's sizes can shift right, but not left.
                 self._merge(turn % 2, as_index(_RUN << _MOST_PASSES) >> (_MOST_PASSES - turn))
 
@@ -103,7 +107,7 @@ class _Sorted:
             place = first + b.let(as_index(rank))
             b.store(self.keys[0, row, place], own)
             b.store(self.positions[0, row, place], cast(along, self.positions.dtype))
-        self._fused.launch(b, "rank")
+        self._recorder.launch(b, "rank")
 
     def _merge(self, side: Expr, width: Expr) -> None:
         """Neighbouring runs, which start `width` apart, become one."""
@@ -135,4 +139,4 @@ class _Sorted:
                 for buffer in (self.keys, self.positions):
                     b.store(buffer[1 - side, row, start + done + step], buffer[side, row, source])
                 b.store(taken, own + as_index(from_left))
-        self._fused.launch(b, "merge")
+        self._recorder.launch(b, "merge")

@@ -11,7 +11,8 @@ from tilewright.graph.nodes import Symbol, typical
 from tilewright.ir import Dim, Expr, Var, as_dim, if_then_else, substitute
 from tilewright.ir.shapes import Shape, ceil_div, is_one, product, round_up, unravel
 from tilewright.ir.traverse import rewriter
-from tilewright.kernels.fused import Fused, Piece, store_into
+from tilewright.kernels.fused import Piece, store_into
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import memory_steps
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import Reduce, can_regroup, reduce
@@ -22,13 +23,18 @@ _BLOCKS_PER_MULTIPROCESSOR = 8
 
 
 def spread(
-    fused: Fused, target: GpuTarget, piece: Piece, axes: Sequence[Var], value: Expr, launch: Callable[[Piece], None]
+    recorder: Recorder,
+    target: GpuTarget,
+    piece: Piece,
+    axes: Sequence[Var],
+    value: Expr,
+    launch: Callable[[Piece], None],
 ) -> Piece | None:
     """If `value`, the piece's element at `axes`, has such reductions, the piece that reads their results instead."""
     sizes = dict(zip(axes, piece.shape, strict=True))
 
     def stored(variables: Sequence[Var], shape: Shape, element: Expr) -> Expr:
-        buffer = fused.temporary("partial", element.dtype, shape)
+        buffer = recorder.temporary("partial", element.dtype, shape)
         order = tuple(range(len(shape)))
         launch(Piece(shape, order, functools.partial(_at, element, variables), functools.partial(store_into, buffer)))
         return buffer[tuple(variables)]

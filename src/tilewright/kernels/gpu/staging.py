@@ -13,8 +13,8 @@ from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, Var, as_index, cast
 from tilewright.ir.shapes import ceil_div, is_one, unravel
 from tilewright.ir.stmt import Block, If, Stmt, Store
 from tilewright.ir.traverse import rewrite_statements
-from tilewright.kernels.fused import Operand
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.operand import Operand
 from tilewright.kernels.reductions import FAR, load_steps
 
 LANES = 4

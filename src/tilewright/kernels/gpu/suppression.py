@@ -13,6 +13,7 @@ from tilewright.ir.shapes import ceil_div, larger
 from tilewright.kernels.along import position_type
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.suppression import Suppression
 from tilewright.target import GpuTarget
 from tilewright.te.reduction import make_reducer
@@ -24,11 +25,13 @@ def _better(held: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
     return [select(wins, x, y) for x, y in zip(new, held, strict=True)]
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     b, problem, threads = Builder(), Suppression(fused), grid.block_threads(target)
     position = position_type(problem.length)
     none = [const(problem.key_type.highest, problem.key_type), const(-1, position)]
-    alive = fused.temporary("alive", position, [problem.count, larger(ceil_div(problem.length, threads), 1), threads])
+    alive = recorder.temporary(
+        "alive", position, [problem.count, larger(ceil_div(problem.length, threads), 1), threads]
+    )
     with grid.blocks(b, target, problem.count, threads) as (row, thread):
         team, length = grid.Team(target, thread, threads), b.variable("length", as_index(0))
         best = [b.variable("best", each) for each in none]
@@ -63,4 +66,4 @@ def build(fused: Fused, target: GpuTarget) -> None:
             problem.store_pick(b, row, rank, as_index(-1))
         with b.if_(thread.equal(0)):
             problem.store_count(b, row, count)
-    fused.launch(b, "suppress")
+    recorder.launch(b, "suppress")

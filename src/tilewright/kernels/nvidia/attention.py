@@ -35,12 +35,14 @@ from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
 from tilewright.ir.summation import Blocks
 from tilewright.kernels.attention import Attention, halvings, shift
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu.online import RunningSums, filled, weigh_by_zero
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
 from tilewright.kernels.nvidia.operands import Strided, with_runs
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import broadcast_indices
 from tilewright.target import GpuTarget
 
@@ -93,14 +95,14 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     return sorted(fitting, key=cycles)
 
 
-def build(fused: Fused, target: GpuTarget, blocking: Blocking) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget, blocking: Blocking) -> None:
     queries, keys, values = fused.operands[:3]
-    sources = [with_runs(fused, target, x, transposed=x is keys) for x in (queries, keys, values)]
+    sources = [with_runs(recorder, target, x, transposed=x is keys) for x in (queries, keys, values)]
     b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
-        _Block(b, fused, blocking, tiles, block, thread).run(*sources)
-    fused.launch(b, "attention", Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target)))
+        _Block(b, fused, blocking, tiles, block, thread).run(recorder, *sources)
+    recorder.launch(b, "attention", Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target)))
 
 
 class _Block(Attention):
@@ -137,7 +139,7 @@ class _Block(Attention):
                 destination = tiles.address(stage, row, chunk * _LANES)
                 ptx.copy_chunk(b, destination, address(source.buffer, offset), select(exists, CHUNK, 0))
 
-    def run(self, queries: Strided, keys: Strided, values: Strided) -> None:
+    def run(self, recorder: Recorder, queries: Strided, keys: Strided, values: Strided) -> None:
         b, blocking = self.b, self.blocking
         stride = blocking.keys * blocking.key_warps
         steps = ceil_div(self.key_count, stride)
@@ -176,7 +178,7 @@ class _Block(Attention):
                 self.soften(scores, running.sums, running.peaks, running.totals)
                 self.weigh(running.sums, scores, value_tiles, step % stages)
             blocks = _SUM_BLOCKS.in_steps_of(blocking.keys)
-            running.carry(self.fused, (self.block, self.thread), self.grid, step, steps, blocks, self.weight)
+            running.carry(recorder, (self.block, self.thread), self.grid, step, steps, blocks, self.weight)
         self.merge(running.sums, running.peaks, running.totals)
 
     def multiply(self, scores: Buffer, queries: Buffer, keys: Buffer, stage: Expr) -> None:

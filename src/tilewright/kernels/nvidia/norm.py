@@ -15,6 +15,7 @@ from tilewright.ir.shapes import ceil_div, is_empty, product, unravel
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.nvidia.epilogue import CELL, Cells, Results
 from tilewright.kernels.nvidia.instructions import WARP
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator, normal_axes
 from tilewright.target import GpuTarget
 
@@ -30,7 +31,7 @@ def applies(fused: Fused) -> bool:
     return along_rows and isinstance(length, int) and length in _LENGTHS
 
 
-def build(fused: Fused, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     leading, length = fused.shape[:-1], typical(fused.shape[-1])
     rows, count = product(leading), ceil_div(length, WARP * CELL)
     few = typical(rows) <= _WARPS * target.multiprocessors
@@ -65,4 +66,4 @@ def build(fused: Fused, target: GpuTarget) -> None:
         variance = maximum(mean(lambda x: x * x) - error * error, 0.0)
         scale = b.let(rsqrt(variance + fused.attrs["epsilon"]), "scale")
         cells.finish(b, lambda cell, _: lambda lane: (values[cell, lane] - error) * scale)
-    fused.launch(b, "norm")
+    recorder.launch(b, "norm")

@@ -9,9 +9,10 @@ from typing import Any
 from tilewright import ops
 from tilewright.ir import Buffer, Dim, Expr, Load, as_dim, as_index, simplify
 from tilewright.ir.shapes import is_one, round_up, same_size
-from tilewright.kernels.fused import Fused, Operand
 from tilewright.kernels.gpu import nest
 from tilewright.kernels.nvidia.instructions import CHUNK
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
 
@@ -32,10 +33,10 @@ def is_multiple(size: Dim, factor: int) -> bool:
     return same_size(as_dim(size % factor), 0)
 
 
-def in_place(fused: Fused, operand: Operand, axis: int) -> Strided | None:
+def in_place(recorder: Recorder, operand: Operand, axis: int) -> Strided | None:
     """The operand where it is, if it has runs along `axis`."""
     strides, first = operand.strides(), simplify(operand[[0] * len(operand.shape)])
-    if strides is None or not isinstance(first, Load) or fused.alignment(first.buffer) % CHUNK:
+    if strides is None or not isinstance(first, Load) or recorder.alignment(first.buffer) % CHUNK:
         return None
     others = [as_dim(first.index), *(stride for n, stride in enumerate(strides) if n != axis % len(strides))]
     aligned = all(is_multiple(offset, CHUNK // operand.dtype.bytes) for offset in others)
@@ -43,21 +44,21 @@ def in_place(fused: Fused, operand: Operand, axis: int) -> Strided | None:
     return Strided(first.buffer, others[0], strides) if aligned and runs and not first.index.is_data else None
 
 
-def rearranged(fused: Fused, target: GpuTarget, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+def rearranged(recorder: Recorder, target: GpuTarget, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
     """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
     if operand.is_constant:
-        return fused.prepared(operand, arrange)
+        return recorder.prepared(operand, arrange)
     result = operand.through(arrange)
-    piece, stored = fused.copy(result, tuple(range(len(result.shape))))
-    nest.launch(fused, target, piece)
+    piece, stored = recorder.copy(result, tuple(range(len(result.shape))))
+    nest.launch(recorder, target, piece)
     first = stored[[0] * len(result.shape)]
     assert isinstance(first, Load)
     return first.buffer
 
 
-def with_runs(fused: Fused, target: GpuTarget, operand: Operand, *, transposed: bool = False) -> Strided:
+def with_runs(recorder: Recorder, target: GpuTarget, operand: Operand, *, transposed: bool = False) -> Strided:
     """An operand with runs along its last axis, after the last two are swapped if it is `transposed`."""
-    found = in_place(fused, operand, -2 if transposed else -1)
+    found = in_place(recorder, operand, -2 if transposed else -1)
     if found and transposed:
         return Strided(found.buffer, found.first, (*found.strides[:-2], found.strides[-1], found.strides[-2]))
     if found:
@@ -67,7 +68,7 @@ def with_runs(fused: Fused, target: GpuTarget, operand: Operand, *, transposed: 
         x = ops.swap_last_axes(x) if transposed else x
         return padded(x, [*x.shape[:-1], round_up(x.shape[-1], CHUNK // x.dtype.bytes)])
 
-    buffer = rearranged(fused, target, operand, arrange)
+    buffer = rearranged(recorder, target, operand, arrange)
     return Strided(buffer, 0, buffer.strides)
 
 

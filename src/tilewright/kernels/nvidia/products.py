@@ -11,9 +11,11 @@ from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, clamp, select
 from tilewright.ir.shapes import ceil_div, is_one, product, ravel, round_up, unravel
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.fused import Fused
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE
 from tilewright.kernels.nvidia.operands import Strided, in_place, is_multiple, padded, rearranged, with_runs
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import broadcast_indices
 from tilewright.ops.windows import Slide
 from tilewright.target import GpuTarget
@@ -66,13 +68,13 @@ def _counter(depth: Dim, run: Dim, lanes: int) -> Callable[[Expr], Expr]:
     return lambda k: select(k < depth, clamp(run - k % round_up(run, lanes), 0, lanes), 0)
 
 
-def describe_matmul(fused: Fused, target: GpuTarget) -> Product:
+def describe_matmul(fused: Fused, recorder: Recorder, target: GpuTarget) -> Product:
     a, w = fused.operands
     depth, columns, lanes = w.shape[-2], w.shape[-1], CHUNK // a.dtype.bytes
     # If all products share their right operand, they are the rows of one.
     split = 0 if all(map(is_one, w.shape[:-2])) else len(fused.shape) - 2
     batch_shape, row_shape = fused.shape[:split], fused.shape[split:-1]
-    left = with_runs(fused, target, a)
+    left = with_runs(recorder, target, a)
 
     def indices(batch: Expr, row: Expr) -> list[Expr]:
         return [*unravel(batch, batch_shape), *unravel(row, row_shape)]
@@ -101,14 +103,14 @@ def describe_matmul(fused: Fused, target: GpuTarget) -> Product:
     )
 
 
-def describe_conv(fused: Fused, target: GpuTarget) -> Product:
+def describe_conv(fused: Fused, recorder: Recorder, target: GpuTarget) -> Product:
     """Rows are output positions. The depth is a run of neighbouring elements for each of some taps."""
     x, w = fused.operands
     window: Sequence[Slide] = fused.attrs["window"]
     groups, channels, lanes = fused.attrs.get("groups", 1), w.shape[1], CHUNK // x.dtype.bytes
     columns, row_shape = w.shape[0] // groups, (fused.shape[0], *fused.shape[2:])
     taps = [slide.size for slide in window]
-    found = in_place(fused, x, 1) if groups == 1 or channels % lanes == 0 else None
+    found = in_place(recorder, x, 1) if groups == 1 or channels % lanes == 0 else None
     if found:
         image = Strided(found.buffer, found.first, (found.strides[0], channels, *found.strides[2:]))
         pixel, run, outer_taps = channels, channels, taps
@@ -117,7 +119,7 @@ def describe_conv(fused: Fused, target: GpuTarget) -> Product:
         merged = window[-1].dilation == 1
         pixel = round_up(channels, lanes // math.gcd(lanes, window[-1].stride) if merged else lanes)
         run, outer_taps = (taps[-1] * pixel, [*taps[:-1], 1]) if merged else (pixel, taps)
-        image = _copy_image(fused, target, pixel)
+        image = _copy_image(fused, recorder, target, pixel)
         window = [Slide(slide.size, slide.stride, slide.dilation) for slide in window]
     bounded = [axis for axis, slide in enumerate(window) if _may_leave(slide)]
     whole_run, runs = round_up(run, lanes), math.prod(outer_taps)
@@ -151,7 +153,7 @@ def _may_leave(slide: Slide) -> bool:
     return not all(isinstance(side, int) and side <= 0 for side in (slide.before, slide.after))
 
 
-def _copy_image(fused: Fused, target: GpuTarget, pixel: int) -> Strided:
+def _copy_image(fused: Fused, recorder: Recorder, target: GpuTarget, pixel: int) -> Strided:
     """The input with its padding, as (image, group, *position) of pixels of that many channels."""
     x, w = fused.operands
     lanes, spatial = CHUNK // x.dtype.bytes, x.shape[2:]
@@ -164,5 +166,5 @@ def _copy_image(fused: Fused, target: GpuTarget, pixel: int) -> Strided:
         pixels = ops.transpose(grouped, axes=(0, 1, *range(3, grouped.ndim), 2))
         return ops.pad(pixels, widths=((0, 0), (0, 0), *widths, (0, pixel - w.shape[1])))
 
-    buffer = rearranged(fused, target, x, arrange)
+    buffer = rearranged(recorder, target, x, arrange)
     return Strided(buffer, 0, buffer.strides)

@@ -12,13 +12,13 @@ from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_di
 from tilewright.ir.expr import address
 from tilewright.ir.shapes import ceil_div, is_one, product, unravel
 from tilewright.ir.summation import Blocks
-from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
 from tilewright.kernels.nvidia.operands import padded, rearranged
 from tilewright.kernels.nvidia.products import Product
+from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
 FRAGMENT_ROWS = 16
@@ -97,14 +97,14 @@ class Place:
 
 
 class Tiling:
-    def __init__(self, fused: Fused, target: GpuTarget, problem: Product, tile: Tile) -> None:
+    def __init__(self, recorder: Recorder, target: GpuTarget, problem: Product, tile: Tile) -> None:
         self.problem, self.tile, self.target = problem, tile, target
         self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
         self.steps: Dim = ceil_div(problem.steps, tile.splits)
         self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)
         strides = None if problem.right.is_constant or problem.name != "matmul" else problem.right.strides()
         by_rows = strides is not None and is_one(strides[-1])
-        self.right = self._transpose(fused) if by_rows else rearranged(fused, target, problem.right, self._pack)
+        self.right = self._transpose(recorder) if by_rows else rearranged(recorder, target, problem.right, self._pack)
         self.right_is_fixed = problem.right.is_fixed
         self.reuses_rows = problem.left.reads > 1
         # Without a cluster, the splits' sums meet in global memory, and another launch adds them up.
@@ -112,7 +112,7 @@ class Tiling:
         self.partial: Buffer | None = None
         if tile.splits > 1 and not self.clustered:
             shape = (tile.splits, problem.batch, problem.rows, problem.columns)
-            self.partial = fused.temporary("partial", FLOAT32, shape)
+            self.partial = recorder.temporary("partial", FLOAT32, shape)
         # Tiles that run at the same time keep to a band of columns that the L2 cache can hold.
         band = self.column_tiles
         if isinstance(band, int):
@@ -134,10 +134,10 @@ class Tiling:
         shape = (batch, self.column_tiles, columns // PANEL, 4, 4, 2, steps, LINE // CHUNK, self.lanes)
         return ops.transpose(ops.reshape(whole, shape=shape), axes=(0, 1, 6, 2, 4, 7, 3, 5, 8))
 
-    def _transpose(self, fused: Fused) -> Buffer:
+    def _transpose(self, recorder: Recorder) -> Buffer:
         """Packs a row-major operand by a launch. A thread turns 8 columns of one chunk, so its accesses are wide."""
         packed, b = self.problem.right.through(self._pack), Builder()
-        result = fused.temporary("packed", packed.dtype, packed.shape)
+        result = recorder.temporary("packed", packed.dtype, packed.shape)
         counts = [packed.shape[axis] for axis in (0, 2, 5, 1, 3, 6)]
         with grid.each_thread(b, self.target, product(counts)) as number:
             batch, step, chunk, tile, panel, quarter = unravel(number, counts)
@@ -150,7 +150,7 @@ class Tiling:
                 b.store(held[k, column], packed[at(k, column)])
             with b.unroll(8) as column, b.vectorize(self.lanes) as k:
                 b.store(result[at(k, column)], held[k, column])
-        fused.launch(b, "pack")
+        recorder.launch(b, "pack")
         return result
 
     def place(self, number: Expr) -> Place:

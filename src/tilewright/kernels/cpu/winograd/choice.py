@@ -19,7 +19,7 @@ from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import toom_cook
 from tilewright.kernels.cpu.winograd.toom_cook import Filtering
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.part import Rearranged
+from tilewright.kernels.operand import Rearranged
 from tilewright.ops.rules import accumulator
 
 _OUTPUTS = (2, 4)
@@ -74,7 +74,7 @@ def patch_grid(fused: Fused, filtering: Filtering) -> list[Dim]:
 
 
 def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[Choice]:
-    columns, channels = fused.operands[1].shape[:2]
+    columns, channels = map(typical, fused.operands[1].shape[:2])
     lanes, threads = machine.lanes(FLOAT32), machine.threads
     patches, vectors = max(1, typical(product(patch_grid(fused, filtering)))), math.ceil(columns / lanes)
 

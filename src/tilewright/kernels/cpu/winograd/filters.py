@@ -18,7 +18,8 @@ from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.cpu.winograd import evenness
 from tilewright.kernels.cpu.winograd.choice import Choice, transforms_first
-from tilewright.kernels.fused import Fused, Operand
+from tilewright.kernels.operand import Operand
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import replaced
 from tilewright.te import Tensor
 
@@ -50,24 +51,26 @@ class Filters:
     transformed: Buffer | None
     """Flat, in the order of `_transform_filters`. Without it, each task transforms what it needs."""
 
-    def __init__(self, fused: Fused, machine: Machine, choice: Choice, row_tiles: int) -> None:
-        self._fused, self._machine, self._choice = fused, machine, choice
-        w, tile = fused.operands[1], choice.tile
+    def __init__(self, w: Operand, recorder: Recorder, machine: Machine, choice: Choice, row_tiles: int) -> None:
+        self._recorder, self._machine, self._choice = recorder, machine, choice
+        tile = choice.tile
         self._channels, self._taps, self._vectors = w.shape[1], w.shape[2:], Spans(w.shape[0], tile.lanes).count
         self.lines = choice.filtering.size ** (len(self._taps) - 1)
         """Of points."""
         self._line_shape = (choice.filtering.size, choice.group_panels, self._channels, tile.vectors, tile.lanes)
         if w.is_constant:
-            self.transformed = fused.prepared(w, self._transform_constants)
-            self.plain = fused.prepared(w, self._pack_constants, "filters")
-            gains = fused.prepared(w, lambda x: evenness.gains(evenness.kernel_sizes(x)), "gains")
-            is_selective = fused.prepared(w, lambda x: evenness.is_selective(evenness.kernel_sizes(x)), "is_selective")
+            self.transformed = recorder.prepared(w, self._transform_constants)
+            self.plain = recorder.prepared(w, self._pack_constants, "filters")
+            gains = recorder.prepared(w, lambda x: evenness.gains(evenness.kernel_sizes(x)), "gains")
+            is_selective = recorder.prepared(
+                w, lambda x: evenness.is_selective(evenness.kernel_sizes(x)), "is_selective"
+            )
             self.gains, self.is_selective = Operand.of(gains), Operand.of(is_selective)
         else:
-            self._launch_packing()
-            kernels = nest.stored(fused, machine, self._unpacked().through(evenness.kernel_sizes), (1, 0))
-            self.gains = nest.stored(fused, machine, kernels.through(evenness.gains), (0,))
-            self.is_selective = nest.stored(fused, machine, kernels.through(evenness.is_selective), ())
+            self._launch_packing(w)
+            kernels = nest.stored(recorder, machine, self._unpacked().through(evenness.kernel_sizes), (1, 0))
+            self.gains = nest.stored(recorder, machine, kernels.through(evenness.gains), (0,))
+            self.is_selective = nest.stored(recorder, machine, kernels.through(evenness.is_selective), ())
             self.transformed = self._launch_transform() if transforms_first(choice, row_tiles) else None
 
     def line(self, b: Builder, group: Expr, line: Expr) -> tuple[Buffer, Expr]:
@@ -89,14 +92,14 @@ class Filters:
         turned = ops.transpose(w, axes=(*range(2, w.ndim), 1, 0))
         return pack_columns(turned, w.ndim - 1, 1, self._choice.tile.lanes)
 
-    def _launch_packing(self) -> None:
-        b, fused, lanes = Builder(), self._fused, self._choice.tile.lanes
-        self.plain = fused.temporary("filters", FLOAT32, [self._vectors, *self._taps, self._channels, 1, lanes, 1])
-        columns, taps = LiveColumns(fused.operands[1], lanes), self._choice.filtering.taps ** len(self._taps)
+    def _launch_packing(self, w: Operand) -> None:
+        b, recorder, lanes = Builder(), self._recorder, self._choice.tile.lanes
+        self.plain = recorder.temporary("filters", FLOAT32, [self._vectors, *self._taps, self._channels, 1, lanes, 1])
+        columns, taps = LiveColumns(w, lanes), self._choice.filtering.taps ** len(self._taps)
         cycles = product([taps, self._channels, columns.cycles])
         with parallel_loops(b, [self._vectors], self._machine, cycles) as (span,):
             columns.copy(b, span, 1, lambda point, _, lane: self.plain[(span, *point[1:], point[0], 0, lane, 0)])
-        fused.launch(b, "map", TILED)
+        recorder.launch(b, "map", TILED)
 
     def _unpacked(self) -> Operand:
         """`plain` as (filters, channels, *taps), where the filters lie side by side. The last few may repeat."""
@@ -110,10 +113,10 @@ class Filters:
     def _launch_transform(self) -> Buffer:
         b, words = Builder(), product(self._line_shape)
         groups = ceil_div(self._vectors, self._choice.group_panels * self._choice.tile.vectors)
-        transformed = self._fused.temporary("transformed", FLOAT32, [groups * self.lines * words])
+        transformed = self._recorder.temporary("transformed", FLOAT32, [groups * self.lines * words])
         with parallel_loops(b, [groups, self.lines], self._machine, words // 4) as (group, line):
             self._transform(b, group, line, transformed, (group * self.lines + line) * words)
-        self._fused.launch(b, "map", TILED)
+        self._recorder.launch(b, "map", TILED)
         return transformed
 
     def _transform(self, b: Builder, group: Expr, line: Expr, destination: Buffer, start: Dim) -> None:

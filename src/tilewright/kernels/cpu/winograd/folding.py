@@ -11,8 +11,8 @@ from tilewright.dtype import FLOAT32
 from tilewright.ir import Builder, Dim, Expr, cast, if_then_else, select
 from tilewright.ir.shapes import ceil_div, unravel
 from tilewright.kernels.cpu.machine import Machine, Spans
-from tilewright.kernels.fused import Fused
-from tilewright.kernels.part import Part, Rearranged
+from tilewright.kernels.fused import Fused, restated
+from tilewright.kernels.operand import rearrange
 from tilewright.ops.rules import widen
 from tilewright.ops.windows import Slide, inside
 from tilewright.te import Tensor, compute
@@ -44,8 +44,8 @@ def _without_depth(fused: Fused, slide: Slide, others: Sequence[Slide]) -> Fused
         image, layer = unravel(at[0], layers)
         fused.store(b, [image, at[1], layer, *at[2:]], value)
 
-    operands = [Rearranged(x, functools.partial(_layers, slide=slide, count=layers[1])), Rearranged(w, weights)]
-    return Part(fused, ops.conv, operands, {**fused.attrs, "window": tuple(others)}, store)
+    operands = [rearrange(x, functools.partial(_layers, slide=slide, count=layers[1])), rearrange(w, weights)]
+    return restated(ops.conv, operands, {**fused.attrs, "window": tuple(others)}, store)
 
 
 @ops.operator(ops.Kind.MOVEMENT)
@@ -75,7 +75,7 @@ def _in_threes(fused: Fused, slide: Slide) -> Fused:
 
     lines = functools.partial(_lines, slide=slide, count=ceil_div(length, slide.dilation))
     attrs = {**fused.attrs, "window": (Slide(_TAPS),)}
-    return Part(fused, ops.conv, [Rearranged(x, lines), Rearranged(w, weights)], attrs, store)
+    return restated(ops.conv, [rearrange(x, lines), rearrange(w, weights)], attrs, store)
 
 
 @ops.operator(ops.Kind.MOVEMENT)

@@ -36,14 +36,15 @@ from tilewright.kernels.cpu.winograd import evenness
 from tilewright.kernels.cpu.winograd.choice import Choice, patch_grid
 from tilewright.kernels.cpu.winograd.filters import Filters
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
 from tilewright.ops.windows import inside
 
 _DIRECT_ROWS = 8
 """Outputs that a direct convolution sums at once: enough to hide the latency of the sums."""
 
 
-def build(fused: Fused, machine: Machine, choice: Choice) -> None:
-    kernel = _Winograd(fused, machine, choice)
+def build(fused: Fused, recorder: Recorder, machine: Machine, choice: Choice) -> None:
+    kernel = _Winograd(fused, recorder, machine, choice)
     shared = kernel.launch_spreading() if choice.shares_patches else None
     kernel.launch_products(shared)
 
@@ -59,28 +60,28 @@ class _Patches:
 class _Winograd:
     """For one or two spatial axes."""
 
-    def __init__(self, fused: Fused, machine: Machine, choice: Choice) -> None:
-        self.fused, self.machine, self.choice = fused, machine, choice
+    def __init__(self, fused: Fused, recorder: Recorder, machine: Machine, choice: Choice) -> None:
+        self.fused, self.recorder, self.machine, self.choice = fused, recorder, machine, choice
         self.filtering, self.tile, self.rank = choice.filtering, choice.tile, len(fused.shape) - 2
         self.points = self.filtering.size**self.rank
         self.x, w = fused.operands
         if not is_one((self.x.strides() or (0, 0))[1]):
-            self.x = nest.stored(fused, machine, self.x, channels_last(len(fused.shape)))
+            self.x = nest.stored(recorder, machine, self.x, channels_last(len(fused.shape)))
         self.columns, self.channels = Spans(w.shape[0], self.tile.lanes), Spans.of(w.shape[1], self.tile.lanes)
         self.grid = patch_grid(fused, self.filtering)
         self.patches = product(self.grid)
         self.row_tiles = ceil_div(self.patches, self.tile.rows)
-        self.filters = Filters(fused, machine, choice, typical(self.row_tiles))
+        self.filters = Filters(w, recorder, machine, choice, typical(self.row_tiles))
 
     def launch_spreading(self) -> _Patches:
         b, shape = Builder(), [self.points, as_dim(self.row_tiles * self.tile.rows), self.channels.extent]
-        spread = self.fused.temporary("spread", FLOAT32, shape)
+        spread = self.recorder.temporary("spread", FLOAT32, shape)
         spread.strides = _strides(shape)
-        patches = _Patches(spread, self.fused.temporary("is_even", BOOL, shape[1:2]))
+        patches = _Patches(spread, self.recorder.temporary("is_even", BOOL, shape[1:2]))
         cycles = product([4, self.points, self.channels.count])
         with parallel_loops(b, shape[1:2], self.machine, cycles) as (patch,):
             self._spread(b, patch, patches, patch)
-        self.fused.launch(b, "spread", TILED)
+        self.recorder.launch(b, "spread", TILED)
         return patches
 
     def launch_products(self, shared: _Patches | None) -> None:
@@ -118,7 +119,7 @@ class _Winograd:
                             self._convolve(b, patches.spread, first_row + row, span, product_at)
                         with self.columns.vector(b, span) as (column, lane):
                             self._interpolate(b, lambda point: product_at(point, lane), is_even, first + row, column)
-        self.fused.launch(b, "winograd", TILED)
+        self.recorder.launch(b, "winograd", TILED)
 
     def _spread(self, b: Builder, patch: Expr, patches: _Patches, row: Expr) -> None:
         """Fills one row at every point. A row past the last patch repeats it."""
