@@ -144,7 +144,7 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
         elif number >= 0 and node not in cuts and sum(map(_weight, groups[number].epilogue)) < _LONGEST_CHAIN:
             fresh = [x for x in node.operands if latest[x] == number]
             if all(x in frame and frame[x] is frame[fresh[0]] for x in fresh):
-                if node.op in (ops.reshape, ops.transpose):
+                if node.op.properties.destination:
                     frame[node.output] = node.output
                 elif node.op.kind is Kind.ELEMENTWISE and same_shape(fresh[0].shape, node.output.shape):
                     frame[node.output] = frame[fresh[0]]
@@ -154,17 +154,11 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
     return groups
 
 
-def _widens(node: Node) -> bool:
-    """Whether the result takes more memory than the operand, from which it is cheap to compute."""
-    casts = node.op is ops.cast and node.output.dtype.bits > node.operands[0].dtype.bits
-    return casts or node.op is ops.dequantize
-
-
 def _drop_trailing_views(group: Group, graph: Graph, placed: set[Value]) -> None:
     """A reshape or a transpose at the end of an epilogue is left to its readers, and so is widening."""
     for node in reversed(list(group.epilogue)):
         needed = node.output in placed or any(user in group.epilogue for user in graph.users[node.output])
-        if (node.op.kind is Kind.MOVEMENT or _widens(node)) and not needed:
+        if (node.op.kind is Kind.MOVEMENT or node.op.properties.widens(node)) and not needed:
             group.epilogue.remove(node)
 
 
@@ -182,9 +176,9 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
         homes[node] = set().union(*(homes[user] for user in users))
         depth[node] = _weight(node) + max((depth[user] for user in users), default=0)
         views[node] = {(*view, *[user] * (user.op.kind is Kind.MOVEMENT)) for user in users for view in views[user]}
-        if len(homes[node]) > 1 or any(user in repeated or _stretches(user, node.output) for user in users):
+        if len(homes[node]) > 1 or any(user in repeated or _rereads(user, node.output) for user in users):
             repeated.add(node)
-        computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and not _widens(node)
+        computes = (node.op.kind is Kind.ELEMENTWISE or len(node.operands) > 1) and not node.op.properties.widens(node)
         too_large = depth[node] > _LONGEST_CHAIN or (computes and len(views[node]) > _MOST_VIEWS)
         if not placed.isdisjoint(node.outputs) or too_large or (computes and node in repeated):
             stored.append(Group(node))
@@ -193,12 +187,11 @@ def _choose_stored_nodes(graph: Graph, groups: Iterable[Group], placed: set[Valu
     return stored
 
 
-def _stretches(user: Node, value: Value) -> bool:
+def _rereads(user: Node, value: Value) -> bool:
     """Whether `user` reads each element of `value` many times."""
-    if user.op is ops.attention:
-        return value is not user.inputs[0]
-    broadcasts = user.op.kind is Kind.ELEMENTWISE or user.op in (ops.broadcast_to, ops.tile)
-    return broadcasts and not same_shape(value.shape, user.output.shape)
+    if user.op.properties.reread:
+        return value in user.op.properties.reread(user)
+    return user.op.kind is Kind.ELEMENTWISE and not same_shape(value.shape, user.output.shape)
 
 
 def _is_joined(value: Value) -> bool:

@@ -15,6 +15,7 @@ from tilewright.graph.devices import device_copy
 from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.ir import Analyzer, Dim, as_dim, as_index
 from tilewright.ir.shapes import product
+from tilewright.ops.properties import Arrangement
 from tilewright.ops.rules import normal_axis
 
 Order: TypeAlias = tuple[int, ...]
@@ -77,7 +78,8 @@ class Layout:
         return self._places[value]
 
     def _choose(self, node: Node, value: Value) -> Order:
-        if "window" in node.attrs:
+        arrangement = node.op.properties.arrangement
+        if arrangement is Arrangement.CHANNELS_LAST:
             return channels_last(value.ndim)
         if node.op is ops.transpose:
             axes = [normal_axis(axis, value.ndim) for axis in node.attrs["axes"]]
@@ -85,9 +87,9 @@ class Layout:
         if node.op is ops.reshape:
             return self._after_reshape(node.operands[0], value)
         peers = [x for x in node.operands if x.ndim == value.ndim and not x.is_constant]
-        if node.op is ops.matmul or not peers:
+        if arrangement is Arrangement.ROW_MAJOR or not peers:
             return tuple(range(value.ndim))
-        if node.op is ops.attention:
+        if arrangement is Arrangement.LIKE_FIRST:
             peers = peers[:1]
         # The largest operand leads, and of equals one whose order was chosen rather than given.
         return self.order(max(peers, key=lambda x: (typical(product(x.shape)), x in self._orders)))

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from tilewright import ops
 from tilewright.graph.nodes import Graph, Node, Value, graph_input, producers
 from tilewright.graph.passes.matching import New
-from tilewright.ir.shapes import is_one, same_shape
+from tilewright.ir.shapes import same_shape
 
 
 def defer_weights(graph: Graph) -> Graph:
@@ -35,10 +35,8 @@ def defer_weights(graph: Graph) -> Graph:
 
 def _data_operands(node: Node) -> Sequence[Value]:
     operands = node.operands
-    if node.op is ops.attention or (node.op is ops.matmul and not all(map(is_one, operands[1].shape[:-2]))):
-        return operands
     if node.op.kind is ops.Kind.HEAVY:
-        return operands[:1]
+        return operands[:1] if node.op.properties.takes_weights(node) else operands
     if node.op.kind is ops.Kind.ELEMENTWISE:
         return [x for x in operands if same_shape(x.shape, node.output.shape) and not x.is_constant] or operands
     return operands

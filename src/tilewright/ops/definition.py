@@ -1,4 +1,4 @@
-"""What an operator is: a function from tensors to a tensor expression, and how it may be fused."""
+"""What an operator is: a function from tensors to a tensor expression, and its properties."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.dtype import FLOAT32
+from tilewright.ops.properties import PLAIN, Properties
 from tilewright.te.tensor import Tensor, scalar
 
 
@@ -35,8 +36,8 @@ class Operator:
     scalar of the type of the last operand that is a tensor. An optional operand may be None.
     """
 
-    def __init__(self, name: str, kind: Kind, definition: Callable[..., Any]) -> None:
-        self.name, self.kind, self.definition = name, kind, definition
+    def __init__(self, name: str, kind: Kind, definition: Callable[..., Any], properties: Properties = PLAIN) -> None:
+        self.name, self.kind, self.definition, self.properties = name, kind, definition, properties
         self.__doc__ = definition.__doc__
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
@@ -51,5 +52,5 @@ class Operator:
         return self.name
 
 
-def operator(kind: Kind) -> Callable[[Callable[..., Any]], Operator]:
-    return lambda definition: Operator(definition.__name__, kind, definition)
+def operator(kind: Kind, properties: Properties = PLAIN) -> Callable[[Callable[..., Any]], Operator]:
+    return lambda definition: Operator(definition.__name__, kind, definition, properties)

@@ -8,6 +8,7 @@ from tilewright.ir import Dim, Expr
 from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.properties import Magnitude, Properties
 from tilewright.ops.rules import Requirements, normal_axis, replaced
 from tilewright.te import Tensor, compute
 
@@ -26,7 +27,7 @@ def has_elements(x: Tensor, axes: range, indices: Tensor) -> Requirements:
     return requires
 
 
-@operator(Kind.MOVEMENT)
+@operator(Kind.MOVEMENT, Properties(gathers=True, magnitude=Magnitude.EMBEDDING, factors=1))
 def take(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     end = axis + indices.ndim
@@ -38,7 +39,7 @@ def take(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     )
 
 
-@operator(Kind.MOVEMENT)
+@operator(Kind.MOVEMENT, Properties(gathers=True))
 def take_along_axis(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     requires = has_elements(x, range(axis, axis + 1), indices)
@@ -50,7 +51,7 @@ def take_along_axis(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     )
 
 
-@operator(Kind.MOVEMENT)
+@operator(Kind.MOVEMENT, Properties(gathers=True))
 def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int = 0) -> Tensor:
     """The last axis of `indices` holds positions along the axes of `x` after the batch axes, which both share."""
     message = f"indices of shape {format_shape(indices.shape)} don't fit a tensor of shape {format_shape(x.shape)}"

@@ -8,17 +8,29 @@ from typing import Any, Literal
 
 from tilewright import ir, te
 from tilewright.dtype import as_dtype
-from tilewright.ir import Expr
-from tilewright.ir.shapes import format_shape
+from tilewright.ir import Dim, Expr
+from tilewright.ir.shapes import format_shape, is_one, product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.movement import expand_dims, squeeze
+from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties, never
 from tilewright.ops.reductions import reduce_max, softmax
 from tilewright.ops.rules import Requirements, accumulator, broadcast_indices, same_dtype
 from tilewright.te import Tensor, compute
 
 
-@operator(Kind.HEAVY)
+@operator(
+    Kind.HEAVY,
+    Properties(
+        flops=lambda call: 2 * product(call.output.shape) * call.operands[0].shape[-1],
+        arrangement=Arrangement.ROW_MAJOR,
+        takes_weights=lambda call: all(map(is_one, call.operands[1].shape[:-2])),
+        channels=Channels(of_result=-1, of_weights=-1),
+        magnitude=Magnitude.PRODUCT,
+        factors=2,
+        keeps_wide_sums=True,
+    ),
+)
 def matmul(a: Tensor, b: Tensor, *, out_dtype: str | None = None) -> Tensor:
     """The product over the last two axes; those before them broadcast."""
     dtype = as_dtype(out_dtype) if out_dtype else same_dtype(a, b)
@@ -37,14 +49,29 @@ def matmul(a: Tensor, b: Tensor, *, out_dtype: str | None = None) -> Tensor:
     return compute((*batch, a.shape[-2], b.shape[-1]), element, "matmul", requires)
 
 
-def dot(a: Any, b: Any, product: Callable[[Any, Any], Any] = matmul) -> Any:
+def dot(a: Any, b: Any, multiply: Callable[[Any, Any], Any] = matmul) -> Any:
     """NumPy's matmul, in which either operand may be a vector."""
-    result = product(expand_dims(a, [0]) if a.ndim == 1 else a, expand_dims(b, [1]) if b.ndim == 1 else b)
+    result = multiply(expand_dims(a, [0]) if a.ndim == 1 else a, expand_dims(b, [1]) if b.ndim == 1 else b)
     added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
     return squeeze(result, added) if added else result
 
 
-@operator(Kind.HEAVY)
+def _attention_flops(call: Application) -> Dim:
+    (*_, depth, keys), width = call.operands[1].shape, call.output.shape[-1]
+    return 2 * product(call.output.shape[:-1]) * keys * (depth + width)
+
+
+@operator(
+    Kind.HEAVY,
+    Properties(
+        flops=_attention_flops,
+        arrangement=Arrangement.LIKE_FIRST,
+        takes_weights=never,
+        magnitude=Magnitude.PRODUCT,
+        factors=3,  # the masks have no bearing on the size of the result
+        reread=lambda call: [x for x in call.operands if x is not call.operands[0]],
+    ),
+)
 def attention(
     queries: Tensor,
     keys: Tensor,

@@ -10,8 +10,20 @@ from tilewright import ir
 from tilewright.dtype import FLOAT32, INT32, INT64
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim, intrinsics
-from tilewright.ir.shapes import ceil_div, format_shape, is_one, larger, product, ravel, same_size, smaller, unravel
+from tilewright.ir.shapes import (
+    ceil_div,
+    format_shape,
+    is_one,
+    larger,
+    product,
+    ravel,
+    same_shape,
+    same_size,
+    smaller,
+    unravel,
+)
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.properties import Application, Properties, always, broadcast_operands
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Requirement
@@ -36,7 +48,11 @@ def reshape_indices(indices: Sequence[Any], old: Sequence[Dim], new: Sequence[Di
     return result
 
 
-@operator(Kind.MOVEMENT)
+def _after_reshape(call: Application, indices: Sequence[Expr]) -> Sequence[Expr]:
+    return reshape_indices(indices, call.operands[0].shape, call.output.shape)
+
+
+@operator(Kind.MOVEMENT, Properties(destination=_after_reshape, is_identity=always))
 def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     """One size may be -1, for whatever is left."""
     sizes, requires = list(map(as_dim, shape)), Requirements()
@@ -58,7 +74,15 @@ def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     return compute(sizes, lambda *i: x[reshape_indices(i, sizes, x.shape)], "reshape", requires)
 
 
-@operator(Kind.MOVEMENT)
+def _after_transpose(call: Application, indices: Sequence[Expr]) -> Sequence[Expr]:
+    return [indices[axis] for axis in call.attrs["axes"]]
+
+
+def _keeps_axes(call: Application) -> bool:
+    return list(call.attrs["axes"]) == list(range(call.output.ndim))
+
+
+@operator(Kind.MOVEMENT, Properties(destination=_after_transpose, is_identity=_keeps_axes))
 def transpose(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     order = [normal_axis(axis, x.ndim) for axis in axes]
     if sorted(order) != list(range(x.ndim)):
@@ -68,7 +92,11 @@ def transpose(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     )
 
 
-@operator(Kind.MOVEMENT)
+def _is_prefix(call: Application) -> bool:
+    return call.attrs.get("step", 1) == 1 and same_size(call.attrs["start"], 0)
+
+
+@operator(Kind.MOVEMENT, Properties(is_identity=_is_prefix))
 def strided_view(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Tensor:
     """`size` elements along an axis, all of which must exist."""
     requires, ends = Requirements(), map(ir.as_index, (start, start + (size - 1) * step))
@@ -78,7 +106,10 @@ def strided_view(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) 
     return compute(shape, lambda *i: x[replaced(i, axis, start + i[axis] * step)], "slice", requires)
 
 
-@operator(Kind.MOVEMENT)
+_REPEATS = Properties(reread=broadcast_operands, is_identity=always)
+
+
+@operator(Kind.MOVEMENT, _REPEATS)
 def broadcast_to(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     """Broadcasts `x` and `shape` together."""
     requires = Requirements()
@@ -106,7 +137,7 @@ def stretch(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     return compute(shape, element, "stretch", requires)
 
 
-@operator(Kind.MOVEMENT)
+@operator(Kind.MOVEMENT, _REPEATS)
 def tile(x: Tensor, *, repeats: Sequence[Dim]) -> Tensor:
     if len(repeats) != x.ndim:
         raise Error(f"the repeats {format_shape(repeats)} don't match the shape {format_shape(x.shape)}")
@@ -114,7 +145,9 @@ def tile(x: Tensor, *, repeats: Sequence[Dim]) -> Tensor:
     return compute(shape, lambda *i: x[[index % size for index, size in zip(i, x.shape, strict=True)]], "tile")
 
 
-@operator(Kind.MOVEMENT)
+@operator(
+    Kind.MOVEMENT, Properties(is_identity=lambda call: all(same_shape(pair, (0, 0)) for pair in call.attrs["widths"]))
+)
 def pad(x: Tensor, fill: Tensor | None = None, *, widths: Sequence[tuple[Dim, Dim]], mode: str = "constant") -> Tensor:
     """A negative width crops. The modes are NumPy's constant, edge, reflect and wrap."""
     if len(widths) != x.ndim:
@@ -143,7 +176,7 @@ def pad(x: Tensor, fill: Tensor | None = None, *, widths: Sequence[tuple[Dim, Di
     return compute(shape, element, "pad", requires)
 
 
-@operator(Kind.MOVEMENT)
+@operator(Kind.MOVEMENT, Properties(is_identity=lambda call: len(call.operands) == 1))
 def concatenate(*parts: Tensor, axis: int) -> Tensor:
     same_dtype(*parts)
     axis, shape, requires = normal_axis(axis, parts[0].ndim), parts[0].shape, Requirements()

@@ -10,11 +10,15 @@ from tilewright import ir
 from tilewright.dtype import FLOAT64, as_dtype
 from tilewright.ir import Expr, intrinsics
 from tilewright.ops.definition import Kind, Operator
+from tilewright.ops.properties import PLAIN, Application, Magnitude, Properties, always
 from tilewright.ops.rules import Requirements, broadcast_indices, widen
 from tilewright.te import Tensor, compute
 
+GROWING = Properties(magnitude=Magnitude.GROWS)
+_BOUNDED = Properties(magnitude=Magnitude.BOUNDED)
 
-def elementwise(formula: Callable[..., Any], name: str | None = None) -> Operator:
+
+def elementwise(formula: Callable[..., Any], name: str | None = None, properties: Properties = PLAIN) -> Operator:
     """The operator that applies `formula` to its operands' elements. Its attributes are the formula's keywords."""
     label = name or formula.__name__
 
@@ -26,25 +30,29 @@ def elementwise(formula: Callable[..., Any], name: str | None = None) -> Operato
         )
 
     definition.__doc__ = formula.__doc__
-    return Operator(label, Kind.ELEMENTWISE, definition)
+    return Operator(label, Kind.ELEMENTWISE, definition, properties)
 
 
-def activation(formula: Callable[..., Any]) -> Operator:
+def elementwise_with(properties: Properties) -> Callable[[Callable[..., Any]], Operator]:
+    return lambda formula: elementwise(formula, properties=properties)
+
+
+def activation(formula: Callable[..., Any], properties: Properties = PLAIN) -> Operator:
     """An elementwise operator of several steps, which narrow floats take in float32 and round once."""
 
     def rounded_once(x: Expr, **attrs: Any) -> Expr:
         return ir.cast(formula(widen(x), **attrs), x.dtype)
 
-    return elementwise(rounded_once, formula.__name__)
+    return elementwise(rounded_once, formula.__name__, properties)
 
 
-def _binary(op: str, name: str) -> Operator:
-    return elementwise(lambda a, b: ir.binary(op, a, b), name)
+def _binary(op: str, name: str, properties: Properties = PLAIN) -> Operator:
+    return elementwise(lambda a, b: ir.binary(op, a, b), name, properties)
 
 
 add = _binary("add", "add")
 subtract = _binary("sub", "subtract")
-multiply = _binary("mul", "multiply")
+multiply = _binary("mul", "multiply", Properties(factors=2))
 divide = _binary("div", "divide")  # truncates integers
 floor_divide = _binary("floordiv", "floor_divide")
 fmod = _binary("mod", "fmod")
@@ -63,32 +71,32 @@ less_equal = _binary("le", "less_equal")
 greater = elementwise(lambda a, b: a > b, "greater")
 greater_equal = elementwise(lambda a, b: a >= b, "greater_equal")
 
-copy = elementwise(lambda x: x, "copy")
+copy = elementwise(lambda x: x, "copy", Properties(is_identity=always))
 negative = elementwise(lambda x: -x, "negative")
 bitwise_not = elementwise(lambda x: ~x, "bitwise_not")
 logical_not = elementwise(ir.logical_not)
 where = elementwise(ir.select, "where")
 clip = elementwise(ir.clamp, "clip")
 absolute = elementwise(intrinsics.absolute)
-reciprocal = elementwise(lambda x: 1.0 / x, "reciprocal")
-exp = elementwise(intrinsics.exp)
+reciprocal = elementwise(lambda x: 1.0 / x, "reciprocal", GROWING)
+exp = elementwise(intrinsics.exp, properties=GROWING)
 expm1 = elementwise(intrinsics.expm1)
 log = elementwise(intrinsics.log)
 log1p = elementwise(intrinsics.log1p)
 sqrt = elementwise(intrinsics.sqrt)
-rsqrt = elementwise(intrinsics.rsqrt)
+rsqrt = elementwise(intrinsics.rsqrt, properties=GROWING)
 erf = elementwise(intrinsics.erf)
 sin = elementwise(intrinsics.sin)
 cos = elementwise(intrinsics.cos)
-tan = elementwise(intrinsics.tan)
+tan = elementwise(intrinsics.tan, properties=GROWING)
 asin = elementwise(intrinsics.asin)
 acos = elementwise(intrinsics.acos)
 atan = elementwise(intrinsics.atan)
 atan2 = elementwise(intrinsics.atan2)
 copysign = elementwise(intrinsics.copysign)
-sinh = elementwise(intrinsics.sinh)
-cosh = elementwise(intrinsics.cosh)
-tanh = elementwise(intrinsics.tanh)
+sinh = elementwise(intrinsics.sinh, properties=GROWING)
+cosh = elementwise(intrinsics.cosh, properties=GROWING)
+tanh = elementwise(intrinsics.tanh, properties=_BOUNDED)
 asinh = elementwise(intrinsics.asinh)
 acosh = elementwise(intrinsics.acosh)
 atanh = elementwise(intrinsics.atanh)
@@ -103,10 +111,14 @@ reinterpret = elementwise(intrinsics.reinterpret)
 isfinite = elementwise(lambda x: ~(intrinsics.isnan(x) | intrinsics.isinf(x)), "isfinite")
 isnan = elementwise(intrinsics.isnan)
 isinf = elementwise(intrinsics.isinf)
-sigmoid = activation(intrinsics.sigmoid)
+sigmoid = activation(intrinsics.sigmoid, _BOUNDED)
 
 
-@elementwise
+def _adds_bits(call: Application) -> bool:
+    return call.output.dtype.bits > call.operands[0].dtype.bits
+
+
+@elementwise_with(Properties(widens=_adds_bits, is_identity=always))
 def cast(x: Expr, *, dtype: str) -> Expr:
     return ir.cast(x, as_dtype(dtype))
 
@@ -116,7 +128,7 @@ def sign(x: Expr) -> Expr:
     return ir.select(x > 0, ir.const(1, x.dtype), ir.select(x < 0, ir.const(-1, x.dtype), x))
 
 
-@elementwise
+@elementwise_with(GROWING)
 def power(base: Expr, exponent: Expr) -> Expr:
     """The result has the type of the base."""
     if base.dtype.is_float:
@@ -132,7 +144,7 @@ def power(base: Expr, exponent: Expr) -> Expr:
     return ir.select((exponent < 0) & (intrinsics.absolute(base) > 1), ir.const(0, base.dtype), result)
 
 
-@elementwise
+@elementwise_with(GROWING)
 def integer_power(base: Expr, *, exponent: int) -> Expr:
     result, square = ir.const(1, widen(base).dtype), widen(base)
     for bit in reversed(f"{abs(exponent):b}"):

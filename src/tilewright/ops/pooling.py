@@ -10,7 +10,7 @@ from tilewright.ir import Dim, Expr, intrinsics
 from tilewright.ir.shapes import ceil_div, format_shape, product, ravel, unravel
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.rules import Requirements, widen
-from tilewright.ops.windows import Slide, averaged_count, inside, max_pool
+from tilewright.ops.windows import ON_IMAGES, Slide, averaged_count, inside, max_pool
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
 
@@ -38,7 +38,7 @@ def adaptive_pool(x: Tensor, *, size: Sequence[Dim], average: bool) -> Tensor:
     return compute((*x.shape[:2], *size), element, "adaptive_pool")
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def max_positions(
     x: Tensor, largest: Tensor, *, window: Sequence[Slide], column_major: bool = False, last_nan: bool = False
 ) -> Tensor:
@@ -57,7 +57,7 @@ def max_positions(
     return compute(largest.shape, element, "max_positions")
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def fold_patches(patches: Tensor, *, size: Sequence[Dim], window: Sequence[Slide]) -> Tensor:
     """Adds overlapping patches, of shape (batch, channels * taps, positions), into images of a given size."""
     counts = [slide.positions(extent) for slide, extent in zip(window, size, strict=True)]
@@ -84,7 +84,7 @@ def _windows_over(
     return taps, position, covers & inside(position, counts)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def pool_gradient(
     gradient: Tensor, x: Tensor, *, window: Sequence[Slide], average: bool, count_padding: bool = False
 ) -> Tensor:

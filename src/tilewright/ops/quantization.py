@@ -12,9 +12,10 @@ from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import matmul
-from tilewright.ops.pointwise import elementwise
+from tilewright.ops.pointwise import elementwise, elementwise_with
+from tilewright.ops.properties import Properties, always
 from tilewright.ops.rules import widen
-from tilewright.ops.windows import Slide, conv
+from tilewright.ops.windows import ON_IMAGES, Slide, conv
 from tilewright.te import Tensor
 
 
@@ -45,7 +46,7 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
     return ir.cast(_saturated(shifted, result.lowest, result.highest), result)
 
 
-@elementwise
+@elementwise_with(Properties(widens=always))
 def dequantize(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
     """The result has the type of the scale."""
     return ir.cast(ir.cast(ir.cast(x, INT32) - ir.cast(zero_point, INT32), FLOAT32) * widen(scale), scale.dtype)
@@ -71,7 +72,7 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tens
     return matmul(_centered(a, a_zero), _centered(b, b_zero))
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def integer_conv(
     x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, *, window: Sequence[Slide], groups: int = 1
 ) -> Tensor:

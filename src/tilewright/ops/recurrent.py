@@ -16,11 +16,12 @@ from typing import Any
 from tilewright import ir, te
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, intrinsics
-from tilewright.ir.shapes import format_shape
+from tilewright.ir.shapes import format_shape, product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import matmul
 from tilewright.ops.movement import pad, reshape, slice_axis, split, swap_last_axes
+from tilewright.ops.properties import Properties
 from tilewright.ops.rules import Requirements, accumulator, one_of, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.recurrence import scan
@@ -125,7 +126,7 @@ def is_active(lengths: Any, row: Expr, time: Expr, steps: Dim) -> Expr:
     return ir.const(True) if lengths is None else time < intrinsics.checked_index(lengths[(row,)], steps + 1)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, Properties(flops=lambda call: 2 * product(call.output.shape) * call.operands[1].shape[1]))
 def recur(
     given: Tensor,
     r: Tensor,

@@ -12,6 +12,7 @@ from tilewright.ir.shapes import product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, Operator, operator
 from tilewright.ops.movement import reshape
+from tilewright.ops.properties import PLAIN, Magnitude, Properties
 from tilewright.ops.rules import Requirements, accumulator, normal_axes, normal_axis, replaced, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import make_reducer, reduce, reduce_by
@@ -39,15 +40,15 @@ def _along(
     return compute([1 if axis in reduced else x.shape[axis] for axis in kept], element, name, requires)
 
 
-def _reduction(op: str, name: str) -> Operator:
+def _reduction(op: str, name: str, properties: Properties = PLAIN) -> Operator:
     def definition(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
         return _along(x, axes, keepdims, name, lambda value, k: ir.cast(reduce_by(op, widen(value), k), x.dtype))
 
-    return Operator(name, Kind.HEAVY, definition)
+    return Operator(name, Kind.HEAVY, definition, properties)
 
 
-reduce_sum = _reduction("add", "reduce_sum")
-reduce_prod = _reduction("mul", "reduce_prod")
+reduce_sum = _reduction("add", "reduce_sum", pw.GROWING)
+reduce_prod = _reduction("mul", "reduce_prod", pw.GROWING)
 reduce_max = _reduction("max", "reduce_max")
 reduce_min = _reduction("min", "reduce_min")
 
@@ -89,7 +90,7 @@ def _cumulative(op: str, name: str) -> Operator:
 
         return compute(x.shape, element, name)
 
-    return Operator(name, Kind.HEAVY, definition)
+    return Operator(name, Kind.HEAVY, definition, pw.GROWING)
 
 
 cumsum = _cumulative("add", "cumsum")
@@ -104,7 +105,7 @@ def _narrowed(y: Tensor, x: Tensor) -> Tensor:
     return y if y.dtype is x.dtype else pw.cast(y, dtype=x.dtype)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, Properties(magnitude=Magnitude.NORMALISED))
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     wide = _widened(x)
     shifted = pw.exp(pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True)))
@@ -124,7 +125,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return _narrowed(pw.subtract(shifted, _along(shifted, axis, True, "log_of_sum", log_of_sum)), x)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, Properties(magnitude=Magnitude.NORMALISED))
 def standardize(x: Tensor, *, axes: Axes, epsilon: float, center: bool = True) -> Tensor:
     """Zero mean and unit variance along `axes`: the heart of layer, group and instance norms. Uncentred, RMS norm."""
     centered = _widened(x)

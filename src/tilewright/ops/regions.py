@@ -16,7 +16,7 @@ from tilewright.ops.linear import matmul
 from tilewright.ops.movement import reshape
 from tilewright.ops.resampling import sample
 from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
-from tilewright.ops.windows import Slide, inside, max_pool
+from tilewright.ops.windows import ON_IMAGES, Slide, inside, max_pool
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
 
@@ -132,7 +132,7 @@ def deformable_conv(
     return reshape(y, shape=(batch, w.shape[0], *positions))
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def _moved_patches(
     x: Tensor, offsets: Tensor, mask: Tensor | None, *, window: Sequence[Slide], groups: int, fade_in: bool
 ) -> Tensor:
@@ -160,7 +160,7 @@ def _moved_patches(
     return compute((*x.shape[:2], *sizes, *pooled.shape[2:]), element, "moved_patches", requires)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, ON_IMAGES)
 def dilate_max(x: Tensor, w: Tensor, *, window: Sequence[Slide]) -> Tensor:
     """Grey-scale dilation: the largest sum of a pixel and its weight. `w` is (channels, *window); padding is zeros."""
     same_dtype(x, w)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from tilewright.dtype import FLOAT32, DType
 from tilewright.errors import Error
 from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, cast, equal, prove, simplify
 from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
+from tilewright.ops.properties import TensorLike
 from tilewright.te.tensor import Requirement
 
 
@@ -105,14 +106,7 @@ def widen(value: Expr) -> Expr:
     return cast(value, accumulator(value.dtype))
 
 
-class _Typed(Protocol):
-    """A tensor, or a value of a graph."""
-
-    @property
-    def dtype(self) -> DType: ...
-
-
-def same_dtype(*tensors: _Typed) -> DType:
+def same_dtype(*tensors: TensorLike) -> DType:
     if any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
         raise Error(f"the operands must have one type, but they are {' and '.join(x.dtype for x in tensors)}")
     return tensors[0].dtype

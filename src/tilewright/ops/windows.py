@@ -6,15 +6,16 @@ That order is only their meaning. How they lie in memory is chosen when a graph 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim
-from tilewright.ir.shapes import Shape, ceil_div, format_shape, larger, same_shape, smaller
+from tilewright.ir.shapes import Shape, ceil_div, format_shape, larger, product, same_shape, smaller
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties
 from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
@@ -64,6 +65,9 @@ class Slide:
         return Slide(self.size, self.stride, self.dilation, *((large, small) if extra_before else (small, large)))
 
 
+ON_IMAGES = Properties(arrangement=Arrangement.CHANNELS_LAST)
+
+
 def inside(indices: Sequence[Expr], extents: Sequence[Dim]) -> Expr:
     return ir.all_of(*((index >= 0) & (index < extent) for index, extent in zip(indices, extents, strict=True)))
 
@@ -92,7 +96,17 @@ def _require_weights_fit(fits: Any, x: Tensor, w: Tensor, window: Sequence[Slide
     return requires
 
 
-@operator(Kind.HEAVY)
+@operator(
+    Kind.HEAVY,
+    Properties(
+        flops=lambda call: 2 * product(call.output.shape) * product(call.operands[1].shape[1:]),
+        arrangement=Arrangement.CHANNELS_LAST,
+        channels=Channels(of_result=1, of_weights=0),
+        magnitude=Magnitude.PRODUCT,
+        factors=2,
+        keeps_wide_sums=True,
+    ),
+)
 def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_dtype: str | None = None) -> Tensor:
     """`w` has the shape (output channels, input channels of a group, *window)."""
     dtype = as_dtype(out_dtype) if out_dtype else same_dtype(x, w)
@@ -109,7 +123,15 @@ def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_
     return compute((x.shape[0], w.shape[0], *_positions(x, window, requires)), element, "conv", requires)
 
 
-@operator(Kind.HEAVY)
+@operator(
+    Kind.HEAVY,
+    Properties(
+        flops=lambda call: 2 * product(call.operands[0].shape) * product(call.operands[1].shape[1:]),
+        arrangement=Arrangement.CHANNELS_LAST,
+        magnitude=Magnitude.PRODUCT,
+        factors=2,
+    ),
+)
 def conv_transpose(
     x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_dtype: str | None = None
 ) -> Tensor:
@@ -134,7 +156,11 @@ def conv_transpose(
     return compute((x.shape[0], w.shape[1] * groups, *spatial), element, "conv_transpose", requires)
 
 
-@operator(Kind.HEAVY)
+def _has_one_tap(call: Application) -> bool:
+    return all(slide == Slide(1) for slide in call.attrs["window"])
+
+
+@operator(Kind.HEAVY, replace(ON_IMAGES, selects=True, is_identity=_has_one_tap))
 def max_pool(x: Tensor, *, window: Sequence[Slide]) -> Tensor:
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         taps, at = _taps(window, position)
@@ -154,7 +180,7 @@ def averaged_count(window: Sequence[Slide], position: Sequence[Any], extents: Sh
     return count
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, replace(ON_IMAGES, is_identity=_has_one_tap))
 def average_pool(x: Tensor, *, window: Sequence[Slide], count_padding: bool = False) -> Tensor:
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         taps, at = _taps(window, position)

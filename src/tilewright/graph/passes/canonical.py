@@ -30,21 +30,13 @@ def canonicalise(graph: Graph) -> Graph:
 
 def _unchanged_operand(node: Node) -> Value | None:
     """The operand that the result equals, provided that it has the same type and shape."""
-    op, attrs = node.op, node.attrs
+    op = node.op
     if op in (ops.add, ops.multiply) or (op is ops.bitwise_and and node.output.dtype.is_bool):
         if op is ops.add and node.output.dtype.is_float:
             return None  # adding zero turns -0.0 into 0.0
         neutral = 0 if op is ops.add else 1
         return next((x for x, other in either_order(node) if uniform_value(other) == neutral), None)
-    does_nothing = (
-        op in (ops.reshape, ops.broadcast_to, ops.cast, ops.copy, ops.tile)
-        or (op is ops.concatenate and len(node.operands) == 1)
-        or (op is ops.transpose and list(attrs["axes"]) == list(range(node.output.ndim)))
-        or (op is ops.strided_view and attrs.get("step", 1) == 1 and same_size(attrs["start"], 0))
-        or (op is ops.pad and all(same_shape(pair, (0, 0)) for pair in attrs["widths"]))
-        or (op in (ops.max_pool, ops.average_pool) and all(slide == ops.Slide(1) for slide in attrs["window"]))
-    )
-    return node.operands[0] if does_nothing else None
+    return node.operands[0] if op.properties.is_identity(node) else None
 
 
 def _broadcast_later(node: Node, new: New) -> Value | None:

@@ -15,6 +15,7 @@ from tilewright.graph.nodes import Graph, Node, Value, constant, typical
 from tilewright.graph.passes.matching import New, made_by
 from tilewright.ir.shapes import is_one, product, same_shape
 from tilewright.ops.quantization import whole_steps
+from tilewright.ops.rules import normal_axis
 
 _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
@@ -105,12 +106,14 @@ def _integer_product(node: Node, new: New) -> Value | None:
     depth = product(w.shape[1:]) if node.op is ops.conv else w.shape[-2]
     if not (isinstance(depth, int) and depth * _LARGEST_TERM <= INT32.highest):
         return None
-    channel_axis = 0 if node.op is ops.conv else w.ndim - 1
+    channels = node.op.properties.channels
+    assert channels is not None
+    channel_axis = normal_axis(channels.of_weights, w.ndim)
     if not all(is_one(size) for axis, size in enumerate(w_scale.shape) if axis != channel_axis):
         return None
     scale = ops.multiply(ops.reshape(w_scale, shape=(-1,)), ops.reshape(x_scale, shape=()))
     total = ops.cast(_INTEGER_FORM[node.op](x, w, x_zero, w_zero, **node.attrs), dtype=FLOAT32)
-    return ops.multiply(total, ops.along_axis(scale, 1 if node.op is ops.conv else -1, total.ndim))
+    return ops.multiply(total, ops.along_axis(scale, channels.of_result, total.ndim))
 
 
 def _pool_integers(node: Node, new: New) -> Value | None:

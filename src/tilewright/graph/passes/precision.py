@@ -22,13 +22,8 @@ from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.graph.passes.matching import New
 from tilewright.graph.statements import Statement
 from tilewright.ir.shapes import is_empty, product
+from tilewright.ops.properties import Magnitude
 
-_PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose, ops.attention)
-_SCALING = (*_PRODUCTS, ops.multiply, ops.take)
-_NORMS = (ops.standardize, ops.softmax)
-_BOUNDED = (*_NORMS, ops.sigmoid, ops.tanh)
-_GROWING = {ops.exp, ops.power, ops.integer_power, ops.reciprocal, ops.rsqrt, ops.sinh, ops.cosh, ops.tan}
-_GROWING |= {ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.cumprod}
 _LARGEST_CONSTANT = 1024.0
 _TABLE = 1 << 16
 """A constant with so many elements is taken to hold weights."""
@@ -46,10 +41,13 @@ def lower_precision(graph: Graph, narrow: DType) -> Graph:
     def rule(node: Node, new: New) -> list[Value]:
         floats = [x for x in node.operands if x.dtype is FLOAT32]
         wanted, attrs = dict.fromkeys(floats, FLOAT32), node.attrs
-        is_product = node.op in _PRODUCTS and node.output.dtype is node.operands[0].dtype is FLOAT32
+        properties = node.op.properties
+        is_product = (
+            properties.magnitude is Magnitude.PRODUCT and node.output.dtype is node.operands[0].dtype is FLOAT32
+        )
         if is_product and node.output not in unfit:
-            wanted = {x: narrow if x in node.operands[:3] else new(x).dtype for x in floats}
-            attrs = {**attrs, "out_dtype": FLOAT32} if node.op in (ops.matmul, ops.conv) else attrs
+            wanted = {x: narrow if x in _factors(node) else new(x).dtype for x in floats}
+            attrs = {**attrs, "out_dtype": FLOAT32} if properties.keeps_wide_sums else attrs
         elif _only_moves(node) and all(new(x).dtype is narrow or _is_moderate_constant(x) for x in floats):
             wanted = dict.fromkeys(floats, narrow) if node.output in moderate else wanted
         inputs = [x and (convert(new(x), wanted[x]) if x in wanted else new(x)) for x in node.inputs]
@@ -74,8 +72,8 @@ def factors_fit(graph: Graph, weights: Collection[Value], narrow: DType) -> Valu
             factors.update(dict.fromkeys(x for x in (*node.inputs, *node.captured) if x in steady))
         elif all(x.is_constant or x in steady for x in node.operands):
             steady.update(node.outputs)
-        elif node.op in _SCALING:
-            factors.update(dict.fromkeys(x for x in node.operands[:3] if x in steady))
+        else:
+            factors.update(dict.fromkeys(x for x in _factors(node) if x in steady))
     sizes = [ops.reduce_max(ops.absolute(x)) for x in factors if x.dtype is FLOAT32 and not is_empty(x.shape)]
     if not sizes or narrow is BFLOAT16:
         return None
@@ -87,8 +85,12 @@ def factors_fit(graph: Graph, weights: Collection[Value], narrow: DType) -> Valu
     return ops.reduce_min(ops.bitwise_and(is_normal, ops.less_equal(largest, float(limits.max))))
 
 
+def _factors(node: Node) -> tuple[Value, ...]:
+    return node.operands[: node.op.properties.factors]
+
+
 def _only_moves(node: Node) -> bool:
-    return node.op.kind is ops.Kind.MOVEMENT or node.op is ops.max_pool
+    return node.op.kind is ops.Kind.MOVEMENT or node.op.properties.selects
 
 
 def _is_table(x: Value) -> bool:
@@ -111,11 +113,10 @@ def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
     huge: set[Value] = set()
     tiny: set[Value] = set()
     for node in graph.nodes:
-        if node.op in _BOUNDED:
+        if node.op.properties.magnitude in (Magnitude.NORMALISED, Magnitude.BOUNDED):
             continue
         results = [y for y in node.outputs if y.dtype is FLOAT32]
-        # Attention's mask has no bearing on the size of its result.
-        factors = node.operands[:3] if node.op in _SCALING else ()
+        factors = _factors(node)
         sizes = [_largest(x) for x in factors if x.dtype is FLOAT32 and x.is_constant and not x.is_late]
         if any(size > most for size in sizes) or not huge.isdisjoint(factors or node.operands):
             huge.update(results)
@@ -131,9 +132,11 @@ def _moderate_values(graph: Graph) -> set[Value]:
     moderate: set[Value] = set()
     for node in graph.nodes:
         floats = [x for x in node.operands if x.dtype is FLOAT32]
-        begins = node.op in _PRODUCTS + _NORMS
-        follows = any(x in moderate or (node.op is ops.take and _is_table(x)) for x in floats)
-        follows = follows and node.op not in _GROWING and all(x in moderate or _is_moderate_constant(x) for x in floats)
+        magnitude = node.op.properties.magnitude
+        begins = magnitude in (Magnitude.PRODUCT, Magnitude.NORMALISED)
+        follows = any(x in moderate or (magnitude is Magnitude.EMBEDDING and _is_table(x)) for x in floats)
+        follows = follows and magnitude is not Magnitude.GROWS
+        follows = follows and all(x in moderate or _is_moderate_constant(x) for x in floats)
         if begins or follows:
             moderate.update(y for y in node.outputs if y.dtype is FLOAT32)
     return moderate

@@ -11,6 +11,7 @@ from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import Graph, Node, Value, name_nodes
 from tilewright.graph.passes.matching import New, either_order
 from tilewright.ir.shapes import is_one, same_shape
+from tilewright.ops.rules import normal_axis
 
 _LARGEST_FACTOR = 2.0**40
 
@@ -35,7 +36,7 @@ def fold_scales(graph: Graph) -> Graph:
         # Narrower weights would lose precision, and could overflow.
         if not y.dtype.is_float or y.dtype.bits < 32:
             return None
-        if node.op in (ops.conv, ops.matmul) and node.operands[1].is_constant and node.operands[1].dtype is y.dtype:
+        if node.op.properties.channels and node.operands[1].is_constant and node.operands[1].dtype is y.dtype:
             layers[y] = _Layer(node, y, node.operands[1])
         for x, other in either_order(node) if node.op in (ops.multiply, ops.add) else ():
             if x in layers and other.is_constant and graph.use_count(x) == 1 and same_shape(x.shape, y.shape):
@@ -77,9 +78,10 @@ def _is_moderate(factors: np.ndarray) -> bool:
 
 
 def _scaled_weights(layer: _Layer, factor: Value) -> Value | None:
-    linear, weights, rank = layer.linear, layer.weights, layer.product.ndim
-    channel_axis = 1 if linear.op is ops.conv else rank - 1
+    channels, weights, rank = layer.linear.op.properties.channels, layer.weights, layer.product.ndim
+    assert channels is not None
+    channel_axis = normal_axis(channels.of_result, rank)
     varies = [axis for axis, size in enumerate(factor.shape, start=rank - factor.ndim) if not is_one(size)]
     if set(varies) - {channel_axis} or factor.is_late or not _is_moderate(constant_array(factor)):
         return None
-    return ops.multiply(weights, ops.along_axis(factor, 0 if linear.op is ops.conv else -1, weights.ndim))
+    return ops.multiply(weights, ops.along_axis(factor, channels.of_weights, weights.ndim))
