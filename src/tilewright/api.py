@@ -14,10 +14,11 @@ from tilewright.compiler.flow import compile_model
 from tilewright.compiler.placement import check_rules
 from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
-from tilewright.frontends.mxnet import import_checkpoint, is_checkpoint
+from tilewright.frontends.formats import is_checkpoint, is_pytorch
+from tilewright.frontends.mxnet import import_checkpoint
 from tilewright.frontends.onnx import import_onnx
 from tilewright.frontends.onnx.overrides import find_overrides
-from tilewright.frontends.pytorch import import_pytorch, is_pytorch
+from tilewright.frontends.pytorch import import_pytorch
 from tilewright.graph import Graph
 from tilewright.model import Model
 from tilewright.options import Options, parse_max_sizes, parse_state

@@ -39,6 +39,23 @@ class WeightsFile:
         return octets
 
 
+def data_path(model: Path, location: object, what: str) -> Path:
+    """The file that a model names as holding `what`, which must lie in the model's own folder."""
+    if not isinstance(location, str) or not location or "\0" in location:
+        raise Error(f"{what} is in {location!r}, which is not the name of a file")
+    relative = Path(location.replace("\\", "/"))  # as a model from Windows spells it
+    if relative.is_absolute() or ".." in relative.parts:
+        raise Error(f"{what} is in {location!r}, which is outside the model's folder")
+    path = model.parent / relative
+    if not os.path.isfile(path):
+        raise Error(f"{what} is missing: there is no file '{path}'")
+    # A download cache links the model and its data into one store.
+    homes, real = (model.parent.resolve(), model.resolve().parent), path.resolve()
+    if not any(map(real.is_relative_to, homes)):
+        raise Error(f"{what} is in {location!r}, a link that leads outside the model's folder; copy the file there")
+    return path
+
+
 def read_array(file: WeightsFile, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
     octets = file.read(offset, math.prod(shape) * dtype.bytes)
     try:

@@ -18,12 +18,7 @@ from tilewright.frontends.mxnet.reader import SymbolNode, flagged_type, parse_sy
 from tilewright.graph import Graph, Value, graph_input
 from tilewright.graph.nodes import typical
 
-_FILE_NAME = re.compile(r"(.*)-(symbol\.json|\d{4,}\.params)", re.DOTALL)
 _KEEP_SHAPE = ("BatchNorm", "Cast", "Dropout", "_copy", "_div_scalar", "_minus_scalar", "_mul_scalar", "_plus_scalar")
-
-
-def is_checkpoint(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and _FILE_NAME.fullmatch(Path(source).name) is not None
 
 
 def import_checkpoint(source: str | os.PathLike[str], shapes: Mapping[str, Declared] | None = None) -> Graph:
