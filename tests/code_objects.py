@@ -2,7 +2,7 @@
 
 import re
 
-from tilewright.codegen.gpu.compilers import find_compiler
+from tilewright.target.compilers import find_compiler
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100")
 

@@ -56,8 +56,8 @@ def gpu(request, require_gpu):
 @pytest.fixture
 def require_compiler():
     """A function that makes sure of NVRTC (for "cuda") or hiprtc (for "rocm")."""
-    from tilewright.codegen.gpu.compilers import find_compiler
     from tilewright.errors import Error
+    from tilewright.target.compilers import find_compiler
 
     def require(kind):
         try:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.codegen import finishing_kernels
-from tilewright.codegen.gpu.compilers import compiler_for
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.plan import Kernel
 from tilewright.target import GpuTarget
+from tilewright.target.compilers import compiler_for
 from tvm.error import TVMError
 from tvm.runtime.registry import PackedFunc
 from tvm.target import Target

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tilewright.codegen.gpu.compilers import Nvrtc
 from tilewright.files import atomic_write
 from tilewright.target import GpuTarget, parse_target
+from tilewright.target.compilers import Nvrtc
 from tvm.error import InvalidValue
 from tvm.target import Target
 

@@ -13,7 +13,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from tilewright.codegen.gpu.compilers import compiler_for
 from tilewright.codegen.gpu.cuda import Cuda, Hip
 from tilewright.codegen.gpu.dialect import Dialect
 from tilewright.codegen.gpu.images import OpenClWithImages
@@ -40,6 +39,7 @@ from tilewright.runtime.cpu import available_cores
 from tilewright.runtime.plan import Kernel
 from tilewright.runtime.sizes import Size
 from tilewright.target import GpuTarget
+from tilewright.target.compilers import compiler_for
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "cuda": Cuda,

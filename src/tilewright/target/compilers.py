@@ -13,7 +13,7 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.runtime.device import import_extra
 from tilewright.runtime.gpu.hip import find_library
-from tilewright.target import GpuTarget
+from tilewright.target.gpu import GpuTarget
 
 
 class Nvrtc:
