@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from nets import Net, assert_close, in_float64
+from tilewright.runtime.device import get_device
 
 
 def lookup():
@@ -32,3 +33,16 @@ def test_a_graph_reports_a_bad_index_and_runs_again(cuda_driver):
     with pytest.raises(tw.Error, match="out of range"):
         compiled.run({"rows": np.array([0, 9, 1])})
     assert_close(compiled.run(feeds), in_float64(model, feeds))
+
+
+def test_small_writes_do_not_wait(cuda_driver):
+    """They go through one ring of page-locked memory, which these fill three times over."""
+    device, values = get_device("cuda"), np.empty(1 << 13, "int32")
+    places = [device.allocate(values.nbytes) for _ in range(100)]
+    for number, place in enumerate(places):
+        values[:] = number
+        device.write(place, values)
+    assert cuda_driver.waits == 3
+    for number, place in enumerate(places):
+        device.read(values, place)
+        assert (values == number).all()

@@ -20,6 +20,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
+from tilewright.runtime.gpu.cuda_staging import LARGEST_STAGED, Staging
 from tilewright.runtime.gpu.launches import (
     DriverError,
     Geometry,
@@ -75,10 +76,11 @@ class CudaDevice(Device):
         self._largest_spare = 0
         self._fences_begun = self._fences_passed = 0
         self._fencing = threading.Lock()
-        self._handle = self._checked("cuDeviceGet", index)
+        self._staging = Staging(self)
+        self._handle = self.checked("cuDeviceGet", index)
         capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
-            self._checked("cuDeviceGetName", 128, self._handle).partition(b"\0")[0].decode(),
+            self.checked("cuDeviceGetName", 128, self._handle).partition(b"\0")[0].decode(),
             f"sm_{capability}{'a' * (capability == 90)}",
             self._attribute("WARP_SIZE"),
             self._attribute("MAX_THREADS_PER_BLOCK"),
@@ -86,14 +88,15 @@ class CudaDevice(Device):
             self._attribute("MULTIPROCESSOR_COUNT"),
             tuple(self._attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"),
             tuple(self._attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
-            memory_bytes=self._checked("cuDeviceTotalMem", self._handle),
+            memory_bytes=self.checked("cuDeviceTotalMem", self._handle),
         )
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return self._checked("cuDeviceGetAttribute", attribute, self._handle)
+        return self.checked("cuDeviceGetAttribute", attribute, self._handle)
 
-    def _checked(self, name: str, *arguments: Any) -> Any:
+    def checked(self, name: str, *arguments: Any) -> Any:
+        """Calls the driver in whatever context the thread has."""
         status, *results = getattr(self.driver, name)(*arguments)
         if status:
             raise DriverError(f"{name} failed on {self} with {status.name}", int(status))
@@ -103,7 +106,7 @@ class CudaDevice(Device):
         """Calls the driver in this device's context, and leaves the thread with the context that it had."""
         self._push_context()
         try:
-            return self._checked(name, *arguments)
+            return self.checked(name, *arguments)
         finally:
             self.driver.cuCtxPopCurrent()
 
@@ -117,10 +120,10 @@ class CudaDevice(Device):
 
     def _push_context(self) -> None:
         if self._context is None:
-            self._context = self._checked("cuDevicePrimaryCtxRetain", self._handle)
+            self._context = self.checked("cuDevicePrimaryCtxRetain", self._handle)
         if os.getpid() != self._process:
             raise Error(f"{self} can't be used after fork(); start processes with the 'spawn' method")
-        self._checked("cuCtxPushCurrent", self._context)
+        self.checked("cuCtxPushCurrent", self._context)
 
     def release_with(self, owner: object, name: str, handle: Any) -> None:
         """Calls the driver to free `handle` once `owner` is gone."""
@@ -225,7 +228,10 @@ class CudaDevice(Device):
             self.call("cuEventDestroy", event)
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
-        self.call("cuMemcpyHtoD", destination.address, source.ctypes.data, source.nbytes)
+        if 0 < source.nbytes <= LARGEST_STAGED:
+            self._staging.write(destination, source)
+        else:
+            self.call("cuMemcpyHtoD", destination.address, source.ctypes.data, source.nbytes)
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
         self.call("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
