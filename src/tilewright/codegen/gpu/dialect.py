@@ -33,6 +33,8 @@ class Dialect(abc.ABC):
     UNROLL = "#pragma unroll"
     """Without such a hint, the printer repeats the body."""
     LAZY_SELECT = True
+    ENDS_BRANCHES_TOGETHER = False
+    """Whether a branch that holds a barrier must also end with one."""
     KERNELS_IN_A_UNIT = 8
     """Starting a compiler costs as much as several small kernels, but units are what runs in parallel."""
     APPROXIMATED: ClassVar[Sequence[str]] = ()

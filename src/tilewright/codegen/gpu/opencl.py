@@ -65,6 +65,7 @@ class OpenCl(Dialect):
         "float32": "f",
         "float64": "",
     }
+    ENDS_BRANCHES_TOGETHER = True  # or after the last barrier, PoCL 3.1 has all threads branch as the first one does
 
     @property
     def unconvertible(self) -> Sequence[DType]:

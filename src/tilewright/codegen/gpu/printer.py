@@ -36,6 +36,10 @@ def _pays(loop: For) -> bool:
     return indexes_registers or not any(isinstance(x, For) for x in inner)
 
 
+def _is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.intrinsic is intrinsics.BARRIER
+
+
 class _Printer:
     """Within a statement, a value that is used twice gets a name; the compiler that reads the text does the rest."""
 
@@ -94,7 +98,12 @@ class _Printer:
                     self.out.nest(f"if (!({self.value(condition)}))", ["break;"])
                 self.out.nest("while (true)", lines + self._nested(body))
             case If(condition, body, otherwise):
-                self.out.branch(self.value(condition), self._nested(body), self._nested(otherwise))
+                self.out.branch(self.value(condition), self._branch(body), self._branch(otherwise))
+
+    def _branch(self, block: Block) -> list[str]:
+        if self.dialect.ENDS_BRANCHES_TOGETHER and any(map(_is_barrier, statements(block))):
+            block = (*block, Evaluate(intrinsics.barrier()))
+        return self._nested(block)
 
     def _allocate(self, buffer: Buffer, alignment: int) -> None:
         (size,) = buffer.shape
