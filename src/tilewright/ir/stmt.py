@@ -99,6 +99,8 @@ class Attributes:
     """For each parameter, the bytes of which its address is a multiple. Those left out suit the widest load."""
     image_widths: tuple[int, ...] = ()
     """For each parameter, the width of its image in pixels, or 0 if it is no image."""
+    bounds: tuple[int | None, ...] = ()
+    """For each parameter that is a size, the most that it may be, if that is known."""
     shared_alignment: int | None = None
     """The bytes to which shared buffers are aligned, if they need more than the widest load."""
     min_blocks: int | None = None

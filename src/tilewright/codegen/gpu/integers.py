@@ -35,7 +35,9 @@ _MAY_OVERFLOW = ("add", "sub", "mul", "shl")
 
 
 def choose_integer_types(function: Function) -> Function:
-    return replace(function, body=_Chooser().block(function.body))
+    known = zip(function.params, function.attributes.bounds, strict=False)
+    chooser = _Chooser({param: (0, most) for param, most in known if isinstance(param, Var) and most is not None})
+    return replace(function, body=chooser.block(function.body))
 
 
 def _fits(bounds: tuple[int, int], dtype: DType) -> bool:
@@ -43,8 +45,8 @@ def _fits(bounds: tuple[int, int], dtype: DType) -> bool:
 
 
 class _Chooser:
-    def __init__(self) -> None:
-        self._bounds: dict[Expr, tuple[int, int]] = {}
+    def __init__(self, bounds: dict[Expr, tuple[int, int]]) -> None:
+        self._bounds = bounds
         self._narrowest: dict[Expr, Expr] = {}
 
     def block(self, block: Block) -> Block:

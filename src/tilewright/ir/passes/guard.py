@@ -49,6 +49,9 @@ def guard_accesses(function: Function) -> Function:
 class _Guards:
     def __init__(self, function: Function) -> None:
         self._function = function
+        # A kernel may read a size from memory, before anything else.
+        read = [stmt.var for stmt in statements(function.body) if isinstance(stmt, Let) and stmt.var.is_size]
+        self._sizes = {*function.params, *read}
         self._done: dict[tuple[Expr, bool], Expr] = {}
         self.strays: dict[str, int] = {}
 
@@ -89,7 +92,7 @@ class _Guards:
 
     def _allowed(self, buffer: Buffer, index: Expr, verb: str, masked: bool) -> Expr:
         span = as_index(as_dim(buffer.span))
-        is_known = span.free_vars.issubset(self._function.params)
+        is_known = span.free_vars.issubset(self._sizes)
 
         def inside(position: Expr) -> Expr:
             return (as_index(position) >= 0) & (as_index(position) < span if is_known else True)
