@@ -7,11 +7,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.errors import Error
+from tilewright.ir import Dim
 from tilewright.ir.shapes import format_shape, is_one, product
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.linear import matmul
 from tilewright.ops.movement import broadcast_to, reshape, transpose
 from tilewright.ops.pointwise import multiply
@@ -35,7 +35,7 @@ def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
     return compute(shape, lambda *i: x[[i[axis] for axis in sources]], "diagonal", requires)
 
 
-def einsum(equation: str, *operands: Any) -> Any:
+def einsum(equation: str, *operands: AnyTensor) -> AnyTensor:
     """NumPy's einsum. Of several operands, the two that are cheapest to multiply go first."""
     terms, wanted = parse_equation(equation, [x.ndim for x in operands])
     factors = list(zip(operands, terms, strict=True))
@@ -64,7 +64,7 @@ def einsum(equation: str, *operands: Any) -> Any:
     return _arranged(*factors[0], wanted)
 
 
-def tensordot(a: Any, b: Any, a_axes: Sequence[int], b_axes: Sequence[int]) -> Any:
+def tensordot(a: AnyTensor, b: AnyTensor, a_axes: Sequence[int], b_axes: Sequence[int]) -> AnyTensor:
     if len(a_axes) != len(b_axes):
         raise Error(f"can't pair the axes {list(a_axes)} with the axes {list(b_axes)}")
     left, right = [f"a{n}" for n in range(a.ndim)], [f"b{n}" for n in range(b.ndim)]
@@ -96,7 +96,7 @@ def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]]
     return terms, wanted
 
 
-def _summed(x: Any, labels: Sequence[str], needed: set[str]) -> tuple[Any, list[str]]:
+def _summed(x: AnyTensor, labels: Sequence[str], needed: set[str]) -> tuple[AnyTensor, list[str]]:
     """`x` with one axis for each label, and without those that nothing else needs."""
     distinct = list(dict.fromkeys(labels))
     if len(distinct) < len(labels):
@@ -105,11 +105,13 @@ def _summed(x: Any, labels: Sequence[str], needed: set[str]) -> tuple[Any, list[
     return reduce_sum(x, axes=dropped) if dropped else x, [label for label in distinct if label in needed]
 
 
-def _arranged(x: Any, labels: Sequence[str], order: Sequence[str]) -> Any:
+def _arranged(x: AnyTensor, labels: Sequence[str], order: Sequence[str]) -> AnyTensor:
     return transpose(x, axes=tuple(map(labels.index, order)))
 
 
-def _contracted(a: Any, left: list[str], b: Any, right: list[str], needed: set[str]) -> tuple[Any, list[str]]:
+def _contracted(
+    a: AnyTensor, left: list[str], b: AnyTensor, right: list[str], needed: set[str]
+) -> tuple[AnyTensor, list[str]]:
     batch = [label for label in left if label in right and label in needed]
     depth = [label for label in left if label in right and label not in needed]
     rows, columns = [x for x in left if x not in right], [x for x in right if x not in left]
@@ -117,7 +119,7 @@ def _contracted(a: Any, left: list[str], b: Any, right: list[str], needed: set[s
     for label in depth:
         a_sizes[label] = b_sizes[label] = b_sizes[label] if is_one(a_sizes[label]) else a_sizes[label]
 
-    def matrices(x: Any, labels: list[str], sizes: dict[str, Any], *groups: list[str]) -> Any:
+    def matrices(x: AnyTensor, labels: list[str], sizes: dict[str, Dim], *groups: list[str]) -> AnyTensor:
         x = broadcast_to(x, shape=tuple(sizes.values()))
         x = _arranged(x, labels, [*batch, *groups[0], *groups[1]])
         return reshape(x, shape=(*x.shape[: len(batch)], *(product(map(sizes.__getitem__, g)) for g in groups)))

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 from tilewright.dtype import FLOAT32
-from tilewright.ops.properties import PLAIN, Properties
+from tilewright.ir import ExprLike
+from tilewright.ops.properties import (
+    PLAIN,
+    Properties,
+    TensorLike,
+)
 from tilewright.te.tensor import Tensor, scalar
 
 
@@ -20,27 +26,43 @@ class Kind(enum.Enum):
     """Anything else. A kernel is built around it."""
 
 
+AnyTensor = TypeVar("AnyTensor", bound=TensorLike)
+"""What an operator is given, it gives back: tensors, or the values of a graph."""
+Attribute: TypeAlias = "Hashable | Sequence[Attribute]"
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...], covariant=True)
+
+
 class Traced:
     """An operand that records what is applied to it, as a value of a graph does."""
 
     __slots__ = ()
 
-    def trace(self, op: Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    def trace(self, op: Operator, inputs: Sequence[object], attrs: Mapping[str, Attribute]) -> object:
         raise NotImplementedError
 
 
-class Operator:
-    """Operands come by position, and attributes, which are hashable, by keyword.
+@dataclass(frozen=True, eq=False, repr=False)
+class Operator(Generic[Result]):
+    """Operands come by position, and attributes by keyword.
 
     On tensors it gives a tensor (or a tuple of them); on a graph's values it adds a node. A Python number stands for a
     scalar of the type of the last operand that is a tensor. An optional operand may be None.
     """
 
-    def __init__(self, name: str, kind: Kind, definition: Callable[..., Any], properties: Properties = PLAIN) -> None:
-        self.name, self.kind, self.definition, self.properties = name, kind, definition, properties
-        self.__doc__ = definition.__doc__
+    name: str
+    kind: Kind
+    definition: Callable[..., Result]
+    properties: Properties = PLAIN
 
-    def __call__(self, *inputs: Any, **attrs: Any) -> Any:
+    @overload
+    def __call__(self: Operator[Tensor], *inputs: AnyTensor | ExprLike | None, **attrs: Attribute) -> AnyTensor: ...
+
+    @overload
+    def __call__(
+        self: Operator[tuple[Tensor, ...]], *inputs: AnyTensor | ExprLike | None, **attrs: Attribute
+    ) -> tuple[AnyTensor, ...]: ...
+
+    def __call__(self, *inputs: Any, **attrs: Attribute) -> object:
         for operand in inputs:
             if isinstance(operand, Traced):
                 return operand.trace(self, inputs, attrs)
@@ -52,5 +74,5 @@ class Operator:
         return self.name
 
 
-def operator(kind: Kind, properties: Properties = PLAIN) -> Callable[[Callable[..., Any]], Operator]:
+def operator(kind: Kind, properties: Properties = PLAIN) -> Callable[[Callable[..., Result]], Operator[Result]]:
     return lambda definition: Operator(definition.__name__, kind, definition, properties)

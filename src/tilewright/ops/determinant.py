@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright import ir
 from tilewright.errors import Error
 from tilewright.ir import Expr
 from tilewright.ir.shapes import format_shape, same_size
 from tilewright.ops import pointwise as pw
 from tilewright.ops.contraction import diagonal
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.indexing import position
 from tilewright.ops.movement import slice_axis, squeeze
 from tilewright.ops.reductions import arg_extreme, reduce_prod
@@ -20,7 +18,7 @@ from tilewright.te import Tensor, compute
 __all__ = ["determinant"]
 
 
-def determinant(x: Any) -> Any:
+def determinant(x: AnyTensor) -> AnyTensor:
     """Of the last two axes. Every step has the same shapes, so all share their kernels."""
     if x.ndim < 2 or not isinstance(x.shape[-1], int) or not same_size(*x.shape[-2:]):
         raise Error(f"a determinant needs square matrices of a fixed size, not the shape {format_shape(x.shape)}")

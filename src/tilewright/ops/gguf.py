@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import FLOAT16, FLOAT32, INT32, UINT8
-from tilewright.ir import Expr
+from tilewright.ir import Expr, ExprLike
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.ops.definition import Kind, operator
 from tilewright.te import Tensor, compute
@@ -22,10 +21,10 @@ class _Block:
     blocks: Tensor
     number: Expr
 
-    def byte(self, at: Any) -> Expr:
+    def byte(self, at: ExprLike) -> Expr:
         return ir.cast(self.blocks[self.number, at], INT32)
 
-    def signed(self, at: Any) -> Expr:
+    def signed(self, at: ExprLike) -> Expr:
         return (self.byte(at) ^ 128) - 128
 
     def half(self, at: int) -> Expr:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from tilewright import ir, te
 from tilewright.dtype import as_dtype
 from tilewright.ir import Dim, Expr
 from tilewright.ir.shapes import format_shape, is_one, product
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.movement import expand_dims, squeeze
 from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties, never
 from tilewright.ops.reductions import reduce_max, softmax
@@ -49,7 +49,7 @@ def matmul(a: Tensor, b: Tensor, *, out_dtype: str | None = None) -> Tensor:
     return compute((*batch, a.shape[-2], b.shape[-1]), element, "matmul", requires)
 
 
-def dot(a: Any, b: Any, multiply: Callable[[Any, Any], Any] = matmul) -> Any:
+def dot(a: AnyTensor, b: AnyTensor, multiply: Callable[[AnyTensor, AnyTensor], AnyTensor] = matmul) -> AnyTensor:
     """NumPy's matmul, in which either operand may be a vector."""
     result = multiply(expand_dims(a, [0]) if a.ndim == 1 else a, expand_dims(b, [1]) if b.ndim == 1 else b)
     added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
@@ -107,7 +107,7 @@ def split_scale(scale: float) -> tuple[float, float]:
     return (scale, 1.0) if abs(scale) <= 1 else (1.0, scale)
 
 
-def safe_softmax(x: Any, axis: int = -1) -> Any:
+def safe_softmax(x: AnyTensor, axis: int = -1) -> AnyTensor:
     """Zeros where all along the axis is minus infinity."""
     blind = pw.equal(reduce_max(x, axes=axis, keepdims=True), -math.inf)
     return pw.where(blind, 0, softmax(x, axis=axis))

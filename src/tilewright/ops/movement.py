@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import FLOAT32, INT32, INT64
@@ -22,7 +21,7 @@ from tilewright.ir.shapes import (
     smaller,
     unravel,
 )
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.properties import Application, Properties, always, broadcast_operands
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axes, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
@@ -32,12 +31,12 @@ _TO_THE_END = 2**31 - 1
 """Exporters give a slice such a bound, or a larger one, for none."""
 
 
-def reshape_indices(indices: Sequence[Any], old: Sequence[Dim], new: Sequence[Dim]) -> list[Any]:
+def reshape_indices(indices: Sequence[Expr], old: Sequence[Dim], new: Sequence[Dim]) -> list[Expr]:
     """The indices in shape `new` of the element at `indices` in shape `old`.
 
     Runs of axes with equal products are mapped apart from each other, so that untouched axes keep their indices.
     """
-    result: list[Any] = []
+    result: list[Expr] = []
     i = j = 0
     while i < len(old) or j < len(new):
         ends = ((a, b) for a in range(i + 1, len(old) + 1) for b in range(j + 1, len(new) + 1))
@@ -249,7 +248,7 @@ def triangle(x: Tensor, diagonal: Tensor, *, upper: bool) -> Tensor:
     return compute(x.shape, element, "triangle")
 
 
-def slice_axis(x: Any, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Any:
+def slice_axis(x: AnyTensor, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> AnyTensor:
     """`x[start:stop:step]` along an axis, by Python's rules."""
     axis = normal_axis(axis, x.ndim)
     size = x.shape[axis]
@@ -281,7 +280,7 @@ def slice_axis(x: Any, axis: int, start: Dim | None, stop: Dim | None, step: int
     return strided_view(x, axis=axis, start=first, size=count, step=1 if is_one(count) else step)
 
 
-def split(x: Any, axis: int, lengths: Sequence[Dim]) -> list[Any]:
+def split(x: AnyTensor, axis: int, lengths: Sequence[Dim]) -> list[AnyTensor]:
     axis = normal_axis(axis, x.ndim)
     starts: list[Dim] = [0]
     for length in lengths:
@@ -295,19 +294,19 @@ def split(x: Any, axis: int, lengths: Sequence[Dim]) -> list[Any]:
     ]
 
 
-def expand_dims(x: Any, axes: Sequence[int]) -> Any:
+def expand_dims(x: AnyTensor, axes: Sequence[int]) -> AnyTensor:
     shape = list(x.shape)
     for axis in normal_axes(axes, x.ndim + len(axes)):
         shape.insert(axis, 1)
     return reshape(x, shape=tuple(shape))
 
 
-def squeeze(x: Any, axes: Sequence[int] | None = None) -> Any:
+def squeeze(x: AnyTensor, axes: Sequence[int] | None = None) -> AnyTensor:
     if axes is None and not all(isinstance(size, int) for size in x.shape):
         raise Error(f"can't tell which axes of {format_shape(x.shape)} have size 1; name the axes, or fix the shapes")
     dropped = [n for n, size in enumerate(x.shape) if is_one(size)] if axes is None else normal_axes(axes, x.ndim)
     return reshape(x, shape=tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
-def swap_last_axes(x: Any) -> Any:
+def swap_last_axes(x: AnyTensor) -> AnyTensor:
     return transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright import ir, te
 from tilewright.ir import Dim, Expr, as_index
 from tilewright.ir.intrinsics import isnan
 from tilewright.ir.shapes import format_shape, larger
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.indexing import take_along_axis
 from tilewright.ops.movement import strided_view
 from tilewright.ops.rules import Requirements, normal_axis, replaced, same_dtype
 from tilewright.te import Tensor, compute
+from tilewright.te.tensor import Axis
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k", "top_positions"]
 
@@ -39,7 +38,7 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> Tensor:
         a, b = (b, a) if descending else (a, b)
         return _below(a, b) | (~_below(b, a) & (first < second))
 
-    def own_run(i: tuple[Expr, ...]) -> tuple[Expr, Any]:
+    def own_run(i: tuple[Expr, ...]) -> tuple[Expr, Axis]:
         start = i[axis] // run * run if isinstance(size, int) else as_index(0)
         return start, te.reduce_axis(ir.minimum(size - start, run), begin=start)
 
@@ -77,7 +76,7 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> Tensor:
     return order
 
 
-def sort(x: Any, *, axis: int = -1, descending: bool = False) -> Any:
+def sort(x: AnyTensor, *, axis: int = -1, descending: bool = False) -> AnyTensor:
     return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
 
 
@@ -90,7 +89,7 @@ def top_positions(x: Tensor, *, k: Dim, axis: int, largest: bool) -> Tensor:
     return compute(first.shape, lambda *i: first[i], "top_positions", requires)
 
 
-def top_k(x: Any, *, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
+def top_k(x: AnyTensor, *, k: Dim, axis: int = -1, largest: bool = True) -> tuple[AnyTensor, AnyTensor]:
     """The `k` largest or smallest elements in order, and their int64 positions."""
     positions = top_positions(x, k=k, axis=axis, largest=largest)
     return take_along_axis(x, positions, axis=axis), positions

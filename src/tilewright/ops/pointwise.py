@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import FLOAT64, as_dtype
-from tilewright.ir import Expr, intrinsics
-from tilewright.ops.definition import Kind, Operator
+from tilewright.ir import Expr, ExprLike, intrinsics
+from tilewright.ops.definition import AnyTensor, Attribute, Kind, Operator
 from tilewright.ops.properties import PLAIN, Application, Magnitude, Properties, always
 from tilewright.ops.rules import Requirements, broadcast_indices, widen
 from tilewright.te import Tensor, compute
@@ -18,35 +17,36 @@ GROWING = Properties(magnitude=Magnitude.GROWS)
 _BOUNDED = Properties(magnitude=Magnitude.BOUNDED)
 
 
-def elementwise(formula: Callable[..., Any], name: str | None = None, properties: Properties = PLAIN) -> Operator:
+def elementwise(
+    formula: Callable[..., ExprLike], name: str | None = None, properties: Properties = PLAIN
+) -> Operator[Tensor]:
     """The operator that applies `formula` to its operands' elements. Its attributes are the formula's keywords."""
     label = name or formula.__name__
 
-    def definition(*operands: Tensor, **attrs: Any) -> Tensor:
+    def definition(*operands: Tensor, **attrs: Attribute) -> Tensor:
         requires = Requirements()
         shape = requires.broadcast(*(x.shape for x in operands))
         return compute(
             shape, lambda *i: formula(*(x[broadcast_indices(x.shape, i)] for x in operands), **attrs), label, requires
         )
 
-    definition.__doc__ = formula.__doc__
     return Operator(label, Kind.ELEMENTWISE, definition, properties)
 
 
-def elementwise_with(properties: Properties) -> Callable[[Callable[..., Any]], Operator]:
+def elementwise_with(properties: Properties) -> Callable[[Callable[..., ExprLike]], Operator[Tensor]]:
     return lambda formula: elementwise(formula, properties=properties)
 
 
-def activation(formula: Callable[..., Any], properties: Properties = PLAIN) -> Operator:
+def activation(formula: Callable[..., ExprLike], properties: Properties = PLAIN) -> Operator[Tensor]:
     """An elementwise operator of several steps, which narrow floats take in float32 and round once."""
 
-    def rounded_once(x: Expr, **attrs: Any) -> Expr:
+    def rounded_once(x: Expr, **attrs: Attribute) -> Expr:
         return ir.cast(formula(widen(x), **attrs), x.dtype)
 
     return elementwise(rounded_once, formula.__name__, properties)
 
 
-def _binary(op: str, name: str, properties: Properties = PLAIN) -> Operator:
+def _binary(op: str, name: str, properties: Properties = PLAIN) -> Operator[Tensor]:
     return elementwise(lambda a, b: ir.binary(op, a, b), name, properties)
 
 
@@ -184,5 +184,5 @@ def gelu(x: Expr, *, approximate: bool = False) -> Expr:
     return 0.5 * x * (1 + intrinsics.erf(x * math.sqrt(0.5)))
 
 
-def selu(x: Any) -> Any:
+def selu(x: AnyTensor) -> AnyTensor:
     return multiply(elu(x, alpha=1.6732632423543772), 1.0507009873554805)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import DType, as_dtype
@@ -12,7 +11,7 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, intrinsics
 from tilewright.ir.shapes import ravel
 from tilewright.ops import movement, pointwise, reductions
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.rules import accumulator
 from tilewright.te import Tensor, compute
 
@@ -107,20 +106,20 @@ def random_exponential(key: Tensor, *, shape: Sequence[Dim], dtype: str) -> Tens
     return compute(shape, element, "random_exponential")
 
 
-def with_gumbel_noise(logits: Any, key: Any) -> Any:
+def with_gumbel_noise(logits: AnyTensor, key: AnyTensor) -> AnyTensor:
     """The classes in the order of these scores are fair draws without replacement."""
     wide = pointwise.cast(logits, dtype=accumulator(logits.dtype))
     return pointwise.subtract(wide, pointwise.log(random_exponential(key, shape=wide.shape, dtype=wide.dtype)))
 
 
-def random_classes(logits: Any, key: Any, *, count: Dim) -> Any:
+def random_classes(logits: AnyTensor, key: AnyTensor, *, count: Dim) -> AnyTensor:
     """For each row, `count` positions along the last axis, drawn with replacement."""
     shape = (*logits.shape[:-1], count, logits.shape[-1])
     rows = movement.broadcast_to(movement.expand_dims(logits, [logits.ndim - 1]), shape=shape)
     return reductions.arg_extreme(with_gumbel_noise(rows, key), axis=-1, largest=True)
 
 
-def dropout(x: Any, key: Any, share: Any) -> tuple[Any, Any]:
+def dropout(x: AnyTensor, key: AnyTensor, share: AnyTensor) -> tuple[AnyTensor, AnyTensor]:
     """The result, and which elements were kept. `share` is a scalar of the type that `x` is computed in."""
     kept = pointwise.greater_equal(random_uniform(key, shape=x.shape, dtype=share.dtype), share)
     factor = pointwise.where(kept, pointwise.reciprocal(pointwise.subtract(1, share)), 0)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim
 from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape, larger, product
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.movement import broadcast_to, concatenate, expand_dims, pad, reshape, slice_axis, transpose
 from tilewright.ops.rules import Requirements, normal_axis, replaced
 from tilewright.te import Tensor, compute
@@ -32,11 +31,11 @@ __all__ = [
 ]
 
 
-def flip(x: Any, axis: int) -> Any:
+def flip(x: AnyTensor, axis: int) -> AnyTensor:
     return slice_axis(x, axis, None, None, -1)
 
 
-def repeat(x: Any, count: Dim, axis: int) -> Any:
+def repeat(x: AnyTensor, count: Dim, axis: int) -> AnyTensor:
     """Each element `count` times in a row."""
     axis = normal_axis(axis, x.ndim)
     spread = expand_dims(x, [axis + 1])
@@ -44,7 +43,7 @@ def repeat(x: Any, count: Dim, axis: int) -> Any:
     return reshape(spread, shape=replaced(x.shape, axis, x.shape[axis] * count))
 
 
-def stack(parts: Sequence[Any], axis: int = 0) -> Any:
+def stack(parts: Sequence[AnyTensor], axis: int = 0) -> AnyTensor:
     return concatenate(*(expand_dims(part, [axis]) for part in parts), axis=axis)
 
 
@@ -109,17 +108,17 @@ def unravel_index(positions: Tensor, shape: Tensor) -> Tensor:
     return compute((rank, *positions.shape), element, "unravel_index")
 
 
-def _shuffled(x: Any, parts: Sequence[Dim], order: Sequence[int], shape: Sequence[Dim]) -> Any:
+def _shuffled(x: AnyTensor, parts: Sequence[Dim], order: Sequence[int], shape: Sequence[Dim]) -> AnyTensor:
     return reshape(transpose(reshape(x, shape=tuple(parts)), axes=tuple(order)), shape=tuple(shape))
 
 
-def _image_sizes(x: Any, block: int) -> Sequence[Any]:
+def _image_sizes(x: AnyTensor, block: int) -> Sequence[Dim]:
     if x.ndim != 4 or block < 1:
         raise Error(f"can't move blocks of size {block} in a tensor of shape {format_shape(x.shape)}")
     return x.shape
 
 
-def depth_to_space(x: Any, block: int, *, blocks_first: bool = True) -> Any:
+def depth_to_space(x: AnyTensor, block: int, *, blocks_first: bool = True) -> AnyTensor:
     """On (batch, channels, height, width). The channels are (row, column, channel), or else (channel, row, column)."""
     n, c, h, w = _image_sizes(x, block)
     depth = c // (block * block)
@@ -128,14 +127,16 @@ def depth_to_space(x: Any, block: int, *, blocks_first: bool = True) -> Any:
     return _shuffled(x, (n, *parts, h, w), order, (n, depth, h * block, w * block))
 
 
-def space_to_depth(x: Any, block: int, *, blocks_first: bool = True) -> Any:
+def space_to_depth(x: AnyTensor, block: int, *, blocks_first: bool = True) -> AnyTensor:
     n, c, h, w = _image_sizes(x, block)
     parts = (n, c, h // block, block, w // block, block)
     order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
     return _shuffled(x, parts, order, (n, c * block * block, h // block, w // block))
 
 
-def space_to_batch(x: Any, blocks: Sequence[int], widths: Sequence[tuple[Dim, Dim]], fill: Any = None) -> Any:
+def space_to_batch(
+    x: AnyTensor, blocks: Sequence[int], widths: Sequence[tuple[Dim, Dim]], fill: AnyTensor | float | None = None
+) -> AnyTensor:
     """Pads the axes after the first, and moves each position within a block into the batch."""
     count = len(blocks)
     x = pad(x, fill, widths=((0, 0), *map(tuple, widths), *[(0, 0)] * (x.ndim - 1 - count)))
@@ -145,7 +146,7 @@ def space_to_batch(x: Any, blocks: Sequence[int], widths: Sequence[tuple[Dim, Di
     return _shuffled(x, parts, order, (x.shape[0] * product(blocks), *outer, *rest))
 
 
-def batch_to_space(x: Any, blocks: Sequence[int], crops: Sequence[tuple[int, int]]) -> Any:
+def batch_to_space(x: AnyTensor, blocks: Sequence[int], crops: Sequence[tuple[int, int]]) -> AnyTensor:
     count, batch = len(blocks), x.shape[0] // product(blocks)
     spatial = [axis for n in range(count) for axis in (count + 1 + n, n)]
     order = [count, *spatial, *range(2 * count + 1, count + x.ndim)]
@@ -154,7 +155,7 @@ def batch_to_space(x: Any, blocks: Sequence[int], crops: Sequence[tuple[int, int
     return pad(_shuffled(x, (*blocks, batch, *x.shape[1:]), order, shape), widths=widths)
 
 
-def change_layout(x: Any, old: str, new: str) -> Any:
+def change_layout(x: AnyTensor, old: str, new: str) -> AnyTensor:
     """Between layouts such as NCHW, NHWC and NCHW8c, where 8c is a block of 8 that has been split from C."""
     before, after = _layout_axes(old), _layout_axes(new)
     whole = [name for name in before if name.isupper()]

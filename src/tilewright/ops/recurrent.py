@@ -18,10 +18,10 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, intrinsics
 from tilewright.ir.shapes import format_shape, product
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.linear import matmul
 from tilewright.ops.movement import pad, reshape, slice_axis, split, swap_last_axes
-from tilewright.ops.properties import Properties
+from tilewright.ops.properties import Properties, TensorLike
 from tilewright.ops.rules import Requirements, accumulator, one_of, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.recurrence import scan
@@ -179,7 +179,7 @@ def recur(
     return compute((steps, batch, directions, units), output, "outputs", requires), *map(last, history)
 
 
-def _require_shape(requires: Requirements, x: Any, shape: Sequence[Dim], what: str) -> None:
+def _require_shape(requires: Requirements, x: TensorLike | None, shape: Sequence[Dim], what: str) -> None:
     if x is not None:
         message = f"{what} must have the shape {format_shape(shape)}, not {format_shape(x.shape)}"
         requires.that(x.ndim == len(shape), message)
@@ -188,19 +188,19 @@ def _require_shape(requires: Requirements, x: Any, shape: Sequence[Dim], what: s
 
 def _layer(
     kind: str,
-    x: Any,
-    w: Any,
-    r: Any,
-    bias: Any = None,
+    x: AnyTensor,
+    w: AnyTensor,
+    r: AnyTensor,
+    bias: AnyTensor | None = None,
     *,
-    hidden: Any = None,
-    memory: Any = None,
-    lengths: Any = None,
-    peepholes: Any = None,
+    hidden: AnyTensor | None = None,
+    memory: AnyTensor | None = None,
+    lengths: AnyTensor | None = None,
+    peepholes: AnyTensor | None = None,
     direction: str = "forward",
     activations: Sequence[Activation] | None = None,
     **options: Any,
-) -> Any:
+) -> tuple[AnyTensor, ...]:
     one_of(direction, list(_DIRECTIONS), "direction")
     directions = len(_DIRECTIONS[direction])
     usual = [Activation(name) for name in _USUAL[kind]] * directions
@@ -233,16 +233,22 @@ def _layer(
     return recur(given, r, hidden, memory, lengths, extras, cell=cell)
 
 
-def rnn(x: Any, w: Any, r: Any, bias: Any = None, **options: Any) -> Any:
+def rnn(
+    x: AnyTensor, w: AnyTensor, r: AnyTensor, bias: AnyTensor | None = None, **options: Any
+) -> tuple[AnyTensor, ...]:
     """The options are `hidden`, `lengths`, `direction`, `activations` and `clip`."""
     return _layer("rnn", x, w, r, bias, **options)
 
 
-def gru(x: Any, w: Any, r: Any, bias: Any = None, **options: Any) -> Any:
+def gru(
+    x: AnyTensor, w: AnyTensor, r: AnyTensor, bias: AnyTensor | None = None, **options: Any
+) -> tuple[AnyTensor, ...]:
     """The gates are update, reset and new. Beside an RNN's options, it has `linear_before_reset`."""
     return _layer("gru", x, w, r, bias, **options)
 
 
-def lstm(x: Any, w: Any, r: Any, bias: Any = None, **options: Any) -> Any:
+def lstm(
+    x: AnyTensor, w: AnyTensor, r: AnyTensor, bias: AnyTensor | None = None, **options: Any
+) -> tuple[AnyTensor, ...]:
     """The gates are input, output, forget and new. It also has `memory`, `peepholes` and `input_forget`."""
     return _layer("lstm", x, w, r, bias, **options)

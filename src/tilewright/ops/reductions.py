@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tilewright import ir, te
 from tilewright.dtype import INT64
 from tilewright.ir import Expr, intrinsics
 from tilewright.ir.shapes import product
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, Operator, operator
+from tilewright.ops.definition import AnyTensor, Kind, Operator, operator
 from tilewright.ops.movement import reshape
 from tilewright.ops.properties import PLAIN, Magnitude, Properties
 from tilewright.ops.rules import Requirements, accumulator, normal_axes, normal_axis, replaced, widen
@@ -40,7 +40,7 @@ def _along(
     return compute([1 if axis in reduced else x.shape[axis] for axis in kept], element, name, requires)
 
 
-def _reduction(op: str, name: str, properties: Properties = PLAIN) -> Operator:
+def _reduction(op: str, name: str, properties: Properties = PLAIN) -> Operator[Tensor]:
     def definition(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
         return _along(x, axes, keepdims, name, lambda value, k: ir.cast(reduce_by(op, widen(value), k), x.dtype))
 
@@ -79,7 +79,7 @@ def arg_extreme(x: Tensor, *, axis: int, largest: bool, keepdims: bool = False, 
     return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0], requires)
 
 
-def _cumulative(op: str, name: str) -> Operator:
+def _cumulative(op: str, name: str) -> Operator[Tensor]:
     def definition(x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
         axis = normal_axis(axis, x.ndim)
 
@@ -97,11 +97,11 @@ cumsum = _cumulative("add", "cumsum")
 cumprod = _cumulative("mul", "cumprod")
 
 
-def _widened(x: Tensor) -> Tensor:
+def _widened(x: AnyTensor) -> AnyTensor:
     return x if accumulator(x.dtype) is x.dtype else pw.cast(x, dtype=accumulator(x.dtype))
 
 
-def _narrowed(y: Tensor, x: Tensor) -> Tensor:
+def _narrowed(y: AnyTensor, x: AnyTensor) -> AnyTensor:
     return y if y.dtype is x.dtype else pw.cast(y, dtype=x.dtype)
 
 
@@ -150,12 +150,21 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias
     return compute(x.shape, element, "local_response_norm")
 
 
-def along_axis(vector: Any, axis: int, rank: int) -> Any:
+def along_axis(vector: AnyTensor, axis: int, rank: int) -> AnyTensor:
     """A vector, shaped to broadcast along one axis of a tensor with `rank` axes."""
     return reshape(vector, shape=(-1, *[1] * (rank - 1 - normal_axis(axis, rank))))
 
 
-def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float, axis: int = 1) -> Any:
+def batch_norm(
+    x: AnyTensor,
+    scale: AnyTensor,
+    bias: AnyTensor,
+    mean: AnyTensor,
+    variance: AnyTensor,
+    *,
+    epsilon: float,
+    axis: int = 1,
+) -> AnyTensor:
     """At inference. The factor and the shift fold, and then so does the factor into a convolution before it."""
     wide = accumulator(x.dtype)
     scale, bias, mean, variance = (pw.cast(vector, dtype=wide) for vector in (scale, bias, mean, variance))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import INT64
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, intrinsics
 from tilewright.ir.shapes import ceil_div, format_shape, product, ravel, same_shape
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.indexing import position
 from tilewright.ops.linear import matmul
 from tilewright.ops.movement import reshape
@@ -108,16 +107,16 @@ def roi_pool(x: Tensor, regions: Tensor, *, size: Sequence[Dim], scale: float) -
 
 
 def deformable_conv(
-    x: Any,
-    w: Any,
-    offsets: Any,
-    mask: Any = None,
+    x: AnyTensor,
+    w: AnyTensor,
+    offsets: AnyTensor,
+    mask: AnyTensor | None = None,
     *,
     window: Sequence[Slide],
     groups: int = 1,
     offset_groups: int = 1,
     fade_in: bool = False,
-) -> Any:
+) -> AnyTensor:
     """A convolution, on any number of axes, whose taps are moved by `offsets` and weighted by `mask`.
 
     The channels of `offsets` are (offset group, *window, axis), and those of `mask` (offset group, *window).

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from tilewright.dtype import FLOAT32, DType
 from tilewright.errors import Error
-from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, cast, equal, prove, simplify
+from tilewright.ir import Const, Dim, Expr, ExprLike, Var, as_expr, as_index, cast, equal, prove, simplify
 from tilewright.ir.shapes import Shape, format_shape, is_one, same_size
 from tilewright.ops.properties import TensorLike
 from tilewright.te.tensor import Requirement
+
+_Item = TypeVar("_Item")
+_New = TypeVar("_New")
 
 
 class Requirements(list[Requirement]):
@@ -65,10 +68,10 @@ def _proved_at_most_one(size: Expr) -> bool:
     return prove(size <= 1)
 
 
-def broadcast_indices(shape: Sequence[Dim], indices: Sequence[Any]) -> tuple[Any, ...]:
+def broadcast_indices(shape: Sequence[Dim], indices: Sequence[ExprLike]) -> tuple[Dim, ...]:
     """Where in a tensor of `shape` the element at `indices` of its broadcast comes from."""
     own = indices[len(indices) - len(shape) :]
-    return tuple(0 if at_most_one(size) else index for size, index in zip(shape, own, strict=True))
+    return tuple(0 if at_most_one(size) else as_index(index) for size, index in zip(shape, own, strict=True))
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -93,7 +96,7 @@ def one_of(choice: str, known: Sequence[str], what: str) -> None:
         raise Error(f"unknown {what} {choice!r}; use one of {', '.join(known)}")
 
 
-def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
+def replaced(values: Sequence[_Item], axis: int, value: _New) -> tuple[_Item | _New, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilewright import ir, te
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_index
 from tilewright.ir.shapes import format_shape, product, unravel
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Attribute, Kind, Operator, operator
 from tilewright.ops.indexing import has_elements, position
 from tilewright.ops.rules import Requirements, accumulator, normal_axis, one_of, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
@@ -84,7 +83,9 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, combine: str = "r
     return compute(x.shape, element, "scatter_nd", requires)
 
 
-def scatter_mean(scatter: Callable[..., Any], x: Any, indices: Any, updates: Any, **attrs: Any) -> Any:
+def scatter_mean(
+    scatter: Operator[Tensor], x: AnyTensor, indices: AnyTensor, updates: AnyTensor, **attrs: Attribute
+) -> AnyTensor:
     """By either scatter, the mean of each element and its updates. That of integers is rounded down."""
     if same_dtype(x, updates).is_bool:
         raise Error("booleans have no mean")

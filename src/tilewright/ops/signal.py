@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, as_dtype
@@ -12,7 +11,7 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim, intrinsics
 from tilewright.ir.shapes import ceil_div, format_shape, is_one, is_static, larger, product
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, Operator, Traced, operator
+from tilewright.ops.definition import AnyTensor, Attribute, Kind, Operator, Traced, operator
 from tilewright.ops.linear import dot
 from tilewright.ops.movement import pad, reshape, slice_axis, strided_view, transpose
 from tilewright.ops.rules import Requirements, accumulator, normal_axis
@@ -26,7 +25,7 @@ _LONGEST_SIDE = 2**11
 """The first two factors of a convolution's length go up to this."""
 
 
-def dft(x: Any, *, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> Any:
+def dft(x: AnyTensor, *, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> AnyTensor:
     """The axis is cut or padded with zeros to `length`. A `onesided` spectrum is the first half of a real signal's."""
     axis, last = normal_axis(axis, x.ndim), x.ndim - 1
     allowed = (1, 2) if not onesided else (2,) if inverse else (1,)
@@ -45,7 +44,7 @@ def dft(x: Any, *, axis: int, length: Dim, inverse: bool = False, onesided: bool
     return transpose(pw.cast(y, dtype=x.dtype), axes=tuple(map(order.index, range(x.ndim))))
 
 
-def _transform(x: Any, length: Dim, bins: Dim, parts: int, inverse: bool) -> Any:
+def _transform(x: AnyTensor, length: Dim, bins: Dim, parts: int, inverse: bool) -> AnyTensor:
     """Along the axis before the last, which may be short. Gives the first `bins` results, and `parts` of each."""
     factors = _factors(length) if isinstance(length, int) else None
     if factors is None or max(factors) > _LONGEST_DIRECT:
@@ -58,7 +57,7 @@ def _factors(length: int) -> tuple[int, ...]:
     return (length,) if length <= _LONGEST_DIRECT or rows == 1 else _factors(rows) + _factors(length // rows)
 
 
-def _by_factors(x: Any, factors: Sequence[Dim], bins: Dim, parts: int, inverse: bool) -> Any:
+def _by_factors(x: AnyTensor, factors: Sequence[Dim], bins: Dim, parts: int, inverse: bool) -> AnyTensor:
     *outer, count, given = x.shape
     length, rows, columns = product(factors), factors[0], product(factors[1:])
     if len(factors) == 1:
@@ -77,7 +76,7 @@ def _by_factors(x: Any, factors: Sequence[Dim], bins: Dim, parts: int, inverse: 
     )
 
 
-def _by_convolution(x: Any, length: Dim, bins: Dim, inverse: bool) -> Any:
+def _by_convolution(x: AnyTensor, length: Dim, bins: Dim, inverse: bool) -> AnyTensor:
     """Bluestein's method. As 2nk = n² + k² - (k - n)², a transform is a convolution between two products with a chirp.
 
     That is done by transforms of any length that is long enough, so of one that has three short factors.
@@ -89,7 +88,7 @@ def _by_convolution(x: Any, length: Dim, bins: Dim, inverse: bool) -> Any:
     factors = (side, side, ceil_div(least, product([side, side])))
     period = product(factors)
 
-    def chirp(size: Dim, *, inverse: bool) -> Any:
+    def chirp(size: Dim, *, inverse: bool) -> AnyTensor:
         return _table(x, _chirp, length=length, size=size, period=period, inverse=inverse)
 
     signal = _by_factors(_times(x, chirp(x.shape[-2], inverse=inverse)), factors, period, 2, inverse=False)
@@ -97,7 +96,7 @@ def _by_convolution(x: Any, length: Dim, bins: Dim, inverse: bool) -> Any:
     return _times(_by_factors(_times(signal, response), factors, bins, 2, inverse=True), chirp(bins, inverse=inverse))
 
 
-def _table(like: Any, op: Operator, **attrs: Any) -> Any:
+def _table(like: AnyTensor, op: Operator[Tensor], **attrs: Attribute) -> AnyTensor:
     attrs["dtype"] = like.dtype
     return like.trace(op, (), attrs) if isinstance(like, Traced) else op(**attrs)
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright import ir
 from tilewright.errors import Error
-from tilewright.ir import Expr
+from tilewright.ir import Expr, ExprLike
 from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape, same_size
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.movement import reshape, transpose
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
@@ -17,14 +15,14 @@ from tilewright.te import Tensor, compute
 __all__ = ["join_heads", "rotate_pairs", "split_heads", "write_cache"]
 
 
-def split_heads(x: Any, heads: int) -> Any:
+def split_heads(x: AnyTensor, heads: int) -> AnyTensor:
     """From (batch, length, heads * size) to (batch, heads, length, size)."""
     if x.ndim != 3 or heads < 1:
         raise Error(f"can't split a tensor of shape {format_shape(x.shape)} into {heads} heads")
     return transpose(reshape(x, shape=(*x.shape[:2], heads, x.shape[2] // heads)), axes=(0, 2, 1, 3))
 
 
-def join_heads(x: Any) -> Any:
+def join_heads(x: AnyTensor) -> AnyTensor:
     batch, heads, length, size = x.shape
     return reshape(transpose(x, axes=(0, 2, 1, 3)), shape=(batch, length, heads * size))
 
@@ -45,7 +43,7 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> T
         def read(tensor: Tensor, last: Expr) -> Expr:
             return widen(tensor[(*broadcast_indices(tensor.shape[:-1], i[:-1]), last)])
 
-        def turned(angle: Expr, partner: Expr, sign: Any) -> Expr:
+        def turned(angle: Expr, partner: Expr, sign: ExprLike) -> Expr:
             return read(x, i[-1]) * read(cos, angle) + sign * read(x, partner) * read(sin, angle)
 
         at = i[-1]

@@ -5,9 +5,8 @@ That order is only their meaning. How they lie in memory is chosen when a graph 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import as_dtype
@@ -47,7 +46,7 @@ class Slide:
         # A window must not start in the padding after the data.
         return smaller(as_dim(ceil_div(room, self.stride) + 1), ceil_div(extent + self.before, self.stride))
 
-    def source(self, position: Any, tap: Any) -> Expr:
+    def source(self, position: Dim, tap: Dim) -> Expr:
         return ir.as_index(position * self.stride + tap * self.dilation - self.before)
 
     def shared_sources(self, count: int) -> list[tuple[int, list[tuple[int, int]]]]:
@@ -87,7 +86,9 @@ def _taps(window: Sequence[Slide], position: Sequence[Expr]) -> tuple[list[Axis]
     return taps, [slide.source(at, tap) for slide, at, tap in zip(window, position, taps, strict=True)]
 
 
-def _require_weights_fit(fits: Any, x: Tensor, w: Tensor, window: Sequence[Slide], groups: int) -> Requirements:
+def _require_weights_fit(
+    fits: Callable[[], Expr], x: Tensor, w: Tensor, window: Sequence[Slide], groups: int
+) -> Requirements:
     requires = Requirements()
     message = f"weights of shape {format_shape(w.shape)} don't fit an input of shape {format_shape(x.shape)}"
     message += f" in {groups} groups" * (groups != 1)
@@ -170,7 +171,7 @@ def max_pool(x: Tensor, *, window: Sequence[Slide]) -> Tensor:
     return compute((*x.shape[:2], *_positions(x, window, requires)), element, "max_pool", requires)
 
 
-def averaged_count(window: Sequence[Slide], position: Sequence[Any], extents: Shape, count_padding: bool) -> Expr:
+def averaged_count(window: Sequence[Slide], position: Sequence[Dim], extents: Shape, count_padding: bool) -> Expr:
     """How many taps of the window at `position` an average counts."""
     count = ir.as_index(1)
     for slide, at, extent in zip(window, position, extents, strict=True):

@@ -276,7 +276,7 @@ def _towards_zero(above: Any, below: Any) -> Any:
     return ir.select(ir.as_index(above) >= 0, ir.as_index(above // below), ir.as_index(ceil_div(above, below)))
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Dim | _Ratio | Value]] = {
     "min": lambda *numbers: functools.reduce(functools.partial(_binary, min), numbers),
     "max": lambda *numbers: functools.reduce(functools.partial(_binary, max), numbers),
     "abs": lambda number: _binary(max, number, _binary(ast.Mult, -1, number)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.ir import Dim
 from tilewright.ops import Slide
 from tvm._views import plain, sizes
 from tvm.error import InvalidValue
@@ -26,10 +27,10 @@ def get_pad_tuple(padding: Any, kernel: Sequence[int]) -> tuple[Any, ...]:
 get_pad_tuple1d = get_pad_tuple3d = get_pad_tuple_generic = get_pad_tuple
 
 
-def window(kernel: Sequence[int], stride: Any, dilation: Any, padding: Any, ceil: bool = False) -> tuple[Slide, ...]:
-    rank = len(kernel)
-    if not all(isinstance(size, int) for size in kernel):
+def window(kernel: Sequence[Dim], stride: Any, dilation: Any, padding: Any, ceil: bool = False) -> tuple[Slide, ...]:
+    rank, sizes = len(kernel), [size for size in kernel if isinstance(size, int)]
+    if len(sizes) != rank:
         raise InvalidValue(f"a window's size must be known when building, but it is {list(kernel)}")
     strides, dilations = per_axis(stride, rank, "the stride"), per_axis(dilation, rank, "the dilation")
-    pads = get_pad_tuple(padding, [(size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True)])
-    return tuple(Slide(kernel[n], strides[n], dilations[n], pads[n], pads[rank + n], bool(ceil)) for n in range(rank))
+    pads = get_pad_tuple(padding, [(size - 1) * gap + 1 for size, gap in zip(sizes, dilations, strict=True)])
+    return tuple(Slide(sizes[n], strides[n], dilations[n], pads[n], pads[rank + n], bool(ceil)) for n in range(rank))
