@@ -104,20 +104,10 @@ def test_named_tuples_name_the_outputs():
     assert [y.name for y in model.outputs] == ["total", "doubled_0"]
 
 
-class Counter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x):
-        return x + self.calls.add_(1)
-
-
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
         (nn.Linear(3, 3), {}, r"training mode; call its eval\(\)"),
-        (Counter().eval(), {}, "changes its 'calls'"),
         (Call(torch.relu_), {}, "changes its input 'x'"),
         (Call(lambda x: object()), {}, "output 'output' is a object, not a tensor"),
         (Call(lambda x: x if x.sum() > 0 else -x), {}, "PyTorch can't export the model"),

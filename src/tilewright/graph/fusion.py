@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from tilewright import ops
 from tilewright.graph.constants import scalar_value
 from tilewright.graph.devices import device_copy
+from tilewright.graph.layout import Prefix
 from tilewright.graph.nodes import Graph, Node, Value, apply, producers
 from tilewright.graph.passes.matching import New
 from tilewright.ir.expr import Call
@@ -51,7 +52,7 @@ def separate_storage(graph: Graph) -> Graph:
     def own(value: Value, taken: set[Value], new: New) -> Value:
         shared = value.node is None or value.is_constant or value in taken
         taken.add(value)
-        return _copy(new(value)) if shared else new(value)
+        return _copy(new(value)) if shared and not isinstance(value, Prefix) else new(value)
 
     def rule(node: Node, new: New) -> Value | None:
         if node.op is not ops.concatenate:

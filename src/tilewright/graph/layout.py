@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright import ops
+from tilewright.dtype import DType
 from tilewright.graph.devices import device_copy
 from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.ir import Analyzer, Dim, as_dim, as_index
-from tilewright.ir.shapes import product
+from tilewright.ir.shapes import Shape, product
 from tilewright.ops.properties import Arrangement
 from tilewright.ops.rules import normal_axis
 
@@ -49,6 +50,29 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
+class Cache(Value):
+    """State that is appended to in place. Its memory is laid out for the shape `capacity`, with its axes in `order`."""
+
+    __slots__ = ("capacity", "order", "strides")
+
+    def __init__(self, name: str, dtype: DType, shape: Shape, capacity: Shape, order: Order) -> None:
+        super().__init__(dtype, shape, name)
+        self.capacity, self.order, self.strides = capacity, order, dense_strides(capacity, order)
+
+    def retyped(self, dtype: DType) -> Cache:
+        return Cache(self.name, dtype, self.shape, self.capacity, self.order)
+
+
+class Prefix(Value):
+    """The first part of a concatenation that extends a cache. It lies in its place already, so the result does too."""
+
+    __slots__ = ("place",)
+
+    def __init__(self, shape: Shape, place: Place) -> None:
+        super().__init__(place.base.dtype, shape)
+        self.place = place
+
+
 class Layout:
     """For a graph that has been through `separate_storage`."""
 
@@ -57,8 +81,11 @@ class Layout:
         for node in graph.nodes:
             self._orders.update((value, self._choose(node, value)) for value in node.outputs)
         self._places = {y: Place(y, 0, dense_strides(y.shape, tuple(range(y.ndim)))) for y in graph.outputs}
+        self._places.update((x, Place(x, 0, x.strides)) for x in graph.inputs if isinstance(x, Cache))
         for node in reversed(graph.nodes):
             if node.op is ops.concatenate:
+                if isinstance(node.operands[0], Prefix):
+                    self._places[node.output] = node.operands[0].place
                 whole, axis = self.place(node.output), normal_axis(node.attrs["axis"], node.output.ndim)
                 offset = whole.offset
                 for part in node.operands:

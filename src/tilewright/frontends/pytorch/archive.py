@@ -22,10 +22,10 @@ from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.inputs import Declared
+from tilewright.frontends.pytorch.buffers import Traceable, with_buffers_as_state
 from tilewright.frontends.pytorch.exported import (
     Promise,
     build_graph,
-    example_for,
     input_names,
     output_names,
     trace_module,
@@ -79,9 +79,9 @@ def import_archive(path: str | os.PathLike[str], shapes: Mapping[str, Declared] 
             outputs = output_names(_structure(archive.signature["out_spec"], archive.named_tuples))
         inputs = promise.inputs(shapes)
         requires = promise.requirements(inputs)
-        examples = [
-            example_for(x, dtype, "cpu") for x, (dtype, _, _) in zip(inputs, promise.tensors.values(), strict=True)
-        ]
+        like = [torch.empty(0, dtype=dtype) for dtype, _, _ in promise.tensors.values()]
+        source = Traceable(replay, inputs, like, replay.users_name)
+        _ = source.examples  # a damaged file may ask for any size
     except OSError as error:
         raise Error(f"can't read '{path}': {error.strerror or error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -89,11 +89,16 @@ def import_archive(path: str | os.PathLike[str], shapes: Mapping[str, Declared] 
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
         raise Error(f"'{path}' is damaged ({type(error).__name__}: {error})") from error
 
-    def build(trace: Trace, given: Sequence[Value]) -> Graph:
-        return build_graph(trace.program, given, outputs, requires, replay.users_name)
+    def convert(source: Traceable) -> Graph:
+        names, examples = [*outputs, *(x.output_name for x in source.state.values())], source.examples
 
-    trace = trace_module(replay, inputs, examples)
-    return for_all_sizes(build(trace, inputs), trace, tracer_of(lambda: replay, examples, build))
+        def build(trace: Trace, given: Sequence[Value]) -> Graph:
+            return build_graph(trace.program, given, names, requires, source.rename, source.state)
+
+        trace = trace_module(source.module, source.inputs, examples)
+        return for_all_sizes(build(trace, source.inputs), trace, tracer_of(lambda: source.module, examples, build))
+
+    return with_buffers_as_state(source, convert)
 
 
 def _only(union: Mapping[str, Any]) -> tuple[str, Any]:
@@ -219,15 +224,18 @@ class _Replay(torch.nn.Module):
         super().__init__()
         self._graph, self._input_specs, weights = archive.graph, archive.input_specs, archive.weights()
         changed = [_only(spec) for spec in archive.specs["output_specs"] if "user_output" not in spec]
-        if changed:
-            name = next((name for key, name in changed[0][1].items() if key.endswith("_name")), changed[0][0])
-            raise Error(f"the model changes its {name!r} as it runs; call its eval(), or pass that state in and out")
+        for kind, spec in changed:
+            if kind != "buffer_mutation":
+                name = next((name for key, name in spec.items() if key.endswith("_name")), kind)
+                raise Error(f"the model changes its {name!r} as it runs; to make that state, register it as a buffer")
         self._parts: dict[tuple[str, str], str] = {}
         self._weights: dict[str, str] = {}
         for kind, spec in self._input_specs:
             if kind in ("parameter", "buffer", "tensor_constant"):
                 self._weights[spec["arg"]["name"]] = own = self._part("weight", spec[f"{kind}_name"])
                 self.register_buffer(own, weights[spec[f"{kind}_name"]])
+        self._changed = [self._parts["weight", spec["buffer_name"]] for _, spec in changed]
+        """A decomposed program returns these buffers' next values before its outputs."""
         nodes = list(self._graph["nodes"])
         for node in nodes:
             nodes += [
@@ -258,7 +266,11 @@ class _Replay(torch.nn.Module):
         values = {name: getattr(self, own) for name, own in self._weights.items()}
         given = [spec["arg"] for kind, spec in self._input_specs if kind == "user_input" and "as_tensor" in spec["arg"]]
         values.update((x["as_tensor"]["name"], tensor) for x, tensor in zip(given, tensors, strict=True))
-        return self._run(self._graph, values)
+        results, count = self._run(self._graph, values), len(self._changed)
+        results = [y.clone() if count and isinstance(y, torch.Tensor) else y for y in results]  # some may be buffers
+        for own, following in zip(self._changed, results, strict=False):
+            getattr(self, own).copy_(following)
+        return results[count:]
 
     def _run(self, graph: Mapping[str, Any], values: dict[str, Any]) -> list[Any]:
         for node in graph["nodes"]:

@@ -9,7 +9,7 @@ import inspect
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,14 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
 from tilewright.frontends.pytorch.assertions import keeping_flow
+from tilewright.frontends.pytorch.buffers import (
+    Change,
+    ChangesBuffers,
+    Traceable,
+    noting_assignments,
+    refuse_assignments,
+    with_buffers_as_state,
+)
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
@@ -153,12 +161,21 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Declared] | No
     }
     promise = Promise(names, tensors, ranges, getattr(program, "_guards_code", []))
     inputs = promise.inputs(shapes)
-    graph = build_graph(program, inputs, _outputs_of(program), promise.requirements(inputs))
+    requires = promise.requirements(inputs)
 
     def flattened() -> torch.nn.Module:
         return _Flattened(program.module(), *pytree.tree_unflatten(_user_inputs(program), signature.in_spec))
 
     trace = Trace(program, _tensor_inputs(program))
+    try:
+        graph = build_graph(program, inputs, _outputs_of(program), requires)
+    except ChangesBuffers:
+        with _tracing("make a module of the program"):
+            source = Traceable(flattened(), inputs, trace.examples, _users_name)
+        graph = with_buffers_as_state(source, _convert_flattened)
+        return Graph(
+            graph.inputs, list(zip(graph.output_names, graph.outputs, strict=True)), [*requires, *graph.requires]
+        )
     return for_all_sizes(graph, trace, tracer_of(flattened, trace.examples, _build_flattened))
 
 
@@ -188,8 +205,12 @@ def build_graph(
     outputs: Sequence[str],
     requires: Iterable[Any] = (),
     rename: Callable[[str], str] = str,
+    state: Container[str] = (),
 ) -> Graph:
-    """`inputs` stand for those of the program's that are tensors. `rename` gives the user's names for its parts."""
+    """`inputs` stand for those of the program's that are tensors. `rename` gives the user's names for its parts.
+
+    `state` are the paths of the buffers that it may change, since it also takes and returns them.
+    """
     refuse_mistaken(node.target for node in program.graph.nodes)
     with _tracing("decompose the program"):
         program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
@@ -205,14 +226,18 @@ def build_graph(
         elif node.users:
             raise Error(f"the program uses {rename(spec.target or node.name)!r}, which is not a tensor")
 
+    changed = [path for path in program.graph_signature.buffers_to_mutate.values() if path not in state]
+    if changed:
+        raise ChangesBuffers(dict.fromkeys(changed, Change()))
     for output in program.graph_signature.output_specs:
         if output.kind is OutputKind.USER_INPUT_MUTATION:
             name = next(x.name for node, x in values.items() if node.name == output.target)
             raise Error(f"the model changes its input {name!r} in place; let it work on a clone, and return that")
-        if output.kind is not OutputKind.USER_OUTPUT:
+        if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION):
             name = rename(output.target or output.arg.name)
-            raise Error(f"the model changes its {name!r} as it runs; call its eval(), or pass that state in and out")
-    named = {n: y for n, y in zip(_distinct(list(outputs), "outputs"), results_of(program.graph_module), strict=True)}
+            raise Error(f"the model changes its {name!r} as it runs; to make that state, register it as a buffer")
+    returned = results_of(program.graph_module)[len(program.graph_signature.buffers_to_mutate) :]
+    named = dict(zip(_distinct(list(outputs), "outputs"), returned, strict=True))
     named = {name: y for name, y in named.items() if isinstance(y, torch.fx.Node | int | float)}
     if not named:
         raise Error("the model returns no tensor")
@@ -232,7 +257,9 @@ def trace_module(module: torch.nn.Module, inputs: Sequence[Value], examples: Seq
         try:
             with noting_questions() as questions, torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(_UNLIKELY_SEED)
-                program = export(strict=False)
+                with noting_assignments(module) as assigned:
+                    program = export(strict=False)
+                refuse_assignments(program, assigned)
                 return Trace(program, _tensor_inputs(program), questions, torch.initial_seed() != _UNLIKELY_SEED)
         except GuardOnDataDependentSymNode:
             # If it was an `assert` that asked for a tensor's truth, Dynamo can make that a node.
@@ -258,17 +285,29 @@ def tracer_of(
     return Tracer(trace, build)
 
 
-def _build_flattened(trace: Trace, inputs: Sequence[Value]) -> Graph:
-    graph = build_graph(trace.program, inputs, _outputs_of(trace.program), rename=lambda path: path.partition(".")[2])
+def _users_name(path: str) -> str:
+    """Of a part of a `_Flattened`."""
+    return path.partition(".")[2]
+
+
+def _build_flattened(
+    trace: Trace, inputs: Sequence[Value], rename: Callable[[str], str] = _users_name, state: Container[str] = ()
+) -> Graph:
+    graph = build_graph(trace.program, inputs, _outputs_of(trace.program), rename=rename, state=state)
     if trace.sets_seed and draws(graph):
         raise Error("the model seeds PyTorch's generator, which a compiled model doesn't use; make its noise an input")
     return graph
 
 
-def example_for(x: Value, dtype: torch.dtype, device: Any) -> torch.Tensor:
-    """Only shapes are traced. PyTorch would take a size of 1 to be fixed."""
-    shape = [max(size.typical, 2) if isinstance(size, Symbol) else size for size in x.shape]
-    return torch.empty(shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+def _convert_flattened(source: Traceable) -> Graph:
+    examples = source.examples
+    trace = trace_module(source.module, source.inputs, examples)
+    for x, traced in zip(source.inputs, trace.examples, strict=True):
+        for size, found in zip(x.shape, map(text_of, traced.shape), strict=True):
+            if isinstance(size, Symbol) and isinstance(found, int):
+                raise Error(f"the size {size.name!r} of {x.name!r} can't vary: the model's code fixes it at {found}")
+    build = functools.partial(_build_flattened, rename=source.rename, state=source.state)
+    return for_all_sizes(build(trace, source.inputs), trace, tracer_of(lambda: source.module, examples, build))
 
 
 class _Flattened(torch.nn.Module):
@@ -347,16 +386,8 @@ def import_module(
         {name: (element_type(x.dtype), _declared(x, name, shapes)) for name, x in tensors.items()}, shapes
     )
     _expect(inputs, [x.shape for x in tensors.values()])
-
-    flattened = _Flattened(module, arguments, keywords)
-    examples = [example_for(x, tensor.dtype, tensor.device) for x, tensor in zip(inputs, tensors.values(), strict=True)]
-    trace = trace_module(flattened, inputs, examples)
-    for x, traced in zip(inputs, trace.examples, strict=True):
-        for size, found in zip(x.shape, map(text_of, traced.shape), strict=True):
-            if isinstance(size, Symbol) and isinstance(found, int):
-                raise Error(f"the size {size.name!r} of {x.name!r} can't vary: the model's code fixes it at {found}")
-    tracer = tracer_of(lambda: flattened, examples, _build_flattened)
-    return for_all_sizes(_build_flattened(trace, inputs), trace, tracer)
+    source = Traceable(_Flattened(module, arguments, keywords), inputs, list(tensors.values()), _users_name)
+    return with_buffers_as_state(source, _convert_flattened)
 
 
 def _declared(example: torch.Tensor, name: str, shapes: Mapping[str, Declared] | None) -> Declared:

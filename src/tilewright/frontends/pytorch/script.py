@@ -11,6 +11,7 @@ import torch
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.exported import import_module
 from tilewright.graph import Graph
+from tilewright.graph.state import OwnState
 
 
 class _Function(torch.nn.Module):
@@ -35,7 +36,11 @@ def import_script(script: Any, input_infos: Sequence[Any], default_dtype: str) -
         names.append(info[0])
         examples.append(_example(info[0], info[1], traced or _dtype(default_dtype)))
     module = script if isinstance(script, torch.nn.Module) else _Function(script)
-    return import_module(module, tuple(examples), None, names)
+    graph = import_module(module, tuple(examples), None, names)
+    for x in graph.inputs:
+        if isinstance(x, OwnState):
+            raise Error(f"the model changes its {x.name!r} as it runs; call its eval(), or pass that state in and out")
+    return graph
 
 
 def _dtype(name: str) -> torch.dtype:
