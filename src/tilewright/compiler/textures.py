@@ -18,7 +18,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Function
 from tilewright.ir.shapes import is_static
 from tilewright.ir.traverse import written_buffers
-from tilewright.kernels.fused import rewritten
+from tilewright.kernels.recipe import rewritten
 from tilewright.runtime.textures import CHANNELS, RANK, best_scope
 from tilewright.target import GpuTarget
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from tilewright import ops
 from tilewright.graph.nodes import Graph, Node, Value, graph_input, producers
 from tilewright.graph.passes.matching import New
-from tilewright.ir.shapes import same_shape
+from tilewright.ir.shapes import is_static, same_shape
 
 
 def defer_weights(graph: Graph) -> Graph:
@@ -19,7 +19,9 @@ def defer_weights(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if node.op.kind is ops.Kind.HEAVY or not data.isdisjoint(node.outputs):
             data.update(_data_operands(node))
-    late = {x: graph_input(x.name, x.dtype, x.shape) for x in graph.inputs if graph.users[x] and x not in data}
+    # Kernels and passes count on a constant's shape being known.
+    weights = [x for x in graph.inputs if graph.users[x] and x not in data and is_static(x.shape)]
+    late = {x: graph_input(x.name, x.dtype, x.shape) for x in weights}
     for weight in late.values():
         weight.is_constant = weight.is_late = True
 
