@@ -195,7 +195,7 @@ def interpolate(
             beyond = ir.cast(s.source(i[s.axis]) % s.unit, real) / ir.cast(s.unit, real)
 
             def weight(tap: Any) -> Expr:
-                value = _weight(method, (ir.cast(tap, real) - beyond) * factor, cubic_a)
+                value = tap_weight(method, (ir.cast(tap, real) - beyond) * factor, cubic_a)
                 return ir.select(inside([below + tap], [size]), value, 0) if exclude_outside else value
 
             def term(tap: Any) -> Expr:
@@ -220,7 +220,7 @@ def _over_taps(radius: int, term: Callable[[Any], Expr]) -> Expr:
     return te.sum(term(tap), tap)
 
 
-def _weight(method: str, offset: Expr, a: float) -> Expr:
+def tap_weight(method: str, offset: Expr, a: float) -> Expr:
     d = intrinsics.absolute(offset)
     if method == "linear":
         return ir.maximum(1 - d, 0)
@@ -257,7 +257,7 @@ def sample(
     for taps in itertools.product(range(1 - RADIUS[method], RADIUS[method] + 1), repeat=len(point)):
         term = read([_whole(corner) + tap for corner, tap in zip(below, taps, strict=True)])
         for place, corner, tap in zip(point, below, taps, strict=True):
-            term = term * _weight(method, tap - (place - corner), -0.75)
+            term = term * tap_weight(method, tap - (place - corner), -0.75)
         terms.append(term)
     return functools.reduce(combine, terms)
 

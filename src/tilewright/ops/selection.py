@@ -8,8 +8,8 @@ from typing import Any
 from tilewright import ir, te
 from tilewright.dtype import INT64
 from tilewright.errors import Error
-from tilewright.ir import Expr
-from tilewright.ir.shapes import ceil_div, format_shape, same_shape
+from tilewright.ir import Dim, Expr
+from tilewright.ir.shapes import ceil_div, format_shape, same_shape, smaller
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.greedy import overlap
@@ -26,7 +26,7 @@ from tilewright.te.reduction import make_reducer, reduce, reduce_by
 __all__ = ["count_true", "kept_first", "pick_rows", "survivors", "unique"]
 
 _BITS = 64
-_WORDS_AT_ONCE = 4
+WORDS_AT_ONCE = 4
 """The code that decides so many words of boxes grows with the square of their number."""
 
 
@@ -81,11 +81,9 @@ def _bit(word: Expr, position: Expr) -> Expr:
 @operator(Kind.HEAVY)
 def rivals(boxes: Tensor, classes: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
     """For each box, a bit for each later one that it suppresses if it survives."""
-    size = boxes.shape[1] if boxes.ndim == 3 else None
-    if not isinstance(size, int) or not same_shape(boxes.shape, (*classes.shape, 4)):
-        raise Error(
-            f"suppression needs a known number of boxes of 4 numbers, not the shape {format_shape(boxes.shape)}"
-        )
+    if boxes.ndim != 3 or not same_shape(boxes.shape, (*classes.shape, 4)):
+        raise Error(f"suppression needs boxes of 4 numbers, not the shape {format_shape(boxes.shape)}")
+    size = boxes.shape[1]
 
     def element(b: Expr, box: Expr, word: Expr) -> Expr:
         first, count = ir.maximum(word * _BITS, box + 1), ir.clamp(ir.cast(counts[b], INT64), 0, size)
@@ -98,7 +96,7 @@ def rivals(boxes: Tensor, classes: Tensor, counts: Tensor, threshold: Tensor) ->
 
 
 @operator(Kind.HEAVY)
-def suppressed(rivals: Tensor, counts: Tensor, before: Tensor | None, *, first: int, words: int) -> Tensor:
+def suppressed(rivals: Tensor, counts: Tensor, before: Tensor | None, *, first: Dim, words: int) -> Tensor:
     """The bits `before`, and those that are set by the survivors among the boxes of `words` words from word `first`.
 
     That is a loop with state, written as a reduction. Its running values are the box's number, the word of the result,
@@ -120,14 +118,15 @@ def suppressed(rivals: Tensor, counts: Tensor, before: Tensor | None, *, first: 
 
         left = ir.minimum(ir.cast(counts[b], INT64), rivals.shape[1]) - first * _BITS
         box = te.reduce_axis(ir.clamp(left, 0, words * _BITS), begin=first * _BITS)
-        sources = [earlier(box // _BITS), *(rivals[b, box, n] for n in (word, *range(first, first + words)))]
+        own = [smaller(first + n, rivals.shape[2] - 1) for n in range(words)]  # no box has a bit past the last word
+        sources = [earlier(box // _BITS), *(rivals[b, box, n] for n in (word, *own))]
         return earlier(word) | reduce(reducer, sources, box)[1]
 
     return compute((rivals.shape[0], rivals.shape[2]), element, "suppressed")
 
 
 @operator(Kind.MOVEMENT)
-def unmarked(bits: Tensor, counts: Tensor, *, size: int) -> Tensor:
+def unmarked(bits: Tensor, counts: Tensor, *, size: Dim) -> Tensor:
     return compute((bits.shape[0], size), lambda b, n: (n < counts[b]) & ~_bit(bits[b, n // _BITS], n), "unmarked")
 
 
@@ -137,6 +136,6 @@ def survivors(boxes: Any, classes: Any, counts: Any, threshold: Any) -> Any:
     A box survives unless a surviving earlier one of its class overlaps it by `threshold` or more.
     """
     marks, bits = rivals(boxes, classes, counts, threshold), None
-    for first in range(0, max(marks.shape[2], 1), _WORDS_AT_ONCE):
-        bits = suppressed(marks, counts, bits, first=first, words=min(_WORDS_AT_ONCE, marks.shape[2] - first))
+    for first in range(0, max(marks.shape[2], 1), WORDS_AT_ONCE):
+        bits = suppressed(marks, counts, bits, first=first, words=min(WORDS_AT_ONCE, marks.shape[2] - first))
     return unmarked(bits, counts, size=boxes.shape[1])
