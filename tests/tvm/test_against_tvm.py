@@ -11,6 +11,8 @@ SHARES = 4
 NOT_IN_TVM = {"image.resize", "scatter", "scatter_add"}
 """Operators of releases before 0.19."""
 PLACEMENTS = {"device_copy", "on_device"}
+SHAPED_BY_DATA = {"argwhere"}
+"""`relay_dynamic_cases.py` has these."""
 
 
 @pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARES))])
@@ -27,5 +29,5 @@ def test_values_and_types(share):
 
 def test_every_operator_takes_a_turn():
     classic = {name for name in operator_names() if not name.startswith("tilewright.")}
-    assert classic - {name for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS
+    assert classic - {name for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA
     assert len(GIVEN) >= 3 * len(WRITERS)

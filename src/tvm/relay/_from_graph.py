@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Graph, Node, Value, apply
 from tilewright.graph.constants import constant_array
 from tilewright.graph.dependence import require_straight
-from tilewright.graph.effects import keys_of_first_run, random_keys
+from tilewright.graph.effects import draws, keys_of_first_run, random_keys
 from tilewright.graph.nodes import producers
+from tilewright.graph.statements import is_tensor, type_of
 from tilewright.ir.shapes import is_static, same_size
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import op
-from tvm.relay._operator import Op, get
+from tvm.relay._operator import Op, Values, get
 from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, Var
 from tvm.relay.ty import TensorType
 from tvm.runtime.ndarray import NDArray, array
@@ -55,6 +56,23 @@ def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str
         exprs.update((y, TupleGetItem(call, y.index) if node.definition.gives_tuple else call) for y in node.outputs)
     results = [expr_of(y) for y in graph.outputs]
     return IRModule.from_expr(Function(variables, results[0] if len(results) == 1 else Tuple(results))), weights  # type: ignore[arg-type]
+
+
+def module_of_one_call(graph: Graph, name: str, model: Callable[[Mapping[str, Value]], Sequence[Value]]) -> IRModule:
+    """For a graph with statements, which Relay's expressions can't all show. `model` builds it on other inputs."""
+    for label, value in (*((x.name, x) for x in graph.inputs), *zip(graph.output_names, graph.outputs, strict=True)):
+        if not is_tensor(value):
+            raise TVMError(f"a model for Relay takes and gives only tensors, but {label!r} is {type_of(value)}")
+    if draws(graph):
+        raise TVMError("a model for Relay can't have both random operators and control flow; use tilewright.compile")
+    names = [x.name for x in graph.inputs]
+
+    def definition(inputs: Values) -> Any:
+        outputs = model(dict(zip(names, inputs, strict=True)))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    variables = [Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs]
+    return IRModule.from_expr(Function(variables, Op(name, definition).call(variables)))
 
 
 def _call(node: Node, args: list[Expr]) -> Call:

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright.graph import Value
-from tilewright.graph.nodes import typical
 from tvm.relay import ty
-from tvm.relay._lower import Closure, Lowering, Unknown, settled
+from tvm.relay._lower import Closure, Lowering, settled
 from tvm.relay._operator import Op
 from tvm.relay.expr import Expr, Function, Var, rewrite
 
 
-def _unknown_sizes(value: Value) -> list[Unknown] | None:
-    return [Unknown("?", 1) for _ in range(math.prod(map(typical, value.shape)))] if value.dtype.is_integer else None
-
-
 def infer_function(function: Function, functions: Mapping[str, Any]) -> Function:
-    lowering = Lowering(functions, _unknown_sizes)
+    lowering = Lowering(functions)
     args = [lowering.parameter(param) for param in function.params]
     lowering.apply(function, args)
     settled(tuple(args))

@@ -19,6 +19,10 @@ from tvm.runtime.ndarray import NDArray
 _OPERATORS: dict[str, Op] = {}
 
 Values: TypeAlias = tuple[Value, ...]
+Sizes: TypeAlias = Any
+"""An attribute that may come from data. The integers of such a one arrive as formulas of symbols."""
+Numbers: TypeAlias = Any
+"""An attribute that may come from data, and then arrives as the tensor itself."""
 Rule: TypeAlias = Callable[[Any], Any]
 """A function of a call's arguments, which it gets as the attributes of one object."""
 
@@ -34,7 +38,8 @@ class Op(Expr):
     """The parameters of `definition` that are annotated as `Value` or `Values` come first, and are the operands.
 
     A later one annotated with `Value` is an operand too if it is given an expression. Any other parameter is an
-    attribute; if it is given an expression, lowering finds that expression's elements.
+    attribute; if it is given an expression, lowering finds that expression's elements. Only `Sizes` and `Numbers`
+    may depend on data.
 
     `weights` gives the shapes of the operands after the first, for variables that were declared without one.
     `outputs` gives the number of results, or None for one that is not in a tuple.

@@ -11,11 +11,12 @@ import numpy as np
 
 from tilewright.compiler.choices import Choices
 from tilewright.graph import constant
+from tilewright.graph.dependence import require_straight
 from tvm._graph.build import build_graph
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import transform
-from tvm.relay._lower import Lowering, as_graph
+from tvm.relay._lower import Lowering, Purpose, as_graph
 from tvm.relay.backend.interpreter import Executor
 from tvm.relay.expr import Constant, Expr, Function, TupleWrapper, bind, require_function
 from tvm.relay.transform import build_config as build_config
@@ -70,10 +71,13 @@ def build_with(
     mod_name: str = "default",
 ) -> Any:
     module, context = _module(mod), PassContext.current()
-    main, lowering = bind_params_by_name(module["main"], params or {}), Lowering(module.by_name)
+    main = bind_params_by_name(module["main"], params or {})
+    lowering = Lowering(module.by_name, Purpose.GRAPH_EXECUTOR)
     args = [lowering.parameter(param) for param in main.params]
+    graph = as_graph(args, lowering.apply(main, args))
+    require_straight(graph, "unlike create_executor, relay.build's program")
     return build_graph(
-        as_graph(args, lowering.apply(main, args)),
+        graph,
         target,
         target_host,
         placement=lowering.placement,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +12,14 @@ import numpy as np
 from tilewright.frontends.mxnet import import_symbol
 from tilewright.frontends.oneflow import import_oneflow
 from tilewright.graph import constant
+from tilewright.graph.dependence import is_straight
 from tvm._config import require_known
 from tvm._modules import missing_attribute
 from tvm._views import sizes
 from tvm.error import TVMError, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import ty
-from tvm.relay._from_graph import module_of
+from tvm.relay._from_graph import module_of, module_of_one_call
 from tvm.runtime.ndarray import NDArray
 
 
@@ -36,7 +38,7 @@ def from_onnx(
     convert_config: Any = None,
 ) -> tuple[IRModule, dict[str, NDArray]]:
     """`opset`, and the types in a dictionary `dtype`, must be the model's own. TVM too reads no single `dtype`."""
-    from tilewright.frontends.onnx import import_onnx
+    from tilewright.frontends.onnx import apply_onnx, import_onnx
 
     require_known(convert_config or {}, ["use_nt_batch_matmul"], "convert_config")
     own = [each.version for each in getattr(model, "opset_import", ()) if each.domain in ("", "ai.onnx")]
@@ -46,6 +48,8 @@ def from_onnx(
     for value in graph.inputs if isinstance(dtype, Mapping) else ():
         if dtype.get(value.name, value.dtype) != value.dtype:
             raise TVMError(f"the model's input {value.name!r} is {value.dtype}, not {dtype[value.name]}")
+    if not is_straight(graph):
+        return module_of_one_call(graph, "tilewright.onnx", functools.partial(apply_onnx, model)), {}
     return module_of(graph, freeze=freeze_params)
 
 

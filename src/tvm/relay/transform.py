@@ -17,7 +17,7 @@ from tvm.error import InvalidValue, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import op
 from tvm.relay._infer import infer_function
-from tvm.relay._lower import Lowering
+from tvm.relay._lower import Lowering, leaves
 from tvm.relay._operator import Op, refused
 from tvm.relay.expr import (
     Call,
@@ -103,6 +103,12 @@ def _literal(result: Any) -> Expr:
     return Constant(result) if isinstance(result, Value) else Tuple(map(_literal, result))
 
 
+def _folded(call: Call) -> Expr:
+    """A result that takes control flow to compute is not known before the run."""
+    result = Lowering({}).apply(Function([], call), [])
+    return _literal(result) if all(value.is_constant for value in leaves(result)) else call
+
+
 def _is_literal(expr: Expr) -> bool:
     return isinstance(expr, Constant) or (isinstance(expr, Tuple) and all(map(_is_literal, expr.fields)))
 
@@ -115,7 +121,7 @@ def _fold(function: Function, fold_qnn: bool) -> Function:
             return new.true_branch if new.cond.data.numpy() else new.false_branch
         if isinstance(new, Call) and isinstance(new.op, Op) and new.args and all(map(_is_literal, new.args)):
             is_kept = new.op.name.startswith("qnn.") and not fold_qnn
-            return new if is_kept else _literal(Lowering({}).apply(Function([], new), []))
+            return new if is_kept else _folded(new)
         return new
 
     return rewrite(_inline_lets(function), rule)

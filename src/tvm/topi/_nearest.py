@@ -17,7 +17,7 @@ Regions: TypeAlias = tuple[tuple[float, float], ...]
 _Image = TypeVar("_Image", Tensor, Value)
 
 _NUDGE = 1e-5
-_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
+ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "round": intrinsics.round_away,
     "round_prefer_floor": lambda x: intrinsics.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: intrinsics.floor(x + 0.5),
@@ -25,15 +25,15 @@ _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
     "ceil": lambda x: intrinsics.ceil(x - _NUDGE),
 }
 _EVEN_MODES = ("half_pixel", "asymmetric", "pytorch_half_pixel")
-_CROPPING = "tf_crop_and_resize"
+CROPPING = "tf_crop_and_resize"
 
 
-def _place(index: Expr, old_size: Dim, new_size: Dim, mode: str, region: tuple[float, float]) -> Expr:
+def source_place(index: Expr, old_size: Dim, new_size: Dim, mode: str, region: Sequence[float | Expr]) -> Expr:
     at, old, new = (ir.cast(value, FLOAT32) for value in (index, old_size, new_size))
     if mode == "align_corners":
         return ir.select(new > 1, (old - 1) / (new - 1) * at, 0)
-    if mode == _CROPPING:
-        first, last = (ir.const(bound, FLOAT32) for bound in region)
+    if mode == CROPPING:
+        first, last = (ir.cast(bound, FLOAT32) for bound in region)
         along = first * (old - 1) + at * (last - first) * (old - 1) * (1 / (new - 1))
         return ir.select(new > 1, along, 0.5 * (first + last) * (old - 1))
     scaled = (at if mode == "asymmetric" else at + 0.5) * (old / new)
@@ -50,10 +50,10 @@ def nearest_in_float32(
 
     def element(n: Expr, c: Expr, *i: Expr) -> Expr:
         axes = zip(i, extents, size, regions, strict=True)
-        places = [_place(index, old, new, mode, region) for index, old, new, region in axes]
+        places = [source_place(index, old, new, mode, region) for index, old, new, region in axes]
         pairs = list(zip(places, extents, strict=True))
-        at = [ir.clamp(ir.cast(_ROUNDINGS[rounding](place), INT64), 0, extent - 1) for place, extent in pairs]
-        if mode != _CROPPING:
+        at = [ir.clamp(ir.cast(ROUNDINGS[rounding](place), INT64), 0, extent - 1) for place, extent in pairs]
+        if mode != CROPPING:
             return x[(n, c, *at)]
         checked = pairs[-2:]  # TVM clamps the depth instead
         inside = ir.all_of(*((place >= 0) & (place <= extent - 1) for place, extent in checked))
@@ -64,8 +64,8 @@ def nearest_in_float32(
 
 def resize_nearest(x: _Image, size: Sequence[Dim], mode: str, rounding: str, regions: Regions, fill: float) -> _Image:
     """Where float32 is exact, integers find the same pixel more quickly."""
-    one_of(mode, (*_EVEN_MODES, "align_corners", "tf_half_pixel_for_nn", _CROPPING), "coordinate mode")
-    one_of(rounding, list(_ROUNDINGS), "rounding mode")
+    one_of(mode, (*_EVEN_MODES, "align_corners", "tf_half_pixel_for_nn", CROPPING), "coordinate mode")
+    one_of(rounding, list(ROUNDINGS), "rounding mode")
     factors = [_whole_factor(old, new) for old, new in zip(x.shape[2:], size, strict=True)]
     shape = (*x.shape[:2], *size)
     if mode == "asymmetric" and len(size) == 2 and all(factors):  # here TVM divides integers, whatever the rounding

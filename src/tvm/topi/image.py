@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32, as_dtype
+from tilewright.graph import Value
 from tilewright.ir import Dim, as_dim, as_index, select
 from tilewright.ir.shapes import format_shape, larger, same_shape
 from tilewright.ops.resampling import Stretch, interpolate
@@ -16,7 +17,8 @@ from tvm.error import InvalidValue
 from tvm.tir.arithmetic import common_type
 from tvm.topi import tag
 from tvm.topi._adapt import as_type, in_layout, operator, per_axis
-from tvm.topi._nearest import resize_nearest
+from tvm.topi._nearest import CROPPING, resize_nearest
+from tvm.topi._region import resize_region
 
 _PARTS = 1 << 24
 """As many parts of an axis as a float32 tells apart."""
@@ -45,7 +47,7 @@ def _crop(axis: int, old: Dim, new: Dim, region: tuple[float, float]) -> Stretch
 @operator(tag.INJECTIVE, "resize", stages=True)
 def resize_nd(
     data: Any,
-    roi: Sequence[float] | None,
+    roi: Sequence[float] | Value | None,
     size: Any,
     layout: str,
     method: str = "linear",
@@ -61,12 +63,16 @@ def resize_nd(
     rounding = rounding_method or ("round" if coordinate_transformation_mode == "align_corners" else "floor")
     one_of(_method(method), ("nearest", "linear", "cubic"), "interpolation method")
     mode = coordinate_transformation_mode
+    bounds = roi if isinstance(roi, Sequence) else ()
     cubic: dict[str, Any] = {"cubic_a": bicubic_alpha, "exclude_outside": bool(bicubic_exclude)}
 
     def resized(x: Any) -> Any:
         rank = x.ndim - 2
         extents = per_axis(size, rank, "the size")
-        regions = tuple(zip(roi[:rank], roi[rank:], strict=True)) if roi else ((0.0, 1.0),) * rank
+        if isinstance(roi, Value) and mode == CROPPING:
+            options = {"method": _method(method), "rounding": rounding, "fill": extrapolation_value}
+            return resize_region(x, roi, size=extents, **options, **cubic)
+        regions = tuple(zip(bounds[:rank], bounds[rank:], strict=True)) if bounds else ((0.0, 1.0),) * rank
         regions = regions[::-1] if rank == 3 else regions
         if _method(method) == "nearest":
             return resize_nearest(x, extents, mode, rounding, regions, extrapolation_value)

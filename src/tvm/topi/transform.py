@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ir, ops
+from tilewright.graph import apply
 from tilewright.ir.shapes import format_shape, product, same_shape
 from tilewright.ops.definition import Traced
 from tilewright.ops.rules import Requirements, normal_axis, one_of
@@ -150,8 +151,10 @@ def take(a: Any, indices: Any, axis: int | None = None, batch_dims: Any = 0, mod
     a = ops.reshape(a, shape=(product(a.shape),)) if axis is None else a
     axis, indices = normal_axis(axis or 0, a.ndim), as_type(indices, "int64")
     if mode != "fast":
-        size = a.shape[axis]
-        indices = ops.clip(indices, 0, size - 1) if mode == "clip" else ops.floor_mod(indices, size)
+        bound: Any = ir.as_dim(a.shape[axis] - 1) if mode == "clip" else a.shape[axis]
+        if isinstance(bound, ir.Expr) and isinstance(indices, Traced):  # which takes only numbers as scalars
+            bound = ops.reshape(apply(ops.sizes, values=(bound,)), shape=())
+        indices = ops.clip(indices, 0, bound) if mode == "clip" else ops.floor_mod(indices, bound)
     batch = batch_dims + indices.ndim * (batch_dims < 0)
     if not batch:
         return ops.take(a, indices, axis=axis)

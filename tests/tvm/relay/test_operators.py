@@ -27,7 +27,8 @@ def test_inferred_types_are_those_of_numpy(group):
 def test_every_operator_has_a_case():
     modules = [tvm.IRModule.from_expr(combined(cases)[0]) for cases in GROUPS.values()]
     used = {name for module in modules for name in relay.analysis.list_op_freqs(module)}
-    assert set(operator_names()) - used == {"on_device", "device_copy", "image.resize"}  # these have tests of their own
+    tested_apart = {"on_device", "device_copy", "image.resize", "argwhere"}
+    assert set(operator_names()) - used == tested_apart
 
 
 def test_the_oldest_resize_aligns_corners():

@@ -15,6 +15,6 @@ from tilewright.frontends.onnx import (  # noqa: F401  (they fill CONVERTERS)
     shaping,
     signal,
 )
-from tilewright.frontends.onnx.importer import import_onnx
+from tilewright.frontends.onnx.importer import apply_onnx, import_onnx
 
-__all__ = ["import_onnx"]
+__all__ = ["apply_onnx", "import_onnx"]

@@ -44,6 +44,16 @@ def import_onnx(
     return _import(file, shapes, zeros_are_open=False)
 
 
+def apply_onnx(source: str | os.PathLike[str] | onnx.ModelProto, inputs: Mapping[str, Value]) -> list[Value]:
+    """The outputs of a model that is part of a larger graph, whose values it takes as its inputs."""
+    file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
+    graph, importer = file.model.graph, _Importer(file)
+    nodes = needed_nodes(graph)
+    opset = _opset(standard_opset(file.model), list(importer.functions.used_by(nodes)))
+    outputs = importer.run(graph, nodes, {**file.initializers(), **inputs}, opset)
+    return _requiring(outputs, unchecked(importer.measured, outputs))
+
+
 def _import(file: ModelFile, shapes: Mapping[str, Declared] | None, *, zeros_are_open: bool) -> Graph:
     graph, importer = file.model.graph, _Importer(file)
     nodes = needed_nodes(graph)

@@ -1,8 +1,4 @@
-"""Runs Relay as a Python function, by compiling it for what it is given.
-
-Where a shape or a branch depends on data, the part that decides it is compiled and run first, and the rest is then
-compiled for its answer.
-"""
+"""Runs Relay as a Python function, by compiling it for the types of what it is given."""
 
 from __future__ import annotations
 
@@ -14,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.model import compile_graph
+from tilewright.compiler.flow import compile_model
 from tilewright.dtype import as_dtype
-from tilewright.graph import Value, graph_input
+from tilewright.graph import graph_input
+from tilewright.graph.dependence import is_straight
 from tilewright.options import Options
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor as PlanExecutor
+from tilewright.runtime.flow_executor import FlowExecutor
+from tilewright.runtime.plan import Plan
 from tvm._graph.build import placement_for
 from tvm._postproc import registered_callbacks
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay import ty
-from tvm.relay._lower import Lowering, as_graph, leaves
+from tvm.relay._lower import Lowering, Purpose, as_graph, leaves
 from tvm.relay._operator import refused
 from tvm.relay.expr import Constant, Expr, Function, GlobalVar, Tuple, TupleWrapper, Var, as_function, bind, const
 from tvm.runtime.container import ADT, tuple_object
@@ -41,19 +40,13 @@ TupleValue = ADT
 _PROGRAMS_KEPT = 64
 
 
-class _Question(Exception):
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
-
 @dataclass(frozen=True)
 class _Program:
-    """It computes the function's result, which `result` shows the form of, or else the answer to a question."""
-
-    executor: PlanExecutor
+    executor: PlanExecutor | FlowExecutor
     names: tuple[str, ...]
     device: Device
-    result: Any = None
+    form: Any
+    """The result's tuples, with None for each tensor."""
 
 
 class Executor:
@@ -81,42 +74,29 @@ class Executor:
             given = _in_order(function.params, positional, named)
             args = tuple(_argument(x, param.type_annotation) for x, param in zip(given, function.params, strict=True))
             types = _each_leaf(lambda x: ty.TensorType(x.shape, x.dtype), args)
-            answers: list[tuple[Any, ...]] = []
-            while True:
-                program = program_for(types, tuple(answers))
-                outputs = program.executor.run(dict(zip(program.names, _flat(args), strict=True)), on_device=False)
-                if program.result is not None:
-                    results = (array(output, program.device) for output in outputs)
-                    return _each_leaf(lambda _: next(results), program.result, tuple_object)  # noqa: B023
-                answers.append(tuple(outputs[0].reshape(-1).tolist()))
+            program = program_for(types)
+            outputs = program.executor.run(dict(zip(program.names, _flat(args), strict=True)), on_device=False)
+            results = (array(output, program.device) for output in outputs)
+            return _each_leaf(lambda _: next(results), program.form, tuple_object)
 
         return call
 
-    def _compile(self, function: Function, types: Sequence[Any], answers: Sequence[Any]) -> _Program:
-        known, numbers = iter(answers), itertools.count()
-
-        def ask(value: Value) -> Any:
-            answer = next(known, None)
-            if answer is None:
-                raise _Question(value)
-            return answer
-
-        lowering = Lowering(self.mod.by_name, ask)
+    def _compile(self, function: Function, types: Sequence[Any]) -> _Program:
+        lowering, numbers = Lowering(self.mod.by_name, Purpose.EXECUTOR), itertools.count()
         args = _each_leaf(lambda kind: graph_input(f"input {next(numbers)}", kind.dtype, kind.dims), types)
-        try:
-            result = wanted = lowering.apply(function, args)
-        except _Question as question:
-            result, wanted = None, question.value
+        result = lowering.apply(function, args)
         placement = placement_for(self.target, None, lowering.placement, self._context.fallback_device)
         home = self.device or device(placement.fallback)
         if home.native.kind not in placement.targets:
             raise TVMError(f"the device {home} can't run code for the target {self.target}")
         threads = thread_count(requested_threads())
-        graph = as_graph(args, wanted)
+        graph = as_graph(args, result)
+        # Between the pieces of a graph with statements, what looks like a weight may change at every run.
+        options = Options(placement, threads, self._context.opt_level, late_weights=is_straight(graph))
         with registered_callbacks():
-            plan = compile_graph(graph, Options(placement, threads, self._context.opt_level, late_weights=True))
-        form = None if result is None else _each_leaf(lambda _: True, result)
-        return _Program(PlanExecutor(plan, threads, [home.native]), tuple(x.name for x in leaves(args)), home, form)
+            plan = compile_model(graph, options)
+        executor = PlanExecutor(plan, threads, [home.native]) if isinstance(plan, Plan) else FlowExecutor(plan, threads)
+        return _Program(executor, tuple(x.name for x in leaves(args)), home, _each_leaf(lambda _: None, result))
 
 
 def _in_order(params: Sequence[Var], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

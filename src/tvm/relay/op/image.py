@@ -9,7 +9,8 @@ from tilewright import ops
 from tilewright.graph import Value
 from tvm import topi
 from tvm._modules import missing_attribute
-from tvm.relay._operator import define, operator
+from tvm.relay._operator import Numbers, Sizes, define, operator
+from tvm.relay.op import _dynamic
 from tvm.topi._adapt import as_type, in_layout
 from tvm.topi.nn.utils import window
 
@@ -17,8 +18,8 @@ from tvm.topi.nn.utils import window
 def _resize(rank: int, default_layout: str) -> Callable[..., Any]:
     def definition(
         data: Value,
-        size: Any,
-        roi: Any = None,
+        size: Sizes,
+        roi: Numbers = None,
         layout: str = default_layout,
         method: str = "linear",
         coordinate_transformation_mode: str = "half_pixel",
@@ -29,7 +30,8 @@ def _resize(rank: int, default_layout: str) -> Callable[..., Any]:
         out_dtype: str | None = None,
     ) -> Any:
         modes = layout, method, coordinate_transformation_mode, rounding_method
-        return topi.image.resize_nd(data, roi, size, *modes, cubic_alpha, cubic_exclude, extrapolation_value, out_dtype)
+        options = cubic_alpha, cubic_exclude, extrapolation_value, out_dtype
+        return topi.image.resize_nd(data, roi, _dynamic.extents(size), *modes, *options)
 
     call = define(f"image.resize{rank}d", definition)
 
@@ -50,13 +52,14 @@ resize1d, resize2d, resize3d = _resize(1, "NCW"), _resize(2, "NCHW"), _resize(3,
 @operator("image")
 def resize(
     data: Value,
-    size: Any,
+    size: Sizes,
     layout: str = "NCHW",
     method: str = "bilinear",
     align_corners: bool | str = True,
     out_dtype: str | None = None,
     coordinate_transformation_mode: str | None = None,
 ) -> Any:
+    size = _dynamic.extents(size)
     return topi.image.resize(data, size, layout, method, align_corners, out_dtype, coordinate_transformation_mode)
 
 
@@ -65,20 +68,21 @@ def crop_and_resize(
     data: Value,
     boxes: Value,
     box_indices: Value,
-    crop_size: Any,
+    crop_size: Sizes,
     layout: str,
     method: str = "bilinear",
     extrapolation_value: float = 0,
     out_dtype: str | None = None,
 ) -> Any:
+    boxes = _dynamic.assume(boxes, -1, 4)
     return topi.image.crop_and_resize(
-        data, boxes, box_indices, crop_size, layout, method, extrapolation_value, out_dtype
+        data, boxes, box_indices, _dynamic.extents(crop_size), layout, method, extrapolation_value, out_dtype
     )
 
 
 @operator("image")
 def affine_grid(data: Value, target_shape: Any = None) -> Any:
-    return topi.image.affine_grid(data, target_shape)
+    return topi.image.affine_grid(_dynamic.assume(_dynamic.assume(data, 1, 2), 2, 3), target_shape)
 
 
 @operator("image")
@@ -90,6 +94,7 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Any:
+    grid = _dynamic.assume(grid, 1, data.ndim - 2)
     return topi.image.grid_sample(data, grid, method, layout, padding_mode, align_corners)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value, apply, constant
-from tilewright.ir.shapes import product
+from tilewright.graph.measuring import comes_from_data
+from tilewright.ir.shapes import is_one, product
 from tilewright.ops.rules import normal_axes
 from tvm import topi
 from tvm._views import sizes
-from tvm.relay._operator import Values, define, operator
+from tvm.relay._operator import Sizes, Values, define, operator
 from tvm.relay.expr import Tuple, TupleWrapper
-from tvm.relay.op import tensor
+from tvm.relay.op import _dynamic, tensor
 from tvm.relay.op.transform import squeeze
 from tvm.topi._adapt import as_type
 
@@ -99,8 +100,10 @@ def mean_std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool 
 
 def _collapsed(data: Value, shape: Any) -> Any:
     """The reverse of broadcasting from `shape`."""
-    topi.broadcast_to(Value(data.dtype, shape), data.shape)
     padded = (1,) * (data.ndim - len(shape)) + tuple(shape)
+    for axis, size in enumerate(padded[: data.ndim]):
+        data = data if is_one(size) else _dynamic.assume(data, axis, size)
+    topi.broadcast_to(Value(data.dtype, shape), data.shape)
     axes = tuple(n for n, size in enumerate(padded) if isinstance(size, int) and size == 1)
     return ops.reshape(ops.reduce_sum(data, axes=axes, keepdims=True) if axes else data, shape=shape)
 
@@ -142,9 +145,12 @@ def argsort(data: Value, axis: int = -1, is_ascend: Any = True, dtype: str = "in
 
 @operator(outputs=lambda call: 2 if call.ret_type == "both" else None)
 def topk(
-    data: Value, k: Any = 1, axis: int = -1, ret_type: str = "both", is_ascend: Any = False, dtype: str = "int32"
+    data: Value, k: Sizes = 1, axis: int = -1, ret_type: str = "both", is_ascend: Any = False, dtype: str = "int32"
 ) -> Any:
-    return topi.topk(data, sizes(k)[0], axis, ret_type, is_ascend, dtype)
+    (count,) = sizes(k)
+    if comes_from_data(count):
+        count = _dynamic.top_count(data, count, axis)
+    return topi.topk(data, count, axis, ret_type, is_ascend, dtype)
 
 
 @operator()
@@ -166,8 +172,8 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
     return _segment_sum(data, segment_ids, count)
 
 
-def _sum_of_segments(data: Value, segment_ids: Value, num_segments: Any) -> Any:
-    totals = topi.full((sizes(num_segments)[0], *data.shape[1:]), data.dtype, constant(0, data.dtype))
+def _sum_of_segments(data: Value, segment_ids: Value, num_segments: Sizes) -> Any:
+    totals = topi.full((_dynamic.extents(num_segments)[0], *data.shape[1:]), data.dtype, constant(0, data.dtype))
     return ops.scatter_nd(totals, ops.expand_dims(segment_ids, [-1]), data, combine="add")
 
 

@@ -11,7 +11,8 @@ from tilewright.ir.shapes import product
 from tilewright.ops.rules import same_dtype
 from tvm import topi
 from tvm._views import sizes
-from tvm.relay._operator import define, operator
+from tvm.relay._operator import Numbers, Sizes, define, operator
+from tvm.relay.op import _dynamic
 from tvm.topi._adapt import as_type, range_plan
 
 
@@ -25,7 +26,7 @@ def _unary(name: str, function: Callable[..., Any] | None = None) -> Callable[..
 def _binary(name: str) -> Callable[..., Any]:
     def definition(lhs: Value, rhs: Value) -> Any:
         same_dtype(lhs, rhs)  # type: ignore[arg-type]
-        return getattr(topi, name)(lhs, rhs)
+        return getattr(topi, name)(*_dynamic.broadcast(lhs, rhs))
 
     return define(name, definition)
 
@@ -51,21 +52,21 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or"
 
 
 def _filled(fill: Any, shape: Any, dtype: str) -> Any:
-    return topi.full(shape, dtype, fill if isinstance(fill, Value) else constant(fill, dtype))
+    return topi.full(_dynamic.extents(shape), dtype, fill if isinstance(fill, Value) else constant(fill, dtype))
 
 
 @operator()
-def zeros(shape: Any, dtype: str) -> Any:
+def zeros(shape: Sizes, dtype: str) -> Any:
     return _filled(0, shape, dtype)
 
 
 @operator()
-def ones(shape: Any, dtype: str) -> Any:
+def ones(shape: Sizes, dtype: str) -> Any:
     return _filled(1, shape, dtype)
 
 
 @operator()
-def full(fill_value: Value, shape: Any = (), dtype: str = "") -> Any:
+def full(fill_value: Value, shape: Sizes = (), dtype: str = "") -> Any:
     return _filled(fill_value, shape, dtype or fill_value.dtype)
 
 
@@ -75,19 +76,16 @@ def full_like(data: Value, fill_value: Value) -> Any:
 
 
 @operator()
-def arange(start: Any, stop: Any = None, step: Any = None, dtype: str = "float32") -> Any:
+def arange(start: Numbers, stop: Numbers = None, step: Numbers = None, dtype: str = "float32") -> Any:
     start, stop, step = (sizes(given)[0] for given in (start, stop, step))
     start, stop, step = (0, start, step) if stop is None else (start, stop, step)
     step = 1 if step is None else step
-    count, working = range_plan(start, stop, step, dtype)
-    first, stride = (_number(given, working) for given in (start, step))
+    if any(isinstance(given, Value) for given in (start, stop, step)):
+        count, working = _dynamic.range_length(start, stop, step), _dynamic.range_type(start, step, dtype)
+    else:
+        count, working = range_plan(start, stop, step, dtype)
+    first, stride = (_dynamic.scalar(given, working) for given in (start, step))
     return as_type(ops.add(ops.multiply(as_type(apply(ops.arange, size=count), working), stride), first), dtype)
-
-
-def _number(given: Any, dtype: str) -> Any:
-    if isinstance(given, int | float):
-        return constant(given, dtype)
-    return as_type(ops.squeeze(apply(ops.sizes, values=(given,))), dtype)
 
 
 @operator()
@@ -97,7 +95,7 @@ def shape_of(data: Value, dtype: str = "int32") -> Any:
 
 @operator()
 def ndarray_size(data: Value, dtype: str = "int32") -> Any:
-    return _number(product(data.shape), dtype)
+    return _dynamic.scalar(product(data.shape), dtype)
 
 
 @operator()
@@ -123,7 +121,7 @@ def clip(a: Value, a_min: float, a_max: float) -> Any:
 @operator()
 def where(condition: Value, x: Value, y: Value) -> Any:
     same_dtype(x, y)  # type: ignore[arg-type]
-    return ops.where(as_type(condition, "bool"), x, y)
+    return ops.where(*_dynamic.broadcast(as_type(condition, "bool"), x, y))
 
 
 @operator()

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
+
+import numpy as np
 
 from tilewright import ops
 from tilewright.frontends.mxnet.shaping import coded_shape
-from tilewright.graph import Value, constant
-from tilewright.ops.rules import normal_axis
+from tilewright.graph import Value, constant, varying
+from tilewright.graph.constants import constant_array
+from tilewright.graph.measuring import comes_from_data
+from tilewright.ops.rules import normal_axis, one_of
 from tvm import topi
 from tvm._views import sizes
 from tvm.error import TVMError
-from tvm.relay._operator import Values, define, operator
+from tvm.relay._operator import Sizes, Values, define, operator
 from tvm.relay.expr import Tuple, TupleWrapper
+from tvm.relay.op import _dynamic
 
 
 @operator()
-def reshape(data: Value, newshape: Any, allowzero: bool = False) -> Any:
+def reshape(data: Value, newshape: Sizes, allowzero: bool = False) -> Any:
     """0 copies a size, -1 infers one, -2 copies the rest, -3 merges two, and -4 splits one into the next two."""
+    if comes_from_data(*sizes(newshape)):
+        return _dynamic.reshape(data, sizes(newshape), bool(allowzero))
     return ops.reshape(data, shape=sizes(newshape) if allowzero else coded_shape(data.shape, sizes(newshape)))
 
 
@@ -36,12 +44,16 @@ def reshape_like(
 
 
 @operator()
-def expand_dims(data: Value, axis: Any, num_newaxis: int = 1) -> Any:
+def expand_dims(data: Value, axis: Sizes, num_newaxis: int = 1) -> Any:
+    if comes_from_data(*sizes(axis)):
+        return _dynamic.expand_dims(data, sizes(axis)[0], num_newaxis)
     return topi.expand_dims(data, sizes(axis)[0], num_newaxis)
 
 
 @operator()
-def squeeze(data: Value, axis: Any = None) -> Any:
+def squeeze(data: Value, axis: Sizes = None) -> Any:
+    if comes_from_data(*sizes(axis)):
+        return _dynamic.squeeze(data, sizes(axis))
     return topi.squeeze(data, axis)
 
 
@@ -56,23 +68,28 @@ def layout_transform(data: Value, src_layout: str, dst_layout: str) -> Any:
 
 
 @operator()
-def broadcast_to(data: Value, shape: Any) -> Any:
+def broadcast_to(data: Value, shape: Sizes) -> Any:
+    if comes_from_data(*data.shape, *sizes(shape)):
+        return _dynamic.broadcast_to(data, _dynamic.extents(shape))
     return topi.broadcast_to(data, shape)
 
 
 @operator()
 def broadcast_to_like(data: Value, broadcast_type: Value) -> Any:
+    if comes_from_data(*data.shape, *broadcast_type.shape):
+        return _dynamic.broadcast_to(data, broadcast_type.shape)
     return topi.broadcast_to(data, broadcast_type.shape)
 
 
 @operator()
-def repeat(data: Value, repeats: int, axis: int | None) -> Any:
-    return ops.repeat(ops.reshape(data, shape=(-1,)) if axis is None else data, repeats, axis or 0)
+def repeat(data: Value, repeats: Sizes, axis: int | None) -> Any:
+    (count,) = _dynamic.extents(repeats)
+    return ops.repeat(ops.reshape(data, shape=(-1,)) if axis is None else data, count, axis or 0)
 
 
 @operator()
-def tile(data: Value, reps: Any) -> Any:
-    return topi.tile(data, reps)
+def tile(data: Value, reps: Sizes) -> Any:
+    return topi.tile(data, _dynamic.extents(reps))
 
 
 @operator()
@@ -126,11 +143,20 @@ def meshgrid(data: Any, indexing: str = "ij") -> TupleWrapper:
 
 @operator()
 def strided_slice(
-    data: Value, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: str = "end"
+    data: Value, begin: Sizes, end: Sizes, strides: Sizes = None, axes: Any = None, slice_mode: str = "end"
 ) -> Any:
     if isinstance(axes, str):  # where the mode stood before there were axes
         axes, slice_mode = None, axes
-    return topi.strided_slice(data, begin, end, strides, axes, slice_mode)
+    if not comes_from_data(*sizes(begin), *sizes(end), *sizes(strides)):
+        return topi.strided_slice(data, begin, end, strides, axes, slice_mode)
+    one_of(slice_mode, ("end", "size"), "slice_mode")
+    for n, (start, stop, step) in enumerate(itertools.zip_longest(sizes(begin), sizes(end), sizes(strides))):
+        axis = n if axes is None else axes[n]
+        if slice_mode == "size":
+            data = _dynamic.slice_by_length(data, axis, start, stop)
+        else:
+            data = _dynamic.slice_axis(data, axis, start, stop, 1 if step is None else step)
+    return data
 
 
 @operator()
@@ -158,6 +184,7 @@ def gather(data: Value, axis: int, indices: Value) -> Any:
 
 @operator()
 def gather_nd(data: Value, indices: Value, batch_dims: int = 0, index_rank: int | None = None) -> Any:
+    indices = indices if index_rank is None else _dynamic.assume(indices, 0, index_rank)
     return topi.gather_nd(data, indices, batch_dims)
 
 
@@ -183,20 +210,32 @@ def scatter_elements(data: Value, indices: Value, updates: Value, axis: int = 0,
 
 @operator()
 def scatter_nd(data: Value, indices: Value, updates: Value, mode: str = "update") -> Any:
+    indices = _dynamic.assume(indices, 0, data.ndim - (updates.ndim - (indices.ndim - 1)))
     return topi.scatter_nd(data, indices, updates, mode)
 
 
 @operator()
 def sparse_to_dense(
-    sparse_indices: Value, output_shape: Any, sparse_values: Value, default_value: Value | float = 0
+    sparse_indices: Value, output_shape: Sizes, sparse_values: Value, default_value: Value | float = 0
 ) -> Any:
     default = default_value if isinstance(default_value, Value) else constant(default_value, sparse_values.dtype)
-    return topi.sparse_to_dense(sparse_indices, output_shape, sparse_values, default)
+    if sparse_indices.ndim == 2:
+        sparse_indices = _dynamic.assume(sparse_indices, 1, len(sizes(output_shape)))
+    return topi.sparse_to_dense(sparse_indices, _dynamic.extents(output_shape), sparse_values, default)
 
 
 @operator()
-def one_hot(indices: Value, on_value: Value, off_value: Value, depth: Any, axis: int, dtype: str) -> Any:
-    return topi.one_hot(indices, on_value, off_value, sizes(depth)[0], axis, dtype)
+def one_hot(indices: Value, on_value: Value, off_value: Value, depth: Sizes, axis: int, dtype: str) -> Any:
+    return topi.one_hot(indices, on_value, off_value, _dynamic.extents(depth)[0], axis, dtype)
+
+
+@operator()
+def argwhere(condition: Value) -> Any:
+    """A row of indices for each element that is not zero. As in TVM, a NaN counts as zero."""
+    truths = ops.greater(ops.absolute(condition), 0) if condition.dtype.is_float else condition
+    if truths.is_constant:
+        return constant(np.argwhere(constant_array(truths)), "int32")
+    return ops.cast(ops.transpose(varying.nonzero(truths), axes=(1, 0)), dtype="int32")
 
 
 @operator()

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright import ops
-from tilewright.graph import Value, apply, constant
-from tilewright.ir.shapes import is_static
+from tilewright.graph import Value, apply, constant, flow
+from tilewright.graph.measuring import measure_size
+from tilewright.ir.shapes import ceil_div, is_static
 from tilewright.ops.rules import one_of
+from tilewright.ops.selection import WORDS_AT_ONCE, rivals, suppressed, unmarked
 from tvm._modules import missing_attribute
 from tvm.error import TVMError
 from tvm.relay._operator import define, operator
 from tvm.relay.expr import Expr
+from tvm.relay.op import _dynamic
 from tvm.topi._adapt import as_type, in_layout, per_axis
 
 
@@ -29,13 +33,14 @@ def roi_align(
     mode: str = "avg",
 ) -> Any:
     one_of(mode, ("avg", "max"), "mode")
+    rois = _dynamic.assume(rois, -1, 5)
     options = {"size": per_axis(pooled_size, 2, "pooled_size"), "scale": spatial_scale, "samples": sample_ratio}
     return in_layout(data, layout, lambda x: ops.roi_align(x, rois, average=mode == "avg", **options))
 
 
 @operator("vision")
 def roi_pool(data: Value, rois: Value, pooled_size: Any, spatial_scale: float, layout: str = "NCHW") -> Any:
-    size = per_axis(pooled_size, 2, "pooled_size")
+    size, rois = per_axis(pooled_size, 2, "pooled_size"), _dynamic.assume(rois, -1, 5)
     return in_layout(data, layout, lambda x: ops.roi_pool(x, rois, size=size, scale=spatial_scale))
 
 
@@ -133,6 +138,21 @@ def _overlap_limit(given: Any) -> Any:
     return ops.where(ops.greater(threshold, 0), threshold, constant(math.inf, threshold.dtype))
 
 
+def _survivors(boxes: Value, classes: Value, counts: Value, threshold: Value) -> Value:
+    """`ops.survivors`, whose steps become a loop if the number of boxes is not known."""
+    if is_static(boxes.shape[1:2]):
+        return ops.survivors(boxes, classes, counts, threshold)
+    marks = rivals(boxes, classes, counts, threshold)
+    images, size, words = marks.shape
+
+    def step(turn: Value, bits: Sequence[Value]) -> tuple[None, Sequence[Value]]:
+        return None, [suppressed(marks, counts, bits[0], first=measure_size(turn) * WORDS_AT_ONCE, words=WORDS_AT_ONCE)]
+
+    none = ops.broadcast_to(constant(0, "int64"), shape=(images, words))
+    (bits,) = flow.loop(step, [none], _dynamic.scalar(ceil_div(words, WORDS_AT_ONCE), "int64"), None, [marks, counts])
+    return unmarked(bits, counts, size=size)
+
+
 def _suppress(
     data: Value,
     valid_count: Value,
@@ -156,7 +176,7 @@ def _suppress(
     classes = ops.multiply(as_type(valid, "int32"), 0) if force_suppress or id_index < 0 else _column(rows, id_index)
     boxes = ops.where(ops.expand_dims(valid, [-1]), _columns(rows, coord_start, 4), constant(0, data.dtype))
     threshold = _overlap_limit(iou_threshold)
-    keep = _at_most(ops.bitwise_and(valid, ops.survivors(boxes, classes, counts, threshold)), max_output_size)
+    keep = _at_most(ops.bitwise_and(valid, _survivors(boxes, classes, counts, threshold)), max_output_size)
     if return_indices:
         sources = as_type(order if indices is None else ops.pick_rows(indices, order), "int32")
         count = ops.expand_dims(as_type(ops.count_true(keep), "int32"), [-1])
@@ -188,12 +208,12 @@ def all_class_non_max_suppression(
 ) -> Any:
     """Rows of (batch, class, box) for the survivors, and how many there are."""
     one_of(output_format, ("onnx",), "output_format")
-    order = ops.argsort(scores, descending=True)
+    boxes, order = _dynamic.assume(boxes, -1, 4), ops.argsort(scores, descending=True)
     lists = ops.reshape(order, shape=(-1, scores.shape[-1]))
     ranked = ops.pick_rows(ops.repeat(boxes, scores.shape[1], 0), lists)
     counts = ops.reshape(ops.count_true(ops.greater(scores, score_threshold)), shape=(-1,))
     threshold = _overlap_limit(iou_threshold)
-    keep = _at_most(ops.survivors(ranked, ops.multiply(lists, 0), counts, threshold), max_output_boxes_per_class)
+    keep = _at_most(_survivors(ranked, ops.multiply(lists, 0), counts, threshold), max_output_boxes_per_class)
     rows = ops.stack([_positions(order, 0, "int64"), _positions(order, 1, "int64"), order], -1)
     keep = ops.reshape(keep, shape=(1, -1))
     (selected,) = ops.kept_first(keep, ops.reshape(rows, shape=(1, -1, 3)), fill=-1)

@@ -12,6 +12,7 @@ from tilewright.ops.rules import one_of
 from tvm._modules import missing_attribute
 from tvm.error import TVMError
 from tvm.relay._operator import Values, define, operator
+from tvm.relay.op import _dynamic
 from tvm.relay.op.nn.windows import require_declared, standard_weight
 from tvm.relay.qnn._rescale import rescale
 from tvm.topi._adapt import as_type
@@ -91,6 +92,7 @@ def _binary(name: str, combine: Callable[..., Any]) -> Callable[..., Any]:
         lhs_axis: int = -1,
         rhs_axis: int = -1,
     ) -> Any:
+        lhs, rhs = _dynamic.broadcast(lhs, rhs)
         left = [lhs, *_along(lhs_axis, lhs, lhs_scale, lhs_zero_point)]
         right = [rhs, *_along(rhs_axis, rhs, rhs_scale, rhs_zero_point)]
         return combine(left, right, output_scale, output_zero_point)
@@ -137,7 +139,7 @@ def conv2d(
     """The result's scale is the product of the two, and its zero point is 0."""
     x, w = (
         ops.change_layout(data, data_layout, "NCHW"),
-        standard_weight(data, kernel, groups, data_layout, kernel_layout),
+        standard_weight(data, kernel, groups, channels, data_layout, kernel_layout),
     )
     require_declared(w, w.shape[0], channels, kernel_size)
     zeros = *_along(1, x, input_zero_point), *_along(0, w, kernel_zero_point)

@@ -10,7 +10,8 @@ from tilewright.ir.shapes import same_shape, same_size
 from tilewright.ops.rules import normal_axis, one_of
 from tvm import topi
 from tvm.error import TVMError
-from tvm.relay._operator import define, operator
+from tvm.relay._operator import Sizes, define, operator
+from tvm.relay.op import _dynamic
 
 
 def _one_for_each_channel(call: Any) -> list[Any]:
@@ -19,6 +20,7 @@ def _one_for_each_channel(call: Any) -> list[Any]:
 
 def _channelwise(data: Value, axis: int, *vectors: Value) -> list[Any]:
     size = data.shape[normal_axis(axis, data.ndim)]
+    vectors = tuple(_dynamic.assume(vector, 0, size) if vector.ndim else vector for vector in vectors)
     if not all(vector.dtype == data.dtype and same_shape(vector.shape, (size,)) for vector in vectors):
         raise TVMError(f"axis {axis} needs vectors of {size} {data.dtype} elements")
     return [ops.along_axis(vector, axis, data.ndim) for vector in vectors]
@@ -55,7 +57,8 @@ def matmul(
 def batch_matmul(
     tensor_a: Value, tensor_b: Value, out_dtype: str = "", transpose_a: bool = False, transpose_b: bool = True
 ) -> Any:
-    return topi.nn.batch_matmul(tensor_a, tensor_b, None, out_dtype, transpose_a, transpose_b)
+    a, b = _dynamic.broadcast(tensor_a, tensor_b, kept=2)
+    return topi.nn.batch_matmul(a, b, None, out_dtype, transpose_a, transpose_b)
 
 
 @operator("nn", weights=_one_for_each_channel)
@@ -118,6 +121,7 @@ def batch_norm(
     scale: bool = True,
 ) -> Any:
     _channelwise(data, axis, gamma, beta, moving_mean, moving_var)
+    data = _dynamic.assume(data, axis, gamma.shape[0])
     return topi.nn.batch_norm(data, gamma, beta, moving_mean, moving_var, axis, epsilon, center, scale)
 
 
@@ -189,7 +193,7 @@ def batch_flatten(data: Value) -> Any:
 
 
 @operator("nn")
-def pad(data: Value, pad_width: Any, pad_value: Value | float = 0, pad_mode: str = "constant") -> Any:
+def pad(data: Value, pad_width: Sizes, pad_value: Value | float = 0, pad_mode: str = "constant") -> Any:
     return ops.pad(data, pad_value, widths=pad_width, mode=pad_mode)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value
+from tilewright.graph.measuring import comes_from_data
 from tilewright.ir.shapes import format_shape, same_shape, same_size
 from tvm import topi
 from tvm.error import TVMError
-from tvm.relay._operator import define, operator
+from tvm.relay._operator import Numbers, define, operator
+from tvm.relay.op import _dynamic
 from tvm.topi._adapt import as_type, channels_first, per_axis
 from tvm.topi.nn.utils import window
 
@@ -46,11 +48,16 @@ def _weight_rule(transposed: bool) -> Callable[[Any], Any]:
     return rule
 
 
-def standard_weight(data: Value, weight: Value, groups: int, data_layout: str, kernel_layout: str) -> Any:
+def standard_weight(
+    data: Value, weight: Value, groups: int, channels: Any, data_layout: str, kernel_layout: str
+) -> Any:
     """As (outputs, inputs of a group, *window). A depthwise weight may come as (inputs, multiplier, *window)."""
     standard = channels_first(data_layout)
     result = ops.change_layout(weight, kernel_layout, "OI" + standard[2:])
-    depthwise = same_size(standard_shape(data, data_layout, standard)[1], groups) and same_size(result.shape[0], groups)
+    inputs = standard_shape(data, data_layout, standard)[1]
+    if comes_from_data(inputs):  # then only the weight can tell, and the convolution checks that the data fits
+        inputs = groups if channels is not None and not same_size(result.shape[0], channels) else inputs
+    depthwise = same_size(inputs, groups) and same_size(result.shape[0], groups)
     return ops.reshape(result, shape=(-1, 1, *result.shape[2:])) if depthwise and groups > 1 else result
 
 
@@ -75,7 +82,7 @@ def _convolution(rank: int) -> Callable[..., Any]:
         out_layout: str = "",
         out_dtype: str = "",
     ) -> Any:
-        w = standard_weight(data, weight, groups, data_layout, kernel_layout)
+        w = standard_weight(data, weight, groups, channels, data_layout, kernel_layout)
         require_declared(w, w.shape[0], channels, kernel_size)
         layouts = data_layout, "OI" + _AXES[rank]
         return topi.nn.conv(data, w, strides, padding, dilation, groups, *layouts, out_dtype, out_layout=out_layout)
@@ -209,25 +216,37 @@ global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = (_global_pool("avg", r
 @operator("nn")
 def upsampling(
     data: Value,
-    scale_h: Any = 1,
-    scale_w: Any = 1,
+    scale_h: Numbers = 1,
+    scale_w: Numbers = 1,
     layout: str = "NCHW",
     method: str = "nearest_neighbor",
     align_corners: bool = False,
     scale: Any = None,
 ) -> Any:
     """`scale` is the one factor of early releases."""
-    return topi.nn.upsampling(data, scale or scale_h, scale or scale_w, layout, method, align_corners)
+    scales = scale or scale_h, scale or scale_w
+    if any(isinstance(each, Value) for each in scales):
+        return _scaled_by_data(data, scales, layout, method, "align_corners" if align_corners else "asymmetric")
+    return topi.nn.upsampling(data, *scales, layout, method, align_corners)
 
 
 @operator("nn")
 def upsampling3d(
     data: Value,
-    scale_d: Any = 1,
-    scale_h: Any = 1,
-    scale_w: Any = 1,
+    scale_d: Numbers = 1,
+    scale_h: Numbers = 1,
+    scale_w: Numbers = 1,
     layout: str = "NCDHW",
     method: str = "nearest_neighbor",
     coordinate_transformation_mode: str = "half_pixel",
 ) -> Any:
-    return topi.nn.upsampling3d(data, scale_d, scale_h, scale_w, layout, method, coordinate_transformation_mode)
+    scales = scale_d, scale_h, scale_w
+    if any(isinstance(each, Value) for each in scales):
+        return _scaled_by_data(data, scales, layout, method, coordinate_transformation_mode)
+    return topi.nn.upsampling3d(data, *scales, layout, method, coordinate_transformation_mode)
+
+
+def _scaled_by_data(data: Value, scales: Sequence[_dynamic.Number], layout: str, method: str, coordinates: str) -> Any:
+    old = standard_shape(data, layout, channels_first(layout))[2:]
+    size = [_dynamic.scaled_size(extent, scale) for extent, scale in zip(old, scales, strict=True)]
+    return topi.image.resize_nd(data, None, size, layout, method, coordinates)
