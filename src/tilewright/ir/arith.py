@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TypeAlias
 
 from tilewright.dtype import INT32, INT64, DType
@@ -32,7 +32,7 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.intrinsics import CHECKED_INDEX
-from tilewright.ir.polynomial import Polynomial, without
+from tilewright.ir.polynomial import Monomial, Polynomial, without
 from tilewright.ir.traverse import map_operands
 
 Interval: TypeAlias = tuple[float, float]
@@ -49,6 +49,8 @@ def _is_index(dtype: DType) -> bool:
 
 
 def _multiply(a: Interval, b: Interval) -> Interval:
+    if a[0] > 0 and b[0] > 0:
+        return a[0] * b[0], a[1] * b[1]
     products = [0 if x == 0 or y == 0 else x * y for x in a for y in b]
     return min(products), max(products)
 
@@ -65,12 +67,15 @@ class Analyzer:
     def __init__(self) -> None:
         self._ranges: dict[Expr, tuple[Polynomial, Polynomial]] = {}
         self._facts: list[Polynomial] = []  # each is at least zero
+        self._deriving = 0
         self._forget()
 
     def _forget(self) -> None:
         self._simplified: dict[Expr, Expr] = {}
         self._polynomials: dict[Expr, Polynomial] = {}
         self._intervals: dict[Expr, Interval] = {}
+        self._products: dict[Monomial, Interval] = {}
+        self._signs: dict[Hashable, bool] = {}
         self._multiples: dict[Expr, Polynomial] = {}  # x // d * d, by x % d
 
     def bind(self, var: Var, extent: ExprLike, begin: ExprLike = 0) -> None:
@@ -296,30 +301,47 @@ class Analyzer:
     def _is_exact(self, polynomial: Polynomial, dtype: DType) -> bool:
         """Whether computing the polynomial in `dtype` can be taken not to wrap."""
         low, high = self._interval(polynomial)
-        if dtype.lowest <= low and high <= dtype.highest:
+        highest = dtype.highest
+        if high <= highest and dtype.lowest <= low:
             return True
-        if any(atom.is_data for atom in polynomial.atoms()):
-            return False
-        numbers = [bound for bound in (low, high) if abs(bound) != math.inf] + list(polynomial.terms.values())
         # The unbounded atoms need room too, or a rewrite could overflow where the original doesn't.
-        return all(abs(number) <= dtype.highest / _HEADROOM for number in numbers)
+        room = highest / _HEADROOM
+        if room < abs(low) < math.inf or room < abs(high) < math.inf:
+            return False
+        for monomial, coefficient in polynomial.terms.items():
+            for atom in monomial:
+                if atom.is_data:
+                    return False
+            if abs(coefficient) > room:
+                return False
+        return True
 
     def _interval(self, polynomial: Polynomial) -> Interval:
         low: float = 0
         high: float = 0
         for monomial, coefficient in polynomial.terms.items():
-            term: Interval = (coefficient, coefficient)
-            for atom in monomial:
-                term = _multiply(term, self._atom_interval(atom))
-            low, high = low + term[0], high + term[1]
+            least, most = self._products.get(monomial) or self._product_interval(monomial)
+            if coefficient < 0:
+                least, most = most, least
+            low, high = low + coefficient * least, high + coefficient * most
         return low, high
+
+    def _product_interval(self, monomial: Monomial) -> Interval:
+        interval: Interval = (1, 1)
+        for atom in monomial:
+            interval = _multiply(interval, self._atom_interval(atom))
+        if not self._deriving:  # else an atom may not have its final bounds
+            self._products[monomial] = interval
+        return interval
 
     def _atom_interval(self, atom: Expr) -> Interval:
         interval = self._intervals.get(atom)
         if interval is None:
             # Deriving the bounds may consult a fact that holds the atom itself.
             self._intervals[atom] = (0 if isinstance(atom, Var) and atom.is_size else -math.inf, math.inf)
+            self._deriving += 1
             low, high = self._derive_interval(atom)
+            self._deriving -= 1
             if atom.is_data:
                 low, high = max(low, atom.dtype.lowest), min(high, atom.dtype.highest)
             for fact in self._facts:
@@ -364,6 +386,12 @@ class Analyzer:
             return True
         if high < 0 or depth == 0:
             return False
+        key = (depth, *polynomial.terms.items())
+        if key not in self._signs:
+            self._signs[key] = self._follows_from_facts_or_bounds(polynomial, depth)
+        return self._signs[key]
+
+    def _follows_from_facts_or_bounds(self, polynomial: Polynomial, depth: int) -> bool:
         if any(self._interval(polynomial - fact)[0] >= 0 for fact in self._facts):
             return True
         # Replace the innermost atom that has a symbolic bound by that bound, in the direction that can only lose.

@@ -20,13 +20,14 @@ def _sorted(atoms: Monomial) -> Monomial:
 
 def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     """`monomial` divided by `factors`, if it has them all."""
-    rest = list(monomial)
     for factor in factors:
-        position = next((i for i, atom in enumerate(rest) if atom is factor), None)
-        if position is None:
+        for position, atom in enumerate(monomial):
+            if atom is factor:
+                monomial = monomial[:position] + monomial[position + 1 :]
+                break
+        else:
             return None
-        del rest[position]
-    return tuple(rest)
+    return monomial
 
 
 class Polynomial:
@@ -66,20 +67,28 @@ class Polynomial:
         return (atom for monomial in self.terms for atom in monomial)
 
     def __add__(self, other: Polynomial | int) -> Polynomial:
-        terms = dict(self.terms)
-        for monomial, coefficient in (Polynomial.of(other) if isinstance(other, int) else other).terms.items():
-            total = terms.get(monomial, 0) + coefficient
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Polynomial | int) -> Polynomial:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Polynomial | int, sign: int) -> Polynomial:
+        added = (Polynomial.of(other) if isinstance(other, int) else other).terms
+        if not added:
+            return self
+        terms = self.terms.copy()
+        for monomial, coefficient in added.items():
+            total = terms.get(monomial, 0) + sign * coefficient
             if total:
                 terms[monomial] = total
             else:
                 del terms[monomial]
         return Polynomial(terms)
 
-    def __sub__(self, other: Polynomial | int) -> Polynomial:
-        return self + other * -1
-
     def __mul__(self, other: Polynomial | int) -> Polynomial:
         factor = other if isinstance(other, int) else other.constant
+        if factor == 1:
+            return self
         if factor is not None:
             return Polynomial({monomial: c * factor for monomial, c in self.terms.items()} if factor else {})
         assert isinstance(other, Polynomial)
@@ -98,16 +107,23 @@ class Polynomial:
 
     def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """A quotient and a rest with `self == quotient * divisor + rest`, moving only what divides exactly."""
+        if len(divisor.terms) == 1:
+            return self._divide_by_term(*next(iter(divisor.terms.items())))
         leading = max(divisor.terms, key=lambda monomial: (len(monomial), [atom.order for atom in monomial]))
-        scale = divisor.terms[leading]
-        terms: dict[Monomial, int] = {}
-        for monomial, coefficient in self.terms.items():
-            factors = without(monomial, leading)
-            if factors is not None and coefficient % scale == 0:
-                terms[factors] = coefficient // scale
-        quotient = Polynomial(terms)
+        quotient, _ = self._divide_by_term(leading, divisor.terms[leading])
         rest = self - quotient * divisor
         return (quotient, rest) if len(rest.terms) <= len(self.terms) else (Polynomial({}), self)
+
+    def _divide_by_term(self, atoms: Monomial, scale: int) -> tuple[Polynomial, Polynomial]:
+        quotient: dict[Monomial, int] = {}
+        rest: dict[Monomial, int] = {}
+        for monomial, coefficient in self.terms.items():
+            factors = None if coefficient % scale else without(monomial, atoms)
+            if factors is None:
+                rest[monomial] = coefficient
+            else:
+                quotient[factors] = coefficient // scale
+        return Polynomial(quotient), Polynomial(rest)
 
     def to_expr(self, dtype: DType) -> Expr:
         """The canonical expression: older variables first, the constant last."""

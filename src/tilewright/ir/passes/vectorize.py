@@ -40,16 +40,18 @@ class _NotVectorizable(Exception):
 
 
 def vectorize_loops(function: Function) -> Function:
+    analyzer = Analyzer()
+
     def rule(stmt: Stmt) -> Block:
-        return _vectorize(stmt) if isinstance(stmt, For) and stmt.kind is Loop.VECTORIZED else (stmt,)
+        return _vectorize(stmt, analyzer) if isinstance(stmt, For) and stmt.kind is Loop.VECTORIZED else (stmt,)
 
     return replace(function, body=rewrite_statements(function.body, rule))
 
 
-def _vectorize(loop: For) -> Block:
+def _vectorize(loop: For, analyzer: Analyzer) -> Block:
     if isinstance(loop.extent, Const) and loop.extent.value > 1:
         try:
-            return _Vectorizer(loop.var, loop.extent.value).block(loop.body)
+            return _Vectorizer(loop.var, loop.extent.value, analyzer).block(loop.body)
         except _NotVectorizable:
             pass
     return (replace(loop, kind=Loop.SERIAL),)
@@ -61,9 +63,8 @@ def _has_effects(expr: Expr) -> bool:
 
 
 class _Vectorizer:
-    def __init__(self, lane: Var, lanes: int) -> None:
-        self.lane, self.lanes = lane, lanes
-        self.analyzer = Analyzer()
+    def __init__(self, lane: Var, lanes: int, analyzer: Analyzer) -> None:
+        self.lane, self.lanes, self.analyzer = lane, lanes, analyzer
         self.vectors: dict[Expr, Expr] = {lane: ramp(const(0, lane.dtype), 1, lanes)}
         self.widened: dict[Buffer, Buffer] = {}
         self.varying: dict[Expr, bool] = {}
