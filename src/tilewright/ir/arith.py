@@ -8,6 +8,7 @@ bound. A divisor that can't be negative is taken to be positive.
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import threading
 from collections.abc import Hashable, Iterator
@@ -62,12 +63,18 @@ def _floor_divide(a: float, b: float) -> float:
 
 
 class Analyzer:
-    """Reasons about expressions, given the ranges of variables and the conditions that hold."""
+    """Reasons about expressions, given the ranges of variables and the conditions that hold.
+
+    What is known of inner variables says next to nothing of outer ones. So under a condition, an expression of older
+    variables is left to the analyzer as it was outside, which has probably met it before.
+    """
 
     def __init__(self) -> None:
         self._ranges: dict[Expr, tuple[Polynomial, Polynomial]] = {}
         self._facts: list[Polynomial] = []  # each is at least zero
         self._deriving = 0
+        self._outside: Analyzer | None = None
+        self._first_inner = 0  # of the variables that `_outside` knows less about, by `Expr.order`
         self._forget()
 
     def _forget(self) -> None:
@@ -84,6 +91,7 @@ class Analyzer:
             return
         if var in self._ranges or var in self._polynomials or var in self._intervals:
             self._forget()
+        self._first_inner = min(self._first_inner, var.order[0])
         low = self.polynomial(as_index(begin))
         self._ranges[var] = (low, low + self.polynomial(as_index(extent)) - 1)
 
@@ -91,14 +99,17 @@ class Analyzer:
     def assuming(self, condition: Expr) -> Iterator[None]:
         """A scope in which `condition` holds."""
         facts = list(self._facts_in(condition))
-        saved = {**vars(self), "_ranges": dict(self._ranges)} if facts else {}
-        if facts:
-            self._facts = self._facts + facts
-            self._forget()
+        if not facts:
+            yield
+            return
+        outside = copy.copy(self)
+        self._outside, self._ranges, self._facts = outside, dict(self._ranges), self._facts + facts
+        self._first_inner = min(max((atom.order[0] for atom in fact.atoms()), default=0) for fact in facts)
+        self._forget()
         try:
             yield
         finally:
-            vars(self).update(saved)
+            vars(self).update(vars(outside))
 
     def _facts_in(self, condition: Expr) -> Iterator[Polynomial]:
         # Memory may change under a fact about it.
@@ -175,8 +186,12 @@ class Analyzer:
         """The normal form of a scalar int32 or int64 expression."""
         result = self._polynomials.get(expr)
         if result is None:
-            result = self._polynomials[expr] = self._normalise(expr)
+            outside = self._outside_for(expr)
+            result = self._polynomials[expr] = outside.polynomial(expr) if outside else self._normalise(expr)
         return result
+
+    def _outside_for(self, expr: Expr) -> Analyzer | None:
+        return self._outside if expr.order[0] < self._first_inner else None
 
     def _normalise(self, expr: Expr) -> Polynomial:
         if isinstance(expr, Const):
@@ -336,7 +351,9 @@ class Analyzer:
 
     def _atom_interval(self, atom: Expr) -> Interval:
         interval = self._intervals.get(atom)
-        if interval is None:
+        if interval is None and (outside := self._outside_for(atom)):
+            interval = self._intervals[atom] = outside._atom_interval(atom)
+        elif interval is None:
             # Deriving the bounds may consult a fact that holds the atom itself.
             self._intervals[atom] = (0 if isinstance(atom, Var) and atom.is_size else -math.inf, math.inf)
             self._deriving += 1

@@ -117,7 +117,8 @@ class Expr(Arithmetic):
         newest = 0
         for operand in operands:
             is_data = is_data or operand.is_data
-            newest = max(newest, operand.order[0])
+            if operand.order[0] > newest:
+                newest = operand.order[0]
         node.is_data, node.order = is_data, (newest, next(_serials))
         with _intern_lock:
             return _interned.setdefault(key, node)
@@ -393,6 +394,8 @@ def _natural_dtype(value: Any) -> DType:
 
 def as_expr(value: Any, like: DType | None = None) -> Expr:
     """`value` as an expression. A plain number takes the type `like` if that can hold it."""
+    if isinstance(value, Expr):
+        return value
     if hasattr(value, "as_expr"):
         return value.as_expr()
     if like is not None:
@@ -414,6 +417,8 @@ def as_index(value: Any) -> Expr:
 
 def constant_value(value: Any) -> Any:
     """The number that every lane of `value` is known to hold, or None."""
+    if type(value) is Binary:
+        return None
     if isinstance(value, Broadcast):
         value = value.value
     if isinstance(value, Const):
@@ -461,6 +466,8 @@ _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 
 
 def binary(op: str, left: Any, right: Any) -> Expr:
+    if type(right) is int and isinstance(left, Expr) and left.dtype is INT64 and right.bit_length() < 64:
+        right = _index_constant(right, INT64)  # the commonest case by far
     alike = isinstance(left, Expr) and isinstance(right, Expr) and left.dtype is right.dtype
     a, b = (left, right) if alike else unify(left, right)
     dtype = a.dtype

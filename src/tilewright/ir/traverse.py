@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -48,9 +49,8 @@ def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def map_operands(node: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    operands = [change(operand) for operand in node.operands]
-    unchanged = all(new is old for new, old in zip(operands, node.operands, strict=True))
-    return node if unchanged else node.rebuild(operands)
+    operands = list(map(change, node.operands))
+    return node if all(map(operator.is_, operands, node.operands)) else node.rebuild(operands)
 
 
 def substituter(values: Mapping[Any, Any]) -> Callable[[Expr], Expr]:

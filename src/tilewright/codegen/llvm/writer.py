@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _NAMED_TYPES = {
 }
 
 
+@functools.cache
 def register_type(dtype: DType) -> str:
     scalar = _NAMED_TYPES.get(dtype.scalar, f"i{dtype.bits}")
     return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
