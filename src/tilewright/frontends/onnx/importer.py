@@ -34,7 +34,10 @@ _DEEPEST_NESTING = 50
 def import_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Declared] | None = None
 ) -> Graph:
-    file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source)
+    return import_file(ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(source), shapes)
+
+
+def import_file(file: ModelFile, shapes: Mapping[str, Declared] | None = None) -> Graph:
     try:
         return _import(file, shapes, zeros_are_open=True)
     except Error:

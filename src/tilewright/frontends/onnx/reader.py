@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from tilewright.dtype import DType
 from tilewright.errors import Error
 from tilewright.files import as_path
-from tilewright.frontends.arrays import WeightsFile
+from tilewright.frontends.arrays import WeightsFile, data_path
 from tilewright.frontends.onnx.elements import element_type, packed_bytes, to_array, unpack
 from tilewright.graph import Value, lazy_constant
 from tilewright.parsing import impostor
@@ -46,7 +46,8 @@ class ModelFile:
     path: Path | None = None
     left_on_disk: dict[int, _Span] = field(default_factory=dict)
     """The data of the main graph's initializers, by their position."""
-    _data_files: dict[Path, WeightsFile] = field(default_factory=dict)
+    files: dict[Path, WeightsFile] = field(default_factory=dict)
+    """The model's own file, and those of its external data that have been looked at."""
 
     def initializers(self) -> dict[str, Value]:
         tensors = enumerate(self.model.graph.initializer)
@@ -85,25 +86,14 @@ class ModelFile:
         location, what = entries.get("location", ""), f"the external data of tensor {tensor.name!r}"
         if self.path is None:
             raise Error(f"{what} is in {location!r}, which can't be found from a ModelProto; pass the model's path")
-        if not isinstance(location, str) or not location or "\0" in location:
-            raise Error(f"{what} is in {location!r}, which is not the name of a file")
-        relative = Path(location.replace("\\", "/"))  # as a model from Windows spells it
-        if relative.is_absolute() or ".." in relative.parts:
-            raise Error(f"{what} is in {location!r}, which is outside the model's folder")
+        path = data_path(self.path, location, what)
         offset, length = str(entries.get("offset", 0)), str(entries.get("length", nbytes))
         if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise Error(f"{what} has an offset or a length that is not a number")
-        path = self.path.parent / relative
-        if not os.path.isfile(path):
-            raise Error(f"{what} is missing: there is no file '{path}'")
-        # A download cache links the model and its data into one store.
-        homes, real = (self.path.parent.resolve(), self.path.resolve().parent), path.resolve()
-        if not any(map(real.is_relative_to, homes)):
-            raise Error(f"{what} is in {location!r}, a link that leads outside the model's folder; copy the file there")
         status = path.stat()
         if status.st_size < int(offset) + int(length):
             raise Error(f"{what} is missing: '{path}' is cut short{_why_short(path)}")
-        return _Span(self._data_files.setdefault(path, WeightsFile.of(path, status)), int(offset), int(length))
+        return _Span(self.files.setdefault(path, WeightsFile.of(path, status)), int(offset), int(length))
 
 
 def _why_short(path: Path) -> str:
@@ -142,7 +132,7 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
         raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}") from None
     if not model.HasField("graph"):
         raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}")
-    return ModelFile(model, location, spans)
+    return ModelFile(model, location, spans, {location: source})
 
 
 def _diagnose(start: bytes) -> str:
