@@ -17,6 +17,8 @@ def flops(group: Group) -> Dim:
 def _node_flops(node: Node) -> Dim:
     if node.op.properties.flops:
         return node.op.properties.flops(node)
+    if node.op.properties.contraction:
+        return product([2, *node.op.properties.contraction(node).terms])
     if node.op.kind is Kind.HEAVY and node.operands:
         return product(node.operands[0].shape)
     return product(node.output.shape) if node.op.kind is Kind.ELEMENTWISE else 0

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.layout import Layout
 from tilewright.kernels import cpu, gpu, nvidia, transposed, vendor
+from tilewright.kernels.family import Device, Family, build_first
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.group import parameters_of, pose
+from tilewright.kernels.nvidia.overlap import overlapping
 from tilewright.kernels.recipe import Recipe
 from tilewright.kernels.recorder import Chooser, Recorder
 from tilewright.target import CpuTarget, Target
@@ -32,20 +34,20 @@ def _build(fused: Fused, recorder: Recorder, target: Target, threads: int) -> No
     elif isinstance(target, CpuTarget):
         machine = cpu.Machine(target, threads)
         with cpu.planes.turned(fused, recorder, machine) as whole:
-            _in_parts(whole, recorder, lambda part: cpu.build(part, recorder, machine))
+            _build_parts(cpu.FAMILIES, whole, recorder, machine)
         for piece in transposed.repairs(fused, recorder):
             cpu.nest.launch(recorder, machine, piece)
     else:
-        device = nvidia if target.kind == "cuda" else gpu
-        _in_parts(fused, recorder, lambda part: device.build(part, recorder, target))
+        _build_parts(nvidia.FAMILIES if nvidia.serves(target) else gpu.FAMILIES, fused, recorder, target)
+        recorder.rewrite_launches(lambda function: overlapping(function, target, recorder.is_fixed))
         for piece in transposed.repairs(fused, recorder):
             gpu.nest.launch(recorder, target, piece)
 
 
-def _in_parts(fused: Fused, recorder: Recorder, build_part: Callable[[Fused], None]) -> None:
+def _build_parts(families: Sequence[Family[Device]], fused: Fused, recorder: Recorder, device: Device) -> None:
     """A group has one choice to tune, which goes to its largest part."""
     *lesser, largest = transposed.parts(fused) if transposed.applies(fused) else [fused]
     with recorder.untuned():
         for part in lesser:
-            build_part(part)
-    build_part(largest)
+            build_first(families, part, recorder, device)
+    build_first(families, largest, recorder, device)

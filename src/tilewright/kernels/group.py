@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 
-from tilewright import ops
 from tilewright.graph import Node, Value
 from tilewright.graph.constants import scalar_value
 from tilewright.graph.fusion import Group
@@ -15,7 +14,6 @@ from tilewright.kernels.fused import Fused, Result
 from tilewright.kernels.operand import Operand, inline
 from tilewright.kernels.recorder import Parameter
 from tilewright.kernels.transposed import may_need_repairs
-from tilewright.ops.rules import normal_axis
 
 
 def group_key(group: Group, layout: Layout) -> Hashable:
@@ -74,10 +72,8 @@ class _Inliner:
         known = {result: b.let(element.astype(result.dtype))}
         for node in self._group.epilogue:
             x, y = next(x for x in node.operands if x in known), node.output
-            if node.op is ops.reshape:
-                at[y], known[y] = ops.reshape_indices(at[x], x.shape, y.shape), known[x]
-            elif node.op is ops.transpose:
-                at[y], known[y] = [at[x][normal_axis(axis, x.ndim)] for axis in node.attrs["axes"]], known[x]
+            if move := node.op.properties.destination:
+                at[y], known[y] = move(node, at[x]), known[x]
             else:
                 operands = [_uniform(v, known[v]) if v in known else self._operand(v) for v in node.operands]
                 at[y], known[y] = at[x], b.let(_define(node, 0, at[x], operands))

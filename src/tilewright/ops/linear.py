@@ -13,16 +13,29 @@ from tilewright.ir.shapes import format_shape, is_one, product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.movement import expand_dims, squeeze
+from tilewright.ops.products import Contraction, Index, IndexMap
 from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties, never
 from tilewright.ops.reductions import reduce_max, softmax
 from tilewright.ops.rules import Requirements, accumulator, broadcast_indices, same_dtype
 from tilewright.te import Tensor, compute
 
 
+def describe_matmul(call: Application) -> Contraction:
+    a, b = call.operands[:2]
+    *outer, row, column = map(Index, call.output.shape)
+    inner = Index(b.shape[-2])
+    left, result = IndexMap(*outer[len(outer) + 2 - a.ndim :], row, inner), IndexMap(*outer, row, column)
+    if all(map(is_one, b.shape[:-2])):  # the products share their right factor, so they are the rows of one
+        batch, rows, right = [], [*outer, row], IndexMap(*[()] * (b.ndim - 2), inner, column)
+    else:
+        batch, rows, right = outer, [row], IndexMap(*outer[len(outer) + 2 - b.ndim :], inner, column)
+    return Contraction(batch=batch, rows=rows, column=column, inner=inner, left=left, right=right, result=result)
+
+
 @operator(
     Kind.HEAVY,
     Properties(
-        flops=lambda call: 2 * product(call.output.shape) * call.operands[0].shape[-1],
+        contraction=describe_matmul,
         arrangement=Arrangement.ROW_MAJOR,
         takes_weights=lambda call: all(map(is_one, call.operands[1].shape[:-2])),
         channels=Channels(of_result=-1, of_weights=-1),

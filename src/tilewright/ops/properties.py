@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from tilewright.dtype import DType
 from tilewright.ir import Dim, Expr
 from tilewright.ir.shapes import Shape, same_shape
+from tilewright.ops.products import Contraction
 
 
 class TensorLike(Protocol):
@@ -87,9 +88,14 @@ def broadcast_operands(call: Application) -> Sequence[TensorLike]:
 
 @dataclass(frozen=True, kw_only=True)
 class Properties:
+    # Kernels
+    contraction: Callable[[Application], Contraction] | None = None
+    """Describes a sum of products. It then gets the GEMM kernels of every device."""
+
     # Work
     flops: Callable[[Application], Dim] | None = None
-    """By default, one for each element of an elementwise result, or of a heavy operator's first operand."""
+    """By default, two for each term of a contraction, or else one for each element of an elementwise result or of a
+    heavy operator's first operand."""
     gathers: bool = False
     """Whether it reads no more of its first operand than it gives."""
 

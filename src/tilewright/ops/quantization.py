@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
@@ -11,11 +12,11 @@ from tilewright.ir import Expr, coded, intrinsics
 from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
-from tilewright.ops.linear import matmul
+from tilewright.ops.linear import describe_matmul, matmul
 from tilewright.ops.pointwise import elementwise, elementwise_with
 from tilewright.ops.properties import Properties, always
 from tilewright.ops.rules import widen
-from tilewright.ops.windows import ON_IMAGES, Slide, conv
+from tilewright.ops.windows import ON_IMAGES, Slide, conv, describe_conv
 from tilewright.te import Tensor
 
 
@@ -66,15 +67,21 @@ def _centered(x: Tensor, zero_point: Tensor) -> Tensor:
     return result
 
 
-@operator(Kind.HEAVY)
+def _less_zero_points(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor) -> tuple[Tensor, Tensor]:
+    return _centered(x, x_zero), _centered(w, w_zero)
+
+
+@operator(Kind.HEAVY, Properties(contraction=lambda call: replace(describe_matmul(call), decode=_less_zero_points)))
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
     """(a - a_zero) @ (b - b_zero), exactly, in int32."""
-    return matmul(_centered(a, a_zero), _centered(b, b_zero))
+    return matmul(*_less_zero_points(a, b, a_zero, b_zero))
 
 
-@operator(Kind.HEAVY, ON_IMAGES)
+@operator(
+    Kind.HEAVY, replace(ON_IMAGES, contraction=lambda call: replace(describe_conv(call), decode=_less_zero_points))
+)
 def integer_conv(
     x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, *, window: Sequence[Slide], groups: int = 1
 ) -> Tensor:
     """The convolution of x - x_zero with w - w_zero, exactly, in int32. Padding stands for the real number zero."""
-    return conv(_centered(x, x_zero), _centered(w, w_zero), window=window, groups=groups)
+    return conv(*_less_zero_points(x, w, x_zero, w_zero), window=window, groups=groups)

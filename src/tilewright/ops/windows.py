@@ -14,6 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim
 from tilewright.ir.shapes import Shape, ceil_div, format_shape, larger, product, same_shape, smaller
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.products import Contraction, Index, IndexMap
 from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties
 from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
 from tilewright.te import Tensor, compute
@@ -97,10 +98,31 @@ def _require_weights_fit(
     return requires
 
 
+def describe_conv(call: Application, *, is_transposed: bool = False) -> Contraction:
+    # Channels are counted by the weights, whose sizes may be known where the input's are only checked to equal them.
+    w, window, groups = call.operands[1], call.attrs["window"], call.attrs.get("groups", 1)
+    group, first, second = Index(groups), Index(as_dim(w.shape[0] // groups)), Index(w.shape[1])
+    inner, column = (first, second) if is_transposed else (second, first)
+    image, _, *positions = map(Index, call.output.shape)
+    taps = [Index(slide.size) for slide in window]
+    return Contraction(
+        batch=[group],
+        rows=[image, *positions],
+        column=column,
+        inner=inner,
+        left=IndexMap(image, (group, inner), *positions),
+        right=IndexMap((group, first), second, *taps),
+        result=IndexMap(image, (group, column), *positions),
+        window=window,
+        taps=taps,
+        is_transposed=is_transposed,
+    )
+
+
 @operator(
     Kind.HEAVY,
     Properties(
-        flops=lambda call: 2 * product(call.output.shape) * product(call.operands[1].shape[1:]),
+        contraction=describe_conv,
         arrangement=Arrangement.CHANNELS_LAST,
         channels=Channels(of_result=1, of_weights=0),
         magnitude=Magnitude.PRODUCT,
@@ -127,6 +149,7 @@ def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_
 @operator(
     Kind.HEAVY,
     Properties(
+        contraction=lambda call: describe_conv(call, is_transposed=True),
         flops=lambda call: 2 * product(call.operands[0].shape) * product(call.operands[1].shape[1:]),
         arrangement=Arrangement.CHANNELS_LAST,
         magnitude=Magnitude.PRODUCT,

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright import ops
 from tilewright.kernels import along
 from tilewright.kernels.cpu import (
     attention,
     chain,
-    contraction,
+    conv,
+    matmul,
     nest,
     planes,
     recurrent,
@@ -17,56 +16,26 @@ from tilewright.kernels.cpu import (
     sort,
     suppression,
     window,
-    winograd,
 )
-from tilewright.kernels.cpu.blocking import Blocking
-from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import Machine
-from tilewright.kernels.cpu.matmul import Matmul, gives_dot_products
-from tilewright.kernels.fused import Fused
-from tilewright.kernels.recorder import Recorder
+from tilewright.kernels.family import Family, always, has_empty_tensor, is_one_of
 from tilewright.ops.recurrent import recur
 
-__all__ = ["Machine", "build", "planes"]
+__all__ = ["FAMILIES", "Machine", "planes"]
 
-
-def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
-    if fused.lead:
-        chain.build(fused, recorder, machine)
-    elif fused.op is recur:
-        recurrent.build(fused, recorder, machine)
-    elif fused.op is ops.greedy_picks:
-        suppression.build(fused, recorder, machine)
-    elif fused.has_empty_tensor:
-        nest.build(fused, recorder, machine)
-    elif fused.op in along.SCANS:
-        scan.build_scan(fused, recorder, machine)
-    elif fused.op in along.SCATTERS:
-        scan.build_scatter(fused, recorder, machine)
-    elif fused.op in along.SORTS:
-        sort.build(fused, recorder, machine)
-    elif fused.op is ops.searchsorted:
-        nest.launch(recorder, machine, along.search(fused))
-    elif fused.dtype.is_bool:
-        nest.build(fused, recorder, machine)
-    elif window.applies(fused.anchor):
-        window.build(fused, recorder, machine)
-    elif fused.op is ops.matmul and not gives_dot_products(fused, machine):
-        product = Matmul(fused, machine)
-        contraction.build(product, recorder, recorder.choose(product.candidates()))
-    elif fused.op is ops.conv:
-        _convolve(fused, recorder, machine)
-    elif fused.op is ops.attention and attention.applies(fused):
-        attention.build(fused, recorder, machine)
-    else:
-        nest.build(fused, recorder, machine)
-
-
-def _convolve(fused: Fused, recorder: Recorder, machine: Machine) -> None:
-    direct, folded = Convolution(fused, machine), winograd.folded(fused, machine)
-    candidates: list[Any] = [*direct.candidates(), *winograd.candidates(folded, machine)]
-    chosen = recorder.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
-    if isinstance(chosen, Blocking):
-        contraction.build(direct, recorder, chosen)
-    else:
-        winograd.build(folded, recorder, machine, chosen)
+FAMILIES: tuple[Family[Machine], ...] = (
+    Family(lambda fused, _: fused.lead is not None, chain.build),
+    Family(is_one_of(recur), recurrent.build),
+    Family(is_one_of(ops.greedy_picks), suppression.build),
+    Family(has_empty_tensor, nest.build),
+    Family(is_one_of(*along.SCANS), scan.build_scan),
+    Family(is_one_of(*along.SCATTERS), scan.build_scatter),
+    Family(is_one_of(*along.SORTS), sort.build),
+    Family(is_one_of(ops.searchsorted), sort.build_search),
+    Family(lambda fused, _: fused.dtype.is_bool, nest.build),
+    Family(lambda fused, _: window.applies(fused.anchor), window.build),
+    Family(matmul.applies, matmul.build),
+    Family(conv.applies, conv.build),
+    Family(lambda fused, _: fused.op is ops.attention and attention.applies(fused), attention.build),
+    Family(always, nest.build),
+)

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright import ops
 from tilewright.dtype import INT32, DType, as_dtype
 from tilewright.ir import Expr, Load, cast, ramp
 from tilewright.ir.dot_products import as_word, dot_product
 from tilewright.ir.expr import load
-from tilewright.kernels.fused import Fused
+from tilewright.kernels.gemm import Gemm
 from tilewright.ops.rules import accumulator
 from tilewright.target import CpuTarget
 
@@ -30,12 +29,12 @@ class Arithmetic:
         return Arithmetic(dtype, dtype, dtype)
 
     @staticmethod
-    def of(fused: Fused, target: CpuTarget) -> Arithmetic:
+    def of(gemm: Gemm, target: CpuTarget) -> Arithmetic:
         """Bytes are widened to 16 bits unless the target has an instruction that multiplies them without saturating."""
-        left, right = fused.operands
-        whole_words = fused.op is ops.matmul and isinstance(depth := right.shape[-2], int) and depth % 4 == 0
-        if fused.dtype is not INT32 or not (right.is_constant or whole_words):
-            return Arithmetic.plain(accumulator(fused.dtype))
+        left, right = gemm.left.operand, gemm.right.operand
+        whole_words = not gemm.window and isinstance(gemm.inner, int) and gemm.inner % 4 == 0
+        if gemm.dtype is not INT32 or not (right.is_constant or whole_words):
+            return Arithmetic.plain(accumulator(gemm.dtype))
         if (left.dtype, right.dtype) == target.byte_products:
             return Arithmetic(INT32, left.dtype, right.dtype)
         if target.architecture == "x86_64" and {left.dtype, right.dtype} <= {"int8", "uint8", "int16"}:

@@ -19,6 +19,7 @@ from tilewright.kernels.cpu.conv import Convolution
 from tilewright.kernels.cpu.machine import TILED, Machine, share
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.gemm import Gemm
 from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.windows import Slide
@@ -69,7 +70,7 @@ def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
             return kept[at[2] % slide.reach, at[3], at[1]]
 
         ring = Operand(link.dtype, link.shape, element)
-        conv = Convolution(fused.lead(ring), machine, by_line=True)
+        conv = Convolution(Gemm(fused.lead(ring)), machine, by_line=True)
         chosen = recorder.choose(_candidates(fused, conv, machine))
         lines, loops = window.Lines(fused, recorder, machine, chosen.patch), Loops(conv, recorder, chosen.blocking)
         first, count = share(fused.shape[2], parts, part)

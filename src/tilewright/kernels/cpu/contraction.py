@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tilewright import ops
 from tilewright.graph import Value
@@ -22,9 +22,10 @@ from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops, share
 from tilewright.kernels.cpu.packing import LiveColumns, pack_columns
 from tilewright.kernels.cpu.tile import Tile
-from tilewright.kernels.fused import Fused
-from tilewright.kernels.operand import Operand
+from tilewright.kernels.gemm import Gemm, reshaped
+from tilewright.kernels.operand import Indices, Operand
 from tilewright.kernels.recorder import Recorder
+from tilewright.ops.products import IndexMap
 
 Left: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr]
 """The left operand's element at a row and a point of the depth."""
@@ -41,48 +42,81 @@ class Rows:
     most: int
 
 
-class Contraction(abc.ABC):
-    """result[batch, row, column] = the sum over k of left[batch, row, k] * right[batch, k, column].
+class TiledGemm(abc.ABC):
+    """A GEMM as the micro-kernel walks it. A subclass says how the left factor is read.
 
-    The depth, over which k runs, may be a nest of loops.
+    Its `batch` is the first `outer_rows` of the GEMM's rows, then the GEMM's own. Its `depth` may be a nest of loops.
     """
 
-    batch: Shape
-    rows: Dim
     depth: Shape
-    columns: Dim
+    planar = False
+    """Whether the taps are the inner loops of the depth."""
+    outer_rows = 0
     matrices: Shape | None
-    """The batch of the arranged weights, unless it is as large as the product's own."""
+    """The batch of the right factor, if a launch of its own may pack it."""
     left_costs: LeftCosts
     linear_rows: bool
     """Whether rows lie at even steps, so that one pointer serves a whole tile."""
 
-    def __init__(self, fused: Fused, machine: Machine) -> None:
-        self.fused, self.machine, self.arithmetic = fused, machine, Arithmetic.of(fused, machine.target)
-        self.x, self.w = fused.operands
+    def __init__(self, gemm: Gemm, machine: Machine) -> None:
+        self.gemm, self.machine, self.arithmetic = gemm, machine, Arithmetic.of(gemm, machine.target)
+        self.x, self.w, self.columns = gemm.left.operand, gemm.right.operand, gemm.columns
 
     @abc.abstractmethod
     def left(self, b: Builder, rows: Rows) -> Left:
         """Gives a task its left operand, which it may first copy to somewhere nearer."""
 
-    @abc.abstractmethod
-    def right(self, matrix: Sequence[Any]) -> Operand:
-        """A right operand that is not constant, as (columns, *its own axes of the depth), at a `right_batch`."""
+    @functools.cached_property
+    def batch(self) -> Shape:
+        return (*self.gemm.rows[: self.outer_rows], *self.gemm.batch)
 
-    @abc.abstractmethod
+    @functools.cached_property
+    def rows(self) -> Dim:
+        return product(self.gemm.rows[self.outer_rows :])
+
+    def locate(self, batch: Sequence[Expr], row: Expr) -> tuple[Sequence[Expr], list[Expr]]:
+        """The GEMM's own batch and rows."""
+        outer = self.outer_rows
+        return batch[outer:], [*batch[:outer], *unravel(row, self.gemm.rows[outer:])]
+
+    def element(self, batch: Sequence[Expr], row: Expr, inner: Expr, taps: Indices | None = None) -> Expr:
+        """Of the left factor, where it lies."""
+        own, at = self.locate(batch, row)
+        return self.gemm.left_element(own, self.gemm.source(at, taps or [0] * len(self.gemm.taps)), inner)
+
+    def rows_are_linear(self) -> bool:
+        shape = (*self.batch, self.rows, self.gemm.inner)
+        return Operand(self.x.dtype, shape, lambda i: self.element(i[:-2], i[-2], i[-1])).strides() is not None
+
+    def right(self, matrix: Indices) -> Operand:
+        """One matrix of a right factor that is not constant, as words of the shape (columns, steps, *taps)."""
+        gemm, terms = self.gemm, self.arithmetic.terms
+
+        def word(at: Sequence[Expr]) -> Expr:
+            column, step, *taps = at
+            return self.arithmetic.word(
+                [gemm.right_element(matrix, step * terms + n, taps, column) for n in range(terms)]
+            )
+
+        dtype = self.arithmetic.sums if terms > 1 else self.w.dtype
+        return Operand(dtype, (self.columns, ceil_div(gemm.inner, terms), *gemm.taps), word)
+
     def step_of(self, point: Sequence[Expr]) -> Expr:
-        """The number of the step that takes a point on those axes."""
+        """The number of the step that takes the words of `right` at (step, *taps)."""
+        inner, taps = self.gemm.inner, self.gemm.taps
+        return ravel(point, [inner, *taps]) if self.planar else ravel([*point[1:], point[0]], [*taps, inner])
 
-    @abc.abstractmethod
     def arrange(self, weights: Value) -> Value:
-        """A constant right operand in the shape (*its own batch, *depth, columns)."""
+        """A constant right factor in the shape (*its own batch, *depth, columns)."""
+        gemm = self.gemm
+        layout = IndexMap(*gemm.matrix_loops, gemm.depth_loops(planar=self.planar), gemm.loops.column)
+        return reshaped(gemm.right.arrange(weights, layout), [*gemm.matrices, *self.depth, self.columns])
 
-    @abc.abstractmethod
-    def right_batch(self, batch: Sequence[Expr]) -> Sequence[Any]:
-        """The indices into the batch of the arranged weights."""
+    def right_batch(self, batch: Sequence[Expr]) -> Indices:
+        return self.gemm.matrix(batch[self.outer_rows :])
 
-    @abc.abstractmethod
-    def store(self, b: Builder, batch: Sequence[Expr], row: Expr, column: Expr, total: Expr) -> None: ...
+    def store(self, b: Builder, batch: Sequence[Expr], row: Expr, column: Expr, total: Expr) -> None:
+        self.gemm.store(b, *self.locate(batch, row), column, total)
 
     @property
     def steps(self) -> Shape:
@@ -94,16 +128,16 @@ class Contraction(abc.ABC):
         whole_steps = self.arithmetic.terms == 1 or (isinstance(run, int) and run % self.arithmetic.terms == 0)
         return self.x.dtype is self.arithmetic.left and whole_steps
 
-    def copy_rows(self, b: Builder, rows: Rows, element: Callable[[Expr, Expr], Expr]) -> Left:
+    def copy_rows(self, b: Builder, rows: Rows) -> Left:
         """Computes a task's block of the left operand into its own memory."""
         dtype, (depth,) = self.arithmetic.left, self.depth
         spans, padded = Spans.of(depth, self.machine.copy_lanes(self.x.dtype)), round_up(depth, self.arithmetic.terms)
         block = b.allocate("block", dtype, [rows.most, padded], strides=[micro.uncrowded(padded, dtype), 1])
         with b.loop(rows.count, "row") as row, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
-            b.store(block[row, k], cast(element(rows.first + row, k), dtype))
+            b.store(block[row, k], cast(self.element(rows.batch, rows.first + row, k), dtype))
         return lambda row, k: block[row - rows.first, k[0]]
 
-    def live_columns(self, matrix: Sequence[Any]) -> LiveColumns:
+    def live_columns(self, matrix: Indices) -> LiveColumns:
         lanes = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums)).width
         return LiveColumns(self.right(matrix), lanes, self.arithmetic.terms)
 
@@ -133,7 +167,7 @@ class Contraction(abc.ABC):
         return costs.candidates(self.sizes, machine or self.machine)
 
 
-def build(problem: Contraction, recorder: Recorder, blocking: Blocking) -> None:
+def build(problem: TiledGemm, recorder: Recorder, blocking: Blocking) -> None:
     b, loops = Builder(), Loops(problem, recorder, blocking)
     grid = [*problem.batch, loops.row_splits]
     grid.insert(0 if blocking.columns_first else len(grid), blocking.column_splits)
@@ -141,13 +175,13 @@ def build(problem: Contraction, recorder: Recorder, blocking: Blocking) -> None:
         at = unravel(task, grid)
         column_split = at.pop(0 if blocking.columns_first else -1)
         loops.emit(b, at[:-1], at[-1], column_split)
-    recorder.launch(b, problem.fused.op.name, TILED)
+    recorder.launch(b, problem.gemm.name, TILED)
 
 
 class Loops:
     """A contraction under one blocking."""
 
-    def __init__(self, problem: Contraction, recorder: Recorder, blocking: Blocking) -> None:
+    def __init__(self, problem: TiledGemm, recorder: Recorder, blocking: Blocking) -> None:
         self.problem, self.blocking, self.tile = problem, blocking, blocking.tile
         self.spans = Spans(problem.columns, self.tile.lanes)
         self.panels, self.row_tiles = (
@@ -163,7 +197,7 @@ class Loops:
         elif costs.packs_first(problem.sizes, self.tile, blocking.block_tiles):
             self.weights = self._launch_packing(recorder)
 
-    def emit(self, b: Builder, batch: Sequence[Expr], row_split: Any, column_split: Any) -> None:
+    def emit(self, b: Builder, batch: Sequence[Expr], row_split: Dim, column_split: Dim) -> None:
         """One task's block of the result."""
         problem, blocking, tile = self.problem, self.blocking, self.tile
         first_tile, tile_count = share(self.row_tiles, self.row_splits, row_split)
@@ -179,10 +213,10 @@ class Loops:
 
     def _may_be_one_row(self) -> bool:
         """Whether a dense layer has a symbolic number of rows, which is no multiple of anything."""
-        rows, dense = self.problem.rows, self.problem.fused.op is ops.matmul and self.weights is not None
+        rows, dense = self.problem.rows, not self.problem.gemm.window and self.weights is not None
         return dense and isinstance(rows, Expr) and math.gcd(*Analyzer().polynomial(rows).terms.values()) == 1
 
-    def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Any) -> None:
+    def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Dim) -> None:
         """One row only waits for the weights. They come fastest as several streams, so it takes some panels at once."""
         assert self.weights is not None
         problem, tile, (counts, weights) = self.problem, self.tile, self.weights
@@ -210,7 +244,7 @@ class Loops:
                     problem.store(b, batch, as_index(0), column, sums[0, vector, lane])
 
     def _multiply(
-        self, b: Builder, batch: Sequence[Expr], left: Left, first_tile: Expr, tile_count: Expr, column_split: Any
+        self, b: Builder, batch: Sequence[Expr], left: Left, first_tile: Expr, tile_count: Expr, column_split: Dim
     ) -> None:
         problem, blocking, tile = self.problem, self.blocking, self.tile
 
@@ -221,7 +255,7 @@ class Loops:
             def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
                 return right[start + ravel(k, problem.steps) * tile.columns + vector * tile.lanes + lane]
 
-            def finish(b: Builder, row: Expr, vector: Expr, total: Callable[[Any], Expr]) -> None:
+            def finish(b: Builder, row: Expr, vector: Expr, total: Callable[[Expr], Expr]) -> None:
                 with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
                     problem.store(b, batch, self._row(first_tile + number, row), column, total(lane))
 
@@ -243,14 +277,14 @@ class Loops:
             with b.loop(tile_count, "tile") as number, self._each_panel(b, batch, column_split) as columns:
                 compute_tile(number, *columns)
 
-    def _row(self, number: Expr, row: Any) -> Expr:
+    def _row(self, number: Expr, row: Dim) -> Expr:
         """The last tile is moved back to fit if it can be; else its spare rows repeat the last."""
         if self.problem.linear_rows and isinstance(self.problem.rows, int):
             return Spans(self.problem.rows, self.tile.rows).start(number) + row
         return minimum(number * self.tile.rows + row, self.problem.rows - 1)
 
     @contextlib.contextmanager
-    def _each_panel(self, b: Builder, batch: Sequence[Expr], column_split: Any) -> Iterator[tuple[Expr, Buffer, Expr]]:
+    def _each_panel(self, b: Builder, batch: Sequence[Expr], column_split: Dim) -> Iterator[tuple[Expr, Buffer, Expr]]:
         """Gives the panel's number, and where its packed elements start."""
         first, count = share(self.panels, self.blocking.column_splits, column_split)
         with b.loop(count, "panel") as offset:
@@ -294,7 +328,7 @@ class Loops:
         return counts, packed
 
     def _pack_panel(
-        self, b: Builder, matrix: Sequence[Any], panel: Expr, packed: Buffer, start: Dim, *, is_fetched: bool = False
+        self, b: Builder, matrix: Indices, panel: Expr, packed: Buffer, start: Dim, *, is_fetched: bool = False
     ) -> None:
         problem, tile = self.problem, self.tile
 

@@ -1,55 +1,70 @@
-"""Direct convolution as a contraction: rows are output positions, and the depth is the window by the channels."""
+"""Contractions with a window: rows are output positions, and the depth is the window by the channels."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tilewright import ops
-from tilewright.graph import Value
 from tilewright.graph.layout import channels_last, dense_strides
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, as_dim, cast
-from tilewright.ir.shapes import Shape, ceil_div, is_one, larger, product, ravel, same_size, smaller, unravel
-from tilewright.kernels.cpu.blocking import LeftCosts
-from tilewright.kernels.cpu.contraction import Contraction, Left, Rows
+from tilewright.ir.shapes import Shape, ceil_div, larger, product, same_size, smaller
+from tilewright.kernels.cpu import contraction, winograd
+from tilewright.kernels.cpu.blocking import Blocking, LeftCosts
+from tilewright.kernels.cpu.contraction import Left, Rows, TiledGemm
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.operand import Operand
-from tilewright.ops.windows import Slide, inside
+from tilewright.kernels.gemm import Gemm, is_contraction
+from tilewright.kernels.operand import Indices
+from tilewright.kernels.recorder import Recorder
+from tilewright.ops.windows import inside
 
 
-class Convolution(Contraction):
-    """The batch is the groups, after those of the image and its spatial axes that the rows don't run over.
+def applies(fused: Fused, machine: Machine) -> bool:
+    if not is_contraction(fused):
+        return False
+    loops = Gemm(fused).loops
+    return bool(loops.window) and not loops.is_transposed
 
-    With `by_line`, the rows are one line of the output.
-    """
 
-    def __init__(self, fused: Fused, machine: Machine, *, by_line: bool = False) -> None:
-        super().__init__(fused, machine)
-        self.window: Sequence[Slide] = fused.attrs["window"]
-        self.groups: int = fused.attrs.get("groups", 1)
-        self.channels, self.positions = self.w.shape[1], fused.shape[2:]
-        self.taps = tuple(slide.size for slide in self.window)
-        strides = self.x.strides()
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    """Directly, or by Winograd's method if that is cheaper."""
+    direct = Convolution(Gemm(fused), machine)
+    candidates: list[Blocking | winograd.Choice] = [*direct.candidates()]
+    if fused.op is ops.conv:
+        fused = winograd.folded(fused, machine)
+        candidates += winograd.candidates(fused, machine)
+    chosen = recorder.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
+    if isinstance(chosen, Blocking):
+        contraction.build(direct, recorder, chosen)
+    else:
+        winograd.build(fused, recorder, machine, chosen)
+
+
+class Convolution(TiledGemm):
+    """With `by_line`, the rows are one line of the output."""
+
+    def __init__(self, gemm: Gemm, machine: Machine, *, by_line: bool = False) -> None:
+        super().__init__(gemm, machine)
+        self.window, self.taps, self.channels = gemm.window, gemm.taps, gemm.inner
+        self.positions, self.matrices = gemm.rows[gemm.image_axes :], gemm.matrices
         padded = not all(same_size(side, 0) for slide in self.window for side in (slide.before, slide.after))
         self.pointwise = math.prod(self.taps) == 1 and not padded
-        in_planes = strides is not None and not is_one(strides[1]) and not self.pointwise
+        has_channels_last = gemm.left.runs_along(gemm.loops.inner)
+        in_planes = gemm.left.strides is not None and not has_channels_last and not self.pointwise
         in_planes = in_planes and self.arithmetic.terms == 1
-        readable = in_planes or (strides is not None and is_one(strides[1]))
-        self.in_place = readable and not padded and self.is_read_in_place(self.channels)
+        self.in_place = (in_planes or has_channels_last) and not padded and self.is_read_in_place(self.channels)
         # An image with few channels stays in planes, as it came, rather than being transposed.
         self.planar = in_planes and (self.in_place or typical(self.channels) < machine.lanes(self.arithmetic.sums))
-        self.depth = self._depth(strides[-1] if strides and self.in_place else self.channels)
-        # A task that copies a strip of the input keeps to one image.
-        points = (fused.shape[0], *self.positions)
-        split = len(points) - 1 if by_line else 0 if self.in_place or self.pointwise else 1
-        self.batch, self.row_shape = (*points[:split], self.groups), points[split:]
-        self.rows, self.columns = product(self.row_shape), as_dim(self.w.shape[0] // self.groups)
-        self.matrices = (self.groups,)
-        self.linear_rows = by_line or (self.pointwise and (not self.in_place or self._rows_are_linear()))
+        pixel_stride = gemm.left.step(gemm.loops.rows[-1]) if self.in_place else None
+        self.depth = self._depth(self.channels if pixel_stride is None else pixel_stride)
+        if by_line:
+            self.outer_rows = len(gemm.rows) - 1
+        elif not (self.in_place or self.pointwise):
+            self.outer_rows = gemm.image_axes  # a task that copies a strip of the input keeps to one image
+        self.linear_rows = by_line or (self.pointwise and (not self.in_place or self.rows_are_linear()))
         self.left_costs = self._left_costs()
 
     def _depth(self, pixel_stride: Dim) -> Shape:
@@ -62,26 +77,13 @@ class Convolution(Contraction):
             return (*self.taps[:-1], self.taps[-1] * self.channels)
         return (*self.taps, self.channels)
 
-    def _split(self, k: Sequence[Expr]) -> tuple[Expr, Sequence[Any]]:
+    def _split(self, k: Sequence[Expr]) -> tuple[Expr, Indices]:
         """The channel and the taps at a point of the depth."""
         if self.pointwise or self.planar:
             return k[0], k[1:] or [0] * len(self.taps)
         if len(k) == len(self.taps):
             return k[-1] % self.channels, [*k[:-1], k[-1] // self.channels]
         return k[-1], k[:-1]
-
-    def _locate(self, batch: Sequence[Expr], row: Expr) -> list[Expr]:
-        """The image and the output position of a row."""
-        return [*batch[:-1], *unravel(row, self.row_shape)]
-
-    def _element(self, batch: Sequence[Expr], row: Expr, k: Sequence[Expr]) -> Expr:
-        (image, *position), (channel, taps) = self._locate(batch, row), self._split(k)
-        at = [slide.source(p, tap) for slide, p, tap in zip(self.window, position, taps, strict=True)]
-        return self.x[(image, batch[-1] * self.channels + channel, *at)]
-
-    def _rows_are_linear(self) -> bool:
-        shape = (self.groups, self.rows, self.channels)
-        return Operand(self.x.dtype, shape, lambda i: self._element(i[:1], i[1], i[2:])).strides() is not None
 
     def _left_costs(self) -> LeftCosts:
         pixel = typical(self.channels) * self.arithmetic.left.bytes
@@ -92,42 +94,25 @@ class Convolution(Contraction):
 
     def left(self, b: Builder, rows: Rows) -> Left:
         if self.in_place:
-            return lambda row, k: self._element(rows.batch, row, k)
+            return lambda row, k: self.element(rows.batch, row, *self._split(k))
         if self.pointwise:
-            return self.copy_rows(b, rows, lambda row, k: self._element(rows.batch, row, [k]))
+            return self.copy_rows(b, rows)
         return self._copy_strip(b, rows)
 
-    def right(self, matrix: Sequence[Any]) -> Operand:
-        first, shape = matrix[0] * self.columns, (self.columns, *self.w.shape[1:])
-        return Operand(self.w.dtype, shape, lambda at: self.w[(first + at[0], *at[1:])])
-
-    def step_of(self, point: Sequence[Expr]) -> Expr:
-        if self.planar:
-            return ravel(point, [self.channels, *self.taps])
-        return ravel([*point[1:], point[0]], [*self.taps, self.channels])
-
-    def arrange(self, weights: Value) -> Value:
-        spatial = range(3, 3 + len(self.taps))
-        grouped = ops.reshape(weights, shape=(self.groups, self.columns, *self.w.shape[1:]))
-        ordered = ops.transpose(grouped, axes=(0, 2, *spatial, 1) if self.planar else (0, *spatial, 2, 1))
-        return ops.reshape(ordered, shape=(self.groups, *self.depth, self.columns))
-
-    def right_batch(self, batch: Sequence[Expr]) -> Sequence[Any]:
-        return batch[-1:]
-
-    def store(self, b: Builder, batch: Sequence[Expr], row: Expr, column: Expr, total: Expr) -> None:
-        image, *position = self._locate(batch, row)
-        self.fused.store(b, [image, batch[-1] * self.columns + column, *position], total)
-
-    def _padded_extents(self, lines: Any) -> list[Any]:
+    def _padded_extents(self, lines: Dim) -> list[Dim]:
         """The extents of the input under `lines` positions of the first axis and all of the others."""
         counts = [lines, *self.positions[1:]]
         return [(count - 1) * slide.stride + slide.reach for count, slide in zip(counts, self.window, strict=True)]
 
     def _copy_strip(self, b: Builder, rows: Rows) -> Left:
         """Copies the input under a task's rows with its padding, so that the micro-kernel needs no tests."""
-        dtype, image, group = self.arithmetic.left, rows.batch[0], rows.batch[-1]
-        first, last = (self._locate(rows.batch, row)[1] for row in (rows.first, rows.first + rows.count - 1))
+        gemm, dtype = self.gemm, self.arithmetic.left
+        image, group = rows.batch[: gemm.image_axes], rows.batch[self.outer_rows :]
+
+        def position_of(row: Expr) -> list[Expr]:
+            return self.locate(rows.batch, row)[1][gemm.image_axes :]
+
+        first, last = (position_of(row)[0] for row in (rows.first, rows.first + rows.count - 1))
         most_lines = smaller(as_dim(ceil_div(rows.most - 1, product(self.positions[1:])) + 1), self.positions[0])
         # A step of several terms may read a little past the end.
         spare = self.arithmetic.terms - 1
@@ -135,11 +120,11 @@ class Convolution(Contraction):
         order = tuple(range(len(shape))) if self.planar else channels_last(len(shape))
         strip = b.allocate("strip", dtype, shape, strides=dense_strides(shape, order))
         origin = [slide.source(first if axis == 0 else 0, 0) for axis, slide in enumerate(self.window)]
-        extents, limits = self._padded_extents(last - first + 1), self.x.shape[2:]
+        extents, limits = self._padded_extents(last - first + 1), gemm.edges
 
         def copy(channel: Expr, at: Sequence[Expr]) -> None:
             source = [start + offset for start, offset in zip(origin, at, strict=True)]
-            b.store(strip[(0, channel, *at)], cast(self.x[(image, group * self.channels + channel, *source)], dtype))
+            b.store(strip[(0, channel, *at)], cast(gemm.left_element(group, [*image, *source], channel), dtype))
 
         def holds_data(at: Sequence[Expr]) -> Expr:
             return inside([start + offset for start, offset in zip(origin, at, strict=False)], limits[: len(at)])
@@ -166,7 +151,7 @@ class Convolution(Contraction):
 
         def element(row: Expr, k: Sequence[Expr]) -> Expr:
             channel, taps = self._split(k)
-            steps = zip(self.window, self._locate(rows.batch, row)[1:], taps, origin, strict=True)
+            steps = zip(self.window, position_of(row), taps, origin, strict=True)
             return strip[(0, channel, *(slide.source(p, tap) - start for slide, p, tap, start in steps))]
 
         return element

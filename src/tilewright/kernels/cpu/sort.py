@@ -10,7 +10,8 @@ from tilewright.dtype import INT32, as_dtype
 from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, cast, const, maximum, minimum, prove, ramp, select
 from tilewright.ir.intrinsics import across_lanes, reinterpret
 from tilewright.ir.shapes import ceil_div, round_up, same_size, smaller
-from tilewright.kernels.along import Sort, position_type
+from tilewright.kernels.along import Sort, position_type, search
+from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.recorder import Recorder
@@ -36,6 +37,10 @@ def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
         with b.loop(sort.kept, "rank") as rank:
             fused.store(b, sort.in_row(row, rank), found.positions[side, rank])
     recorder.launch(b, "sort", TILED)
+
+
+def build_search(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    nest.launch(recorder, machine, search(fused))
 
 
 def _select(b: Builder, sort: Sort, row: Expr, lanes: int) -> _Candidates:

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright import ops
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Expr, Loop, Scope, cast, const, maximum, minimum, select
@@ -21,8 +22,7 @@ from tilewright.kernels.attention import Attention, headroom, shift
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.gpu.online import RunningSums, weigh_by_zero
-from tilewright.kernels.gpu.products import matrix_of
-from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, padded, storing_vector
+from tilewright.kernels.gpu.staging import LANES, Patch, Transfer, Window, matrix_of, padded, storing_vector
 from tilewright.kernels.gpu.tiles import core_of
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
@@ -85,7 +85,12 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     return busy + [each for each in reversed(fitting) if each not in busy]
 
 
-def build(fused: Fused, recorder: Recorder, target: GpuTarget, blocking: Blocking) -> None:
+def applies(fused: Fused, target: GpuTarget) -> bool:
+    return fused.op is ops.attention and bool(candidates(fused, target))
+
+
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    blocking = recorder.choose(candidates(fused, target))
     *batch_shape, query_count, width = fused.shape
     attention, shapes = Attention(fused), blocking.shapes
     key_count, steps = attention.key_count, ceil_div(attention.key_count, blocking.keys)

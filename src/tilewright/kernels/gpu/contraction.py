@@ -5,101 +5,81 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 from tilewright import ops
-from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, as_dim, as_index, minimum
 from tilewright.ir.intrinsics import barrier
-from tilewright.ir.shapes import Shape, ceil_div, is_static, product, round_up, unravel
+from tilewright.ir.shapes import ceil_div, is_static, product, ravel, round_up, unravel
 from tilewright.ir.summation import CONTRACTION, blocked
-from tilewright.kernels.fused import store_into
+from tilewright.kernels.fused import Fused, Store, store_into
+from tilewright.kernels.gemm import Gemm, is_contraction
 from tilewright.kernels.gpu import grid, tiles
+from tilewright.kernels.gpu.factors import Factors
 from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, storing_vector
 from tilewright.kernels.gpu.tiles import Problem, Tile
-from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
+from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
 
-Store: TypeAlias = Callable[[Builder, Sequence[Expr], Expr], None]
-"""Takes the indices (*batch, row, column), and the sum."""
+_TILES_OFFERED = 200
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """result[batch, row, column] = the sum over k of left(batch)[row, k] * right(batch)[k, column]."""
-
-    name: str
-    dtype: DType
-    batch: Shape
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    left: Callable[[Sequence[Expr]], Matrix]
-    right: Callable[[Sequence[Expr]], Matrix]
-    weights: Operand
-    """What `right` reads."""
-    arrange: Callable[[Value], Value]
-    """Rearranges constant `weights`, with operators, to the shape (matrices, depth, columns)."""
-    matrix_number: Callable[[Sequence[Expr]], Expr]
-    """Which of those matrices a batch takes."""
-    store: Store
-
-    @property
-    def packs_weights(self) -> bool:
-        return self.weights.is_constant and is_static(self.weights.shape)
+def applies(fused: Fused, target: GpuTarget) -> bool:
+    return is_contraction(fused) and tiles.has_room(target, accumulator(fused.dtype).bytes)
 
 
-def candidates(problem: Contraction, target: GpuTarget, count: int = 1) -> list[Tile]:
-    """The tiles that should be fastest, best first. There are none if the target's limits leave no room for one."""
-    return tiles.candidates(describe(problem), target, count)
+def candidates(gemm: Gemm, factors: Factors, target: GpuTarget) -> list[Tile]:
+    """The tiles that should be fastest, best first."""
+    result = (product(gemm.batch), factors.rows, gemm.columns)
+    batch, rows, columns, depth = (max(1, typical(size)) for size in (*result, factors.depth))
+    first = [as_index(0)] * len(gemm.batch)
+    left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (factors.left(first), factors.right(first)))
+    right, element_bytes = LANES if factors.packs_right else right, accumulator(gemm.dtype).bytes
+    problem = Problem(batch, rows, columns, depth, element_bytes, left, right, may_split=is_static(result))
+    return tiles.candidates(problem, target, _TILES_OFFERED)
 
 
-def describe(problem: Contraction) -> Problem:
-    result = (product(problem.batch), problem.rows, problem.columns)
-    batch, rows, columns, depth = (max(1, typical(size)) for size in (*result, problem.depth))
-    first = [as_index(0)] * len(problem.batch)
-    left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (problem.left(first), problem.right(first)))
-    right = LANES if problem.packs_weights else right
-    return Problem(batch, rows, columns, depth, problem.dtype.bytes, left, right, may_split=is_static(result))
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    gemm, dtype = Gemm(fused), accumulator(fused.dtype)
+    factors = Factors(gemm)
+    tile, shape = recorder.choose(candidates(gemm, factors, target)), (*gemm.batch, factors.rows, gemm.columns)
 
+    def store(b: Builder, at: Sequence[Expr], total: Expr) -> None:
+        gemm.store(b, at[:-2], unravel(at[-2], gemm.rows), at[-1], total)
 
-def build(recorder: Recorder, target: GpuTarget, problem: Contraction, tile: Tile) -> None:
     if tile.splits == 1:
-        _multiply(recorder, target, problem, tile, lambda _: problem.store)
+        _multiply(recorder, target, gemm, factors, tile, lambda b, at, total: store(b, at[1:], total))
         return
-    shape = (*problem.batch, problem.rows, problem.columns)
-    partials = recorder.temporary("partials", problem.dtype, (tile.splits, *shape))
-    _multiply(recorder, target, problem, tile, lambda n: lambda b, at, total: store_into(partials, b, (n, *at), total))
-    b, width = Builder(), grid.vector_width(problem.columns, problem.dtype, LANES)
+    partials = recorder.temporary("partials", dtype, (tile.splits, *shape))
+    _multiply(recorder, target, gemm, factors, tile, functools.partial(store_into, partials))
+    b, width = Builder(), grid.vector_width(gemm.columns, dtype, LANES)
     with grid.each_thread(b, target, as_dim(product(shape) // width)) as number, b.vectorize(width) as lane:
         at = unravel(number * width + lane, shape)
-        problem.store(b, at, _sum(tile.splits, lambda split: partials[(split, *at)]))
-    recorder.launch(b, problem.name)
+        store(b, at, _sum(tile.splits, lambda split: partials[(split, *at)]))
+    recorder.launch(b, gemm.name)
 
 
 def _sum(count: int, term: Callable[[int], Expr]) -> Expr:
     return functools.reduce(lambda total, n: total + term(n), range(1, count), term(0))
 
 
-def _multiply(
-    recorder: Recorder, target: GpuTarget, problem: Contraction, tile: Tile, store_for: Callable[[Expr], Store]
-) -> None:
-    b, steps = Builder(), as_dim(ceil_div(problem.depth, tile.depth * tile.splits))
-    counts = [*problem.batch, tile.splits, ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)]
+def _multiply(recorder: Recorder, target: GpuTarget, gemm: Gemm, factors: Factors, tile: Tile, store: Store) -> None:
+    """`store` takes the indices (split, *batch, row, column)."""
+    dtype = accumulator(gemm.dtype)
+    b, steps = Builder(), as_dim(ceil_div(factors.depth, tile.depth * tile.splits))
+    counts = [*gemm.batch, tile.splits, ceil_div(factors.rows, tile.rows), ceil_div(gemm.columns, tile.columns)]
     with grid.blocks(b, target, product(counts), tile.threads) as (block, thread):
         *batch, split, row_tile, column_tile = unravel(block, counts)
         first_row, first_column = row_tile * tile.rows, column_tile * tile.columns
         number, member = unravel(thread, [tile.slices, tile.down * tile.across])
         patch = Patch(member, tile.down, tile.across, tile.thread_rows, tile.thread_vectors)
-        shared = b.allocate("tiles", problem.dtype, [int(tile.shared_elements)], Scope.SHARED)
-        right = _packed(recorder, problem, tile, batch) if problem.packs_weights else problem.right(batch)
-        lefts = Transfer(b, thread, tile.threads, problem.left(batch), (tile.rows, tile.depth))
+        shared = b.allocate("tiles", dtype, [int(tile.shared_elements)], Scope.SHARED)
+        right = _packed(recorder, gemm, factors, tile, batch) if factors.packs_right else factors.right(batch)
+        lefts = Transfer(b, thread, tile.threads, factors.left(batch), (tile.rows, tile.depth))
         rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns))
-        sums = patch.zeros(b, "sums", problem.dtype)
+        sums = patch.zeros(b, "sums", dtype)
         left_window = Window(shared, 0, tile.depth + LANES)
         right_window = Window(shared, tile.rows * left_window.stride, tile.columns + LANES)
 
@@ -107,7 +87,7 @@ def _multiply(
 
         # Each turn loads one step's operands while it multiplies those of the step before. A second copy in shared
         # memory would save a barrier, but is no faster than twice the depth in one.
-        carried = blocked(b, sums, ceil_div(problem.depth, tile.slice_depth), CONTRACTION.in_steps_of(tile.slice_depth))
+        carried = blocked(b, sums, ceil_div(factors.depth, tile.slice_depth), CONTRACTION.in_steps_of(tile.slice_depth))
         with carried as end_step, b.loop(steps + 1, "step", kind) as step:
             with b.if_(step < steps):
                 first = (split * steps + step) * tile.depth
@@ -123,10 +103,10 @@ def _multiply(
             b.evaluate(barrier())
 
         with _results(b, tile, thread, patch, sums, shared) as (row, column, total):
-            place, shape = (first_row + row, first_column + column), (problem.rows, problem.columns)
+            place, shape = (first_row + row, first_column + column), (factors.rows, gemm.columns)
             with storing_vector(b, place, shape, row < tile.rows) as (inner, at, lane):
-                store_for(split)(inner, [*batch, *at], total(lane))
-    recorder.launch(b, problem.name)
+                store(inner, [split, *batch, *at], total(lane))
+    recorder.launch(b, gemm.name)
 
 
 @contextlib.contextmanager
@@ -139,7 +119,7 @@ def _results(
             yield patch.row(row), patch.column(vector), lambda lane: sums[row, vector, lane]
         return
 
-    def window(number: Any) -> Window:
+    def window(number: Dim) -> Window:
         return Window(shared, number * tile.rows * tile.columns, tile.columns)
 
     with patch.each(b) as (row, vector), b.vectorize(LANES) as lane:
@@ -153,19 +133,19 @@ def _results(
         yield first // tile.columns, column, lambda lane: _sum(tile.slices, lambda n: window(n)[line, column + lane])
 
 
-def _packed(recorder: Recorder, problem: Contraction, tile: Tile, batch: Sequence[Expr]) -> Matrix:
+def _packed(recorder: Recorder, gemm: Gemm, factors: Factors, tile: Tile, batch: Sequence[Expr]) -> Matrix:
     """Constant weights in whole tiles, each of which lies together."""
-    depth, columns = round_up(problem.depth, tile.depth * tile.splits), round_up(problem.columns, tile.columns)
+    depth, columns = round_up(factors.depth, tile.depth * tile.splits), round_up(gemm.columns, tile.columns)
 
     def pack(weights: Value) -> Value:
-        widths = ((0, 0), (0, depth - problem.depth), (0, columns - problem.columns))
-        matrices = problem.arrange(weights)
+        widths = ((0, 0), (0, depth - factors.depth), (0, columns - gemm.columns))
+        matrices = factors.arrange(weights)
         whole = ops.pad(matrices, widths=widths) if any(after for _, after in widths) else matrices
         panels = ops.reshape(whole, shape=(-1, depth, columns // tile.columns, tile.columns))
         steps = (-1, depth // tile.depth, tile.depth, tile.columns)
         return ops.reshape(ops.transpose(panels, axes=(0, 2, 1, 3)), shape=steps)
 
-    packed, number = recorder.prepared(problem.weights, pack), problem.matrix_number(batch)
+    packed, number = recorder.prepared(gemm.right.operand, pack), ravel(gemm.matrix(batch), gemm.matrices)
 
     def element(k: Expr, column: Expr) -> Expr:
         panel = number * (columns // tile.columns) + column // tile.columns

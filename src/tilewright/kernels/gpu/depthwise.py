@@ -11,8 +11,8 @@ from tilewright.ir import Builder, Loop, as_dim, cast, if_then_else
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, unravel
 from tilewright.ir.summation import CONTRACTION
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.gemm import Gemm
 from tilewright.kernels.gpu import grid
-from tilewright.kernels.gpu.products import factors
 from tilewright.kernels.gpu.staging import LANES
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
@@ -31,7 +31,9 @@ class Share:
     columns: int
 
 
-def applies(fused: Fused) -> bool:
+def applies(fused: Fused, target: GpuTarget) -> bool:
+    if fused.op not in (ops.conv, ops.integer_conv):
+        return False
     w = fused.operands[1]
     window = fused.attrs["window"]
     narrow = window[-1].size <= _WIDEST_WINDOW and math.prod(slide.size for slide in window) <= CONTRACTION.plain
@@ -39,7 +41,8 @@ def applies(fused: Fused) -> bool:
 
 
 def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
-    x, w = factors(fused)
+    gemm = Gemm(fused)
+    x, w = gemm.left.operand, gemm.right.operand
     *leading, slide = window = fused.attrs["window"]
     images, channels, *lines, width = fused.shape
     dtype, multiplier = accumulator(fused.dtype), as_dim(channels // fused.attrs["groups"])

@@ -9,7 +9,7 @@ from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, as_dim, as_index, cast, clamp, if_then_else, maximum, minimum, select
 from tilewright.ir.shapes import ceil_div, is_static, product, ravel, smaller, unravel
-from tilewright.kernels.along import Scatter, Sort, bit_length, position_type
+from tilewright.kernels.along import Scatter, Sort, bit_length, position_type, search
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid, nest
 from tilewright.kernels.recorder import Recorder
@@ -29,6 +29,10 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         row, rank = unravel(number, [sort.count, sort.kept])
         fused.store(b, sort.in_row(row, rank), ordered.positions[ordered.side, row, rank])
     recorder.launch(b, "sort")
+
+
+def build_search(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    nest.launch(recorder, target, search(fused))
 
 
 def build_scatter(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:

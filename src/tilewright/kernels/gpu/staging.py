@@ -16,6 +16,7 @@ from tilewright.ir.traverse import rewrite_statements
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.operand import Operand
 from tilewright.kernels.reductions import FAR, load_steps
+from tilewright.ops.rules import broadcast_indices
 
 LANES = 4
 """Elements in one access to shared memory."""
@@ -42,6 +43,14 @@ class Matrix:
     shape: tuple[Dim, Dim]
     along: int
     run: Dim
+
+
+def matrix_of(operand: Operand, batch: Sequence[Expr]) -> Matrix:
+    """The last two axes of an operand, whose others broadcast to those of `batch`."""
+    *leading, rows, columns = operand.shape
+    along = 0 if nearest_axis(operand) == len(leading) else 1
+    at = broadcast_indices(leading, batch)
+    return Matrix(lambda i, j: operand[(*at, i, j)], operand.dtype, (rows, columns), along, (rows, columns)[along])
 
 
 @dataclass(frozen=True)

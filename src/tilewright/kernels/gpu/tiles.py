@@ -197,6 +197,11 @@ def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs
     return total * np.where(loads > core.most_loads, _SPILLING, 1)
 
 
+def has_room(target: GpuTarget, element_bytes: int) -> bool:
+    """Whether any tile is within the target's limits."""
+    return np.size(_fitting(core_of(target), element_bytes).threads) > 0
+
+
 def candidates(problem: Problem, target: GpuTarget, count: int = 1) -> list[Tile]:
     """The `count` tiles that should be fastest, best first."""
     core = core_of(target)

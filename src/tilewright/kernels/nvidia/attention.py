@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtype import FLOAT16, FLOAT32
+from tilewright import ops
+from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import (
     Attributes,
@@ -95,7 +96,14 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     return sorted(fitting, key=cycles)
 
 
-def build(fused: Fused, recorder: Recorder, target: GpuTarget, blocking: Blocking) -> None:
+def applies(fused: Fused, target: GpuTarget) -> bool:
+    if fused.op is not ops.attention or fused.has_empty_tensor:
+        return False
+    return fused.dtype in (FLOAT16, BFLOAT16) and bool(candidates(fused, target))
+
+
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    blocking = recorder.choose(candidates(fused, target))
     queries, keys, values = fused.operands[:3]
     sources = [with_runs(recorder, target, x, transposed=x is keys) for x in (queries, keys, values)]
     b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))

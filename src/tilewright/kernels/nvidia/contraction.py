@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
+from tilewright.graph.nodes import typical
 from tilewright.ir import Attributes, Builder
-from tilewright.kernels.fused import Piece
+from tilewright.ir.shapes import is_one, is_static, product
+from tilewright.kernels.fused import Fused, Piece
+from tilewright.kernels.gemm import Gemm, is_contraction
 from tilewright.kernels.gpu import nest
-from tilewright.kernels.nvidia import overlap, specialised, staged
+from tilewright.kernels.nvidia import costs, overlap, specialised, staged
+from tilewright.kernels.nvidia.chunks import chunked
 from tilewright.kernels.nvidia.instructions import LINE
-from tilewright.kernels.nvidia.products import Product
-from tilewright.kernels.nvidia.tile import Tile, Tiling
+from tilewright.kernels.nvidia.tile import Tiling
 from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
+_FEWEST_GROUP_CHANNELS = 4
 
-def build(recorder: Recorder, target: GpuTarget, problem: Product, tile: Tile) -> None:
+
+def applies(fused: Fused, target: GpuTarget) -> bool:
+    if not is_contraction(fused) or fused.has_empty_tensor or target.max_shared_bytes < costs.LEAST_BYTES:
+        return False
+    gemm = Gemm(fused)
+    left, right = gemm.left.operand, gemm.right.operand
+    if gemm.window and (gemm.loops.is_transposed or not is_static(right.shape) or _has_thin_groups(gemm)):
+        return False
+    narrow = left.dtype in (FLOAT16, BFLOAT16) or (left.dtype is FLOAT32 and target.tf32)
+    return narrow and right.dtype is left.dtype and gemm.dtype in (left.dtype, FLOAT32)
+
+
+def _has_thin_groups(gemm: Gemm) -> bool:
+    return not is_one(product(gemm.batch)) and typical(gemm.inner) < _FEWEST_GROUP_CHANNELS
+
+
+def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+    problem = chunked(Gemm(fused), recorder, target)
+    tile = recorder.choose(costs.candidates(problem, target))
     tiling, b = Tiling(recorder, target, problem, tile), Builder()
     (specialised if tile.teams else staged).write(b, tiling)
     attributes = Attributes(
@@ -22,7 +45,7 @@ def build(recorder: Recorder, target: GpuTarget, problem: Product, tile: Tile) -
         cluster=tile.splits if tiling.clustered else 1,
         starts_early=overlap.is_available(target),
     )
-    recorder.launch(b, problem.name, attributes)
+    recorder.launch(b, problem.gemm.name, attributes)
     if (partial := tiling.partial) is not None:
         total = Piece(
             partial.shape[1:],

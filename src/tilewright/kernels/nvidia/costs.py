@@ -11,8 +11,8 @@ from tilewright.ir import Builder, Load, Var
 from tilewright.ir.expr import Call
 from tilewright.ir.shapes import ceil_div
 from tilewright.ir.traverse import block_nodes
+from tilewright.kernels.nvidia.chunks import ChunkedGemm
 from tilewright.kernels.nvidia.instructions import LINE
-from tilewright.kernels.nvidia.products import Product
 from tilewright.kernels.nvidia.tile import BLOCKS, Tile, has_clusters
 from tilewright.target import GpuTarget
 
@@ -106,7 +106,7 @@ class Work:
     has_function: bool
 
     @staticmethod
-    def of(problem: Product) -> Work:
+    def of(problem: ChunkedGemm) -> Work:
         draft, row = Builder(), Var("row")
         problem.store(draft, Var("batch"), row, Var("column"), Var("total", FLOAT32, is_data=True))
         parts = list(block_nodes(draft.block()))
@@ -119,7 +119,7 @@ class Work:
         return max(1, self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns))
 
 
-def candidates(problem: Product, target: GpuTarget) -> list[Tile]:
+def candidates(problem: ChunkedGemm, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
     has_groups = target.arch == "sm_90a" and problem.dtype.bits == 16
     work, shapes = Work.of(problem), _STAGED + (_SPECIALISED + _FILLING if has_groups else _LARGE_STAGED)

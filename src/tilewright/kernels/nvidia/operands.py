@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright import ops
 from tilewright.ir import Buffer, Dim, Expr, Load, as_dim, as_index, simplify
 from tilewright.ir.shapes import is_one, round_up, same_size
 from tilewright.kernels.gpu import nest
 from tilewright.kernels.nvidia.instructions import CHUNK
-from tilewright.kernels.operand import Operand
+from tilewright.kernels.operand import Arrange, Array, Indices, Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
@@ -24,7 +23,7 @@ class Strided:
     first: Dim
     strides: Sequence[Dim]
 
-    def offset(self, indices: Sequence[Any]) -> Expr:
+    def offset(self, indices: Indices) -> Expr:
         """Axes past the given indices count as zero."""
         return as_index(self.first + sum(index * step for index, step in zip(indices, self.strides, strict=False)))
 
@@ -44,7 +43,7 @@ def in_place(recorder: Recorder, operand: Operand, axis: int) -> Strided | None:
     return Strided(first.buffer, others[0], strides) if aligned and runs and not first.index.is_data else None
 
 
-def rearranged(recorder: Recorder, target: GpuTarget, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+def rearranged(recorder: Recorder, target: GpuTarget, operand: Operand, arrange: Arrange) -> Buffer:
     """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
     if operand.is_constant:
         return recorder.prepared(operand, arrange)
@@ -64,7 +63,7 @@ def with_runs(recorder: Recorder, target: GpuTarget, operand: Operand, *, transp
     if found:
         return found
 
-    def arrange(x: Any) -> Any:
+    def arrange(x: Array) -> Array:
         x = ops.swap_last_axes(x) if transposed else x
         return padded(x, [*x.shape[:-1], round_up(x.shape[-1], CHUNK // x.dtype.bytes)])
 
@@ -72,7 +71,7 @@ def with_runs(recorder: Recorder, target: GpuTarget, operand: Operand, *, transp
     return Strided(buffer, 0, buffer.strides)
 
 
-def padded(x: Any, shape: Sequence[Dim]) -> Any:
+def padded(x: Array, shape: Sequence[Dim]) -> Array:
     """`x` with zeros at the ends of its axes."""
     widths = tuple((0, as_dim(new - old)) for old, new in zip(x.shape, shape, strict=True))
     return x if all(same_size(after, 0) for _, after in widths) else ops.pad(x, widths=widths)

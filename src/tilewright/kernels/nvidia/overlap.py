@@ -26,7 +26,7 @@ def wait(b: Builder, target: GpuTarget) -> None:
 
 def overlapping(function: Function, target: GpuTarget, is_fixed: Callable[[Buffer], bool]) -> Function:
     """The kernel, fit to be launched early: it asks for its small constants, and waits unless it does so itself."""
-    if not is_available(target) or function.attributes.fixed is not None:  # an earlier part of the group was here
+    if not is_available(target):
         return function
     (loops, body), b = gpu.split_launch(function), Builder()
     fixed = {n: param for n, param in enumerate(function.params) if isinstance(param, Buffer) and is_fixed(param)}

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_dim, select
 from tilewright.ir.expr import address
-from tilewright.ir.shapes import ceil_div, is_one, product, unravel
+from tilewright.ir.shapes import ceil_div, product, unravel
 from tilewright.ir.summation import Blocks
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
+from tilewright.kernels.nvidia.chunks import ChunkedGemm
 from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
 from tilewright.kernels.nvidia.operands import padded, rearranged
-from tilewright.kernels.nvidia.products import Product
+from tilewright.kernels.operand import Array
 from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
@@ -97,15 +97,15 @@ class Place:
 
 
 class Tiling:
-    def __init__(self, recorder: Recorder, target: GpuTarget, problem: Product, tile: Tile) -> None:
+    def __init__(self, recorder: Recorder, target: GpuTarget, problem: ChunkedGemm, tile: Tile) -> None:
         self.problem, self.tile, self.target = problem, tile, target
         self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
         self.steps: Dim = ceil_div(problem.steps, tile.splits)
         self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)
-        strides = None if problem.right.is_constant or problem.name != "matmul" else problem.right.strides()
-        by_rows = strides is not None and is_one(strides[-1])
-        self.right = self._transpose(recorder) if by_rows else rearranged(recorder, target, problem.right, self._pack)
-        self.right_is_fixed = problem.right.is_fixed
+        gemm, right = problem.gemm, problem.gemm.right.operand
+        by_rows = not (right.is_constant or gemm.window) and gemm.right.runs_along(gemm.loops.column)
+        self.right = self._transpose(recorder) if by_rows else rearranged(recorder, target, right, self._pack)
+        self.right_is_fixed = right.is_fixed
         self.reuses_rows = problem.left.reads > 1
         # Without a cluster, the splits' sums meet in global memory, and another launch adds them up.
         self.clustered = tile.splits > 1 and has_clusters(target)
@@ -125,7 +125,7 @@ class Tiling:
         brief = typical(self.count) <= 2 * target.multiprocessors and typical(self.steps) * tile.sums <= _BRIEF
         self.step_loop = Loop.SERIAL if brief else Loop.ROLLED
 
-    def _pack(self, right: Any) -> Any:
+    def _pack(self, right: Array) -> Array:
         """As (batch, tile, step, ...), with each step as tensor cores read it: matrices of 8 columns by one chunk."""
         matrices, steps = self.problem.arrange(right), as_dim(self.steps * self.tile.splits)
         batch, columns = matrices.shape[0], self.tile.columns
@@ -136,7 +136,7 @@ class Tiling:
 
     def _transpose(self, recorder: Recorder) -> Buffer:
         """Packs a row-major operand by a launch. A thread turns 8 columns of one chunk, so its accesses are wide."""
-        packed, b = self.problem.right.through(self._pack), Builder()
+        packed, b = self.problem.gemm.right.operand.through(self._pack), Builder()
         result = recorder.temporary("packed", packed.dtype, packed.shape)
         counts = [packed.shape[axis] for axis in (0, 2, 5, 1, 3, 6)]
         with grid.each_thread(b, self.target, product(counts)) as number:
@@ -157,8 +157,8 @@ class Tiling:
         batch, band, row_tile, column_tile, split = unravel(number, self._grid)
         return Place(batch, row_tile * self.tile.rows, band * self._grid[3] + column_tile, split)
 
-    def right_address(self, place: Place, step: Any, offset: Any = 0) -> Expr:
-        first = (self.problem.right_batch(place.batch), place.column_tile, place.split * self.steps + step)
+    def right_address(self, place: Place, step: Dim, offset: Dim = 0) -> Expr:
+        first = (self.problem.matrix(place.batch), place.column_tile, place.split * self.steps + step)
         return self.right.address(*first, 0, 0, 0, 0, 0, offset)
 
     def prefetch_right(self, b: Builder, place: Place, thread: Expr, first: int) -> None:
@@ -192,7 +192,7 @@ class LeftCopier:
             row = place.row + first + self._row
             self._rows.append((row < problem.rows, [b.let(x, "origin") for x in problem.left.row(place.batch, row)]))
 
-    def copy(self, b: Builder, stages: Buffer, stage: Any, step: Any) -> None:
+    def copy(self, b: Builder, stages: Buffer, stage: Dim, step: Dim) -> None:
         tiling, gather = self._tiling, self._tiling.problem.left
         k = (self._place.split * tiling.steps + step) * tiling.line + self._chunk * tiling.lanes
         moves = [b.let(x, "move") for x in gather.depth(k)]
