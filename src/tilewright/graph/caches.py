@@ -28,12 +28,6 @@ Locate: TypeAlias = Callable[[Indices], Indices]
 
 
 @dataclass(frozen=True)
-class Appended:
-    cache: Cache
-    next_shape: Shape
-
-
-@dataclass(frozen=True)
 class _Join:
     """A concatenation along `axis` whose first part is a view of the state. Stacked keys and values have several."""
 
@@ -46,29 +40,32 @@ class _Join:
 
 def append_in_place(
     graph: Graph, ties: Sequence[Tie], bounds: Iterable[int], narrow: DType | None
-) -> tuple[Graph, dict[Tie, Appended]]:
+) -> tuple[Graph, dict[Tie, Cache]]:
     """The tied output of each that can be is replaced by its concatenations, of which an unchanged state has none.
 
     A float32 cache is held as `narrow` if all its readers would narrow it.
     """
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
-    found: dict[Tie, Appended] = {}
+    found: dict[Tie, Cache] = {}
     joins: dict[Tie, list[_Join]] = {}
+    held = {tie.input for tie in ties}
+    fed = {size for x in graph.inputs if x not in held for size in x.shape}
     for tie in ties:
         x, y = tie.input, outputs[tie.output_name]
         capacity = _capacity(graph, x, y, bounds)
-        if capacity is None:
+        # If an input gives the length, only a state's own shape can tell whether that is right.
+        if capacity is None or any(
+            size in fed and not same_size(size, most) for size, most in zip(x.shape, capacity, strict=True)
+        ):
             continue
         cache = Cache(x.name, x.dtype, x.shape, capacity, _memory_order(x.shape, capacity))
         if (own := [] if y is x else _joins(graph, x, cache, y, lambda indices: indices)) is not None:
-            found[tie], joins[tie] = Appended(cache, y.shape), own
+            found[tie], joins[tie] = cache, own
     if not found:
         return graph, {}
     placed = _placed(graph, found, joins)
     narrowed = {
-        tie: Appended(each.cache.retyped(narrow), each.next_shape)
-        for tie, each in found.items()
-        if narrow and _is_only_read_as(narrow, placed, each.cache)
+        tie: cache.retyped(narrow) for tie, cache in found.items() if narrow and _is_only_read_as(narrow, placed, cache)
     }
     if narrowed:
         found |= narrowed
@@ -190,9 +187,9 @@ def _source(value: Value, indices: Indices) -> tuple[Value, Indices]:
     return value, indices
 
 
-def _placed(graph: Graph, found: Mapping[Tie, Appended], joins: Mapping[Tie, Sequence[_Join]]) -> Graph:
-    caches: dict[Value, Value] = {tie.input: each.cache for tie, each in found.items()}
-    extending = {join.node: (found[tie].cache, join) for tie in found for join in joins[tie]}
+def _placed(graph: Graph, found: Mapping[Tie, Cache], joins: Mapping[Tie, Sequence[_Join]]) -> Graph:
+    caches: dict[Value, Value] = {tie.input: cache for tie, cache in found.items()}
+    extending = {join.node: (found[tie], join) for tie in found for join in joins[tie]}
 
     def rule(node: Node, new: New) -> Value | Sequence[Value] | None:
         inputs = [x and caches.get(x, new(x)) for x in node.inputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from tilewright.graph import effects
 from tilewright.graph.broadcasting import members_of
 from tilewright.graph.dependence import everything
 from tilewright.graph.measuring import comes_from_data
-from tilewright.graph.nodes import Graph, Node, Symbol, Value
+from tilewright.graph.nodes import Graph, Node, Symbol, Value, typical
 from tilewright.graph.statements import is_tensor, type_of
 from tilewright.ir import Dim, Expr, as_dim, as_index, equal, logical_not, prove
 from tilewright.ir.expr import Binary
@@ -35,6 +36,7 @@ class Tie:
 
     input: Value
     output_name: str
+    next_shape: Shape
     positions: tuple[int, int]
     """Among the model's inputs, and among its outputs."""
     start: Shape | None
@@ -54,6 +56,10 @@ def tie_state(
         Requirement(symbol <= bound, f"max_sizes allows {symbol.name!r} to be at most {bound}")
         for symbol, bound in bounds.items()
     ]
+    for x in graph.inputs:
+        for size, first in zip(x.shape, x.initial.shape, strict=True) if isinstance(x, OwnState) else ():
+            if isinstance(size, Symbol) and typical(first) > bounds.get(size, math.inf):
+                raise Error(f"the buffer {x.name!r} has the shape {format_shape(x.initial.shape)}, beyond max_sizes")
     checked: dict[str, Value] = {}
     next_sizes: dict[Symbol, tuple[Dim, str]] = {}
     for x, y in pairs:
@@ -62,10 +68,10 @@ def tie_state(
         late = [effects.check(each.condition, each.message) for each in conditions if comes_from_data(each.condition)]
         checked[names[x.name]] = effects.after(y, [check for checks in late for check in checks])
     starts = _starting_sizes(graph, pairs)
-    ties = [
-        Tie(x, names[x.name], (graph.inputs.index(x), graph.output_names.index(names[x.name])), _start(x, starts))
-        for x, _ in pairs
-    ]
+    ties = []
+    for x, y in pairs:
+        positions = graph.inputs.index(x), graph.output_names.index(names[x.name])
+        ties.append(Tie(x, names[x.name], y.shape, positions, _start(x, starts)))
     named = [(name, checked.get(name, y)) for name, y in zip(graph.output_names, graph.outputs, strict=True)]
     return Graph(graph.inputs, named, [*requires, *graph.requires]), ties
 
@@ -154,10 +160,10 @@ def _starting_sizes(graph: Graph, pairs: Sequence[tuple[Value, Value]]) -> dict[
     kept = {size for size, next_size in following.items() if any(same_size(size, m) for m in members_of(next_size))}
     starts: dict[Dim, Dim] = {}
     for size, next_size in following.items():
-        if size not in kept and size in size_vars([next_size]):
-            starts[size] = 0
-        elif size in fed:
+        if size in fed:
             starts[size] = size
+        elif size not in kept and size in size_vars([next_size]):
+            starts[size] = 0
     matches = list(_matching_sizes(graph)) if len(starts) < len(following) else []
     while True:
         found = {
