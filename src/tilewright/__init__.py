@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tilewright import _imported  # noqa: F401  (it notes the time)
 from tilewright.errors import Error
 
 if TYPE_CHECKING:

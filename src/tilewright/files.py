@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shutil
 import stat
-import tempfile
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -31,6 +28,8 @@ def as_path(path: object) -> str:
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
     """A temporary folder. A failure to make it or to write in it, as on a full disk, is an `Error`."""
+    import tempfile  # a start from the cache has no use for it
+
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield folder
@@ -42,7 +41,7 @@ def scratch_folder() -> Iterator[str]:
 def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` once it is whole. `durable` also waits for the disk."""
     destination = Path(os.path.realpath(path))
-    partial = destination.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = destination.with_name(f".{os.urandom(16).hex()}.partial")
     try:
         if destination.exists() and not destination.is_file():
             raise Error(f"can't write '{path}': it exists and is not a regular file")
@@ -78,7 +77,7 @@ def _give_name(nameless: BinaryIO, path: Path, durable: bool) -> None:
         nameless.seek(0)
         with open(path, "xb") as copy:
             _copy_mode(nameless.fileno(), copy)
-            shutil.copyfileobj(nameless, copy)
+            copy.writelines(iter(functools.partial(nameless.read, 1 << 20), b""))
             _flush(copy, durable)
 
 
