@@ -11,9 +11,10 @@ GPUS = ("cuda", "rocm", "opencl", "vulkan")
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """The tests neither read nor fill the user's cache."""
+    """The tests neither read nor fill the user's cache. It keeps no whole models, since many patch the compiler."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("TILEWRIGHT_CACHE_MODELS", "0")
         yield
 
 

@@ -1,4 +1,4 @@
-"""From a user's model to a compiled one."""
+"""From a user's model to a compiled one. The compiler is imported only if the cache lacks the result."""
 
 from __future__ import annotations
 
@@ -8,28 +8,25 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from tilewright.compiler.flow import compile_model
-from tilewright.compiler.placement import check_rules
-from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
-from tilewright.frontends.formats import is_checkpoint, is_pytorch
-from tilewright.frontends.mxnet import import_checkpoint
-from tilewright.frontends.onnx import import_onnx
-from tilewright.frontends.onnx.overrides import find_overrides
-from tilewright.frontends.pytorch import import_pytorch
-from tilewright.graph import Graph
+from tilewright.files import as_path
+from tilewright.frontends.formats import is_checkpoint, is_onnx, is_pytorch
+from tilewright.frontends.overrides import Overrides
+from tilewright.frontends.snapshot import as_source
 from tilewright.model import Model
-from tilewright.options import Options, parse_max_sizes, parse_state
+from tilewright.model_cache import Compiled, find_entry
+from tilewright.options import Options, log_content, parse_max_sizes, parse_precision, parse_shapes, parse_state
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.target import parse_target
 from tilewright.target.placement import parse_placement
-from tilewright.tuning.ledger import LoggedChoices
-from tilewright.tuning.log import read as read_log
 
 if TYPE_CHECKING:
+    import onnx
     import torch
+
+    from tilewright.compiler.stages import Progress
+    from tilewright.compiling import Compilation
+    from tilewright.graph import Graph
 
 
 def compile(
@@ -58,38 +55,73 @@ def compile(
     `log` is what `tune` wrote for this model, target and number of threads.
     `progress` is told the name of each stage, how much of it is done, and how much there is.
     """
-    parsed, count = parse_target(target), thread_count(threads)
-    parsed, narrow = parse_precision(precision, parsed)
-    placed = parse_placement(parsed, placement or {})
-    options = Options(placed, count, narrow=narrow, state=parse_state(state), max_sizes=parse_max_sizes(max_sizes))
-    choices = None if log is None else LoggedChoices(read_log(log))
-    graph = read_model(model, shapes, example_inputs)
-    check_rules(options.placement, graph)
-    compiled = compile_model(graph, options, progress, choices=choices)
-    if choices and (complaint := choices.complaint()):
-        warnings.warn(f"the log '{log}' {complaint}", stacklevel=2)
-    if is_pytorch(model) or is_checkpoint(model):
-        return Model(compiled, count)
+    parsed, narrow = parse_precision(precision, parse_target(target))
+    options = Options(
+        parse_placement(parsed, placement or {}),
+        thread_count(threads),
+        narrow=narrow,
+        state=parse_state(state),
+        max_sizes=parse_max_sizes(max_sizes),
+        shapes=parse_shapes(shapes),
+        log=None if log is None else log_content(log),
+    )
+    log_name = "" if log is None else as_path(log)
+    if is_onnx(model) and example_inputs is None:
+        compiled = _compile_onnx(model, options, log_name, progress)  # type: ignore[arg-type]
+    else:
+        graph = read_model(model, dict(options.shapes) or None, example_inputs)
+        compiled = _compilation(options, log_name, progress).of_graph(graph)
+    if compiled.complaint:
+        warnings.warn(f"the log '{log}' {compiled.complaint}", stacklevel=2)
+    if not compiled.defaults or compiled.snapshot is None:
+        return Model(compiled.plan, options.threads)
     again = functools.partial(
         compile,
         target=target,
-        threads=count,
+        threads=options.threads,
         precision=precision,
-        placement=placement,
-        state=state,
-        max_sizes=max_sizes,
+        placement=dict(placement or {}),
+        state=dict(options.state),
+        max_sizes=dict(options.max_sizes),
     )
-    return Model(compiled, count, find_overrides(model, shapes, again))  # type: ignore[arg-type]
+    overrides = Overrides(as_source(model), compiled.snapshot, compiled.defaults, options.shapes, again)  # type: ignore[arg-type]
+    return Model(compiled.plan, options.threads, overrides)
+
+
+def _compile_onnx(
+    model: str | os.PathLike[str] | onnx.ModelProto, options: Options, log_name: str, progress: Progress | None
+) -> Compiled:
+    compilation = functools.partial(_compilation, options, log_name, progress)
+    entry = find_entry(as_source(model), options)
+    if entry is None:
+        return compilation().of_onnx(model, None)
+    found = entry.load()
+    if found is None:
+        return compilation().of_onnx(model, entry)
+    if progress is not None:
+        progress("compiling kernels", len(found.plan.kernels), len(found.plan.kernels))
+    return found
+
+
+def _compilation(options: Options, log_name: str, progress: Progress | None) -> Compilation:
+    from tilewright.compiling import Compilation
+
+    return Compilation(options, log_name, progress)
 
 
 def read_model(
     model: object, shapes: Mapping[str, Sequence[int | str | None]] | None = None, example_inputs: Any = None
 ) -> Graph:
+    from tilewright.frontends.mxnet import import_checkpoint
+    from tilewright.frontends.onnx import import_onnx
+    from tilewright.frontends.pytorch import import_pytorch
+
     if is_pytorch(model):
         return import_pytorch(model, shapes, example_inputs)
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+    if not is_onnx(model) and not is_checkpoint(model):
         kinds = "the path of an ONNX file or an onnx.ModelProto, or a PyTorch module or exported program"
         raise Error(f"expected {kinds}, not a {type(model).__name__}")
     if example_inputs is not None:
         raise Error("example_inputs are only for a PyTorch module; shapes fixes the open sizes of any other model")
-    return import_checkpoint(model, shapes) if is_checkpoint(model) else import_onnx(model, shapes)
+    importer: Callable[..., Graph] = import_checkpoint if is_checkpoint(model) else import_onnx
+    return importer(model, shapes)

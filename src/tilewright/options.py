@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import codecs
+import json
+import numbers
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import TypeAlias
 
-from tilewright.dtype import DType
+from tilewright.dtype import DType, as_dtype
+from tilewright.environment import Environment
 from tilewright.errors import Error
+from tilewright.files import as_path
+from tilewright.target import GpuTarget, Target
 from tilewright.target.placement import Placement
+
+PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+Shapes: TypeAlias = tuple[tuple[str, tuple[int | str | None, ...]], ...]
+"""Inputs' names and shapes. A name in a shape is a symbolic size, and None one that stays as the model has it."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,82 @@ class Options:
     """The name of each input that is state, with the name of the output that replaces it."""
     max_sizes: tuple[tuple[str, int], ...] = ()
     """The name of each bounded size, with the most that it may be."""
+    shapes: Shapes = ()
+    """What the model is imported with."""
+    log: bytes | None = None
+    """The content of a tuning log."""
+    environment: Environment = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "environment", Environment.current(self.placement))
+
+    def key(self) -> str | None:
+        """A text that is the same in every process, and only for equal options. None if they hold a function."""
+        if self.environment.finish is not None:
+            return None
+        return json.dumps(self, default=_plain)
+
+
+def _plain(value: object) -> object:
+    if is_dataclass(value):
+        return [type(value).__qualname__, {each.name: getattr(value, each.name) for each in fields(value)}]
+    if isinstance(value, frozenset):
+        return sorted(value)
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    raise TypeError(f"a {type(value).__name__} can't be part of a key")
+
+
+def parse_shapes(shapes: object) -> Shapes:
+    if shapes is None:
+        return ()
+    if not isinstance(shapes, Mapping):
+        raise Error(f"shapes must be a dictionary from input names to shapes, not {shapes!r}")
+    return tuple((_parse_name(name), _parse_shape(name, shape)) for name, shape in shapes.items())
+
+
+def _parse_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise Error(f"a shape is given for {name!r}, but shapes go by the inputs' names")
+    return name
+
+
+def _parse_shape(name: str, shape: object) -> tuple[int | str | None, ...]:
+    mistake = Error(f"the shape of {name!r} must be a sequence of sizes, such as (1, 3, 224, 224), not {shape!r}")
+    if isinstance(shape, str) or not isinstance(shape, Iterable):
+        raise mistake
+    sizes: list[int | str | None] = []
+    for size in shape:
+        if size is None or isinstance(size, str):
+            sizes.append(size)
+        elif isinstance(size, numbers.Integral) and int(size) >= -1:
+            sizes.append(None if size == -1 else int(size))
+        else:
+            raise mistake
+    return tuple(sizes)
+
+
+def log_content(path: str | os.PathLike[str]) -> bytes:
+    """A tuning log's lines, in UTF-8."""
+    try:
+        with open(as_path(path), "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise Error(f"can't read the log '{path}': {error.strerror or error}") from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace").encode()
+    return content
+
+
+def parse_precision(precision: object, target: Target) -> tuple[Target, DType | None]:
+    """The target to compile for, and the 16-bit type, if any, to which float32 values are narrowed."""
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise Error(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
+    if precision != "tf32":
+        return target, None if precision == "float32" else as_dtype(precision)
+    if not isinstance(target, GpuTarget) or target.capability < 80:
+        raise Error(f"the precision 'tf32' needs an NVIDIA GPU from sm_80 on, but the target is '{target}'")
+    return replace(target, tf32=True), None
 
 
 def parse_state(state: object) -> tuple[tuple[str, str], ...]:

@@ -15,14 +15,13 @@ import onnx
 
 from tilewright.api import read_model
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.precision import parse_precision
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.graph import Graph
 from tilewright.graph.nodes import typical
 from tilewright.ir.shapes import size_vars
-from tilewright.options import Options
+from tilewright.options import Options, parse_precision
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.target import parse_target
 from tilewright.target.placement import Placement

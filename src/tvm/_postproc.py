@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.codegen import finishing_kernels
+from tilewright.environment import finishing_kernels
 from tilewright.runtime.callbacks import FUNCTIONS
 from tilewright.runtime.plan import Kernel
 from tilewright.target import GpuTarget

@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
 
 from tilewright.codegen.gpu import kernel as for_gpu
 from tilewright.codegen.llvm import kernel as for_cpu
+from tilewright.environment import current_finish
 from tilewright.ir import Function
 from tilewright.ir.passes.guard import ask_for_guards, is_checked_mode
 from tilewright.runtime.plan import Kernel
-from tilewright.target import CpuTarget, GpuTarget, Target
-
-Finish: TypeAlias = Callable[[Sequence[Kernel], GpuTarget], list[Kernel]]
-_finish: contextvars.ContextVar[Finish | None] = contextvars.ContextVar("finish", default=None)
-
-
-@contextlib.contextmanager
-def finishing_kernels(finish: Finish) -> Iterator[None]:
-    """Inside it, `finish` may replace the GPU kernels that are compiled. The cache keeps them as they were."""
-    token = _finish.set(finish)
-    try:
-        yield
-    finally:
-        _finish.reset(token)
+from tilewright.target import CpuTarget, Target
 
 
 def compile_kernel(function: Function, target: Target) -> Kernel:
@@ -39,7 +24,7 @@ def compile_kernels(
     if is_checked_mode():
         functions = list(map(ask_for_guards, functions))
     if not isinstance(target, CpuTarget):
-        compiled, finish = for_gpu.compile_kernels(functions, target), _finish.get()
+        compiled, finish = for_gpu.compile_kernels(functions, target), current_finish.get()
         return finish(compiled, target) if finish else compiled
     kernels: list[Kernel] = []
     for kernel in for_cpu.compile_kernels(functions, target):

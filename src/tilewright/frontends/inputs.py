@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -13,6 +12,7 @@ from tilewright.errors import Error
 from tilewright.graph import Symbol, Value, graph_input
 from tilewright.ir import Dim
 from tilewright.ir.shapes import format_shape
+from tilewright.options import parse_shapes
 
 Declared: TypeAlias = Sequence[int | str | None]
 """A shape in which a name is a symbolic size, and None or -1 one with no name."""
@@ -24,11 +24,9 @@ def make_inputs(
     declared: Mapping[str, tuple[DType, Declared | None]], shapes: Mapping[str, Declared] | None
 ) -> list[Value]:
     """A size that `shapes` fixes in one input is fixed wherever the model gives it the same name."""
-    if shapes is not None and not isinstance(shapes, Mapping):
-        raise Error(f"shapes must be a dictionary from input names to shapes, not {shapes!r}")
     chosen = {name: shape for name, (_, shape) in declared.items()}
     fixed: dict[str, int] = {}
-    for name, wanted in (shapes or {}).items():
+    for name, wanted in parse_shapes(shapes):
         if name not in declared:
             raise Error(f"a shape is given for {name!r}, but the model's inputs are {', '.join(map(repr, declared))}")
         chosen[name] = _refine(name, declared[name][1], wanted, fixed)
@@ -57,13 +55,7 @@ def _label(size: int | str | None) -> str | None:
     return f"size {size}" if re.fullmatch(r"#[a-z]+|size#\d+", size) else size
 
 
-def _refine(name: str, declared: Declared | None, shape: Declared, fixed: dict[str, int]) -> Declared:
-    def valid(size: object) -> bool:
-        return size is None or isinstance(size, str) or (isinstance(size, numbers.Integral) and int(size) >= -1)
-
-    if isinstance(shape, str) or not hasattr(shape, "__iter__") or not all(map(valid, shape)):
-        raise Error(f"the shape of {name!r} must be a sequence of sizes, such as (1, 3, 224, 224), not {shape!r}")
-    given = [size if size is None or isinstance(size, str) else None if size == -1 else int(size) for size in shape]
+def _refine(name: str, declared: Declared | None, given: Declared, fixed: dict[str, int]) -> Declared:
     if math.prod(max(size, 1) for size in given if isinstance(size, int)) > _MOST_ELEMENTS:
         raise Error(f"the shape {format_shape(given)} of {name!r} is too large for any memory")
     if declared is None:

@@ -48,6 +48,9 @@ def parse_placement(target: Target, rules: object) -> Placement:
     """From a target for each name of a node or an operator. A bare kind of device means the target named for it."""
     if not isinstance(rules, Mapping):
         raise Error(f"placement must map names of nodes or operators to targets, not be a {type(rules).__name__}")
+    for name in rules:
+        if not isinstance(name, str):
+            raise Error(f"placement names {name!r}, but nodes and operators go by their names")
     targets, devices = {target.kind: target}, {}
     for name, spec in sorted(rules.items(), key=lambda rule: " " not in str(rule[1])):
         wanted = parse_target(spec)

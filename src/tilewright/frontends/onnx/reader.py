@@ -53,19 +53,6 @@ class ModelFile:
         tensors = enumerate(self.model.graph.initializer)
         return {tensor.name: self.constant(tensor, self.left_on_disk.get(number)) for number, tensor in tensors}
 
-    def paths(self) -> list[Path]:
-        """The model's file, and those of its external data."""
-        if self.path is None:
-            return []
-        graphs = [self.model.graph]
-        tensors: list[onnx.TensorProto] = []
-        for graph in graphs:
-            attributes = [attribute for node in graph.node for attribute in node.attribute]
-            graphs += [attribute.g for attribute in attributes if attribute.HasField("g")]
-            tensors += [*graph.initializer, *(attribute.t for attribute in attributes)]
-        external = (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
-        return [self.path, *{self._external(tensor, 0).file.path for tensor in external}]
-
     def constant(self, tensor: onnx.TensorProto, span: _Span | None = None) -> Value:
         dtype, shape = element_type(tensor.data_type, f"tensor {tensor.name!r}"), tuple(tensor.dims)
         if len(shape) > _MOST_AXES:
