@@ -103,6 +103,7 @@ def main() -> int:
     options, results = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILEWRIGHT_CACHE"] = folder
+        os.environ["TILEWRIGHT_CACHE_MODELS"] = "0"  # or only the first compilation would be one
         for name, (turn, first, count) in trials(options.target, options.threads, Path(folder), options.brief).items():
             if name in (options.trials or [name]):
                 results.append(grown := growth(turn, first, count))

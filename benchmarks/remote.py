@@ -25,7 +25,6 @@ class EngineError(Exception):
 @dataclass(frozen=True)
 class FirstResult:
     outputs: list[np.ndarray]
-    import_seconds: float
     load_seconds: float  # Reading and compiling.
     seconds: float  # That, and the first run.
     peak_bytes: int | None  # Above the level after imports.

@@ -1,67 +1,84 @@
-"""Measures time and peak memory from a model's file to its first result, each time in a fresh process."""
+"""Measures whole processes, from before Python starts to a model's first result: time and peak memory."""
 
 from __future__ import annotations
 
+import json
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import console
 from benchmarks.accuracy import judge
 from benchmarks.engines import BASELINE, OURS
 from benchmarks.models import NAMES, Model, export_missing
-from benchmarks.remote import EngineError, FirstResult, Worker
+from benchmarks.remote import EngineError, Worker
+
+COLD, WARM, WITHOUT_WEIGHTS, SAVED = "cold cache", "warm cache", "cached Plan, no weights", "saved file"
 
 
 @dataclass(frozen=True)
 class Start:
     seconds: float
-    import_seconds: float
-    peak_bytes: int | None
+    peak_bytes: int
 
     @staticmethod
-    def of(results: list[FirstResult]) -> Start:
-        """The median times and the highest peak."""
-        return Start(
-            statistics.median(result.seconds for result in results),
-            statistics.median(result.import_seconds for result in results),
-            max((result.peak_bytes for result in results if result.peak_bytes is not None), default=None),
-        )
+    def of(starts: list[Start]) -> Start:
+        """The median time and the highest peak."""
+        return Start(statistics.median(each.seconds for each in starts), max(each.peak_bytes for each in starts))
 
 
-def start_each_way(model: Model, threads: int) -> dict[str, FirstResult]:
-    with tempfile.TemporaryDirectory() as folder:
-        cache, unused_cache, saved = Path(folder, "cache"), Path(folder, "unused"), Path(folder, "model.tw")
+def measure(model: Model, threads: int, rounds: int, repeats: int) -> dict[str, Start]:
+    starts = defaultdict(list)
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            for way, start in start_each_way(model, threads, repeats, Path(folder)):
+                starts[way].append(start)
+    return {way: Start.of(starts[way]) for way in (COLD, WITHOUT_WEIGHTS, WARM, SAVED, BASELINE)}
 
-        def start(engine: str, cache: Path, saved: Path | None = None) -> FirstResult:
-            with Worker(cache) as worker:
-                return worker.call("load", engine, model, threads, saved)
 
-        # The baseline goes first, so that we don't pay for reading the file into the system's cache.
-        baseline = start(BASELINE, unused_cache)
-        results = {"cold cache": start(OURS, cache), "warm cache": start(OURS, cache)}
-        with Worker(cache) as worker:
-            worker.call("save", model, threads, saved)
-        results["saved file"] = start(OURS, unused_cache, saved)
+def start_each_way(model: Model, threads: int, repeats: int, folder: Path) -> list[tuple[str, Start]]:
+    """The quick ways take turns, `repeats` times."""
+    cache, saved, inputs, outputs = (folder / name for name in ("cache", "model.tw", "inputs", "outputs.npz"))
+    with open(inputs, "wb") as file:  # one after another, since reading an .npz imports zipfile
+        for array in (list(model.inputs()), *model.inputs().values()):
+            np.save(file, array)
+    sizes, starts, results = json.dumps(model.facts().sizes), [], {}
+
+    with Worker(cache) as worker:
+
+        def start(way: str) -> tuple[str, Start]:
+            engine, path = BASELINE if way == BASELINE else OURS, saved if way == SAVED else model.onnx
+            measured = worker.call("first_result", engine, path, threads, sizes, inputs, outputs)
+            with np.load(outputs) as arrays:
+                results[way] = list(arrays.values())
+            return way, Start(*measured)
+
+        start(BASELINE)  # so that no one pays for reading the file into the system's cache
+        starts.append(start(COLD))
+        for weights in cache.glob("*.weights"):
+            weights.unlink()
+        starts.append(start(WITHOUT_WEIGHTS))
+        with Worker(cache) as saver:
+            saver.call("save", model, threads, saved)
+        starts += [start(way) for _ in range(repeats) for way in (BASELINE, WARM, SAVED)]
 
     for way, result in results.items():
-        verdict = judge(model.onnx, model.inputs(), result.outputs, baseline.outputs)
+        verdict = judge(model.onnx, model.inputs(), result, results[BASELINE])
         if not verdict.passed:
             raise EngineError(f"wrong outputs from a {way}: {verdict.remark}")
-    return {**results, BASELINE: baseline}
-
-
-def measure(model: Model, threads: int, rounds: int) -> dict[str, Start]:
-    results = [start_each_way(model, threads) for _ in range(rounds)]
-    return {way: Start.of([result[way] for result in results]) for way in results[0]}
+    return starts
 
 
 def main() -> None:
     parser = console.new_parser(__doc__)
     console.add_names(parser, "--models", NAMES, default=["resnet50", "vit"])
-    parser.add_argument("--rounds", type=console.positive, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=console.positive, default=3, help="cold starts; default: %(default)s")
+    parser.add_argument("--repeats", type=console.positive, default=5, help="warm ones in each; default: %(default)s")
     options = parser.parse_args()
     models = [Model(name) for name in options.models]
     export_missing(models)
@@ -70,17 +87,22 @@ def main() -> None:
     for model in models:
         console.progress(model.name)
         try:
-            starts[model.name] = measure(model, options.threads, options.rounds)
+            starts[model.name] = measure(model, options.threads, options.rounds, options.repeats)
         except EngineError as error:
             sys.exit(f"FAILED: {model.name}: {error}")
 
     console.print_conditions(models, options.threads)
     rows = [
-        [f"{name}, {way}", f"{start.seconds:.2f}", f"{start.import_seconds:.2f}", console.mebibytes(start.peak_bytes)]
+        [
+            f"{name}, {way}",
+            f"{start.seconds:.3f}",
+            f"{start.seconds / ways[BASELINE].seconds:.2f}",
+            console.mebibytes(start.peak_bytes),
+        ]
         for name, ways in starts.items()
         for way, start in ways.items()
     ]
-    header = ["start", "file to first result, s", "imports before that, s", "peak memory rise, MiB"]
+    header = ["start", "nothing to first result, s", f"÷ {BASELINE}", "peak memory, MiB"]
     console.print_table(f"Median times and highest peak; rounds: {options.rounds}", header, rows)
     document = {name: {way: asdict(start) for way, start in ways.items()} for name, ways in starts.items()}
     console.write_json(options.json, {"cpu": console.cpu_name(), "threads": options.threads, "starts": document})

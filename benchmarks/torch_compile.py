@@ -66,7 +66,7 @@ def load(engine: str, name: str, threads: int) -> tuple[Run, Inputs, FirstResult
     inputs, start = {key: x.numpy() for key, x in network.inputs.items()}, time.perf_counter()
     outputs = run(inputs)
     seconds = time.perf_counter() - start
-    return run, inputs, FirstResult(outputs, 0, seconds, seconds, None)
+    return run, inputs, FirstResult(outputs, seconds, seconds, None)
 
 
 def run_race(name: str, engines: list[str], threads: int, rounds: int) -> Race:

@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -23,26 +24,28 @@ class Service:
     run: Run
     inputs: Inputs
 
-    def load(self, engine_name: str, model: Model, threads: int, saved: Path | None = None) -> FirstResult:
-        """Goes from the model's file, or from our saved one, to a first result."""
+    def load(self, engine_name: str, model: Model, threads: int) -> FirstResult:
+        """Goes from the model's file to a first result."""
         engine = ENGINES[engine_name]
         engine.convert(model)
         self.inputs = model.inputs()
-
-        before_imports = time.perf_counter()
         for module in (engine.package, *engine.late_imports):
-            if not (saved and module == "onnx"):
-                importlib.import_module(module)
+            importlib.import_module(module)
 
         memory = PeakMemory()
         start = time.perf_counter()
-        if saved:
-            self.run = sys.modules[OURS].load(saved, threads=threads).run
-        else:
-            self.run = engine.load(model, self.inputs, threads)
+        self.run = engine.load(model, self.inputs, threads)
         loaded = time.perf_counter()
         outputs = self.run(self.inputs)
-        return FirstResult(outputs, start - before_imports, loaded - start, time.perf_counter() - start, memory.rise())
+        return FirstResult(outputs, loaded - start, time.perf_counter() - start, memory.rise())
+
+    def first_result(self, *arguments: object) -> tuple[float, int]:
+        """Seconds and peak bytes of a new process that runs first_result.py. Both engines may keep their bytecode."""
+        command = [sys.executable, "-m", "benchmarks.first_result", *map(str, arguments)]
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        start = time.time()
+        end, peak = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout.split()
+        return float(end) - start, int(peak) * (1 if sys.platform == "darwin" else 1024)
 
     def load_pytorch(self, engine_name: str, model_name: str, threads: int) -> FirstResult:
         """A module, eager or under one of torch.compile's back ends."""
