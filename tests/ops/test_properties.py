@@ -101,3 +101,18 @@ def test_an_operand_of_symbolic_shape_is_no_weight():
     model = compiled(Graph([x, w], [("y", ops.matmul(x, w))]), late_weights=True)
     for size in (5, 2):
         np.testing.assert_allclose(model(X[:, :size], W[:size]), X[:, :size] @ W[:size], atol=1e-5)
+
+
+def test_a_movement_with_a_destination_joins_an_epilogue():
+    def rolled(call, indices):
+        return [(indices[0] + 1) % call.output.shape[0], indices[1]]
+
+    @operator(Kind.MOVEMENT, Properties(destination=rolled))
+    def roll(x):
+        return te.compute(x.shape, lambda row, column: x[(row - 1) % x.shape[0], column], "roll")
+
+    x = graph_input("x", "float32", X.shape)
+    graph = Graph([x], [("y", ops.add(roll(ops.matmul(x, constant(W))), x))])
+    (group,) = fuse(graph)
+    assert names(group.epilogue) == ["roll", "add"]
+    np.testing.assert_allclose(compiled(graph)(X), np.roll(X @ W, 1, axis=0) + X, atol=1e-5)

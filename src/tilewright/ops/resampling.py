@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tilewright.dtype import FLOAT32, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim, intrinsics
 from tilewright.ir.shapes import format_shape, larger, same_shape, same_size
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.indexing import position
 from tilewright.ops.rules import Requirements, accumulator, one_of, replaced
 from tilewright.ops.windows import inside
@@ -73,7 +72,7 @@ class Ratio:
 
 
 def resize(
-    x: Any,
+    x: AnyTensor,
     *,
     shape: Sequence[Dim] | None = None,
     scales: Sequence[float | Ratio] | None = None,
@@ -85,7 +84,7 @@ def resize(
     antialias: bool = False,
     roi: Sequence[tuple[float, float]] | None = None,
     extrapolation: float = 0.0,
-) -> Any:
+) -> AnyTensor:
     """ONNX's Resize. `shape`, `scales` and `roi` have an entry for every axis; one of the first two suffices."""
     one_of(method, ("nearest", *RADIUS), "interpolation method")
     one_of(coordinates, COORDINATES, "coordinate mode")
@@ -122,7 +121,7 @@ def _ratio(scale: float | Ratio) -> Ratio:
     return scale if isinstance(scale, Ratio) else Ratio(*_fraction(scale).as_integer_ratio())
 
 
-def _line(mode: str, old: Any, new: Any, scale: Ratio, region: Sequence[float]) -> tuple[Any, Any, Any]:
+def _line(mode: str, old: Dim, new: Dim, scale: Ratio, region: Sequence[float]) -> tuple[Dim, Dim, Dim]:
     """The step, start and unit of a `Stretch`."""
     p, q = scale.above, scale.below
     if mode in ("align_corners", "tf_crop_and_resize"):
@@ -194,11 +193,11 @@ def interpolate(
             below = s.source(i[s.axis]) // s.unit
             beyond = ir.cast(s.source(i[s.axis]) % s.unit, real) / ir.cast(s.unit, real)
 
-            def weight(tap: Any) -> Expr:
+            def weight(tap: Dim) -> Expr:
                 value = tap_weight(method, (ir.cast(tap, real) - beyond) * factor, cubic_a)
                 return ir.select(inside([below + tap], [size]), value, 0) if exclude_outside else value
 
-            def term(tap: Any) -> Expr:
+            def term(tap: Dim) -> Expr:
                 value = ir.cast(source[replaced(i, s.axis, ir.clamp(below + tap, 0, size - 1))], real) * weight(tap)
                 return ir.select(weight(tap).equal(0), 0, value) if has_idle_taps else value
 
@@ -213,7 +212,7 @@ def interpolate(
     return _resized(x, stretches, fill, lambda *i: _rounded(result[i], x.dtype))
 
 
-def _over_taps(radius: int, term: Callable[[Any], Expr]) -> Expr:
+def _over_taps(radius: int, term: Callable[[Dim], Expr]) -> Expr:
     if radius <= 2:
         return functools.reduce(Expr.__add__, map(term, range(1 - radius, radius + 1)))
     tap = te.reduce_axis(2 * radius, "tap", begin=1 - radius)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import INT64
@@ -11,7 +10,7 @@ from tilewright.errors import Error
 from tilewright.ir import Dim, Expr
 from tilewright.ir.shapes import ceil_div, format_shape, same_shape, smaller
 from tilewright.ops import pointwise as pw
-from tilewright.ops.definition import Kind, operator
+from tilewright.ops.definition import AnyTensor, Kind, operator
 from tilewright.ops.greedy import overlap
 from tilewright.ops.indexing import take, take_along_axis
 from tilewright.ops.movement import broadcast_to, expand_dims, squeeze
@@ -30,17 +29,17 @@ WORDS_AT_ONCE = 4
 """The code that decides so many words of boxes grows with the square of their number."""
 
 
-def count_true(mask: Any) -> Any:
+def count_true(mask: AnyTensor) -> AnyTensor:
     return reduce_sum(pw.cast(mask, dtype="int64"), axes=-1)
 
 
-def pick_rows(x: Any, order: Any) -> Any:
+def pick_rows(x: AnyTensor, order: AnyTensor) -> AnyTensor:
     """`x[b, order[b, n]]`, which may have more axes."""
     spread = broadcast_to(expand_dims(order, range(2, x.ndim)), shape=(*order.shape, *x.shape[2:]))
     return take_along_axis(x, spread, axis=1)
 
 
-def kept_first(keep: Any, *tensors: Any, fill: float) -> list[Any]:
+def kept_first(keep: AnyTensor, *tensors: AnyTensor, fill: float) -> list[AnyTensor]:
     """Each tensor with the rows `keep[b, n]` first along axis 1, in their order, and then `fill`."""
     order, count = argsort(pw.cast(keep, dtype="int32"), descending=True), count_true(keep)
     return [sequence_mask(pick_rows(x, order), count, axis=1, batch_axis=0, fill=fill) for x in tensors]
@@ -51,7 +50,7 @@ def run_starts(x: Tensor) -> Tensor:
     return compute(x.shape, lambda i: i.equal(0) | ~x[i].equal(x[ir.maximum(i - 1, 0)]), "run_starts")
 
 
-def unique(x: Any, *, ordered: bool = True) -> list[Any]:
+def unique(x: AnyTensor, *, ordered: bool = True) -> list[AnyTensor]:
     """A vector's distinct elements, where each first stands, each element's place among them, how many there are, and
     how often each occurs. They are sorted, or else in the order of their first occurrences. Zeros fill the rest."""
     if x.ndim != 1:
@@ -130,12 +129,15 @@ def unmarked(bits: Tensor, counts: Tensor, *, size: Dim) -> Tensor:
     return compute((bits.shape[0], size), lambda b, n: (n < counts[b]) & ~_bit(bits[b, n // _BITS], n), "unmarked")
 
 
-def survivors(boxes: Any, classes: Any, counts: Any, threshold: Any) -> Any:
+def survivors(boxes: AnyTensor, classes: AnyTensor, counts: AnyTensor, threshold: AnyTensor) -> AnyTensor:
     """Greedy non-maximum suppression among the first `counts[b]` of `boxes[b]`, which come best first.
 
     A box survives unless a surviving earlier one of its class overlaps it by `threshold` or more.
     """
     marks, bits = rivals(boxes, classes, counts, threshold), None
-    for first in range(0, max(marks.shape[2], 1), WORDS_AT_ONCE):
-        bits = suppressed(marks, counts, bits, first=first, words=min(WORDS_AT_ONCE, marks.shape[2] - first))
+    words = marks.shape[2]
+    if not isinstance(words, int):
+        raise Error(f"suppression needs a known number of boxes, not the shape {format_shape(boxes.shape)}")
+    for first in range(0, max(words, 1), WORDS_AT_ONCE):
+        bits = suppressed(marks, counts, bits, first=first, words=min(WORDS_AT_ONCE, words - first))
     return unmarked(bits, counts, size=boxes.shape[1])
