@@ -87,7 +87,7 @@ def through_module(name: str, model: nn.Module, inputs: Inputs, target: str) -> 
 
 def run(compiled: tw.Model, inputs: Inputs) -> tuple[np.ndarray, str]:
     given = {spec.name: x for spec, x in zip(compiled.inputs, inputs.values(), strict=False)}
-    return compiled.run(given)[0], f"{sum(len(plan.steps) for plan in compiled._plans)} steps"
+    return compiled.run(given)[0], f"{len(compiled._plan.steps)} steps"
 
 
 def through_torch_compile(name: str, model: nn.Module, inputs: Inputs, target: str) -> tuple[np.ndarray, str]:

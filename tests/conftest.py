@@ -98,9 +98,9 @@ def emulated_hip_also_compiles():
 
     sources, load = {}, EmulatedDevice.load
 
-    def load_and_note(device, kernels, host=None):
+    def load_and_note(device, kernels):
         sources.update((kernel.source, None) for kernel in kernels if kernel.device == "rocm")
-        return load(device, kernels, host)
+        return load(device, kernels)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EmulatedDevice, "load", load_and_note)

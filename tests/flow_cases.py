@@ -1,5 +1,6 @@
-"""A model whose Flow has an instruction of every kind."""
+"""A model with a branch, a loop, a size from data, and every operation on sequences and optionals."""
 
+import numpy as np
 from onnx import parser
 
 EVERY_INSTRUCTION = parser.parse_model(
@@ -26,3 +27,5 @@ EVERY_INSTRUCTION = parser.parse_model(
         wrapped = Optional(cut)
     }"""
 )
+FEEDS = {"x": np.float32([1, 2, 3]), "turns": np.array(2), "given": [np.float32([4, 5]), np.float32([6, 7])]}
+RESULTS = [[1, 2, 3, 4, 5], [[4, 5], [6, 7]], [1, 2], 2, [1, 2]]

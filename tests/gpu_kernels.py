@@ -9,12 +9,19 @@ from tilewright.ir import Buffer, Builder, Var
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import get_device
+from tilewright.runtime.device import Call, Geometry, get_device
+from tilewright.runtime.sizes import evaluate_size
 from tilewright.target import parse_target
 
 
 def word(value, dtype):
     return int.from_bytes(np.array(value, dtype.numpy).tobytes(), "little", signed=dtype.kind == "int")
+
+
+def call(kernel, arguments):
+    numbers = {str(position): x for position, x in enumerate(arguments)}
+    grid, block = (tuple(evaluate_size(size, numbers) for size in sizes) for sizes in (kernel.grid, kernel.block))
+    return Call(kernel, Geometry(grid, block, evaluate_size(kernel.scratch_bytes, numbers)), arguments)
 
 
 def prepare(function, kind, arguments, target=None):
@@ -24,7 +31,7 @@ def prepare(function, kind, arguments, target=None):
         Array.from_numpy(argument, device) if isinstance(param, Buffer) else word(argument, param.dtype)
         for param, argument in zip(function.params, arguments, strict=True)
     ]
-    return device.load([kernel]).job([(kernel, [getattr(x, "memory", x) for x in placed])]), placed
+    return device.load([kernel]).job([call(kernel, [getattr(x, "memory", x) for x in placed])]), placed
 
 
 def run(function, kind, *arguments):

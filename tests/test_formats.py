@@ -13,10 +13,13 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+import tvm
+from flow_cases import EVERY_INSTRUCTION, FEEDS, RESULTS
 from nets import Net
 from tilewright.runtime import saved
 from tilewright.tuning import log
 from tilewright.tuning.ledger import LoggedChoices
+from tvm.runtime import archive
 
 KEPT = Path(__file__).with_name("formats")
 ANY_X86 = "llvm -mtriple=x86_64-unknown-linux-gnu -mcpu=x86-64"
@@ -33,7 +36,12 @@ MODELS = {
 }
 
 
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="they hold x86-64 Linux code")
+holds_code = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="they hold x86-64 Linux code"
+)
+
+
+@holds_code
 @pytest.mark.parametrize("version", range(1, saved.VERSION + 1))
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_model_still_runs(name, version):
@@ -44,6 +52,37 @@ def test_a_saved_model_still_runs(name, version):
     for rows in (1, 50):
         x = np.random.default_rng(rows).integers(-9, 9, (rows, 4)).astype("float32")
         np.testing.assert_array_equal(model(x), MODELS[name][1](x))
+
+
+@holds_code
+@pytest.mark.parametrize("version", range(1, saved.VERSION + 1))
+def test_saved_branches_loops_and_sequences_still_run(version, tmp_path):
+    model = tw.load(KEPT / f"control-{version}.tw")
+    model.save(tmp_path / "again.tw")
+    for each in (model, tw.load(tmp_path / "again.tw")):
+        assert [y.tolist() for y in each.run(FEEDS)] == RESULTS
+        assert each.run(FEEDS | {"extra": np.float32([8, 9])})[1].tolist() == [[8, 9], [8, 9]]
+
+
+def running_sums():
+    """The host repeats its kernel for each row."""
+    rows = tvm.te.var("rows")
+    x, state = tvm.te.placeholder((rows, 8), name="x"), tvm.te.placeholder((rows, 8))
+    first = tvm.te.compute((1, 8), lambda _, i: x[0, i])
+    update = tvm.te.compute((rows, 8), lambda t, i: state[t - 1, i] + x[t, i])
+    sums = tvm.te.scan(first, update, state, inputs=[x])
+    schedule = tvm.te.create_schedule(sums.op)
+    schedule[update].parallel(update.op.axis[1])
+    return tvm.build(schedule, [x, sums], ANY_X86, name="sums")
+
+
+@holds_code
+@pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+def test_an_exported_module_still_runs(version):
+    x = np.arange(40, dtype="float32").reshape(5, 8)
+    sums = tvm.nd.array(np.zeros_like(x))
+    tvm.runtime.load_module(str(KEPT / f"module-{version}.so"))["sums"](tvm.nd.array(x), sums)
+    np.testing.assert_array_equal(sums.numpy(), x.cumsum(0))
 
 
 @pytest.mark.parametrize("version", ["0.1", "0.2"])
@@ -72,3 +111,7 @@ if __name__ == "__main__":
         if not (path := KEPT / f"{name}-{saved.VERSION}.tw").exists():
             net = Net()
             tw.compile(net.model(build(net)), ANY_X86, threads=2).save(path)
+    if not (path := KEPT / f"control-{saved.VERSION}.tw").exists():
+        tw.compile(EVERY_INSTRUCTION, ANY_X86, threads=2).save(path)
+    if not (path := KEPT / f"module-{archive.VERSION}.so").exists():
+        running_sums().export_library(str(path))

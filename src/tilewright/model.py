@@ -11,8 +11,6 @@ from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor
-from tilewright.runtime.flow import Flow, Slot
-from tilewright.runtime.flow_executor import FlowExecutor, make_executor
 from tilewright.runtime.inputs import describe
 from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan, Port
@@ -40,48 +38,37 @@ class TensorSpec:
 
 def _spec(port: Port) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else format_size(size) for size in port.shape)
-    wrappers = (port.sequence, port.optional) if isinstance(port, Slot) else ()
-    return TensorSpec(port.name, str.__str__(port.dtype), shape, *wrappers)
+    return TensorSpec(port.name, str.__str__(port.dtype), shape, port.sequence, port.optional)
 
 
 class Model:
     """Made by `compile` and `load`. Any number of threads may run one model at once."""
 
-    def __init__(self, compiled: Plan | Flow, threads: int, overrides: _Overrides | None = None) -> None:
-        self._compiled, self._threads, self._overrides = compiled, threads, overrides
-        self._loaded: Executor | FlowExecutor | None = None
+    def __init__(self, plan: Plan, threads: int, overrides: _Overrides | None = None) -> None:
+        self._plan, self._threads, self._overrides = plan, threads, overrides
+        self._loaded: Executor | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._compiled.inputs))
+        return tuple(map(_spec, self._plan.inputs))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._compiled.outputs))
+        return tuple(map(_spec, self._plan.outputs))
 
     @property
     def target(self) -> str:
-        return self._compiled.target
+        return self._plan.target
 
     @property
     def threads(self) -> int:
         return self._threads
 
     @property
-    def _plans(self) -> tuple[Plan, ...]:
-        return self._compiled.plans if isinstance(self._compiled, Flow) else (self._compiled,)
-
-    @property
-    def _plan(self) -> Plan:
-        if isinstance(self._compiled, Flow):
-            raise Error("this can't be done for a model with control flow, sequences, or sizes that depend on data")
-        return self._compiled
-
-    @property
-    def _executor(self) -> Executor | FlowExecutor:
+    def _executor(self) -> Executor:
         """Made at the first run, since a model for another machine can be compiled and saved here, but not loaded."""
         if self._loaded is None:
-            self._loaded = make_executor(self._compiled, self._threads)
+            self._loaded = Executor(self._plan, self._threads)
         return self._loaded
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -92,7 +79,7 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several."""
-        ports = self._compiled.inputs
+        ports = self._plan.inputs
         if len(positional) > len(ports):
             raise Error(
                 f"{len(positional)} inputs were given, but the model takes {', '.join(map(describe, ports)) or 'none'}"
@@ -114,24 +101,19 @@ class Model:
 
             save_library(self._plan, self._threads, as_path(path))
         else:
-            save_plan(self._compiled, as_path(path))
+            save_plan(self._plan, as_path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded code can't be copied or sent to another process, so the copy loads its own."""
-        return _restore, (self._compiled, self._threads, self._overrides)
+        return _restore, (self._plan, self._threads, self._overrides)
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._compiled.inputs, self._compiled.outputs))
+        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._plan.inputs, self._plan.outputs))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 
-def _restore(compiled: Plan | Flow, threads: int, overrides: _Overrides | None = None) -> Model:
-    def aligned(plan: Plan) -> Plan:
-        return replace(plan, constants=aligned_copy(plan.constants))
-
-    if isinstance(compiled, Flow):
-        return Model(replace(compiled, plans=tuple(map(aligned, compiled.plans))), threads, overrides)
-    return Model(aligned(compiled), threads, overrides)
+def _restore(plan: Plan, threads: int, overrides: _Overrides | None = None) -> Model:
+    return Model(replace(plan, constants=aligned_copy(plan.constants)), threads, overrides)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Model:

@@ -68,8 +68,8 @@ def test_a_saved_model_for_another_machine(tilewright, require_compiler, folder)
     assert "already compiled" in tilewright("inspect", "m.tw", "--target", "cpu").err
 
 
-def test_a_model_in_pieces(tilewright):
+def test_a_model_with_a_size_from_data(tilewright):
     net = Net()
     onnx.save(net.model(net.Neg(net.NonZero(net.input(4)), name="y")), "m.onnx")
     assert "y: int64 [1, ?]" in tilewright("inspect", "m.onnx").out
-    assert "2 of 2" in tilewright("inspect", "m.onnx", "--compile").out
+    assert "slot 1     size#" in tilewright("inspect", "m.onnx", "--compile").out

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from gpu_kernels import check, interpreted, launch, prepare, run
+from gpu_kernels import call, check, interpreted, launch, prepare, run
 from tilewright.codegen import compile_kernels, kernel_source
 from tilewright.dtype import as_dtype
 from tilewright.ir import Attributes, Buffer, Builder, Scope, Var, cast, const, if_then_else, intrinsics, maximum
@@ -192,7 +192,7 @@ def test_a_batch_shares_one_unit_and_equal_functions_one_kernel(gpu, monkeypatch
     assert (kernels[0].source == kernels[1].source) == (gpu != "vulkan")
     device, values = get_device(gpu), numbers(65)
     x, y, z = (Array.from_numpy(values, device) for _ in range(3))
-    device.load(kernels).job([(kernels[1], [x.memory, y.memory]), (kernels[0], [y.memory, z.memory])]).run()
+    device.load(kernels).job([call(kernels[1], [x.memory, y.memory]), call(kernels[0], [y.memory, z.memory])]).run()
     assert (z.numpy()[:64] == values[1:]).all()
 
 

@@ -1,10 +1,13 @@
 """Machine code computes what the interpreter does."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tilewright.codegen import compile_kernel
-from tilewright.codegen.llvm import compile_host
+from tilewright.compiler.roofline import kernel_plan
 from tilewright.dtype import as_dtype
 from tilewright.ir import (
     Attributes,
@@ -23,7 +26,7 @@ from tilewright.ir import (
 from tilewright.ir.expr import load
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import get_device
+from tilewright.runtime.executor import Executor
 from tilewright.target import cpu_target, host_cpu
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -41,10 +44,9 @@ def target(request):
 
 
 def run(function, arguments, target, threads=1):
-    """The launch that met an index out of range, if one did."""
-    cpu, kernel = get_device("cpu"), compile_kernel(function, target)
-    words = [Array.wrap(each).memory if isinstance(each, np.ndarray) else each for each in arguments]
-    return cpu.load([kernel], compile_host(target)).job([(kernel, words)], threads).run()
+    arrays = [Array.wrap(each) for each in arguments if isinstance(each, np.ndarray)]
+    plan = kernel_plan(compile_kernel(function, target), target, arrays, arguments[len(arrays) :])
+    Executor(plan, threads).run_in_place(arrays, ())
 
 
 def compare(values, inputs, target, lanes, rtol=0):
@@ -161,4 +163,5 @@ def test_tasks_have_scratch_memory_of_their_own(target):
 def test_an_index_from_data_is_checked(index, faults, target):
     x, b = Buffer("x", "int64", [4]), Builder()
     b.store(x[1], x[intrinsics.checked_index(x[0], 4)])
-    assert (run(b.function("f", [x]), [np.array([index, 0, 0, 9])], target) is not None) == faults
+    with pytest.raises(tw.Error, match="out of range") if faults else contextlib.nullcontext():
+        run(b.function("f", [x]), [np.array([index, 0, 0, 9])], target)

@@ -270,7 +270,8 @@ def test_a_library_for_android_needs_only_bionic(tmp_path, require_programs, mon
     listing = subprocess.check_output(["readelf", "-W", "-h", "-d", "--dyn-syms", tmp_path / "phone.so"], text=True)
     assert "AArch64" in listing and re.findall(r"NEEDED.*\[(.*)\]", listing) == ["libc.so", "libm.so"]
     undefined = {name for name in re.findall(r" UND (\w+)", listing) if not name.startswith(("pthread_", "sched_"))}
-    assert "free" in undefined and undefined <= {"clock_gettime", "free", "madvise", "memset", "posix_memalign"}
+    from_libc = {"clock_gettime", "free", "madvise", "memcpy", "memmove", "memset", "posix_memalign"}
+    assert "free" in undefined and undefined <= from_libc
 
 
 def test_a_failed_save_changes_nothing(model, tmp_path, monkeypatch):
@@ -308,11 +309,11 @@ def test_native_sizes_mean_what_the_runtimes_do():
     unit, memory = Unit(None), Buffer("memory", "int64", [1])
     b = Sizes(unit, None)
     b.symbols = {"a": b.let(memory[0]), "b": b.let(memory[1])}
-    b.store_all(memory, 0, list(map(b.size, sizes)))
+    b.store_all(memory, 0, list(map(b.extent, sizes)))
     unit.add(b.function("sizes", [memory]))
     loaded = Library([bytes(unit.emit())], ["sizes"])
     for first in (-9, -4, 0, 3, 8):
         for second in (-4, -1, 0, 1, 3):
             values = words([first, second, *[0] * (len(sizes) - 2)])
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.address("sizes"))(values)
-            assert list(values) == [evaluate_size(size, {"a": first, "b": second}) for size in sizes]
+            assert list(values) == [max(0, evaluate_size(size, {"a": first, "b": second})) for size in sizes]

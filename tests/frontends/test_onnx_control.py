@@ -82,9 +82,6 @@ def test_a_loop_whose_state_grows_saves_and_loads(tmp_path):
     compiled.save(tmp_path / "loop.tw")
     for copy in (tw.load(tmp_path / "loop.tw"), pickle.loads(pickle.dumps(compiled))):
         assert_close(copy.run(GROWING_FEEDS[1]), in_onnxruntime(GROWING, GROWING_FEEDS[1]))
-    with pytest.raises(tw.Error, match="control flow"):
-        compiled.save(tmp_path / "loop.so")
-    assert not (tmp_path / "loop.so").exists()
 
 
 def test_suppression():
@@ -116,7 +113,7 @@ def test_what_is_known_while_compiling_leaves_one_plan():
         two=ints(2),
         back=ints(-1),
     )
-    assert agree(proto, {"x": floats(5, 6)})._plan.steps
+    assert agree(proto, {"x": floats(5, 6)})._plan.is_straight
 
 
 def test_loops_within_loops_are_not_all_written_out():
@@ -127,7 +124,7 @@ def test_loops_within_loops_are_not_all_written_out():
 
     proto = model(f"net (float[2] s3, float[2] x) => (float[2] t3) {{ {nested(3)} }}", sixteen=ints(16))
     compiled = agree(proto, {"s3": floats(2), "x": np.float32([0.5, -1])})
-    assert sum(len(step.nodes) for plan in compiled._plans for step in plan.steps) < 600
+    assert sum(len(step.nodes) for step in compiled._plan.steps) < 600
 
 
 def test_the_turns_of_an_unrolled_loop_share_their_weights():

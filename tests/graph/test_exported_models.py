@@ -9,9 +9,7 @@ from nets import Net, assert_close, check, in_float64, in_onnxruntime
 from tilewright.frontends.onnx import import_onnx
 from tilewright.graph.constants import evaluate_graph
 from tilewright.graph.passes import optimise
-from tilewright.runtime import binding
 from tilewright.runtime.device import get_device
-from tilewright.runtime.executor import Arena
 
 HEADS, DEPTH = 2, 16
 WIDTH = HEADS * DEPTH
@@ -79,21 +77,15 @@ def test_one_query_with_masked_and_invalid_keys():
     np.testing.assert_array_equal(compiled(**net.feeds(keys=0)), np.zeros((4, 1, 70)))
 
 
-def test_new_sizes_reuse_the_binding(monkeypatch):
-    net, made = Net(), []
+def test_sizes_that_creep_up_seldom_need_new_memory(monkeypatch):
+    net, cpu, taken = Net(), get_device("cpu"), []
     model = net.model(*decoder(net))
-    compiled, make = tw.compile(model, threads=2), binding.Binding.__init__
-    monkeypatch.setattr(binding.Binding, "__init__", lambda *arguments: made.append(make(*arguments)))
+    compiled, allocate = tw.compile(model, threads=2), cpu.allocate
+    monkeypatch.setattr(cpu, "allocate", lambda nbytes: taken.append(nbytes) or allocate(nbytes))
     for sizes in steps((1, 0, 9), *((1, past, 1) for past in range(9, 90)), (1, 50, 1), (1, 9, 1)):
         feeds = net.feeds(**sizes)
         assert_close(compiled.run(feeds), in_float64(model, feeds))
-    assert len(made) == 1
-
-
-def test_an_arena_that_creeps_up_is_seldom_replaced():
-    arena = Arena(get_device("cpu"))
-    blocks = [arena.cut({0: 64 * size})[0].handle for size in range(1, 500)]
-    assert len(set(map(id, blocks))) < 20
+    assert 0 < len(taken) < 12
 
 
 def test_an_images_size_restated_by_the_exporter():

@@ -14,6 +14,7 @@ from tilewright.graph import constant
 from tilewright.graph.constants import constant_array, evaluate_node
 from tilewright.ir import Var
 from tilewright.runtime import records
+from tilewright.runtime.relocate import storages_of
 from tilewright.runtime.sequences import SharedSequence
 from tilewright.runtime.sizes import evaluate_size, is_size
 
@@ -60,13 +61,11 @@ def test_a_size_in_parts():
 
 
 def temporary_bytes(model, feeds):
-    visits = model._executor.course(feeds) if len(model._plans) > 1 else [[{"n": next(iter(feeds.values())).shape[1]}]]
-    return max(
-        evaluate_size(storage.nbytes, {"#threads": 1, **symbols})
-        for plan, each in zip(model._plans, visits, strict=True)
-        for symbols in each
-        for storage in plan.storages
-    )
+    plan, visits = model._plan, model._executor.trace(feeds).visits
+    reached = [(step, symbols) for step, each in zip(plan.steps, visits, strict=True) for symbols in each]
+    sizes = [(plan.storages[number].nbytes, symbols) for step, symbols in reached for number in storages_of([step])]
+    sizes += [(port.nbytes, symbols) for step, symbols in reached for port in step.writes]
+    return max(evaluate_size(*each) for each in sizes)
 
 
 @pytest.mark.parametrize(("width", "widths"), [(3, [3]), ("w", [1, 2, 5])])

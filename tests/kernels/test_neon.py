@@ -53,8 +53,9 @@ def emulate(program, names, plan, feeds):
     launches, words, scratch = [launch for step in plan.steps for launch in step.launches], [], 0
     for launch in launches:
         kernel, values = plan.kernels[launch.kernel], list(map(value, launch.arguments))
-        scratch = max(scratch, align(kernel.evaluate(kernel.scratch_bytes, values)))
-        words += [names.index(kernel.name), max(0, kernel.evaluate(kernel.grid[0], values)), len(values)]
+        numbers = {str(position): each for position, each in enumerate(values)}
+        scratch = max(scratch, align(evaluate_size(kernel.scratch_bytes, numbers)))
+        words += [names.index(kernel.name), max(0, evaluate_size(kernel.grid[0], numbers)), len(values)]
         words += [word for argument in launch.arguments for word in (isinstance(argument, Pointer), value(argument))]
     request = np.array([THREADS, len(launches), scratch, len(memory), *words], "<i8").tobytes() + memory.tobytes()
     reply = subprocess.run([EMULATOR, program], input=request, stdout=subprocess.PIPE, check=True, timeout=600).stdout

@@ -87,7 +87,7 @@ def saved_model(folder):
 
     def read(path):
         model = tw.Model(saved.load_plan(path), 1)  # which loads no code until it runs
-        return repr(model), model.inputs, model.outputs, [plan.libraries for plan in model._plans]
+        return repr(model), model.inputs, model.outputs, model._plan.libraries
 
     return lambda rng: rng.choice(makers)(rng), _writing(folder / "model.tw", read)
 

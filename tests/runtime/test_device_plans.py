@@ -58,7 +58,7 @@ def mixed_plan(kind):
             Storage("output", BYTES, kind),
         ),
         kernels=(lookup(kind), halve()),
-        steps=(
+        body=(
             Step("lookup", ("gather_7",), (Launch(0, (Pointer(0), Pointer(1), Pointer(2, 16), "n")),)),
             Step("down", (), (Copy(Pointer(3), Pointer(2, 16), BYTES),)),
             Step("halve", ("div",), (Launch(1, (Pointer(3), Pointer(4), "n")),)),

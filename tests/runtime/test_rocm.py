@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from gpu_kernels import word
+from gpu_kernels import call, word
 from tilewright.dtype import FLOAT32
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Limits
@@ -54,7 +54,7 @@ def test_limits(stand_in):
 def test_a_launch_on_the_second_device(stand_in):
     device, values = open_device("rocm", 1), np.arange(8, dtype="float32")
     x, y = Array.from_numpy(values, device), Array.empty([8], "float32", device)
-    job = device.load([SCALE]).job([(SCALE, [x.memory, y.memory, word(-1.5, FLOAT32)])])
+    job = device.load([SCALE]).job([call(SCALE, [x.memory, y.memory, word(-1.5, FLOAT32)])])
     assert job.time() == [pytest.approx(2e-3)]
     job.point(0, 0, y.memory)
     job.run()
@@ -70,7 +70,7 @@ def test_another_librarys_tensor_is_released_only_after_our_work(stand_in, monke
         patch.setattr("tilewright.runtime.dlpack.get_device", lambda kind, index: device)
         theirs = Array.from_numpy(np.ones(8, "float32"), device)
         x = Array.from_dlpack(theirs.__dlpack__())
-    job = device.load([SCALE]).job([(SCALE, [x.memory, x.memory, word(2, FLOAT32)])])
+    job = device.load([SCALE]).job([call(SCALE, [x.memory, x.memory, word(2, FLOAT32)])])
     job.run()
     assert stand_in.queued_work() == 1
     del x

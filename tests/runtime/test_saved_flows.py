@@ -1,90 +1,50 @@
-"""A saved Flow whose instructions are damaged, though its checksum is right."""
+"""A saved model whose control flow is damaged, though its checksum is right."""
 
-import contextlib
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import tilewright as tw
-from flow_cases import EVERY_INSTRUCTION
+from flow_cases import EVERY_INSTRUCTION, FEEDS, RESULTS
 from tilewright.runtime import saved
-from tilewright.runtime.flow_executor import FlowExecutor
 from tilewright.runtime.validate import validate
-from tilewright.runtime.validate_flow import validate_flow
 
-FEEDS = {"x": np.float32([1, 2, 3]), "turns": np.array(2), "given": [np.float32([4, 5]), np.float32([6, 7])]}
+STORAGE_FIELDS = ("destinations", "sources", "inputs", "output", "variable", "storage")
 
 
 @pytest.fixture(scope="module")
-def flow(tmp_path_factory):
+def plan(tmp_path_factory):
     path = tmp_path_factory.mktemp("flow") / "flow.tw"
     tw.compile(EVERY_INSTRUCTION, threads=1).save(path)
     return saved.load_plan(path)
 
 
-def kinds(part):
-    inner = (kinds(block) for each in part.instructions for block in each.blocks)
-    return {each.kind for each in part.instructions}.union(*inner)
+def damaged(record, number):
+    """Each copy of a record in which one storage, in it or in those within it, has become that number."""
+    for name, value in vars(record).items() if hasattr(record, "__dataclass_fields__") else ():
+        parts = value if isinstance(value, tuple) else (value,)
+        for n, part in enumerate(parts if name in record.__dataclass_fields__ else ()):
+            is_storage = name in STORAGE_FIELDS and isinstance(part, int)
+            for changed in [number] if is_storage else damaged(part, number):
+                whole = (*parts[:n], changed, *parts[n + 1 :])
+                yield replace(record, **{name: whole if isinstance(value, tuple) else changed})
 
 
-def damaged(part, change):
-    """Each copy of a record in which `change` has replaced one tuple of registers, symbols, sizes or blocks."""
-    for name in ("parameters", "results", "inputs", "outputs", "symbols", "sizes", "blocks", "instructions"):
-        items = getattr(part, name, ())
-        for changed in change(name, items):
-            yield replace(part, **{name: changed})
-        for n, item in enumerate(items if name in ("blocks", "instructions") else ()):
-            for each in damaged(item, change):
-                yield replace(part, **{name: (*items[:n], each, *items[n + 1 :])})
+def test_a_sound_one_runs(plan):
+    assert [y.tolist() for y in tw.Model(plan, 1).run(FEEDS)] == RESULTS
 
 
-def with_each(items, numbers):
-    places = [n for n, item in enumerate(items) if isinstance(item, int)]
-    return [(*items[:n], number, *items[n + 1 :]) for n in places for number in numbers]
+@pytest.mark.parametrize("number", [-1, 1000])
+def test_a_storage_that_does_not_exist_is_refused(plan, number):
+    plans = list(damaged(plan, number))
+    assert len(plans) > 50
+    for each in plans:
+        with pytest.raises(ValueError, match="malformed"):
+            validate(each)
 
 
-def test_a_sound_one_runs(flow):
-    assert len(kinds(flow)) == 16
-    joined, stacked, cut, count, wrapped = FlowExecutor(flow, 1).run(FEEDS)
-    assert (joined.tolist(), stacked.tolist(), count) == ([1, 2, 3, 4, 5], [[4, 5], [6, 7]], 2)
-    assert cut.tolist() == wrapped.tolist() == [1, 2]
-
-
-def test_a_register_that_is_out_of_range_is_refused(flow):
-    def change(name, items):
-        return [] if name == "sizes" else with_each(items, [-1, 1000] if name in ("inputs", "results") else [-1])
-
-    for each in damaged(flow, change):
-        with pytest.raises((ValueError, LookupError)):
-            validate_flow(each)
-
-
-@pytest.mark.parametrize("number", [-1, 1000, "n"])
-def test_a_plan_that_does_not_exist_is_refused_at_load(flow, number, tmp_path):
-    instructions = [replace(x, sizes=(number,)) if x.kind == "run" else x for x in flow.instructions]
-    saved.save_plan(replace(flow, instructions=tuple(instructions)), tmp_path / "damaged.tw")
-    with pytest.raises(tw.Error, match="the file is damaged"):
+def test_a_size_that_nothing_defines_is_refused(plan, tmp_path):
+    body = tuple(item for item in plan.body if not hasattr(item, "symbols"))
+    saved.save_plan(replace(plan, body=body), tmp_path / "damaged.tw")
+    with pytest.raises(tw.Error, match="damaged"):
         tw.load(tmp_path / "damaged.tw")
-
-
-def test_an_output_that_nothing_writes_is_refused(flow):
-    with pytest.raises(ValueError, match="malformed"):
-        validate(replace(flow, outputs=(replace(flow.outputs[0], storage=1000),)))
-
-
-def test_what_passes_runs_or_raises_our_error(flow):
-    def change(name, items):
-        shorter = [(*items[:n], *items[n + 1 :]) for n in range(len(items))]
-        return [*shorter, *([items + items[-1:]] if items else []), *with_each(items, range(24))]
-
-    executor, refused = FlowExecutor(flow, 1), 0
-    for executor._flow in damaged(flow, change):
-        try:
-            validate_flow(executor._flow)
-        except (ValueError, LookupError):
-            refused += 1
-            continue
-        with contextlib.suppress(tw.Error):
-            executor.run(FEEDS)
-    assert refused > 500

@@ -130,7 +130,7 @@ def test_a_library_for_android_needs_only_what_a_phone_has(target, require_progr
     listing = subprocess.check_output(["readelf", "-W", "-h", "-l", "-d", "--dyn-syms", path], text=True)
     assert re.search(r"Machine: +AArch64", listing) and "TEXTREL" not in listing
     assert re.findall(r"NEEDED.*\[(.*)\]", listing) == ["libc.so", "libm.so"]
-    assert set(re.findall(r" UND (\w+)", listing)) <= {"memcpy", "memset", "sinf"}
+    assert set(re.findall(r" UND (\w+)", listing)) <= {"memcpy", "memmove", "memset", "sinf"}
     assert all(int(alignment, 16) >= 16 << 10 for alignment in re.findall(r"LOAD .* (0x\w+)\n", listing))
     assert all(f" {name}\n" in listing for name in ("__tvm_main__", *factory.lib.functions))
     if target != ANDROID:

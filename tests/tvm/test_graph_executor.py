@@ -111,8 +111,8 @@ def test_weights_that_are_inputs_get_the_kernels_of_constants(bound, unbound):
 def test_weights_are_packed_again_only_when_they_change(unbound, monkeypatch):
     module, packed = unbound.module(), []
     executor = module.module
-    binding = executor._binding
-    monkeypatch.setattr(executor, "_binding", lambda steps: packed.append(steps != executor._steps) or binding(steps))
+    instance = executor._instance
+    monkeypatch.setattr(executor, "_instance", lambda steps: packed.append(steps != executor._steps) or instance(steps))
 
     def packs(**inputs):
         packed.clear()

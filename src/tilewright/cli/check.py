@@ -141,7 +141,7 @@ def _complaint(node: onnx.NodeProto | None, difference: Difference, model: tw.Mo
     lines = ["the model differs from ONNX's reference evaluator."]
     if node is not None:
         lines.append(f"The first node that differs is {node_name(node)!r} ({node.op_type}).")
-        steps = [step for plan in model._plans for step in plan.steps if node_name(node) in step.nodes]
+        steps = [step for step in model._plan.steps if node_name(node) in step.nodes]
         if others := [name for step in steps for name in step.nodes if name != node_name(node)]:
             lines.append(f"It is computed in one kernel with {', '.join(map(repr, dict.fromkeys(others)))}.")
     lines.append(f"After it, {difference.value!r} {difference.detail}.")

@@ -76,7 +76,7 @@ def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
         return RemoteModel(session, load_plan(path), settings.threads or cores)
     target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
     model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
-    return RemoteModel(session, model._compiled, model.threads)
+    return RemoteModel(session, model._plan, model.threads)
 
 
 def check_shapes(settings: Settings, inputs: arrays.Arrays) -> None:

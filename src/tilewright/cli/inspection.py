@@ -13,7 +13,7 @@ from tilewright.cli.shapes import format_shape
 from tilewright.cli.terminal import progress_bar, report
 from tilewright.codegen.gpu.source import identifier
 from tilewright.files import atomic_write
-from tilewright.runtime.plan import Kernel, Launch, Plan, Port, Repeat
+from tilewright.runtime.plan import Item, Kernel, Launch, Plan, Port, walk
 from tilewright.runtime.saved import load_plan
 from tilewright.runtime.sizes import Size, format_size
 
@@ -38,9 +38,9 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
             model, texts = _compile(path, settings, keeps_source=folder is not None)
     if model:
         facts |= {"inputs": list(map(_spec, model.inputs)), "outputs": list(map(_spec, model.outputs))}
-        facts |= {"target": model.target, "plans": list(map(_plan, model._plans))}
+        facts |= {"target": model.target, "plans": [_plan(model._plan)]}
         if folder:
-            facts["files"] = _write_sources(folder, model._plans, texts)
+            facts["files"] = _write_sources(folder, model._plan, texts)
     report(_lines(facts), facts, as_json)
 
 
@@ -95,14 +95,14 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}
 
 
-def _write_sources(folder: Path, plans: Sequence[Plan], texts: Mapping[str, str]) -> list[str]:
+def _write_sources(folder: Path, plan: Plan, texts: Mapping[str, str]) -> list[str]:
     """A file is named after the first step that uses it. GPU kernels that were compiled together share one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise tw.Error(f"can't make the folder '{folder}': {error.strerror}") from None
     files: dict[bytes, Path] = {}
-    steps = [(n, step.name, _kernels(plan, step.launches)) for plan in plans for n, step in enumerate(plan.steps)]
+    steps = [(n, step.name, _kernels(plan, step.launches)) for n, step in enumerate(plan.steps)]
     for number, family, kernel in ((n, name, kernel) for n, name, kernels in steps for kernel in kernels):
         if kernel.name in texts:
             content, suffix = texts[kernel.name].encode(), ".ll"
@@ -117,9 +117,8 @@ def _write_sources(folder: Path, plans: Sequence[Plan], texts: Mapping[str, str]
     return list(map(str, files.values()))
 
 
-def _kernels(plan: Plan, items: Sequence[Any]) -> list[Kernel]:
-    direct = [plan.kernels[item.kernel] for item in items if isinstance(item, Launch)]
-    return direct + [kernel for item in items if isinstance(item, Repeat) for kernel in _kernels(plan, item.body)]
+def _kernels(plan: Plan, items: Sequence[Item]) -> list[Kernel]:
+    return [plan.kernels[item.kernel] for item in walk(items) if isinstance(item, Launch)]
 
 
 def _tensor(name: str, dtype: object, shape: Sequence[object]) -> Facts:
@@ -174,9 +173,7 @@ def _lines(facts: Facts) -> Lines:
             lines.append(("unsupported", "nothing"))
     if "plans" in facts:
         lines.append(("target", facts["target"]))
-        for number, plan in enumerate(facts["plans"]):
-            lines += [("piece", f"{number + 1} of {len(facts['plans'])}")] * (len(facts["plans"]) > 1)
-            lines += _plan_lines(plan)
+        lines += _plan_lines(facts["plans"][0])
     return lines + [("source", file) for file in facts.get("files", ())]
 
 

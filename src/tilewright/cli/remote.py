@@ -17,7 +17,6 @@ from tilewright.rpc.tracker import request
 from tilewright.rpc.wire import Place
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import DEVICE_CODES
-from tilewright.runtime.flow import Flow
 from tilewright.runtime.inputs import as_host_array, in_order
 from tilewright.runtime.plan import Plan
 
@@ -42,7 +41,7 @@ def server_cpu(session: Session) -> tuple[str, str, list[str], int]:
 
 
 class RemoteModel(Model):
-    def __init__(self, session: Session, plan: Plan | Flow, threads: int) -> None:
+    def __init__(self, session: Session, plan: Plan, threads: int) -> None:
         super().__init__(plan, threads)
         with scratch_folder() as folder:
             self.save(path := Path(folder, "model.tw"))
@@ -53,7 +52,7 @@ class RemoteModel(Model):
     def timer(self, inputs: Mapping[str, Any]) -> Callable[[], float]:
         """Sends inputs. The function runs on them, and gives the seconds by the server's clock."""
         pairs: list[Any] = []
-        for port, value in zip(self._compiled.inputs, in_order(self._compiled.inputs, inputs), strict=True):
+        for port, value in zip(self._plan.inputs, in_order(self._plan.inputs, inputs), strict=True):
             pairs += [port.name, Array.from_numpy(as_host_array(port, value), self._cpu)]
         self._served("inputs", *pairs)
         return lambda: self._served("run")
@@ -64,4 +63,4 @@ class RemoteModel(Model):
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         self.timer(inputs)()
-        return [self._served("output", index).numpy() for index in range(len(self._compiled.outputs))]
+        return [self._served("output", index).numpy() for index in range(len(self._plan.outputs))]

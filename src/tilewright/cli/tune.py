@@ -20,7 +20,6 @@ from tilewright.cli.terminal import progress_bar, report
 from tilewright.errors import Error
 from tilewright.model import TensorSpec
 from tilewright.rpc.client import Session
-from tilewright.runtime.flow import Flow
 from tilewright.runtime.plan import Plan
 from tilewright.target import parse_target
 from tilewright.target.cpu import reported_cpu
@@ -112,7 +111,7 @@ class _RemoteStation:
 
 
 class _RemoteEntrant:
-    def __init__(self, session: Session, race: Race, plan: Plan | Flow) -> None:
+    def __init__(self, session: Session, race: Race, plan: Plan) -> None:
         self._model, self._inputs = RemoteModel(session, plan, race.threads), race.inputs
         self._timer = self._model.timer(race.inputs)
 

@@ -12,17 +12,16 @@ import numpy as np
 from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.arena import Life, share_slots
-from tilewright.compiler.stages import Location, Progress, Stage
+from tilewright.compiler.constants import ConstantPool
+from tilewright.compiler.stages import Location, Stage
 from tilewright.compiler.work import bytes_moved, flops
 from tilewright.graph import Graph, Value
-from tilewright.graph.constants import constant_array
 from tilewright.graph.effects import Effects
 from tilewright.graph.nodes import producers, typical
 from tilewright.ir import Buffer, Dim, Function, Var, as_dim
 from tilewright.ir.shapes import product, size_vars
-from tilewright.kernels.fused import Dense, Launched, Repeated, Routine
+from tilewright.kernels.recipe import Dense, Launched, Repeated, Routine
 from tilewright.ops.assertions import assertion
-from tilewright.runtime import memory
 from tilewright.runtime.plan import (
     Assertion,
     Check,
@@ -31,10 +30,10 @@ from tilewright.runtime.plan import (
     Kernel,
     Launch,
     LibraryCall,
+    Loop,
     Plan,
     Pointer,
     Port,
-    Repeat,
     Step,
     Storage,
     View,
@@ -50,9 +49,10 @@ def assemble(
     compiled: Mapping[tuple[str, Function], Kernel],
     placement: Placement,
     device_of: Callable[[Value], str],
-    report: Progress,
+    pool: ConstantPool,
 ) -> Plan:
-    parts = _Parts(graph, compiled)
+    """Its constants are only placed in the `pool`, which may serve other subgraphs too."""
+    parts = _Parts(compiled, pool)
     given = graph.inputs[:-1] if effects.draws else graph.inputs
     inputs = tuple(parts.port("input", x.name, x, device_of(x)) for x in given)
     if effects.draws:
@@ -73,15 +73,15 @@ def assemble(
         checks=checks,
         storages=tuple(parts.storages),
         kernels=tuple(parts.kernels.values()),
-        steps=steps,
-        constants=parts.write_constants(report),
+        body=steps,
+        constants=np.empty(0, np.uint8),
     )
 
 
 class _Parts:
     """Memory goes by its owner and its device, since each device that reads a constant holds it."""
 
-    def __init__(self, graph: Graph, compiled: Mapping[tuple[str, Function], Kernel]) -> None:
+    def __init__(self, compiled: Mapping[tuple[str, Function], Kernel], pool: ConstantPool) -> None:
         self.symbols: dict[str, None] = {}
         """Those that it has met. One that no input's shape shows must be given as a number."""
         self._counters: set[Var] = set()
@@ -91,8 +91,7 @@ class _Parts:
         self._kernel_numbers = {key: positions[kernel.device, kernel.name] for key, kernel in compiled.items()}
         self._numbers: dict[Hashable, int] = {}
         self._names: dict[Hashable, str] = {}
-        self._constants: dict[Value, int] = {}
-        self._constant_bytes = 0
+        self._pool = pool
         self._from_named: dict[Value, bool] = {}
 
     def port(self, kind: Literal["input", "output", "keys"], name: str, value: Value, device: str) -> Port:
@@ -110,10 +109,8 @@ class _Parts:
                 if key in self._numbers:
                     continue
                 if isinstance(owner, Value) and owner.is_constant:
-                    if owner not in self._constants:
-                        self._constants[owner] = self._constant_bytes
-                        self._constant_bytes += memory.align(typical(location.nbytes))
-                    self._add(key, Storage("constant", typical(location.nbytes), device, self._constants[owner], image))
+                    nbytes = typical(location.nbytes)
+                    self._add(key, Storage("constant", nbytes, device, self._pool.place(owner, nbytes), image))
                     continue
                 pool = lives.setdefault((device, image and _image_pool(image)), {})
                 pool.setdefault(key, Life(key, location.nbytes, step, step)).last = step
@@ -121,7 +118,7 @@ class _Parts:
         for (device, _), pool in lives.items():
             slots, sizes = share_slots(pool.values())
             self._numbers.update((key, len(self.storages) + slot) for key, slot in slots.items())
-            self.storages += [Storage("temporary", self.size(nbytes), device) for nbytes in sizes]
+            self.storages += [Storage("temporary", self.size(size), device) for size in sizes]
         for user, image in images.items():
             storage = self.storages[self._numbers[user]]
             self.storages[self._numbers[user]] = replace(storage, image=image.union(storage.image or image))
@@ -149,22 +146,7 @@ class _Parts:
             preparing=len(preparing),
         )
 
-    def write_constants(self, report: Progress) -> np.ndarray:
-        """One at a time, from the model's file to their final order, so that the weights are never held twice.
-
-        The largest go first, while there is still most room for their temporaries.
-        """
-        block, done = memory.allocate(self._constant_bytes), 0
-        for value in sorted(self._constants, key=lambda value: -typical(product(value.shape))):
-            report("packing weights", done, self._constant_bytes)
-            offset, nbytes = self._constants[value], typical(product(value.shape)) * value.dtype.bytes
-            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(tuple(map(typical, value.shape)))
-            np.copyto(place, constant_array(value))
-            memory.return_freed(nbytes)
-            done += nbytes
-        return block
-
-    def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall | Repeat]:
+    def _launches(self, stage: Stage) -> list[Launch | Copy | LibraryCall | Loop]:
         if stage.recipe is None:
             (source, origin), (result, destination) = _touched(stage)
             return [Copy(self._pointer(result, destination), self._pointer(source, origin), self.size(result.nbytes))]
@@ -183,10 +165,10 @@ class _Parts:
                 return Assertion(kernel, arguments, anchor.attrs["message"])
             return Launch(kernel, arguments)
 
-        def record(each: Launched) -> Launch | LibraryCall | Repeat:
+        def record(each: Launched) -> Launch | LibraryCall | Loop:
             if isinstance(each, Repeated):
                 self._counters.add(each.symbol)
-                return Repeat(each.symbol.name, self.size(each.count), tuple(map(launch, each.body)))
+                return Loop(each.symbol.name, self.size(each.count), tuple(map(launch, each.body)))
             if isinstance(each, Routine):
                 return LibraryCall(each.library, each.name, tuple(map(view, each.arrays)), each.options)
             return launch(each)

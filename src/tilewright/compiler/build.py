@@ -25,11 +25,11 @@ from tilewright.runtime.plan import (
     THREADS,
     Check,
     Launch,
+    Loop,
     Plan,
     Pointer,
     Port,
     PythonCall,
-    Repeat,
     Scalar,
     Step,
     Storage,
@@ -161,9 +161,9 @@ class _Assembler:
             raise Error(f"argument '{param.name}' is a {param.dtype}, but a variable can only be given a plain number")
         return Port(param.name, param.dtype, (), -1, self.symbols[param])
 
-    def _record(self, part: Part) -> Launch | PythonCall | Repeat:
+    def _record(self, part: Part) -> Launch | PythonCall | Loop:
         if isinstance(part, HostLoop):
-            return Repeat(self._name(part.var), self._size(part.extent), tuple(map(self._record, part.parts)))
+            return Loop(self._name(part.var), self._size(part.extent), tuple(map(self._record, part.parts)))
         if not isinstance(part, KernelBody):
             return self._python_call(part)
         body = part.body if self.device != "cpu" else as_tasks(part.body)

@@ -1,25 +1,45 @@
-"""Splits a graph at its statements, and compiles each straight piece to a Plan."""
+"""Splits a graph at its statements, compiles each straight subgraph, and links those into one Plan."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.choices import Choices
-from tilewright.compiler.model import compile_graph
+from tilewright.compiler.constants import ConstantPool
+from tilewright.compiler.model import compile_subgraph
 from tilewright.compiler.stages import Progress
 from tilewright.graph import Graph, Node, Value, graph_input
-from tilewright.graph.dependence import Item, in_order, is_straight, sources
+from tilewright.graph.dependence import Item, everything, in_order, is_straight, sources
 from tilewright.graph.effects import RandomKey
+from tilewright.graph.flow import known_scalar
 from tilewright.graph.nodes import producers
-from tilewright.graph.statements import Found, Opaque, Region, Statement, type_of
+from tilewright.graph.statements import Found, Opaque, Statement, type_of
 from tilewright.ir import Dim, Function
 from tilewright.ir.shapes import size_vars
 from tilewright.ops.assertions import assertion
 from tilewright.options import Options
-from tilewright.runtime.flow import ANY_SIZE, ANY_SIZES, Block, Flow, Instruction, Slot
-from tilewright.runtime.plan import Check, Plan
+from tilewright.runtime import plan as records
+from tilewright.runtime.linker import Body, Known, Linker
+from tilewright.runtime.plan import (
+    ANY_SIZE,
+    ANY_SIZES,
+    Allocate,
+    Append,
+    Check,
+    Define,
+    Measure,
+    Plan,
+    Pointer,
+    Port,
+    Read,
+    SequenceOp,
+)
 from tilewright.runtime.sizes import Size
 
 
@@ -30,27 +50,34 @@ def compile_model(
     *,
     functions: dict[str, Function] | None = None,
     choices: Choices | None = None,
-) -> Plan | Flow:
-    """With the arguments of `compile_graph`. A graph with no statements is one piece, and so just a Plan."""
+    pool: ConstantPool | None = None,
+) -> Plan:
+    """With the arguments of `compile_graph`. An empty `pool` is left with where each constant lies."""
+    constants = pool or ConstantPool()
 
-    def compile_piece(piece: Graph) -> Plan:
-        return compile_graph(piece, options, progress, functions=functions, choices=choices)
+    def compile_straight(subgraph: Graph) -> Plan:
+        return compile_subgraph(subgraph, options, constants, progress, functions=functions, choices=choices)
 
-    if is_straight(graph):
-        return compile_piece(graph)
-    splitter = _Splitter(compile_piece)
-    block = splitter.block(graph.inputs, graph.outputs, set())
-    inputs = [_slot(x.name, x, n) for x, n in zip(graph.inputs, block.parameters, strict=True)]
-    outputs = [_slot(*each) for each in zip(graph.output_names, graph.outputs, block.results, strict=True)]
-    checks = [Check(_size(each.condition), each.message) for each in graph.requires if _is_given(each.condition)]
-    return Flow(
-        str(options.placement),
-        options.placement.fallback,
-        tuple(inputs),
-        tuple(outputs),
-        tuple(checks),
-        block.instructions,
-        tuple(splitter.plans),
+    plan = compile_straight(graph) if is_straight(graph) else _linked(graph, options, compile_straight)
+    return replace(plan, constants=constants.pack(progress))
+
+
+def _linked(graph: Graph, options: Options, compile_straight: Callable[[Graph], Plan]) -> Plan:
+    linker = Linker(options.placement.fallback)
+    inputs = tuple(linker.input(_port(x.name, x)) for x in graph.inputs)
+    splitter = _Splitter(graph, linker, compile_straight, [port.storage for port in inputs])
+    body = splitter.block(graph.inputs, graph.outputs, set())
+    named = zip(graph.output_names, graph.outputs, splitter.storages(graph.outputs), strict=True)
+    return Plan(
+        target=str(options.placement),
+        host=compile_host(options.placement.host),
+        inputs=inputs,
+        outputs=tuple(_port(*each) for each in named),
+        checks=tuple(Check(_size(x.condition), x.message) for x in graph.requires if _is_given(x.condition)),
+        storages=tuple(linker.storages),
+        kernels=tuple(linker.kernels),
+        body=tuple(body),
+        constants=np.empty(0, np.uint8),
     )
 
 
@@ -63,25 +90,55 @@ def _is_given(size: Dim) -> bool:
     return not any(isinstance(var, Found) for var in size_vars([size]))
 
 
-def _slot(name: str, value: Value, register: int) -> Slot:
+def _port(name: str, value: Value, storage: int = -1) -> Port:
     kind = type_of(value)
     sizes = [_size(size) if size is not None and _is_given(size) else ANY_SIZE for size in kind.shape or ()]
     shape = (ANY_SIZES,) if kind.shape is None else tuple(sizes)
-    return Slot(name, kind.dtype, shape, register, sequence=kind.sequence, optional=kind.optional)
+    return Port(name, kind.dtype, shape, storage, sequence=kind.sequence, optional=kind.optional)
+
+
+def _known(value: Value) -> Known | None:
+    number = known_scalar(value) if value.is_constant else None
+    return None if number is None else Known(number)
+
+
+def _needed(statement: Statement) -> Sequence[Value]:
+    """Its inputs that must be tensors."""
+    if statement.kind != "loop":
+        return statement.inputs
+    return [*(x for x in statement.inputs[:2] if not _known(x)), *statement.inputs[2:]]
 
 
 class _Splitter:
-    """Everything runs as early as it can, so there are as few pieces as can be: one before each wave of statements."""
+    """Everything runs as early as it can, so there is only one subgraph before each wave of statements."""
 
-    def __init__(self, compile_piece: Callable[[Graph], Plan]) -> None:
-        self.plans: list[Plan] = []
-        self._compile_piece = compile_piece
-        self._registers: dict[Value, int] = {}
+    def __init__(
+        self, graph: Graph, linker: Linker, compile_straight: Callable[[Graph], Plan], inputs: Sequence[int]
+    ) -> None:
+        self._linker, self._compile_straight = linker, compile_straight
+        self._storages = dict(zip(graph.inputs, inputs, strict=True))
         self._free: set[Node] = set()
-        """Nodes that need only constants and symbols. Each piece computes them again, which lets it fuse them."""
+        """Nodes that need only constants and symbols. Each subgraph computes them again, which lets it fuse them."""
+        self._uses, stacks = Counter(graph.outputs), []
+        for item in everything(graph.outputs):
+            if isinstance(item, Node):
+                self._uses.update(item.operands)
+            else:
+                self._uses.update([*item.inputs, *item.captured, *(y for each in item.regions for y in each.results)])
+                stacks += [item] if item.kind == "stack" else []
+        self._stacks = {each.inputs[0]: each for each in stacks if self._is_only_gathered(each.inputs[0])}
+        """What loops gather only for it to be stacked. They append to that tensor, and so need no sequence."""
 
-    def block(self, parameters: Sequence[Value], results: Sequence[Value], done: set[Value | Statement]) -> Block:
-        """`done` are the values that the registers hold by now, and the statements that have run."""
+    def _is_only_gathered(self, sequence: Value) -> bool:
+        loop = sequence.statement if isinstance(sequence, Opaque) else None
+        if loop is None or loop.kind != "loop":
+            return False
+        return self._uses[sequence] == 1 and sequence in loop.outputs[len(loop.inputs) - 2 :]
+
+    def block(
+        self, parameters: Sequence[Value], results: Sequence[Value], done: set[Value | Statement]
+    ) -> list[records.Item]:
+        """`done` are the values that storages hold by now, and the statements that have run."""
         done = {*done, *parameters}
         waves: dict[Item, int] = {}
         for item in in_order(results, done):
@@ -94,15 +151,15 @@ class _Splitter:
         for item, wave in waves.items():
             if isinstance(item, Statement):
                 statements[wave].append(item)
-        instructions = self._extents(parameters)
+        items = self._measures(parameters)
         for wave in range(max(waves.values(), default=0) + 1):
             if handed[wave]:
-                instructions.append(self._piece(handed[wave], done))
+                items += self._subgraph(handed[wave], done)
                 done.update(handed[wave])
             for statement in statements[wave]:
-                instructions += self._statement(statement, done)
+                items += self._statement(statement, done) + self._measures(statement.outputs)
                 done.update([statement, *statement.outputs])
-        return Block(self._numbers(parameters), tuple(instructions), self._numbers(results))
+        return items
 
     def _is_free(self, value: Value) -> bool:
         return value.is_constant or value.node in self._free
@@ -110,7 +167,7 @@ class _Splitter:
     def _handed_on(
         self, waves: dict[Item, int], results: Sequence[Value], done: set[Value | Statement]
     ) -> defaultdict[int, list[Value]]:
-        """For each wave, the values that its piece must leave in registers."""
+        """For each wave, the values that its subgraph must leave in variables."""
 
         def wave_of(value: Value) -> int:
             return waves.get(value.node, 0) if value.node else 0
@@ -118,7 +175,7 @@ class _Splitter:
         wanted = list(results)
         for item, wave in waves.items():
             if isinstance(item, Statement):
-                wanted += [*item.inputs, *(x for x in item.captured if not self._is_free(x))]
+                wanted += [*_needed(item), *(x for x in item.captured if not self._is_free(x))]
             else:
                 wanted += [x for x in item.operands if not self._is_free(x) and wave_of(x) < wave]
         handed = defaultdict(list)
@@ -127,7 +184,7 @@ class _Splitter:
                 handed[wave_of(value)].append(value)
         return handed
 
-    def _piece(self, outputs: Sequence[Value], done: set[Value | Statement]) -> Instruction:
+    def _subgraph(self, outputs: Sequence[Value], done: set[Value | Statement]) -> list[records.Item]:
         def is_held(value: Value) -> bool:
             return value in done and not self._is_free(value)
 
@@ -141,32 +198,71 @@ class _Splitter:
             for old, new in zip(node.outputs, twin.outputs, strict=True):
                 twins.setdefault(old, new)
         graph = Graph(inputs, [(f"result {n}", twins.get(y, y)) for n, y in enumerate(outputs)])
-        self.plans.append(self._compile_piece(graph))
-        return Instruction("run", self._numbers(held), self._numbers(outputs), sizes=(len(self.plans) - 1,))
+        return self._linker.subgraph(self._compile_straight(graph), self.storages(held), self.storages(outputs))
 
-    def _statement(self, statement: Statement, done: set[Value | Statement]) -> list[Instruction]:
-        def compiled(region: Region) -> Block:
-            return self.block(region.parameters, region.results, done)
+    def _statement(self, statement: Statement, done: set[Value | Statement]) -> list[records.Item]:
+        if statement.kind == "loop":
+            return self._loop(statement, done)
+        if statement.kind == "stack" and statement.inputs[0] in self._stacks:
+            return []
+        inputs, outputs = self.storages(statement.inputs), self.storages(statement.outputs)
+        symbols, sizes = tuple(symbol.name for symbol in statement.symbols), tuple(map(_size, statement.sizes))
+        match statement.kind:
+            case "read":
+                return [Read(symbols, Pointer(inputs[0]), statement.inputs[0].dtype)]
+            case "define":
+                return [Define(symbols[0], sizes[0], statement.origin)]
+            case "branch":
+                arms = [(self.block((), each.results, done), self.storages(each.results)) for each in statement.regions]
+                return self._linker.branch(inputs[0], outputs, arms, statement.origin)
+        return [SequenceOp(statement.kind, inputs, outputs[0], statement.outputs[0].dtype, sizes, statement.origin)]
 
-        instruction = Instruction(
-            statement.kind,
-            self._numbers(statement.inputs),
-            self._numbers(statement.outputs),
-            tuple(symbol.name for symbol in statement.symbols),
-            tuple(map(_size, statement.sizes)),
-            tuple(map(compiled, statement.regions)),
-            statement.outputs[0].dtype if statement.outputs else "",
-            statement.origin,
+    def _loop(self, loop: Statement, done: set[Value | Statement]) -> list[records.Item]:
+        (region,), (count, starts, *first) = loop.regions, loop.inputs
+        (iteration, *carried), (goes_on, *results) = region.parameters, region.results
+        items = self.block(region.parameters, results if _known(goes_on) else region.results, done)
+        before: list[records.Item] = []
+        for gathered, row in list(zip(loop.outputs, results, strict=True))[len(carried) :]:
+            if self._uses[gathered]:
+                start, each = self._gathering(gathered, row)
+                before.append(start)
+                items.append(each)
+        body = Body(
+            self._storage(iteration) if self._uses[iteration] else None,
+            self.storages(carried),
+            items,
+            self._scalar(goes_on),
+            self.storages(results[: len(carried)]),
         )
-        return [instruction, *self._extents(statement.outputs)]
+        ends = self.storages(first), body, self.storages(loop.outputs[: len(carried)])
+        return before + self._linker.loop(self._scalar(count), self._scalar(starts), *ends, loop.origin)
 
-    def _extents(self, values: Iterable[Value]) -> list[Instruction]:
+    def _gathering(self, gathered: Value, row: Value) -> tuple[records.Item, records.Item]:
+        """What to do before a loop, and at the end of each iteration."""
+        if (stack := self._stacks.get(gathered)) is None:
+            sequence = self._storage(gathered)
+            insert = SequenceOp("insert", (sequence, self._storage(row)), sequence, row.dtype)
+            return SequenceOp("sequence", (), sequence, row.dtype), insert
+        whole = Port("", row.dtype, tuple(map(_size, stack.sizes)), self._storage(stack.outputs[0]))
+        part = Port("", row.dtype, tuple(map(_size, row.shape)), self._storage(row))
+        return Allocate(whole), Append(whole.storage, part, stack.origin)
+
+    def _measures(self, values: Iterable[Value]) -> list[records.Item]:
         return [
-            Instruction("extent", self._numbers([value]), symbols=(symbol.name,), sizes=(axis,))
+            Measure(symbol.name, self._storage(value), axis)
             for value in values
             if isinstance(value, Opaque)
             for axis, symbol in value.found.items()
         ]
 
-    def _numbers(self, values: Iterable[Value]) -> tuple[int, ...]:
-        return tuple(self._registers.setdefault(value, len(self._registers)) for value in values)
+    def _scalar(self, value: Value) -> int | Known:
+        return _known(value) or self._storage(value)
+
+    def storages(self, values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple(map(self._storage, values))
+
+    def _storage(self, value: Value) -> int:
+        if value not in self._storages:
+            kind = type_of(value)
+            self._storages[value] = self._linker.variable(is_object=kind.sequence or kind.optional)
+        return self._storages[value]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
 from tilewright.compiler.choices import Choices
+from tilewright.compiler.constants import ConstantPool
 from tilewright.compiler.placement import device_of_node
 from tilewright.compiler.stages import Progress, Stage, Stager
 from tilewright.compiler.textures import use_textures
@@ -38,6 +40,21 @@ def compile_graph(
 
     `choices` holds what tuning found, and notes what could be tuned.
     """
+    pool = ConstantPool()
+    plan = compile_subgraph(graph, options, pool, progress, functions=functions, choices=choices)
+    return replace(plan, constants=pool.pack(progress))
+
+
+def compile_subgraph(
+    graph: Graph,
+    options: Options,
+    pool: ConstantPool,
+    progress: Progress | None = None,
+    *,
+    functions: dict[str, Function] | None = None,
+    choices: Choices | None = None,
+) -> Plan:
+    """Like `compile_graph`, but the constants are only placed in `pool`, for the caller to pack."""
     report = progress or (lambda stage, done, total: None)
     placement, level, narrow = options.placement, options.level, options.narrow
     graph, effects = expose_effects(graph)
@@ -63,7 +80,7 @@ def compile_graph(
     compiled = _compile_kernels(stages, placement, report)
     if functions is not None:
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
-    return assemble(graph, effects, stages, compiled, placement, device_of, report)
+    return assemble(graph, effects, stages, compiled, placement, device_of, pool)
 
 
 def _compile_kernels(

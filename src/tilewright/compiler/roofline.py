@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from tilewright.ir import Attributes, Buffer, Builder, Expr, Var
 from tilewright.ir.intrinsics import multiply_add
 from tilewright.kernels.gpu import grid
 from tilewright.options import Options
+from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
 from tilewright.runtime.executor import Executor
+from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Step, Storage
 from tilewright.target import CpuTarget, Target
 from tilewright.target.placement import Placement
 
@@ -78,6 +80,16 @@ def matmul_flops(target: Target, threads: int, dtype: str) -> float:
     return 2 * size**3 / seconds
 
 
+def kernel_plan(
+    kernel: Kernel, host: CpuTarget, arrays: Sequence[Array], numbers: Sequence[int], launches: int = 1
+) -> Plan:
+    """A Plan that only launches a kernel, in place on such arrays and with these numbers after them."""
+    ports = tuple(Port(f"argument {n + 1}", x.dtype, x.shape, n) for n, x in enumerate(arrays))
+    storages = tuple(Storage("input", port.nbytes, kernel.device) for port in ports)
+    step = Step(kernel.name, (), (Launch(0, (*map(Pointer, range(len(ports))), *numbers)),) * launches)
+    return Plan(kernel.device, compile_host(host), ports, (), (), storages, (kernel,), (step,), np.empty(0, np.uint8))
+
+
 def _best_rate(seconds_for: Callable[[int], float]) -> float:
     """How often a piece of work can be done in a second, given the time for doing it some number of times."""
     count = 1
@@ -123,14 +135,15 @@ class _Probe:
         buffers = {self.state: self.chains * self.workers * self.lanes * FLOAT32.bytes}
         buffers |= {source: nbytes} if source else {}
         kernel = compile_kernel(b.function("probe", [*buffers, size], Attributes(tiled=True)), self.target)
-        program, memories = self.device.load([kernel], compile_host(self.host)), []
-        for length in buffers.values():
-            memories.append(self.device.allocate(length))
-            # Pages that were never written may all be the same one.
-            self.device.write(memories[-1], np.ones(length // FLOAT32.bytes, np.float32))
+        # Pages that were never written may all be the same one.
+        arrays = [
+            Array.from_numpy(np.ones(length // FLOAT32.bytes, np.float32), self.device) for length in buffers.values()
+        ]
 
         def seconds(value: int, launches: int) -> float:
-            job = program.job([(kernel, [*memories, value])] * launches, self.threads)
-            return min(self.device.time(job.run) for _ in range(_RUNS_OF_A_JOB))
+            executor = Executor(kernel_plan(kernel, self.host, arrays, [value], launches), self.threads, [self.device])
+            run = functools.partial(executor.run_in_place, arrays, ())
+            run()
+            return min(self.device.time(run) for _ in range(_RUNS_OF_A_JOB))
 
         return seconds

@@ -1,19 +1,40 @@
-"""What all entry points have in common: a Plan's sizes and launches, computed by native code."""
+"""What all entry points have in common: they check their arguments, and hand a Plan's bytecode to the driver."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from tilewright.codegen.llvm.plan_driver import plan_driver, size_operation
 from tilewright.deploy.unit import Unit
-from tilewright.dtype import HANDLE, INT32, INT64
-from tilewright.ir import Buffer, Builder, Expr, ExprLike, as_index, binary, cast, logical_not, maximum, select
-from tilewright.ir.expr import Binary
-from tilewright.ir.intrinsics import function_return
-from tilewright.ir.passes.division import lower_division
-from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer
+from tilewright.dtype import HANDLE, INT32, INT64, DType
+from tilewright.ir import (
+    Buffer,
+    Builder,
+    Expr,
+    ExprLike,
+    Function,
+    as_index,
+    cast,
+    logical_not,
+    maximum,
+    not_equal,
+    select,
+)
+from tilewright.ir.intrinsics import call_extern, call_pointer, function_return
+from tilewright.runtime.driver import layout
+from tilewright.runtime.driver.bytecode import Bytecode, Exit, Timed, Visited
+from tilewright.runtime.driver.encoder import encode
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import Size, fold_size
+
+
+def bytecode_of(plan: Plan) -> Bytecode:
+    return encode(plan, [number for number, storage in enumerate(plan.storages) if storage.kind == "constant"])
+
+
+def _driver(unit: Unit) -> Function:
+    return plan_driver()
 
 
 class Native(Builder):
@@ -23,7 +44,7 @@ class Native(Builder):
         super().__init__()
         self.unit = unit
 
-    def at(self, address: Expr, dtype: Any = INT64) -> Buffer:
+    def at(self, address: Expr, dtype: DType | str = INT64) -> Buffer:
         return self.alias("memory", dtype, [1], cast(address, HANDLE))
 
     def store_all(self, buffer: Buffer, first: int, values: Sequence[ExprLike]) -> None:
@@ -33,15 +54,35 @@ class Native(Builder):
     def finish(self, status: ExprLike) -> None:
         self.evaluate(function_return(cast(status, INT32)))
 
+    def fill_words(self, words: Buffer, bytecode: Bytecode, threads: Expr, run_job: Expr) -> None:
+        """All that a new copy of the words needs before its setup, but for the addresses of the constants."""
+        content = bytecode.words.tobytes()
+        self.evaluate(call_extern("memcpy", HANDLE, words.address(), self.unit.table(content), as_index(len(content))))
+        given = {
+            layout.CODE: self.unit.table(bytecode.code.tobytes()),
+            layout.RUN_JOB: run_job,
+            layout.THREADS: threads,
+        }
+        given |= {word: self.unit.external(kernel.name) for kernel, word in bytecode.functions}
+        for word, value in given.items():
+            self.store(words[word], cast(value, INT64))
+
+    def place(self, words: Buffer, bytecode: Bytecode, storage: int, address: Expr) -> None:
+        if storage in bytecode.tensors:
+            self.store(words[bytecode.tensors[storage] + layout.ADDRESS], address)
+
+    def enter(self, words: Buffer, pool: Expr, start: ExprLike) -> Expr:
+        """Calls the driver, and gives its exit."""
+        return self.let(call_pointer(self.unit.helper(_driver), INT64, words.address(), pool, as_index(start)))
+
 
 class Entry(Native, abc.ABC):
-    """A function that runs a Plan. Its subclass fills in `symbols`, and `bases` with where each storage begins."""
+    """A function that is given the values of a Plan's symbols. Its subclass fills in `symbols`."""
 
     def __init__(self, unit: Unit, plan: Plan) -> None:
         super().__init__(unit)
         self.plan = plan
         self.symbols: dict[str, Expr] = {}
-        self.bases: dict[int, Expr] = {}
 
     @abc.abstractmethod
     def fail(self, message: str) -> None:
@@ -51,47 +92,46 @@ class Entry(Native, abc.ABC):
         with self.if_(logical_not(condition)):
             self.fail(message)
 
-    def require_checks(self) -> None:
-        for check in self.plan.checks:
-            self.require(self.size(check.condition), f"can't run with these sizes: {check.message}")
+    def extent(self, size: Size) -> Expr:
+        """For the shapes of arguments."""
 
-    def size(self, size: Size, symbols: Mapping[str, Expr] | None = None) -> Expr:
         def leaf(name: int | str) -> Expr:
-            return as_index(name) if isinstance(name, int) else (symbols or self.symbols)[name]
+            return as_index(name) if isinstance(name, int) else self.symbols[name]
 
         def combine(op: str, operands: list[Expr]) -> Expr:
-            value = select(*operands) if op == "select" else binary(op, *operands)
-            if isinstance(value, Binary) and value.op == op and op.endswith(("div", "mod")):
-                return lower_division(value, nonnegative=False)
-            return cast(value, INT64)
+            return cast(select(*operands), INT64) if op == "select" else size_operation(op, *operands)
 
-        return fold_size(size, leaf, combine)
+        return maximum(fold_size(size, leaf, combine), 0)
 
-    def extent(self, size: Size, symbols: Mapping[str, Expr] | None = None) -> Expr:
-        return maximum(self.size(size, symbols), 0)
 
-    def arguments(self, launch: Launch) -> list[Expr]:
-        """As a CPU's kernel takes them."""
-        return [
-            self.bases[x.storage] + self.size(x.offset) if isinstance(x, Pointer) else self.size(x)
-            for x in launch.arguments
-        ]
+class Runner(Entry):
+    """An entry that runs its Plan."""
 
-    def kernel_extent(self, size: Size, launch: Launch) -> Expr:
-        """One of the sizes of the launch's kernel."""
-        numbers = {str(n): self.size(x) for n, x in enumerate(launch.arguments) if not isinstance(x, Pointer)}
-        return self.extent(size, numbers)
+    bytecode: Bytecode
 
-    def cut(self, kinds: Container[str], alignment: int) -> tuple[dict[int, Expr], Expr]:
-        """An offset in one block for each storage of those kinds, and the size of the block."""
-        offsets, total = {}, as_index(0)
-        for number, storage in enumerate(self.plan.storages):
-            if storage.kind in kinds:
-                offsets[number], total = total, self.let(total + aligned(self.extent(storage.nbytes), alignment))
-        return offsets, total
+    @abc.abstractmethod
+    def grow(self, words: Buffer) -> None:
+        """Serves the exit MEMORY."""
 
-    def kernel_address(self, kernel: Kernel) -> Expr:
-        return cast(self.unit.external(kernel.name), INT64)
+    @abc.abstractmethod
+    def serve(self, words: Buffer, exit: Exit) -> None: ...
+
+    def drive(self, words: Buffer, pool: Expr, starts: Sequence[int]) -> None:
+        """Runs from each of those entries in turn."""
+        for name, value in self.symbols.items():
+            self.store(words[self.bytecode.symbols[name]], value)
+        entries = self.allocate("entries", INT64, [len(starts)])
+        self.store_all(entries, 0, starts)
+        with self.loop(len(starts)) as entry:
+            number = self.variable("exit", self.enter(words, pool, entries[entry]))
+            with self.while_(not_equal(number, layout.DONE)):
+                with self.if_(number.equal(layout.MEMORY)):
+                    self.grow(words)
+                for own, exit in enumerate(self.bytecode.exits, layout.FIRST_EXIT):
+                    if not isinstance(exit, Timed | Visited):
+                        with self.if_(number.equal(own)):
+                            self.serve(words, exit)
+                self.store(number, self.enter(words, pool, words[layout.RESUME]))
 
 
 def aligned(nbytes: Expr, alignment: int) -> Expr:

@@ -6,7 +6,10 @@ import enum
 import re
 from pathlib import Path
 
-from tilewright.runtime.plan import Plan
+from tilewright.runtime.driver.tensors import highest_rank
+from tilewright.runtime.inputs import input_symbols
+from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.sizes import symbols_in
 
 FIRST_LINE = "/* Written by Tilewright, for the shared library of the same name. */\n"
 VERSION = 1
@@ -86,7 +89,7 @@ int {p}_run({p}_instance *instance, const int64_t *sizes, const void *const *inp
 /* Describe a tensor, as it is for these sizes. */
 int {p}_input(int index, const int64_t *sizes, {p}_tensor *tensor);
 int {p}_output(int index, const int64_t *sizes, {p}_tensor *tensor);
-
+{optional}
 /* The model's name for sizes[index], or NULL. Like all texts here, it lasts as long as the library. */
 const char *{p}_size_name(int index);
 
@@ -100,6 +103,16 @@ const char *{p}_last_error(const {p}_instance *instance);
 
 #endif
 """
+_RESULT = """
+/* Only a run tells the shapes of some outputs. For those, {p}_output gives -1 as the bytes and as each size or rank
+   that it can't know, and {p}_run ignores their places in `outputs`. After a run with no error, this describes one,
+   and points `data` at its elements, which last until the instance is next run, reset or destroyed. */
+int {p}_result(const {p}_instance *instance, int index, {p}_tensor *tensor, const void **data);
+"""
+_RESET = """
+/* Each instance holds the model's state, which a run that fails leaves as it was. This starts it again. */
+int {p}_reset({p}_instance *instance);
+"""
 
 
 def prefix_for(path: str) -> str:
@@ -108,12 +121,15 @@ def prefix_for(path: str) -> str:
     return stem if stem[:1].isalpha() and not _TAKEN.fullmatch(stem) else f"model_{stem}"
 
 
-def open_sizes(plan: Plan) -> list[str]:
-    return list(dict.fromkeys(size for port in plan.inputs for size in port.shape if isinstance(size, str)))
+def is_open(plan: Plan, output: Port) -> bool:
+    """Whether the inputs' sizes don't tell its shape."""
+    return not set(symbols_in(output.shape)) <= set(input_symbols(plan.inputs))
 
 
 def header_text(plan: Plan, prefix: str) -> str:
     statuses = [f"    {prefix.upper()}_{status.name} = {status.value}, /* {MEANINGS[status]} */" for status in Status]
+    optional = [_RESULT] if any(is_open(plan, port) for port in plan.outputs) else []
+    optional += [_RESET] if plan.states else []
     return FIRST_LINE + _TEMPLATE.format(
         p=prefix,
         P=prefix.upper(),
@@ -121,7 +137,8 @@ def header_text(plan: Plan, prefix: str) -> str:
         threads=MOST_THREADS,
         inputs=len(plan.inputs),
         outputs=len(plan.outputs),
-        sizes=len(open_sizes(plan)),
-        rank=max([1, *(len(port.shape) for port in plan.inputs + plan.outputs)]),
+        sizes=len(input_symbols(plan.inputs)),
+        rank=max(1, highest_rank(plan)),
+        optional="".join(optional).format(p=prefix),
         statuses="\n".join(statuses),
     )

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tilewright.deploy import linker, weights
-from tilewright.deploy.entry import Entry, Native, aligned
+from tilewright.deploy.entry import Entry, Native, Runner, bytecode_of
 from tilewright.deploy.header import (
     FIRST_LINE,
     LARGEST_SIZE,
@@ -18,7 +17,7 @@ from tilewright.deploy.header import (
     MOST_THREADS,
     Status,
     header_text,
-    open_sizes,
+    is_open,
     prefix_for,
 )
 from tilewright.deploy.processor import has_features
@@ -49,15 +48,20 @@ from tilewright.ir.intrinsics import (
     popcount,
 )
 from tilewright.runtime.cpu import layout
-from tilewright.runtime.inputs import describe
+from tilewright.runtime.driver import layout as driver
+from tilewright.runtime.driver.bytecode import Bytecode, Exit, Failure, Fault
+from tilewright.runtime.inputs import describe, input_symbols
 from tilewright.runtime.keys import FRESH, REPEATABLE, RUN_STRIDE
-from tilewright.runtime.memory import ALIGNMENT
-from tilewright.runtime.plan import THREADS, Assertion, Launch, Plan, Port
+from tilewright.runtime.memory import ALIGNMENT, MOST_SPARE_BYTES
+from tilewright.runtime.plan import ANY_SIZES, Allocate, Assertion, Plan, Port
+from tilewright.runtime.sizes import symbols_in
 
-# An instance's words. The pool follows them, and the arena begins with the table of launches and their arguments.
-_THREADS, _BUSY, _ERROR, _ARENA, _ARENA_BYTES, _RUNS, _JOB = range(7)
+# An instance's own words. The pool follows them, and then the driver's words.
+_BUSY, _ERROR, _RUNS, _WORDS, _HAS_RESULTS = range(5)
 _POOL = layout.LINE
-_PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 4096, 2 << 20, 14
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_MOST_BYTES = 2**60
+"""No allocation of so many succeeds, and rounding them up can't overflow."""
 _MOST_ELEMENTS = 2.0**56
 
 
@@ -68,17 +72,21 @@ def header_path(path: str) -> Path:
 def save_library(plan: Plan, threads: int, path: str) -> None:
     """Writes the library, and its header beside it. If linking fails, neither changes."""
     _check(plan, path)
+    plan = _with_open_outputs_held(plan)
+    bytecode = bytecode_of(plan)
     program, prefix, unit = linker.find_linker(plan.host.triple), prefix_for(path), Unit(plan.host.triple)
     functions = [
-        _create(unit, plan, threads),
-        _destroy(unit),
-        _Run(unit, plan).build(),
+        _create(unit, bytecode, threads),
+        _destroy(unit, bytecode),
+        _Run(unit, bytecode).build(),
         _describe(unit, plan, "input", plan.inputs),
         _describe(unit, plan, "output", plan.outputs),
-        _text_by_number(unit, "size_name", open_sizes(plan), None),
+        _text_by_number(unit, "size_name", input_symbols(plan.inputs), None),
         _text_by_number(unit, "status_text", [MEANINGS[status] for status in Status], "unknown status"),
         _last_error(unit),
     ]
+    functions += [_result(unit, bytecode)] if any(is_open(plan, port) for port in plan.outputs) else []
+    functions += [_reset(unit, bytecode)] if plan.states else []
     names = [f"{prefix}_{function.name}" for function in functions]
     for name, function in zip(names, functions, strict=True):
         unit.add(replace(function, name=name))
@@ -93,6 +101,10 @@ def _check(plan: Plan, path: str) -> None:
     devices = sorted({storage.device for storage in plan.storages} - {"cpu"})
     if devices:
         raise Error(f"a standalone library runs on a CPU, but this model uses {devices[0]}; save it as a .tw file")
+    if any(storage.kind == "object" for storage in plan.storages):
+        raise Error("a standalone library can't have sequences or optionals; save this model as a .tw file")
+    if unknown := [x.current.name for x in plan.states if x.initial is None and x.start is None]:
+        raise Error(f"a standalone library can't know what shape the state '{unknown[0]}' starts with; fix its sizes")
     if plan.libraries:
         raise Error(f"a standalone library can't call {plan.libraries[0]}; compile without -libs, or use a .tw file")
     if not has_wide_pointers(plan.host.triple):
@@ -100,6 +112,19 @@ def _check(plan: Plan, path: str) -> None:
     with contextlib.suppress(OSError):
         if header_path(path).is_file() and not header_path(path).read_bytes().startswith(FIRST_LINE.encode()):
             raise Error(f"the header would replace '{header_path(path)}', which Tilewright did not write; move it away")
+
+
+def _with_open_outputs_held(plan: Plan) -> Plan:
+    """The caller can't allocate an output whose shape depends on the state, so it becomes a variable."""
+    held = {
+        port.storage: port
+        for port in plan.outputs
+        if plan.storages[port.storage].kind == "output" and is_open(plan, port)
+    }
+    storages = tuple(
+        replace(storage, kind="variable") if n in held else storage for n, storage in enumerate(plan.storages)
+    )
+    return replace(plan, storages=storages, body=(*map(Allocate, held.values()), *plan.body))
 
 
 def _reject(b: Native, condition: Expr, status: Status = Status.BAD_ARGUMENT) -> None:
@@ -126,7 +151,8 @@ def _words(name: str) -> Buffer:
     return Buffer(name, INT64, [1])
 
 
-def _create(unit: Unit, plan: Plan, usual_threads: int) -> Function:
+def _create(unit: Unit, bytecode: Bytecode, usual_threads: int) -> Function:
+    plan = bytecode.plan
     b, asked, result = Native(unit), Var("threads", INT32), _words("result")
     _reject(b, _is_null(result))
     b.store(result[0], 0)
@@ -134,11 +160,17 @@ def _create(unit: Unit, plan: Plan, usual_threads: int) -> Function:
     _reject(b, ~has_features(b, plan.host), Status.WRONG_CPU)
     threads = b.let(select(asked > 0, as_index(asked), minimum(_cpus(b), usual_threads)))
     nbytes = 8 * (_POOL + layout.POOL_HEADER + threads * layout.LINE)
-    block = _allocate(b, 8 * layout.LINE, nbytes)
+    block = _allocate(b, 8 * layout.LINE, nbytes + 8 * len(bytecode.words))
     _reject(b, block.equal(0), Status.OUT_OF_MEMORY)
     instance = b.at(block)
     b.evaluate(call_extern("memset", HANDLE, instance.address(), 0, nbytes))
-    b.store(instance[_THREADS], threads)
+    b.store(instance[_WORDS], block + nbytes)
+    words, constants = b.at(instance[_WORDS]), cast(weights.address(unit, plan), INT64)
+    b.fill_words(words, bytecode, threads, unit.external("tw_pool_run"))
+    for number, storage in enumerate(plan.storages):
+        if storage.kind == "constant":
+            b.place(words, bytecode, number, constants + storage.offset)
+    b.enter(words, instance.address(_POOL), bytecode.entries.setup)
     b.evaluate(call_extern("tw_pool_start", VOID, instance.address(_POOL), threads))
     b.store(result[0], block)
     b.finish(Status.OK.value)
@@ -156,13 +188,47 @@ def _cpus(b: Native) -> Expr:
     return select(count > 0, count, MOST_THREADS)
 
 
-def _destroy(unit: Unit) -> Function:
+def _destroy(unit: Unit, bytecode: Bytecode) -> Function:
     b, instance = Native(unit), _words("instance")
     with b.if_(~_is_null(instance)):
         b.evaluate(call_extern("tw_pool_stop", VOID, instance.address(_POOL)))
-        _free(b, instance[_ARENA])
+        words = b.at(instance[_WORDS])
+        for block in bytecode.blocks:
+            _free(b, words[block.word + driver.BASE])
         _free(b, instance.address())
     return b.function("destroy", [instance])
+
+
+def _reset(unit: Unit, bytecode: Bytecode) -> Function:
+    b, instance = Native(unit), _words("instance")
+    _reject(b, _is_null(instance))
+    _reject(b, ~atomic_swap_if(instance.address(_BUSY), as_index(0), as_index(1)), Status.BUSY)
+    b.enter(b.at(instance[_WORDS]), instance.address(_POOL), bytecode.entries.reset)
+    for word in (_RUNS, _HAS_RESULTS):
+        b.store(instance[word], 0)
+    b.evaluate(atomic_store(instance.address(_BUSY), as_index(0)))
+    b.finish(Status.OK.value)
+    return b.function("reset", [instance], result=INT32)
+
+
+def _result(unit: Unit, bytecode: Bytecode) -> Function:
+    b, index, plan = Native(unit), Var("index", INT32), bytecode.plan
+    instance, tensor, data = map(_words, ("instance", "tensor", "data"))
+    _reject(b, _is_null(instance) | _is_null(tensor) | _is_null(data))
+    _reject(b, not_equal(atomic_load(instance.address(_BUSY), INT64), 0), Status.BUSY)
+    _reject(b, instance[_HAS_RESULTS].equal(0))
+    for number, port in enumerate(plan.outputs):
+        if is_open(plan, port):
+            with b.if_(index.equal(number)):
+                held = b.at(instance[_WORDS] + 8 * bytecode.tensors[port.storage])
+                fields = [unit.text(port.name), unit.text(port.dtype), held[driver.NBYTES], held[driver.RANK]]
+                b.store_all(tensor, 0, fields)
+                with b.loop(held[driver.RANK]) as axis:
+                    b.store(tensor[len(fields) + axis], held[driver.SHAPE + axis])
+                b.store(data[0], held[driver.ADDRESS])
+                b.finish(Status.OK.value)
+    b.finish(Status.BAD_ARGUMENT.value)
+    return b.function("result", [instance, index, tensor, data], result=INT32)
 
 
 def _last_error(unit: Unit) -> Function:
@@ -195,19 +261,29 @@ class _Sized(Entry):
         self.finish(self.status.value)
 
     def bind_sizes(self) -> None:
-        if names := open_sizes(self.plan):
+        if names := input_symbols(self.plan.inputs):
             self.require(~_is_null(self.sizes), f"the model needs the sizes {', '.join(names)}")
         self.status = Status.BAD_SIZES
         for position, name in enumerate(names):
             size = self.symbols[name] = self.let(self.sizes[position])
             self.require((size >= 0) & (size <= LARGEST_SIZE), f"the size '{name}' must be from 0 to {LARGEST_SIZE}")
-        for port in self.plan.inputs + self.plan.outputs:
+        for port in filter(self.is_known, self.plan.inputs + self.plan.outputs):
             # In floats, where the product can't wrap.
             elements = math.prod(cast(self.extent(size), FLOAT64) for size in port.shape)
             self.require(elements < _MOST_ELEMENTS, f"with these sizes, {describe(port)} has too many elements")
 
+    def is_known(self, port: Port) -> bool:
+        return not is_open(self.plan, port)
+
     def nbytes(self, port: Port) -> Expr:
-        return self.extent(self.plan.storages[port.storage].nbytes)
+        return self.extent(port.nbytes)
+
+    def description(self, port: Port) -> list[ExprLike]:
+        """Its bytes, its rank and its sizes, with -1 for what only a run tells."""
+        if port.shape == (ANY_SIZES,):
+            return [-1, -1]
+        sizes = [self.extent(size) if set(symbols_in([size])) <= self.symbols.keys() else -1 for size in port.shape]
+        return [self.nbytes(port) if self.is_known(port) else -1, len(sizes), *sizes]
 
 
 def _describe(unit: Unit, plan: Plan, name: str, ports: Sequence[Port]) -> Function:
@@ -216,23 +292,15 @@ def _describe(unit: Unit, plan: Plan, name: str, ports: Sequence[Port]) -> Funct
     b.bind_sizes()
     for number, port in enumerate(ports):
         with b.if_(index.equal(number)):
-            fields: list[ExprLike] = [unit.text(port.name), unit.text(port.dtype), b.nbytes(port), len(port.shape)]
-            b.store_all(tensor, 0, [*fields, *map(b.extent, port.shape)])
+            b.store_all(tensor, 0, [unit.text(port.name), unit.text(port.dtype), *b.description(port)])
     b.finish(Status.OK.value)
     return b.function(name, [index, b.sizes, tensor], result=INT32)
 
 
-class _Run(_Sized):
-    """Writes the table of launches anew for each run, which takes a few stores for each launch."""
-
-    def __init__(self, unit: Unit, plan: Plan) -> None:
-        super().__init__(unit, plan)
-        self.instance = _words("instance")
-        self.launches = [(step, item) for step in plan.steps for item in step.launches if isinstance(item, Launch)]
-        assert len(self.launches) == sum(len(step.launches) for step in plan.steps), "a CPU's model only launches"
-        # Where the words of each launch begin, after the table.
-        counts = (1 + len(launch.arguments) for _, launch in self.launches)
-        self.starts = list(itertools.accumulate(counts, initial=len(self.launches) * layout.LAUNCH_WORDS))
+class _Run(_Sized, Runner):
+    def __init__(self, unit: Unit, bytecode: Bytecode) -> None:
+        super().__init__(unit, bytecode.plan)
+        self.bytecode, self.instance = bytecode, _words("instance")
 
     def fail(self, message: str) -> None:
         self._leave(self.status, cast(self.unit.text(message), INT64))
@@ -246,65 +314,70 @@ class _Run(_Sized):
         instance, inputs, outputs = self.instance, _words("inputs"), _words("outputs")
         _reject(self, _is_null(instance))
         _reject(self, ~atomic_swap_if(instance.address(_BUSY), as_index(0), as_index(1)), Status.BUSY)
-        self.symbols[THREADS] = self.let(instance[_THREADS])
+        self.store(instance[_HAS_RESULTS], 0)
         self.bind_sizes()
-        self.require_checks()
-        self._take("input", self.plan.inputs, inputs)
-        self._take("output", self.plan.outputs, outputs)
-        table = self._place_memory()
-        self._write_table(table)
-        if self.plan.keys is not None:
-            self._write_keys(self.at(self.bases[self.plan.keys], "uint64"))
-        self.evaluate(call_extern("tw_pool_run", VOID, instance.address(_POOL), instance.address(_JOB)))
-        for (step, launch), start in zip(self.launches, self.starts, strict=False):
-            if self.plan.kernels[launch.kernel].checks_indices:
-                self.status = Status.BAD_VALUES if isinstance(launch, Assertion) else Status.BAD_INDEX
-                self.require(table[start].equal(0), step.fault)
+        plan, bytecode, words = self.plan, self.bytecode, self.at(instance[_WORDS])
+        given = self._take("input", plan.inputs, inputs) + self._take("output", plan.outputs, outputs)
+        for port, address in given[: len(plan.inputs)] + [x for x in given if x[0].storage in bytecode.output_shapes]:
+            self.place(words, bytecode, port.storage, address)
+        if plan.draws:
+            self._write_keys(self.at(cast(words.address(driver.KEYS), INT64), "uint64"))
+        entries = bytecode.entries
+        self.drive(words, instance.address(_POOL), [entries.prepare, entries.run, entries.commit])
+        for port, address in given[len(plan.inputs) :]:
+            if port.storage not in bytecode.output_shapes:
+                self._copy(address, words[bytecode.tensors[port.storage] + driver.ADDRESS], self.nbytes(port))
+        self.store(instance[_HAS_RESULTS], 1)
         self._leave(Status.OK, as_index(0))
         return self.function("run", [instance, self.sizes, inputs, outputs], result=INT32)
 
-    def _take(self, role: str, ports: Sequence[Port], pointers: Buffer) -> None:
-        self.status = Status.BAD_ARGUMENT
-        if ports:
+    def _take(self, role: str, ports: Sequence[Port], pointers: Buffer) -> list[tuple[Port, Expr]]:
+        """The address of each that the caller allocates."""
+        self.status, given = Status.BAD_ARGUMENT, []
+        if any(map(self.is_known, ports)):
             self.require(~_is_null(pointers), f"the list of {role}s is null")
         for position, port in enumerate(ports):
-            address = self.bases[port.storage] = self.let(pointers[position])
-            is_given = not_equal(address, 0) | self.nbytes(port).equal(0)
-            is_aligned = (address & (as_dtype(port.dtype).bytes - 1)).equal(0)
-            self.require(is_given & is_aligned, f"{role} {describe(port)} is null, or not aligned for its type")
+            if self.is_known(port):
+                given.append((port, address := self.let(pointers[position])))
+                is_given = not_equal(address, 0) | self.nbytes(port).equal(0)
+                is_aligned = (address & (as_dtype(port.dtype).bytes - 1)).equal(0)
+                self.require(is_given & is_aligned, f"{role} {describe(port)} is null, or not aligned for its type")
+        return given
 
-    def _place_memory(self) -> Buffer:
-        """Cuts the arena into the table, which it gives, the temporaries and each thread's scratch."""
-        plan, instance = self.plan, self.instance
-        scratch = as_index(0)
-        for _, launch in self.launches:
-            scratch = self.let(maximum(scratch, self.kernel_extent(plan.kernels[launch.kernel].scratch_bytes, launch)))
-        offsets, temporaries = self.cut(["temporary", "keys"], ALIGNMENT)
-        table_bytes, stride = aligned(as_index(8 * self.starts[-1]), _PAGE), aligned(scratch, _PAGE)
-        scratch_offset = table_bytes + aligned(temporaries, _PAGE)
-        arena = self._reserve(self.let(scratch_offset + stride * self.symbols[THREADS] + _PAGE))
-        self.bases |= {number: arena + table_bytes + offset for number, offset in offsets.items()}
-        start = cast(weights.address(self.unit, plan), INT64)
-        self.bases |= {n: start + x.offset for n, x in enumerate(plan.storages) if x.kind == "constant"}
-        self.store(instance[_JOB + layout.JOB_LAUNCHES], arena)
-        self.store(instance[_JOB + layout.JOB_COUNT], len(self.launches))
-        self.store(instance[_JOB + layout.JOB_SCRATCH], arena + scratch_offset)
-        self.store(instance[_JOB + layout.JOB_SCRATCH_STRIDE], stride)
-        return self.at(arena)
+    def _copy(self, destination: Expr, source: Expr, nbytes: Expr) -> None:
+        self.evaluate(call_extern("memcpy", HANDLE, cast(destination, HANDLE), cast(source, HANDLE), nbytes))
 
-    def _reserve(self, nbytes: Expr) -> Expr:
-        """The arena only grows. A large one asks for huge pages, as `runtime.memory` does."""
-        instance, self.status = self.instance, Status.OUT_OF_MEMORY
-        with self.if_(nbytes > instance[_ARENA_BYTES]):
-            _free(self, instance[_ARENA])
-            is_huge = nbytes >= _HUGE_PAGE // 4
-            padded = self.let(select(is_huge, aligned(nbytes, _HUGE_PAGE), nbytes))
-            block = _allocate(self, select(is_huge, _HUGE_PAGE, _PAGE), padded)
-            self.store_all(instance, _ARENA, [block, select(block, padded, 0)])
-            self.require(block, "out of memory: can't allocate the temporaries for these sizes")
-            with self.if_(is_huge):
-                self.evaluate(call_extern("madvise", INT32, cast(block, HANDLE), padded, _MADV_HUGEPAGE))
-        return self.let(instance[_ARENA])
+    def serve(self, words: Buffer, exit: Exit) -> None:
+        if isinstance(exit, Fault):
+            self.status = Status.BAD_VALUES if isinstance(exit.launch, Assertion) else Status.BAD_INDEX
+            self.fail(self.plan.steps[exit.step].fault)
+        else:
+            assert isinstance(exit, Failure), "nothing else leaves the driver on a CPU"
+            self.status = Status.BAD_SIZES
+            self.fail(exit.message)
+
+    def grow(self, words: Buffer) -> None:
+        """Blocks only grow. A large one asks for huge pages, as `runtime.memory` does."""
+        block, self.status = self.at(cast(words.address(words[driver.WANTED_BLOCK]), INT64)), Status.OUT_OF_MEMORY
+        kept, wanted = self.let(words[driver.KEPT_BYTES]), self.let(minimum(words[driver.WANTED_BYTES], _MOST_BYTES))
+        with self.if_(kept.equal(0)):
+            _free(self, block[driver.BASE])
+            self.store(block[driver.BASE], 0)
+        # Sizes that creep up would otherwise need a new block each time.
+        spare = select(kept, wanted, minimum(wanted, MOST_SPARE_BYTES))
+        nbytes = self.let(
+            maximum(wanted, minimum(block[driver.CAPACITY] + (block[driver.CAPACITY] >> 1), wanted + spare))
+        )
+        alignment = self.let(select(nbytes >= _HUGE_PAGE // 4, as_index(_HUGE_PAGE), ALIGNMENT))
+        padded = self.let((maximum(nbytes, 1) + alignment - 1) & -alignment)
+        self.store(block[driver.CAPACITY], driver.NO_MEMORY)
+        memory = _allocate(self, alignment, padded)
+        self.require(memory, "out of memory: can't allocate the temporaries for these sizes")
+        with self.if_(alignment.equal(_HUGE_PAGE)):
+            self.evaluate(call_extern("madvise", INT32, cast(memory, HANDLE), padded, _MADV_HUGEPAGE))
+        self._copy(memory, block[driver.BASE], kept)
+        _free(self, block[driver.BASE])
+        self.store_all(block, driver.BASE, [memory, padded])
 
     def _write_keys(self, keys: Buffer) -> None:
         """As `runtime.keys` makes them."""
@@ -313,11 +386,3 @@ class _Run(_Sized):
         self.store(keys[REPEATABLE], cast(runs, "uint64") * RUN_STRIDE)
         failed = self.let(call_extern("getentropy", INT32, keys.address(FRESH), as_index(8)))
         self.require(failed.equal(0), MEANINGS[Status.NO_ENTROPY])
-
-    def _write_table(self, table: Buffer) -> None:
-        for number, (_, launch) in enumerate(self.launches):
-            kernel, row, start = self.plan.kernels[launch.kernel], number * layout.LAUNCH_WORDS, self.starts[number]
-            self.store(table[row + layout.LAUNCH_FUNCTION], self.kernel_address(kernel))
-            self.store(table[row + layout.LAUNCH_ARGUMENTS], cast(table.address(start), INT64))
-            self.store(table[row + layout.LAUNCH_TASKS], self.kernel_extent(kernel.grid[0], launch))
-            self.store_all(table, start, [0, *self.arguments(launch)])

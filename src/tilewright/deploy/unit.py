@@ -75,6 +75,13 @@ class Unit:
 
     def data(self, name: str, content: bytes | memoryview, *, exported: bool = False) -> Expr:
         """Constant bytes, which this object's own code must not read."""
+        return self._bytes(name, content, "" if exported else "internal ")
+
+    def table(self, content: bytes) -> Expr:
+        """Constant bytes that this object's code reads. They are weak, so LLVM can't fold their placeholder."""
+        return self._bytes(f"table.{hashlib.sha256(content).hexdigest()[:20]}", content, "weak hidden ")
+
+    def _bytes(self, name: str, content: bytes | memoryview, linkage: str) -> Expr:
         view = memoryview(content)
         start = bytes(view) if len(view) <= _SPELLED_BYTES else hashlib.sha256(name.encode()).digest()
         if len(view) > _SPELLED_BYTES:
@@ -82,7 +89,7 @@ class Unit:
             self._reserved[start] = view
         head, rest = f"[{len(start)} x i8]", f"[{len(view) - len(start)} x i8]"
         value = f'<{{{head}, {rest}}}> <{{{head} c"{_escaped(start)}", {rest} zeroinitializer}}>'
-        return self._define(name, f"{'' if exported else 'internal '}constant {value}, align {ALIGNMENT}")
+        return self._define(name, f"{linkage}constant {value}, align {ALIGNMENT}")
 
     def _define(self, name: str, definition: str) -> Expr:
         self._module.add_definition(name, f"@{_quoted(name)} = {definition}")

@@ -117,7 +117,7 @@ def expose_effects(graph: Graph) -> tuple[Graph, Effects]:
 
 def keys_of_first_run(graph: Graph) -> dict[Value, Value]:
     """As constants, for those keys that have a seed."""
-    words = constant(next(keys_of_run(0, entropy=0)))
+    words = constant(np.array(keys_of_run(0, entropy=0), "<u8").view(KEYS_DTYPE).reshape(KEYS_SHAPE))
     return {key: _own_key(words, key.seed, n) for n, key in enumerate(random_keys(graph)) if key.seed is not None}
 
 

@@ -117,7 +117,10 @@ class Region:
 
 
 class Statement:
-    """`kind` names an instruction of `runtime/flow.py`, where its meaning is given.
+    """`kind` is "read", "define", "branch", "loop", or that of a `SequenceOp`, as in `runtime/plan.py`.
+
+    A loop takes the most iterations, whether to start, and the values that it carries. Its region takes the number of
+    the iteration and those values, and gives whether to go on, the next values, and tensors to gather into sequences.
 
     `captured` are computed before it, for its regions to use. They compute whatever else they need themselves.
     """

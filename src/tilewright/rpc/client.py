@@ -26,7 +26,7 @@ from tilewright.rpc.wire import Code, Handle, Place, Tag, Tensor
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Device, Limits, Memory, Program
 from tilewright.runtime.memory import ALIGNMENT
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Kernel
 
 # A server may be a slow board, or busy starting the session's process.
 _STALL_SECONDS = 60.0
@@ -250,5 +250,5 @@ class RemoteDevice(Device):
     def synchronize(self) -> None:
         self.session.request(Code.SYNCHRONIZE, self.place, Handle(0))
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         raise Error(f"{self} can't run a module of this process: export it, upload it, and load it in the session")

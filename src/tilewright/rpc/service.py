@@ -14,7 +14,7 @@ from tilewright.files import atomic_write
 from tilewright.runtime.array import Array
 from tilewright.runtime.cpu import host
 from tilewright.runtime.device import get_device
-from tilewright.runtime.flow_executor import make_executor
+from tilewright.runtime.executor import Executor
 from tilewright.runtime.saved import load_plan
 
 PREFIX = "tvm.rpc.server."
@@ -69,7 +69,7 @@ class _ServedModel:
     """The server's half of the commands' --remote."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        self._executor = make_executor(load_plan(path), host.thread_count(threads))
+        self._executor = Executor(load_plan(path), host.thread_count(threads))
         self._inputs: dict[str, Any] = {}
         self._outputs: list[Any] = []
 

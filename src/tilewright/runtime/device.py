@@ -12,15 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.plan import Host, Image, Kernel
-
-if TYPE_CHECKING:
-    from tilewright.runtime.cpu.program import Scratch
+from tilewright.runtime.plan import Image, Kernel
 
 # Each kind's module, whose `open_device(kind, index)` gives a device or raises an `Error` that says what is missing.
 BACK_ENDS = {
@@ -73,7 +70,21 @@ class Memory:
 
 Argument: TypeAlias = Memory | int
 """A scalar is a 64-bit word: an integer itself, or a float's bits at the low end."""
-Call: TypeAlias = tuple[Kernel, Sequence[Argument]]
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    """What the launch gives each block."""
+
+
+class Call(NamedTuple):
+    """A launch on a GPU."""
+
+    kernel: Kernel
+    geometry: Geometry
+    arguments: Sequence[Argument]
 
 
 class StrayAccess(Error):
@@ -85,7 +96,11 @@ class StrayAccess(Error):
 
 
 class Job(abc.ABC):
-    """Launches that are ready to run, in order. It keeps no memory alive. One thread at a time may use it."""
+    """A GPU's launches, ready to run in order. It keeps no memory alive. One thread at a time may use it."""
+
+    @abc.abstractmethod
+    def refitted(self, calls: Sequence[Call]) -> Job:
+        """The same kernels with other geometries and arguments. The two jobs must never run at once."""
 
     @abc.abstractmethod
     def point(self, launch: int, position: int, memory: Memory) -> None:
@@ -104,14 +119,14 @@ class Job(abc.ABC):
 
 
 class Program(abc.ABC):
-    """Loaded kernels."""
+    """Kernels that are loaded on a GPU."""
 
     uses_graphs = True
     """Whether a job may be recorded, and replayed as a whole, where the device can do that."""
 
     @abc.abstractmethod
-    def job(self, calls: Sequence[Call], threads: int = 1, scratch: Scratch | None = None) -> Job:
-        """Checks the launches against the device's limits. Only a CPU heeds `threads`, or `scratch` to share."""
+    def job(self, calls: Sequence[Call]) -> Job:
+        """Checks the launches against the device's limits."""
 
 
 class Device(abc.ABC):
@@ -150,9 +165,9 @@ class Device(abc.ABC):
     def copy(self, destination: Memory, source: Memory) -> None:
         """Copies all of `source`, within this device."""
 
-    @abc.abstractmethod
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
-        """A CPU needs the `host` that its kernels were compiled with."""
+    def load(self, kernels: Sequence[Kernel]) -> Program:
+        """For a GPU. The driver itself calls a CPU's kernels."""
+        raise Error(f"{self} takes no jobs")
 
     @abc.abstractmethod
     def synchronize(self) -> None:

@@ -20,6 +20,17 @@ def describe(port: Port) -> str:
     return f"'{port.name}' ({port.dtype}[{', '.join(map(format_size, port.shape))}])"
 
 
+def is_plain(port: Port) -> bool:
+    """Whether it is one tensor."""
+    return not (port.symbol or port.sequence or port.optional)
+
+
+def input_symbols(ports: Sequence[Port]) -> list[str]:
+    """Those that a caller gives, as numbers or by the shapes of tensors."""
+    sizes = [size for port in ports for size in (port.shape if is_plain(port) else [port.symbol])]
+    return list(dict.fromkeys(size for size in sizes if size and isinstance(size, str)))
+
+
 def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
     """The value for each port."""
     if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the second test is slow
@@ -27,6 +38,8 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
     values = [inputs[port.name] for port in ports if port.name in inputs]
     if len(values) == len(inputs) == len(ports):
         return values
+    if absent := [port.name for port in ports if port.optional and port.name not in inputs]:
+        return in_order(ports, {**inputs, **dict.fromkeys(absent)})
     names = [port.name for port in ports]
     problems = [f"there is no input named {name!r}" for name in inputs if name not in names]
     problems += [f"input {name!r} is missing" for name in names if name not in inputs]

@@ -10,7 +10,9 @@ import numpy as np
 
 from tilewright.errors import Error
 
-ALIGNMENT = 64
+ALIGNMENT, GPU_ALIGNMENT = 64, 256
+MOST_SPARE_BYTES = 64 << 20
+"""How much more than is wanted a block may get when it grows."""
 _HUGE_PAGE = 2 << 20
 
 

@@ -20,10 +20,11 @@ from tilewright.runtime.device import Device, get_device, target_device
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe
 from tilewright.runtime.memory import aligned_copy
+from tilewright.runtime.migration import plan_of
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.validate import validate
 
-_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 2  # it only added to version 1, which is read as it is
+_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 3
 _HEADER = struct.Struct("<8sII")
 _SIGNATURES_REMEMBERED = 256
 
@@ -98,12 +99,12 @@ class Module:
 
     def record(self) -> dict[str, Any]:
         """For `records.encode`, which stores only once the code that several modules share."""
-        plan = {**vars(self.plan), "constants": self.plan.constants.tobytes()}
+        plan = {**records.fields_of(self.plan), "constants": self.plan.constants.tobytes()}
         return {"name": self.name, "plan": plan, "device": self.device, "written": self._written}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Module:
-        plan = Plan(**{**record["plan"], "constants": aligned_copy(record["plan"]["constants"])})
+        plan = plan_of(record["plan"], aligned_copy(record["plan"]["constants"]))
         validate(plan)
         return cls(**{**record, "plan": plan})
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tilewright.runtime.sizes import Size, evaluate_size
+from tilewright.dtype import as_dtype
+from tilewright.runtime.sizes import Size
 
 THREADS = "#threads"
 """The symbol for how many CPU threads run the Plan."""
+ANY_SIZE, ANY_SIZES = "?", "..."
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,6 @@ class Kernel:
     strays: tuple[str, ...] = ()
     """In checked mode, the access outside a buffer that each value of the fault word from 2 upwards stands for."""
 
-    def evaluate(self, size: Size, arguments: Sequence[int]) -> int:
-        """One of the kernel's sizes, for these arguments."""
-        if isinstance(size, int):
-            return size
-        return evaluate_size(size, {str(position): value for position, value in enumerate(arguments)})
-
 
 @dataclass(frozen=True)
 class Image:
@@ -69,12 +66,14 @@ class Image:
 
 @dataclass(frozen=True)
 class Storage:
-    """A block of memory. Values whose lives don't overlap share a temporary one.
+    """A block of memory.
 
-    A Plan that draws random numbers has one for its keys, which whoever runs it fills first. See `keys.py`.
+    A temporary lasts for a run of consecutive Steps and Writes, and values whose lives don't overlap share one. So do
+    the keys of random numbers, which are written as that run begins (`keys.py`). A variable lasts longer: it stands for
+    a tensor, with its shape, from when an item binds it. An object is a sequence or an optional, which Python holds.
     """
 
-    kind: Literal["input", "output", "constant", "temporary", "keys"]
+    kind: Literal["input", "output", "constant", "temporary", "keys", "variable", "object"]
     nbytes: Size
     device: str = "cpu"
     offset: int = 0
@@ -147,21 +146,12 @@ class LibraryCall:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Runs `body` with `symbol` at each value from zero up to `count`."""
-
-    symbol: str
-    count: Size
-    body: tuple[Launch | Copy | PythonCall | Repeat, ...]
-
-
-@dataclass(frozen=True)
 class Step:
     """One fused group of the model's nodes."""
 
     name: str
     nodes: tuple[str, ...]
-    launches: tuple[Launch | Copy | PythonCall | LibraryCall | Repeat, ...]
+    launches: tuple[Launch | Copy | PythonCall | LibraryCall | Loop, ...]
     flops: Size = 0
     """Of the operators as the model defines them, whatever the algorithm."""
     nbytes: Size = 0
@@ -192,6 +182,7 @@ class Port:
     """An input or an output: a row-major tensor that fills a storage of its own.
 
     An input with a `symbol` is a number instead, which has no storage, and whose word is that symbol's value.
+    A size that only a run tells is `ANY_SIZE`, and if the rank is too, the shape is `(ANY_SIZES,)`.
     """
 
     name: str
@@ -201,6 +192,17 @@ class Port:
     symbol: str = ""
     scope: str = "global"
     """Or one of the texture scopes, for a tensor between steps."""
+    sequence: bool = False
+    """Whether it is a list of such tensors."""
+    optional: bool = False
+
+    @property
+    def nbytes(self) -> Size:
+        total: Size = as_dtype(self.dtype).bytes
+        for size in self.shape:
+            is_known = isinstance(total, int) and isinstance(size, int)
+            total = total * size if is_known else ("mul", total, ("max", size, 0))  # type: ignore[operator]
+        return total
 
 
 @dataclass(frozen=True)
@@ -212,17 +214,155 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Define:
+    """Gives a symbol a value, which must not be negative."""
+
+    symbol: str
+    size: Size
+    node: str = ""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Gives a symbol the size of a variable's axis."""
+
+    symbol: str
+    variable: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives the symbols the values of the first integers at `source`."""
+
+    symbols: tuple[str, ...]
+    source: Pointer
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Write:
+    """Fills an array of integers."""
+
+    destination: View
+    sizes: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Binds a variable to new memory, for steps to fill."""
+
+    tensor: Port
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Binds variables and objects, all at once, to what other storages hold. No bytes are copied."""
+
+    destinations: tuple[int, ...]
+    sources: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Append:
+    """Lengthens the first axis of a variable by one row. The first row decides the other sizes."""
+
+    variable: int
+    row: Port
+    node: str = ""
+
+
+@dataclass(frozen=True)
+class SequenceOp:
+    """Reads and binds storages, in Python.
+
+    sequence    of the inputs. On one: length, element, insert and erase, with any position last; and stack and
+                concatenate, along the first axis, which make an empty one a tensor of the shape `sizes`.
+    optional    of the input, if there is one. On one: is_present and unwrap.
+    """
+
+    kind: str
+    inputs: tuple[int, ...]
+    output: int
+    dtype: str
+    """Of the output's tensors."""
+    sizes: tuple[Size, ...] = ()
+    node: str = ""
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Size
+    then: tuple[Item, ...]
+    otherwise: tuple[Item, ...]
+    node: str = ""
+    """The user's name for it."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` with `symbol` at each value from zero up to `count`, for as long as `condition` holds."""
+
+    symbol: str
+    count: Size
+    body: tuple[Item, ...]
+    condition: Size = 1
+    node: str = ""
+
+
+Work: TypeAlias = Launch | Copy | PythonCall | LibraryCall
+Item: TypeAlias = (
+    Step | Work | Check | Define | Measure | Read | Write | Allocate | Assign | Append | SequenceOp | Branch | Loop
+)
+
+
+def walk(items: Iterable[Item]) -> Iterator[Item]:
+    """Each item, and after it those within it."""
+    for item in items:
+        yield item
+        if isinstance(item, Step):
+            yield from walk(item.launches)
+        elif isinstance(item, Loop):
+            yield from walk(item.body)
+        elif isinstance(item, Branch):
+            yield from walk((*item.then, *item.otherwise))
+
+
+@dataclass(frozen=True)
+class State:
+    """A variable that outlives a run, and belongs to a session. So do the symbols that only states' shapes show.
+
+    The body binds `next`. After a run with no error that becomes `current`, and those symbols take its sizes. If the
+    two are one storage, it is laid out with the shape `capacity`, and a run writes only beyond the current length.
+    """
+
+    current: Port
+    next: Port
+    capacity: tuple[Size, ...] = ()
+    initial: int | None = None
+    """The constant storage that it starts as."""
+    start: tuple[Size, ...] | None = None
+    """Or the shape of the zeros that it starts as, in the inputs' symbols. With neither, the caller must give it."""
+
+    @property
+    def layout(self) -> tuple[Size, ...]:
+        return self.capacity if self.next.storage == self.current.storage else self.current.shape
+
+
+@dataclass(frozen=True)
 class Host:
-    """The CPU that the kernels need, and the object code of the thread pool that runs them."""
+    """The CPU that the kernels need, and the object code of the thread pool and of the driver."""
 
     triple: str
     features: tuple[str, ...]
     pool: bytes
+    driver: int = 0
+    """The version of the bytecode that this driver reads, or zero if there is none."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Each symbol is the size of an axis of some input, an input that is a number, or `THREADS`."""
+    """A symbol is the size of an axis of some input or state, an input that is a number, `THREADS`, or an item's."""
 
     target: str
     host: Host
@@ -231,14 +371,25 @@ class Plan:
     checks: tuple[Check, ...]
     storages: tuple[Storage, ...]
     kernels: tuple[Kernel, ...]
-    steps: tuple[Step, ...]
+    body: tuple[Item, ...]
     constants: np.ndarray
     """The bytes of all constant storages."""
+    states: tuple[State, ...] = ()
+
+    @functools.cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """All of them, within branches and loops too."""
+        return tuple(item for item in walk(self.body) if isinstance(item, Step))
 
     @property
-    def keys(self) -> int | None:
-        """The storage for the keys of its random numbers, if it draws any."""
-        return next((number for number, storage in enumerate(self.storages) if storage.kind == "keys"), None)
+    def draws(self) -> bool:
+        """Whether it draws random numbers."""
+        return any(storage.kind == "keys" for storage in self.storages)
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether it has no control flow, sequences or state, and no sizes that depend on data."""
+        return not any(storage.kind in ("variable", "object") for storage in self.storages)
 
     @property
     def libraries(self) -> list[str]:

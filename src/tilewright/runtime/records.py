@@ -9,13 +9,15 @@ import struct
 from typing import Any
 
 from tilewright.parsing import parse_json
-from tilewright.runtime import flow, plan
+from tilewright.runtime import plan
 
-_RECORDS = {
+_RECORDS: dict[str, type] = {
     record.__name__: record
-    for record in (*vars(plan).values(), *vars(flow).values())
-    if isinstance(record, type) and dataclasses.is_dataclass(record) and record not in (plan.Plan, flow.Flow)
+    for record in vars(plan).values()
+    if isinstance(record, type) and dataclasses.is_dataclass(record) and record is not plan.Plan
 }
+_RECORDS |= {"Repeat": plan.Loop, "Slot": plan.Port, "Block": dict, "Instruction": dict}
+"""With those of earlier formats, which `migration.py` takes from here."""
 _LENGTH = struct.Struct("<Q")
 _MOST_NESTING = 400
 """A symbolic size nests once for each of its operators."""
@@ -36,6 +38,10 @@ def encode(value: Any) -> bytes:
 
     text = json.dumps(value, default=expand, separators=(",", ":")).encode()
     return _LENGTH.pack(len(text)) + text + blobs
+
+
+def fields_of(compiled: plan.Plan) -> dict[str, object]:
+    return {field.name: getattr(compiled, field.name) for field in dataclasses.fields(compiled)}
 
 
 def decode(data: bytes) -> Any:

@@ -1,4 +1,4 @@
-"""The `.tw` file: a header, the records of a Plan or a Flow, and the constants."""
+"""The `.tw` file: a header, the records of a Plan, and the constants."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import mmap
 import os
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,12 @@ from tilewright.errors import Error
 from tilewright.files import atomic_write
 from tilewright.parsing import impostor
 from tilewright.runtime import memory, records
-from tilewright.runtime.flow import Flow
+from tilewright.runtime.migration import migrated
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.validate import validate
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 2
-"""It only added to version 1, which is read as it is."""
+VERSION = 3
 # The magic bytes, the version, the CRC-32 of all that follows it, and the lengths of the records and the constants.
 _HEADER = struct.Struct("<8sIIQQ")
 _CHECKED_FROM = 16
@@ -29,18 +27,12 @@ _CONSTANTS_ALIGNMENT = 4096
 _CHUNK_BYTES = 256 << 10
 
 
-def save_plan(compiled: Plan | Flow, path: str | os.PathLike[str]) -> None:
-    """Each Plan is described with the span of its constants, which follow one another."""
-    plans, described, end = compiled.plans if isinstance(compiled, Flow) else (compiled,), [], 0
-    chunks: list[Any] = []
-    for plan in plans:
-        start = memory.align(end)
-        chunks += [bytes(start - end), plan.constants.data]
-        end = start + plan.constants.nbytes
-        described.append({**vars(plan), "constants": (start, end)})
-    flow = {name: value for name, value in vars(compiled).items() if name != "plans"}
-    description = records.encode({"plans": described, "flow": flow if isinstance(compiled, Flow) else None})
-    chunks.insert(0, description.ljust(_constants_start(len(description)) - _HEADER.size, b"\0"))
+def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
+    description, end = records.encode(records.fields_of(plan) | {"constants": None}), plan.constants.nbytes
+    chunks: list[bytes | memoryview] = [
+        description.ljust(_constants_start(len(description)) - _HEADER.size, b"\0"),
+        plan.constants.data,
+    ]
     checksum = zlib.crc32(_HEADER.pack(MAGIC, VERSION, 0, len(description), end)[_CHECKED_FROM:])
     for chunk in chunks:
         checksum = zlib.crc32(chunk, checksum)
@@ -49,7 +41,7 @@ def save_plan(compiled: Plan | Flow, path: str | os.PathLike[str]) -> None:
         file.writelines(chunks)
 
 
-def load_plan(path: str | os.PathLike[str], mapped: bool = False) -> Plan | Flow:
+def load_plan(path: str | os.PathLike[str], mapped: bool = False) -> Plan:
     """Constants that are `mapped` stay the file's own bytes, and change with it."""
     try:
         with open(path, "rb") as file:
@@ -64,7 +56,7 @@ def _constants_start(description_bytes: int) -> int:
     return memory.align(_HEADER.size + description_bytes, _CONSTANTS_ALIGNMENT)
 
 
-def _read(file: io.BufferedReader, mapped: bool) -> Plan | Flow:
+def _read(file: io.BufferedReader, mapped: bool) -> Plan:
     header = file.read(_HEADER.size)
     if not header.startswith(MAGIC):
         reason = impostor(header) or "a model in another format must be compiled first"
@@ -89,11 +81,10 @@ def _read(file: io.BufferedReader, mapped: bool) -> Plan | Flow:
         raise Error("the file is damaged: its checksum doesn't match")
     try:
         fields = records.decode(description[:description_bytes])
-        plans = [Plan(**each | {"constants": constants[slice(*each["constants"])]}) for each in fields["plans"]]
-        compiled = plans[0] if fields["flow"] is None else Flow(**fields["flow"], plans=tuple(plans))
-        validate(compiled)
-        return compiled
-    except (LookupError, TypeError, ValueError):
+        plan = Plan(**fields | {"constants": constants}) if version == VERSION else migrated(fields, constants)
+        validate(plan)
+        return plan
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise Error("the file is damaged: its description can't be read") from None
 
 

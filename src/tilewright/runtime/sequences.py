@@ -1,4 +1,4 @@
-"""The sequences of a running Flow. None is ever changed, yet one grows or shrinks at either end in constant time."""
+"""The sequences of a running Plan. None is ever changed, yet one grows or shrinks at either end in constant time."""
 
 from __future__ import annotations
 

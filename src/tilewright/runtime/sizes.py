@@ -8,7 +8,7 @@ earlier one, so that what is used many times is written and computed once.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 Size: TypeAlias = int | str | tuple[Any, ...]
@@ -79,48 +79,20 @@ def _apply(op: str, operands: list[int]) -> int:
 
 
 def substitute_size(size: Size, symbols: Mapping[str, Size]) -> Size:
+    """Other symbols stay."""
     if isinstance(size, tuple):
         return (size[0], *(substitute_size(operand, symbols) for operand in size[1:]))
-    return symbols[size] if isinstance(size, str) else size
+    return symbols.get(size, size) if isinstance(size, str) else size
 
 
-class Formulas:
-    """Sizes that are evaluated together, with each part that they share computed once."""
-
-    def __init__(self) -> None:
-        self._places: dict[int | str | tuple[str | int, ...], int] = {}
-        """Of integers, of symbols, and of operators with the places of their operands."""
-        self._numbers: list[int] = []
-        self._symbols: list[tuple[int, str]] = []
-        self._steps: list[tuple[int, Callable[..., Any], Callable[[list[int]], Any]]] = []
-
-    def add(self, size: Size) -> int:
-        """Gives the size's place among the results."""
-        return fold_size(size, self._add_leaf, self._add_step)
-
-    def _add_leaf(self, leaf: int | str) -> int:
-        if leaf not in self._places:
-            place = self._places[leaf] = len(self._numbers)
-            self._numbers.append(leaf if isinstance(leaf, int) else 0)
-            if isinstance(leaf, str):
-                self._symbols.append((place, leaf))
-        return self._places[leaf]
-
-    def _add_step(self, op: str, operands: list[int]) -> int:
-        key: tuple[str | int, ...] = (op, *operands)
-        if key not in self._places:
-            place = self._places[key] = len(self._numbers)
-            self._numbers.append(0)
-            self._steps.append((place, OPERATORS[op], operator.itemgetter(*operands)))
-        return self._places[key]
-
-    def evaluate(self, symbols: Mapping[str, int]) -> list[int]:
-        values = list(self._numbers)
-        for place, name in self._symbols:
-            values[place] = symbols[name]
-        for place, function, operands in self._steps:
-            values[place] = function(*operands(values))
-        return values
+def symbols_in(sizes: Iterable[Size]) -> list[str]:
+    found: dict[str, None] = {}
+    for size in sizes:
+        if isinstance(size, tuple):
+            found.update(dict.fromkeys(symbols_in(size[1:])))
+        elif isinstance(size, str):
+            found[size] = None
+    return list(found)
 
 
 def format_size(size: Size, nested: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Checks that what was read from a file is a well-formed Plan or Flow. It can't judge the machine code."""
+"""Checks that what was read from a file is a well-formed Plan. It can't judge the machine code."""
 
 from __future__ import annotations
 
@@ -7,16 +7,31 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
-from tilewright.runtime.flow import Flow
 from tilewright.runtime.keys import KEYS_DTYPE, KEYS_SHAPE
-from tilewright.runtime.plan import Image, Kernel, Launch, Plan, Pointer, Port, Scalar, Storage, View
+from tilewright.runtime.plan import (
+    Allocate,
+    Append,
+    Assign,
+    Image,
+    Kernel,
+    Launch,
+    Measure,
+    Plan,
+    Pointer,
+    Port,
+    Read,
+    Scalar,
+    SequenceOp,
+    State,
+    Storage,
+    View,
+)
 from tilewright.runtime.sizes import Size, is_size
-from tilewright.runtime.validate_flow import validate_flow
 
 _Test = Callable[[Any, Any], bool]
 """Of a value, and the Plan that it is part of."""
@@ -28,8 +43,6 @@ def validate(record: Any) -> None:
     kind: Any = type(record)
     try:
         is_valid = _test(kind)(record, None)
-        if is_valid and isinstance(record, Flow):
-            validate_flow(record)
     except (Error, LookupError, RecursionError, TypeError):
         is_valid = False
     if not is_valid:
@@ -69,13 +82,22 @@ def _is_record(record: Any, plan: Any) -> bool:
 def _makes_sense(record: Any, plan: Plan | None) -> bool:
     if plan is None:
         return True
-    if isinstance(record, Port | View | Scalar | Image):
+    if isinstance(record, Port | View | Scalar | Image | Read | SequenceOp):
         as_dtype(record.dtype)
     match record:
         case Pointer(storage) | Port(storage=storage, symbol=""):
             return 0 <= storage < len(plan.storages)
         case Launch(kernel):
             return 0 <= kernel < len(plan.kernels)
+        case Allocate(Port(storage=storage)) | Append(storage) | Measure(variable=storage):
+            return _are(plan, [storage], "variable")
+        case State(current, following, initial=initial):
+            starts = [] if initial is None else [initial]
+            return _are(plan, [current.storage, following.storage], "variable") and _are(plan, starts, "constant")
+        case Assign(destinations, sources):
+            return len(destinations) == len(sources) and _are_bindings(plan, destinations, sources)
+        case SequenceOp(inputs=inputs, output=output):
+            return _are_bindings(plan, [output], inputs)
         case Kernel(grid=grid):
             return bool(grid)
         case Storage(kind="keys", nbytes=nbytes):
@@ -83,3 +105,11 @@ def _makes_sense(record: Any, plan: Plan | None) -> bool:
         case Storage(kind="constant", nbytes=nbytes, offset=offset):
             return isinstance(nbytes, int) and 0 <= offset <= offset + nbytes <= len(plan.constants)
     return True
+
+
+def _are(plan: Plan, storages: Sequence[int], *kinds: str) -> bool:
+    return all(number >= 0 and plan.storages[number].kind in kinds for number in storages)
+
+
+def _are_bindings(plan: Plan, destinations: Sequence[int], sources: Sequence[int]) -> bool:
+    return _are(plan, destinations, "variable", "object") and _are(plan, sources, "variable", "object", "input")

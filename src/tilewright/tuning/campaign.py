@@ -19,7 +19,6 @@ from tilewright.compiler.choices import Choices, Site
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
 from tilewright.graph.nodes import typical
-from tilewright.runtime.flow import Flow
 from tilewright.runtime.module import Module
 from tilewright.runtime.plan import Plan
 from tilewright.target import GpuTarget
@@ -75,7 +74,7 @@ class Campaign:
 
     def __init__(
         self,
-        compile: Callable[[Choices], Plan | Flow],
+        compile: Callable[[Choices], Plan],
         stations: Stations,
         builders: Builders,
         ledger: Ledger,
@@ -146,7 +145,7 @@ class Campaign:
             plan = self._compile(Choices(lambda key: sites[key].candidates[self._start]))
         building = self._elapsed
         self._sizes = {**sizes, **sizes_of(plan.inputs, given)}
-        self._weight_bytes = sum(each.constants.nbytes for each in _plans(plan))
+        self._weight_bytes = plan.constants.nbytes
         inputs = complete_inputs(plan.inputs, given, self._sizes)
         tolerance = max(map(_tolerance, sites.values()), default=0)
         self._race = Race([plan], inputs, self._stations.threads, tolerance, 3, 0.2, _FIRST_TIMEOUT)
@@ -163,7 +162,7 @@ class Campaign:
         """About how long it takes to build a variant of the model and race it."""
 
         logged = LoggedChoices(self._ledger.earlier).by_key
-        nodes = [step.nodes for each in _plans(plan) for step in each.steps]
+        nodes = [step.nodes for step in plan.steps]
         for key, site in sites.items():
             steps = [number for number, names in enumerate(nodes) if names in site.steps and seconds[number] > 0]
             if steps and len(site.candidates) > 1:
@@ -259,7 +258,7 @@ class Campaign:
                 picks[kernel] = min(waiting, key=alone.__getitem__)
         return picks
 
-    def _variant(self, picks: _Picks) -> Plan | Flow:
+    def _variant(self, picks: _Picks) -> Plan:
         names = {kernel.site.key: picks.get(kernel, kernel.start) for kernel in self._kernels}
         return self._compile(Choices(names.get))
 
@@ -347,10 +346,6 @@ class Campaign:
             speedup=self._speedup,
             changes=tuple(sorted(changes, key=lambda change: change.share * (1 / change.speedup - 1))),
         )
-
-
-def _plans(compiled: Plan | Flow) -> Sequence[Plan]:
-    return compiled.plans if isinstance(compiled, Flow) else [compiled]
 
 
 def _tolerance(site: Site) -> float:

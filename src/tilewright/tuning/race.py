@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilewright.runtime import memory
-from tilewright.runtime.flow import Flow
-from tilewright.runtime.flow_executor import make_executor
-from tilewright.runtime.plan import Launch, Plan, Pointer
+from tilewright.runtime.executor import Executor
+from tilewright.runtime.plan import Plan, Pointer
+from tilewright.runtime.relocate import Relocation
 from tilewright.tuning.log import Status
 from tilewright.tuning.measure import Failure, agree, describe
 
@@ -30,7 +30,7 @@ _CHANCE = 0.05
 class Race:
     """The first plan is the reference. There are at least `rounds`, and more until `seconds` have passed."""
 
-    plans: Sequence[Plan | Flow]
+    plans: Sequence[Plan]
     inputs: Mapping[str, Any]
     threads: int
     tolerance: float
@@ -56,10 +56,8 @@ class Entrant(Protocol):
 
 
 class _Local:
-    def __init__(self, race: Race, plan: Plan | Flow) -> None:
-        self._executor = make_executor(
-            _with_copies(plan, race.copies) if isinstance(plan, Plan) else plan, race.threads
-        )
+    def __init__(self, race: Race, plan: Plan) -> None:
+        self._executor = Executor(_with_copies(plan, race.copies), race.threads)
         self._inputs, self._copies = race.inputs, race.copies
 
     def outputs(self) -> list[np.ndarray]:
@@ -76,26 +74,20 @@ class _Local:
 
 def _with_copies(plan: Plan, copies: int) -> Plan:
     """The plan's steps, again for each copy of its constants, in new memory."""
-    stride, storages, steps = memory.align(plan.constants.nbytes), list(plan.storages), list(plan.steps)
+    stride, storages, steps = memory.align(plan.constants.nbytes), list(plan.storages), list(plan.body)
     constants = memory.allocate(stride * copies)
     constants.reshape(copies, stride)[:, : plan.constants.nbytes] = plan.constants
     for copy in range(1, copies):
-        moved = {}
+        moved = list(map(Pointer, range(len(plan.storages))))
         for number, storage in enumerate(plan.storages):
             if storage.kind == "constant":
-                moved[number] = len(storages)
+                moved[number] = Pointer(len(storages))
                 storages.append(replace(storage, offset=storage.offset + copy * stride))
-        steps += [replace(step, launches=tuple(_moved(x, moved) for x in step.launches)) for step in plan.steps]
-    return replace(plan, storages=tuple(storages), steps=tuple(steps), constants=constants)
+        steps += Relocation(lambda kernel: kernel, moved.__getitem__).each(plan.body)
+    return replace(plan, storages=tuple(storages), body=tuple(steps), constants=constants)
 
 
-def _moved(item: Any, storages: Mapping[int, int]) -> Any:
-    if isinstance(item, Launch):
-        return replace(item, arguments=tuple(_moved(argument, storages) for argument in item.arguments))
-    return replace(item, storage=storages.get(item.storage, item.storage)) if isinstance(item, Pointer) else item
-
-
-def run_race(race: Race, enter: Callable[[Plan | Flow], Entrant] | None = None) -> np.ndarray | Failure:
+def run_race(race: Race, enter: Callable[[Plan], Entrant] | None = None) -> np.ndarray | Failure:
     """Seconds by plan, round and step. Without `by_step`, a whole run counts as the one step."""
     try:
         entrants = list(map(enter or functools.partial(_Local, race), race.plans))

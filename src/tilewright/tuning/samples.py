@@ -9,9 +9,8 @@ import numpy as np
 
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
-from tilewright.runtime.flow import ANY_SIZE, ANY_SIZES
 from tilewright.runtime.inputs import as_host_array, describe, in_order
-from tilewright.runtime.plan import Port
+from tilewright.runtime.plan import ANY_SIZE, ANY_SIZES, Port
 from tilewright.runtime.sizes import evaluate_size
 
 

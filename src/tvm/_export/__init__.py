@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from tilewright.deploy.processor import undetectable_features
 from tilewright.deploy.unit import Unit, has_wide_pointers
 from tilewright.runtime.module import Module as Built
-from tilewright.runtime.plan import PythonCall
+from tilewright.runtime.plan import PythonCall, walk
 from tvm._export.cpu import CpuFunction
 from tvm._export.opencl import OpenClFunction, Programs
 from tvm._export.packed import refusal
-from tvm._graph.relocate import each_once
 
 
 def object_files(functions: Mapping[str, Built], triple: str | None) -> list[bytes | bytearray]:
@@ -45,7 +44,7 @@ def _obstacle(built: Built) -> str | None:
         return f"was built with -mattr=+{',+'.join(features)}"
     if plan.libraries:
         return f"was built with -libs={','.join(plan.libraries)}"
-    if any(isinstance(item, PythonCall) for step in plan.steps for item in each_once(step.launches)):
+    if any(isinstance(item, PythonCall) for item in walk(plan.body)):
         return "calls a Python function"
     if any(port.symbol and port.dtype.endswith("float16") for port in plan.inputs):
         return "takes a 16-bit float"

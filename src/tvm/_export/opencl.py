@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 import struct
 from collections.abc import Sequence
@@ -11,8 +12,11 @@ import numpy as np
 
 from tilewright.deploy.unit import Unit
 from tilewright.dtype import HANDLE, INT32, INT64
-from tilewright.ir import Expr, ExprLike, all_of, as_index, gpu
-from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer
+from tilewright.ir import Buffer, Expr, ExprLike, all_of, as_index, const, gpu
+from tilewright.runtime.driver import layout
+from tilewright.runtime.driver.bytecode import Exit, Launches
+from tilewright.runtime.memory import GPU_ALIGNMENT, align
+from tilewright.runtime.plan import Kernel, Plan, Pointer
 from tilewright.runtime.sizes import evaluate_size
 from tvm._export.packed import INTEGER, OPAQUE, PackedFunction, service
 
@@ -69,30 +73,33 @@ def _own_source(kernel: Kernel) -> str:
 
 
 class OpenClFunction(PackedFunction):
-    """A buffer is a handle, so `bases` holds each storage's offset in its buffer."""
+    """A buffer is a handle, so the driver's addresses are offsets in one."""
 
     DEVICE = "opencl"
 
     def __init__(self, unit: Unit, name: str, plan: Plan, programs: Programs) -> None:
         super().__init__(unit, name, plan)
         self._programs = programs
-        self._buffers: dict[int, Expr] = {}
         self._fault: list[_Argument] = []
 
-    def place(self, storage: int, block: Expr, offset: Expr) -> None:
-        self._buffers[storage], self.bases[storage] = block, offset
-
-    def prepare(self) -> None:
+    def run(self, words: Buffer) -> None:
+        plan, null = self.plan, const(0, HANDLE)
         self._call("__tvm_set_device", [(INTEGER, self.device_type), (INTEGER, self.device_id)])
-        checks_indices = any(kernel.checks_indices for kernel in self.plan.kernels)
-        block = self.borrow(["temporary", "constant"], has_spare=checks_indices)
-        # No service reads a device's memory, so nobody looks at this word.
-        self._fault = [] if block is None else [(OPAQUE, block), (INTEGER, 0)]
-        for number, storage in enumerate(self.plan.storages):
-            if storage.kind == "constant":
-                self._upload(
-                    number, self.plan.constants[storage.offset :][: evaluate_size(storage.nbytes, {})].tobytes()
-                )
+        constants = {number: storage for number, storage in enumerate(plan.storages) if storage.kind == "constant"}
+        if constants or any(kernel.checks_indices for kernel in plan.kernels):
+            sizes = [evaluate_size(storage.nbytes, {}) for storage in constants.values()]
+            *offsets, total = itertools.accumulate((align(x, GPU_ALIGNMENT) for x in sizes), initial=GPU_ALIGNMENT)
+            block = self.borrow(as_index(total))
+            # No service reads a device's memory, so nobody looks at this word.
+            self._fault = [(OPAQUE, block), (INTEGER, 0)]
+            for (number, storage), offset, nbytes in zip(constants.items(), offsets, sizes, strict=True):
+                self.arrays[number] = block, as_index(offset)
+                self._upload(number, plan.constants[storage.offset :][:nbytes].tobytes())
+        self.fill_words(words, self.bytecode, as_index(1), null)
+        self.run_all(words, null)
+
+    def base(self, block: Expr) -> Expr:
+        return as_index(0)
 
     def _upload(self, storage: int, content: bytes) -> None:
         """No service writes a device's memory either, so kernels that hold the bytes do."""
@@ -101,16 +108,29 @@ class OpenClFunction(PackedFunction):
             words = np.frombuffer(part + bytes(-len(part) % 4), "<u4").tolist()
             name = f"tw_table_{hashlib.sha256(part).hexdigest()[:20]}"
             source = _TABLE_KERNEL.format(name=name, words=",".join(map(hex, words)), count=len(words))
-            place = [(OPAQUE, self._buffers[storage]), (INTEGER, self.bases[storage] + start)]
+            block, offset = self.arrays[storage]
+            place = [(OPAQUE, block), (INTEGER, offset + start)]
             self._launch(name, source, place, [as_index(size) for size in (4, 1, 1, 32, 1, 1)])
 
-    def launch(self, launch: Launch, step: str) -> None:
-        kernel, arguments = self.plan.kernels[launch.kernel], list[_Argument]()
-        for argument, word in zip(launch.arguments, self.arguments(launch), strict=True):
-            arguments += [(OPAQUE, self._buffers[argument.storage])] if isinstance(argument, Pointer) else []
-            arguments.append((INTEGER, word))
-        extents = [self.kernel_extent(size, launch) for size in (*kernel.grid, *kernel.block)]
-        self._launch(kernel.name, _own_source(kernel), arguments + self._fault * kernel.checks_indices, extents)
+    def serve(self, words: Buffer, exit: Exit) -> None:
+        if not isinstance(exit, Launches):
+            super().serve(words, exit)
+            return
+        values, arrays = (words[word] for word in exit.words), dict(self.arrays)
+        for storage in exit.temporaries:
+            arena = words[self.bytecode.tensors[storage] + layout.BLOCK]
+            offset, _ = itertools.islice(values, 2)
+            arrays[storage] = words[arena + layout.HANDLE], offset
+        for _, launch in exit.launches:
+            kernel, arguments = self.plan.kernels[launch.kernel], list[_Argument]()
+            *extents, _ = itertools.islice(values, len(kernel.grid) + len(kernel.block) + 1)
+            for argument, value in zip(launch.arguments, values, strict=False):
+                if isinstance(argument, Pointer):
+                    block, offset = arrays[argument.storage]
+                    arguments += [(OPAQUE, block), (INTEGER, offset + value)]
+                else:
+                    arguments.append((INTEGER, value))
+            self._launch(kernel.name, _own_source(kernel), arguments + self._fault * kernel.checks_indices, extents)
 
     def _launch(self, name: str, source: str, arguments: Sequence[_Argument], extents: Sequence[Expr]) -> None:
         self._programs.pieces[name] = source, [code for code, _ in arguments]

@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Container, Iterable
 from typing import Any, ClassVar
 
-from tilewright.deploy.entry import Entry, Native
+from tilewright.deploy.entry import Native, Runner, bytecode_of
 from tilewright.deploy.unit import Unit
 from tilewright.dtype import FLOAT64, HANDLE, INT32, INT64, VOID, as_dtype
-from tilewright.ir import Buffer, Expr, Function, Var, all_of, any_of, as_index, cast, const, maximum, not_equal, select
+from tilewright.ir import (
+    Buffer,
+    Expr,
+    Function,
+    Var,
+    all_of,
+    any_of,
+    as_index,
+    cast,
+    const,
+    minimum,
+    not_equal,
+    select,
+)
 from tilewright.ir.intrinsics import call_pointer, reinterpret
+from tilewright.runtime.driver import layout
+from tilewright.runtime.driver.bytecode import Exit, Failure
 from tilewright.runtime.inputs import describe
-from tilewright.runtime.plan import Launch, Plan, Port, Repeat
+from tilewright.runtime.memory import ALIGNMENT
+from tilewright.runtime.plan import Plan, Port
 from tvm.runtime.devices import Device
 from tvm.runtime.params import TYPE_CODES
 
@@ -21,21 +36,11 @@ INTEGER, UNSIGNED, DOUBLE, OPAQUE, TENSOR, ARRAY, BOOLEAN = 0, 1, 2, 3, 7, 13, 1
 # A DLPack tensor, as 64-bit words and as 32-bit ones.
 _DATA, _SHAPE, _STRIDES, _BYTE_OFFSET = 0, 3, 4, 5
 _DEVICE_TYPE, _DEVICE_ID, _RANK, _DTYPE = 2, 3, 4, 5
-_ALIGNMENT = 256
+_MOST_BYTES = 2**60
 
 
 def service(b: Native, name: str, result: Any, *arguments: Any) -> Expr:
     return call_pointer(b.unit.variable(b, f"__TVM{name}")[()], result, *arguments)
-
-
-def allocate(b: Native, device_type: int, device_id: Expr, nbytes: Expr) -> Expr:
-    """Zero if there is no memory."""
-    block = service(b, "BackendAllocWorkspace", HANDLE, device_type, device_id, maximum(nbytes, 1), UNSIGNED, 8)
-    return b.let(cast(block, INT64))
-
-
-def free(b: Native, device_type: int, device_id: Expr, block: Expr) -> None:
-    b.evaluate(service(b, "BackendFreeWorkspace", INT32, device_type, device_id, cast(block, HANDLE)))
 
 
 def _set_error(b: Native, message: str) -> None:
@@ -49,8 +54,8 @@ def refusal(unit: Unit, name: str, message: str) -> Function:
     return b.function(name, [], result=INT32)
 
 
-class PackedFunction(Entry):
-    """Checks its arguments as `tilewright.runtime.module.Module` does, and makes a Plan's launches."""
+class PackedFunction(Runner):
+    """Checks its arguments as `tilewright.runtime.module.Module` does, and runs a Plan with a copy of its words."""
 
     DEVICE: ClassVar[str]
 
@@ -58,19 +63,19 @@ class PackedFunction(Entry):
         super().__init__(unit, plan)
         self.name, self.device_type, self.device_id = name, Device.STR2MASK[self.DEVICE], const(0)
         self._values, self._codes = Buffer("values", INT64, [1]), Buffer("codes", INT32, [1])
-        self._workspace: Expr | None = None
-        self._has_device = False
+        self.bytecode, self._has_device = bytecode_of(plan), False
+        self.arrays: dict[int, tuple[Expr, Expr]] = {}
+        """For each storage that the caller or we place: a block of the device's memory, and the offset in it."""
+        self._borrowed: list[Expr] = []
+        """The blocks that are freed on leaving, unless they are null."""
 
     @abc.abstractmethod
-    def place(self, storage: int, block: Expr, offset: Expr) -> None:
-        """Notes that a storage begins `offset` bytes into a block of the device's memory."""
+    def run(self, words: Buffer) -> None:
+        """Once the arguments are accepted, fills the words, places the constants, and calls `run_all`."""
 
     @abc.abstractmethod
-    def prepare(self) -> None:
-        """Once the arguments are accepted, places the temporaries and the constants."""
-
-    @abc.abstractmethod
-    def launch(self, launch: Launch, step: str) -> None: ...
+    def base(self, block: Expr) -> Expr:
+        """The address that the driver takes a block of the device's memory to have."""
 
     def build(self) -> Function:
         ports, count = self.plan.inputs, Var("count", INT32)
@@ -83,10 +88,7 @@ class PackedFunction(Entry):
         for port, shape in shapes:
             fits = all_of(*(shape[axis].equal(self.extent(size)) for axis, size in enumerate(port.shape)))
             self.require(fits, f"argument {describe(port)} of '{self.name}' was given an array of another shape")
-        self.require_checks()
-        self.prepare()
-        for step in self.plan.steps:
-            self._run(step.launches, step.name)
+        self.run(self.allocate("words", INT64, [len(self.bytecode.words)]))
         self.leave(0)
         return self.function(self.name, [self._values, self._codes, count], result=INT32)
 
@@ -113,32 +115,45 @@ class PackedFunction(Entry):
             self.require(device_id.equal(self.device_id), f"{argument} is on another device than those before it")
         elif self.DEVICE != "cpu":
             self.device_id, self._has_device = device_id, True
-        self.place(port.storage, self.let(words[_DATA]), self.let(words[_BYTE_OFFSET]))
+        self.arrays[port.storage] = self.let(words[_DATA]), self.let(words[_BYTE_OFFSET])
         shape = self.at(words[_SHAPE])
         for axis, size in enumerate(port.shape):
             if isinstance(size, str) and size not in self.symbols:
                 self.symbols[size] = self.let(shape[axis])
         return shape
 
-    def borrow(self, kinds: Container[str], *, has_spare: bool = False) -> Expr | None:
-        """Places the storages of those kinds in one block, which is freed on leaving. It may begin with spare bytes."""
-        offsets, total = self.cut(kinds, _ALIGNMENT)
-        if offsets or has_spare:
-            start = _ALIGNMENT if has_spare else 0
-            block = allocate(self, self.device_type, self.device_id, total + start)
-            self.require(not_equal(block, 0), f"out of memory: '{self.name}' can't allocate its temporaries")
-            self._workspace = block
-            for storage, offset in offsets.items():
-                self.place(storage, block, offset + start)
-        return self._workspace
+    def borrow(self, nbytes: Expr) -> Expr:
+        self._borrowed.append(block := self._allocate(nbytes))
+        return block
 
-    def _run(self, items: Iterable[Any], step: str) -> None:
-        for item in items:
-            if isinstance(item, Repeat):
-                with self.loop(self.size(item.count)) as self.symbols[item.symbol]:
-                    self._run(item.body, step)
-            else:
-                self.launch(item, step)
+    def _allocate(self, nbytes: Expr) -> Expr:
+        kind = (self.device_type, self.device_id)
+        block = self.let(cast(service(self, "BackendAllocWorkspace", HANDLE, *kind, nbytes, UNSIGNED, 8), INT64))
+        self.require(not_equal(block, 0), f"out of memory: '{self.name}' can't allocate its temporaries")
+        return block
+
+    def run_all(self, words: Buffer, pool: Expr) -> None:
+        entries = self.bytecode.entries
+        self._borrowed += [words[block.word + layout.HANDLE] for block in self.bytecode.blocks]
+        self.drive(words, pool, [entries.setup, entries.prepare, entries.run])
+
+    def grow(self, words: Buffer) -> None:
+        """A built function has no variables, so no bytes are ever kept."""
+        block, nbytes = self.let(words[layout.WANTED_BLOCK]), self.let(words[layout.WANTED_BYTES])
+        self._free(words[block + layout.HANDLE])
+        self.store(words[block + layout.HANDLE], 0)
+        memory = self._allocate(minimum(nbytes, _MOST_BYTES) + ALIGNMENT)
+        for word, value in ((layout.HANDLE, memory), (layout.BASE, self.base(memory)), (layout.CAPACITY, nbytes)):
+            self.store(words[block + word], value)
+
+    def serve(self, words: Buffer, exit: Exit) -> None:
+        assert isinstance(exit, Failure), f"'{self.name}' should have been refused"
+        self.fail(exit.message)
+
+    def _free(self, block: Expr) -> None:
+        with self.if_(block):
+            kind = (self.device_type, self.device_id)
+            self.evaluate(service(self, "BackendFreeWorkspace", INT32, *kind, cast(block, HANDLE)))
 
     def succeed(self, status: Expr) -> None:
         """For a service, which says itself why it fails."""
@@ -150,8 +165,8 @@ class PackedFunction(Entry):
         self.leave(-1)
 
     def leave(self, status: int) -> None:
-        if self._workspace is not None:
-            free(self, self.device_type, self.device_id, self._workspace)
+        for block in reversed(self._borrowed):
+            self._free(block)
         self.finish(status)
 
 

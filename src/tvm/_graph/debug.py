@@ -60,13 +60,13 @@ class DebugExecutor(GraphExecutor):
         if min(number, repeat) < 1:
             raise InvalidValue(f"number and repeat must be positive, not {number} and {repeat}")
         self._prepare_for_timing()
-        binding, batches = self._binding(self._steps), []
-        binding.run(())
+        instance, batches = self._instance(self._steps), []
+        instance.run()
         for _ in range(repeat):
             runs: list[list[float]] = []
             seconds = 0.0
             while len(runs) < number or 0 < seconds * 1e3 < min_repeat_ms:
-                runs.append(binding.time_steps(())[self._steps.start :])
+                runs.append(instance.trace().seconds)
                 seconds += sum(runs[-1])
             batches.append(list(map(statistics.fmean, zip(*runs, strict=True))))
         steps = iter(zip(*batches, strict=True))
@@ -84,7 +84,7 @@ class DebugExecutor(GraphExecutor):
             raise InvalidValue(f"the graph has no node {node!r}; its nodes are {', '.join(map(repr, names))}")
         number = names.index(node) if isinstance(node, str) else node
         self._begin()
-        self._binding(self._steps[: sum(bool(each.function) for each in self.graph.nodes[: number + 1])]).run(())
+        self._instance(self._steps[: sum(bool(each.function) for each in self.graph.nodes[: number + 1])]).run()
         result = self._delivered(self.graph.nodes[number].outputs[0], out, f"the result of {names[number]!r}")
         return result if out is not None else result.copyto(result.device)
 
@@ -95,7 +95,7 @@ class DebugExecutor(GraphExecutor):
         for number, node in enumerate(self.graph.nodes):
             if node.function:
                 step = next(steps)
-                self._binding(range(step, step + 1)).run(())
+                self._instance(range(step, step + 1)).run()
             for output, entry in enumerate(node.outputs):
                 name = f"{node.name}____topo-index:{number}____output-num:{output}"
                 tensors[name] = NDArray(self._array(entry)).copyto(cpu())

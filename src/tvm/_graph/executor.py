@@ -5,16 +5,17 @@ from __future__ import annotations
 import numbers
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.ir.shapes import format_shape
 from tilewright.runtime.array import Array
-from tilewright.runtime.binding import Binding, LoadedPlan
 from tilewright.runtime.cpu.host import thread_count
-from tilewright.runtime.cpu.program import Scratch
-from tilewright.runtime.executor import Arena, allocate_images, place_constants
+from tilewright.runtime.driver.encoder import encode
+from tilewright.runtime.driver.instance import Instance
+from tilewright.runtime.loaded import LoadedPlan, allocate_together
 from tilewright.runtime.sizes import evaluate_size
 from tvm._graph.description import read_description
 from tvm._graph.inputs import Changes, Input
@@ -58,14 +59,15 @@ class GraphExecutor(Module):
             raise InvalidValue("a remote library runs in graph_executor.create; the debug executor is only local")
         super().__init__()
         self.graph = graph = read_description(graph_json)
-        self._scratch = Scratch(thread_count(requested_threads()))
-        self._linked = link(graph, library, devices, self._scratch.threads)
+        self._threads = thread_count(requested_threads())
+        self._linked = link(graph, library, devices, self._threads)
         self._loaded = LoadedPlan(self._linked.plan, [device.native for device in reversed(devices)])
-        self._memories = place_constants(self._loaded) | allocate_images(self._loaded, "temporary")
+        self._memories = self._loaded.place_constants() | self._loaded.allocate_images("temporary")
         for kind, device in self._loaded.devices.items():
             owned = [(n, x) for n, x in enumerate(self._linked.plan.storages) if n not in self._memories]
-            self._memories |= Arena(device).cut({n: evaluate_size(x.nbytes, {}) for n, x in owned if x.device == kind})
-        self._bindings: dict[range, Binding] = {}
+            sizes = {n: evaluate_size(x.nbytes, {}) for n, x in owned if x.device == kind}
+            self._memories |= allocate_together(device, sizes)
+        self._instances: dict[range, Instance] = {}
         self._steps = range(len(self._linked.weights), len(self._linked.plan.steps))
 
         variables = [graph.nodes[number] for number in graph.arguments]
@@ -76,7 +78,7 @@ class GraphExecutor(Module):
         self._changes, self._is_complete, self._has_results = Changes(), False, False
         for each, entry in zip(self._inputs, self._entries, strict=True):
             self._changes.watch(each, entry)
-        self._binding(self._steps)
+        self._instance(self._steps)
 
     def _find(self, name: str, query_imports: bool) -> Callable[..., Any] | None:
         # Stored bound methods would be a cycle, and keep a model's memory until Python next looks for those.
@@ -88,7 +90,7 @@ class GraphExecutor(Module):
 
     def run(self) -> None:
         self._begin()
-        self._binding(self._steps).run(())
+        self._instance(self._steps).run()
         self._has_results = True
 
     def set_input(self, key: str | int, value: Any) -> None:
@@ -176,7 +178,7 @@ class GraphExecutor(Module):
             for _ in range(number):
                 self._set_pairs(pairs)
                 self._prepare()
-                self._binding(self._steps).run(())
+                self._instance(self._steps).run()
                 for head in self.graph.heads:
                     self._array(head).numpy()
 
@@ -184,11 +186,11 @@ class GraphExecutor(Module):
 
     def _timer(self) -> Callable[[int], float]:
         self._prepare_for_timing()
-        binding, devices = self._binding(self._steps), self._loaded.devices.values()
+        instance, devices = self._instance(self._steps), self._loaded.devices.values()
 
         def repeat(number: int) -> None:
             for _ in range(number):
-                binding.run(())
+                instance.run()
 
         if len(devices) == 1:
             return lambda number: next(iter(devices)).time(lambda: repeat(number))
@@ -221,14 +223,15 @@ class GraphExecutor(Module):
         changed = {self._changes.entries[each] for each in self._changes.inputs}
         for step, weights in enumerate(self._linked.weights):
             if not changed.isdisjoint(weights):
-                self._binding(range(step, step + 1)).run(())
+                self._instance(range(step, step + 1)).run()
         self._changes.inputs = {each for each in self._changes.inputs if each.may_change_unseen}
 
-    def _binding(self, steps: range) -> Binding:
-        if steps not in self._bindings:
-            memories = [self._memories[number] for number in range(len(self._memories))]
-            self._bindings[steps] = Binding(self._loaded, {}, memories, (), self._scratch, steps)
-        return self._bindings[steps]
+    def _instance(self, steps: range) -> Instance:
+        """One that runs only these steps, which it numbers from zero."""
+        if steps not in self._instances:
+            plan = replace(self._linked.plan, body=self._linked.plan.steps[steps.start : steps.stop])
+            self._instances[steps] = Instance(self._loaded, encode(plan, self._memories), self._threads, self._memories)
+        return self._instances[steps]
 
     def _array(self, entry: int) -> Array:
         described = self.graph.entries[entry]
@@ -251,7 +254,7 @@ class GraphExecutor(Module):
         if self._memories[storage].nbytes > array.memory.nbytes:
             raise InvalidValue(f"{what} shares its storage with a larger tensor, so it can only be copied")
         self._memories[storage] = array.memory
-        self._bindings.clear()
+        self._instances.clear()
 
     def _index(self, key: Any) -> int:
         if isinstance(key, numbers.Integral) and 0 <= int(key) < len(self._inputs):

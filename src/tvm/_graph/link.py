@@ -11,9 +11,9 @@ from tilewright.runtime import memory
 from tilewright.runtime.inputs import bind_symbols, describe
 from tilewright.runtime.module import Module as Built
 from tilewright.runtime.plan import THREADS, Copy, Host, Kernel, Plan, Pointer, Step, Storage
+from tilewright.runtime.relocate import Relocation, storages_of
 from tilewright.runtime.sizes import evaluate_size
 from tvm._graph.description import COPY, NOP, Description, Entry, GraphNode, require
-from tvm._graph.relocate import relocated, storages_of
 from tvm.runtime.devices import Device
 from tvm.runtime.kernels import KernelFunction
 from tvm.runtime.module import Module
@@ -43,7 +43,7 @@ def link(graph: Description, library: Module, devices: Sequence[Device], threads
         checks=(),
         storages=tuple(linker.storages),
         kernels=tuple(linker.kernels),
-        steps=(*linker.preparations, *steps),
+        body=(*linker.preparations, *steps),
         constants=memory.aligned_copy(linker.constants),
     )
     return Linked(plan, linker.entry_storages, tuple(linker.weights))
@@ -53,7 +53,7 @@ class _Linker:
     def __init__(self, graph: Description, library: Module, devices: Sequence[Device], threads: int) -> None:
         self._graph, self._library, self._threads = graph, library, threads
         self._variables = {graph.nodes[number].outputs[0] for number in graph.arguments}
-        self.host = Host("", (), b"")
+        self.host, self._has_cpu_code = Host("", (), b""), False
         self.storages: list[Storage] = []
         self.kernels: list[Kernel] = []
         self.constants = bytearray()
@@ -115,7 +115,7 @@ class _Linker:
                 used += memory.align(nbytes, _ALIGNMENT)
         self.constants += plan.constants.tobytes().ljust(memory.align(plan.constants.nbytes), b"\0")
 
-        moved = relocated(launches, lambda number: self._kernel(plan, number), starts.__getitem__, symbols)
+        moved = Relocation(lambda number: self._kernel(plan, number), starts.__getitem__, symbols).each(launches)
         if count:
             self.preparations.append(Step("prepare", (node.name,), moved[:count]))
             self.weights.append(weights)
@@ -145,8 +145,12 @@ class _Linker:
         if (kernel.device, kernel.name) not in self._kernel_numbers:
             self._kernel_numbers[kernel.device, kernel.name] = len(self.kernels)
             self.kernels.append(kernel)
-        if kernel.device == "cpu":
-            if self.host.triple not in ("", plan.host.triple):
+        if kernel.device != "cpu" and not self._has_cpu_code:
+            self.host = plan.host  # for its driver
+        elif kernel.device == "cpu":
+            if not self._has_cpu_code:
+                self.host, self._has_cpu_code = plan.host, True
+            if self.host.triple != plan.host.triple:
                 raise Error(f"it was built for {plan.host.triple}, but other functions for {self.host.triple}")
             self.host = replace(plan.host, features=tuple(dict.fromkeys(self.host.features + plan.host.features)))
         return self._kernel_numbers[kernel.device, kernel.name]

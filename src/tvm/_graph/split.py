@@ -15,11 +15,11 @@ from tilewright.runtime import memory
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import host_memory
 from tilewright.runtime.module import Module as Built
-from tilewright.runtime.plan import Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage
+from tilewright.runtime.plan import Copy, Kernel, Launch, Plan, Pointer, Port, Step, Storage, walk
+from tilewright.runtime.relocate import Relocation, storages_of
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.runtime.textures import image_of
 from tvm._graph.description import COPY, NOP, Description, Entry, GraphNode
-from tvm._graph.relocate import each_once, relocated, storages_of
 from tvm.runtime.devices import Device
 from tvm.runtime.ndarray import NDArray
 
@@ -92,8 +92,8 @@ class Split:
                 storages.append(replace(table, offset=len(tables)))
                 content = plan.constants[table.offset :][: evaluate_size(table.nbytes, {})].tobytes()
                 tables += content.ljust(memory.align(len(content)), b"\0")
-        used = list(dict.fromkeys(each.kernel for each in each_once(step.launches) if isinstance(each, Launch)))
-        launches = relocated(step.launches, used.index, lambda number: Pointer(numbers[number]), {})
+        used = list(dict.fromkeys(each.kernel for each in walk(step.launches) if isinstance(each, Launch)))
+        launches = Relocation(used.index, lambda number: Pointer(numbers[number])).each(step.launches)
         key = (ports, tuple(storages), tuple(used), launches, bytes(tables))
         if key not in self._known:
             stem = re.sub(r"\W", "_", f"{self._prefix}_{step.name}", flags=re.ASCII)

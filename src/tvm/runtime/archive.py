@@ -17,7 +17,7 @@ from tilewright.parsing import impostor
 from tilewright.runtime import records
 
 MAGIC = b"\x89TWmodule\r\n\x1a\n\0\xfe\xff"
-VERSION = 2
+VERSION = 3
 # The magic bytes, the version, and the CRC-32 and the length of what follows.
 _HEADER = struct.Struct("<16sIIQ")
 

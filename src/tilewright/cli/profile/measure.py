@@ -13,9 +13,8 @@ from tilewright.cli.terminal import Progress
 from tilewright.cli.timing import Timing, time_runs
 from tilewright.compiler import roofline
 from tilewright.model import Model
-from tilewright.runtime.flow_executor import FlowExecutor
-from tilewright.runtime.inputs import bind_symbols
 from tilewright.runtime.plan import Launch, LibraryCall, Plan, Step
+from tilewright.runtime.relocate import storages_of
 from tilewright.runtime.sizes import evaluate_size
 from tilewright.target import parse_target
 
@@ -94,13 +93,12 @@ def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int
     progress("timing its kernels", 1, 3)
     time_runs(lambda: samples.append(model._executor.time_steps(inputs)), runs)
     milliseconds = (np.median(samples[1:], axis=0) * 1e3).tolist()
-    course = list(zip(model._plans, _course(model, inputs), strict=True))
-    steps = [(plan, step, visits) for plan, visits in course for step in plan.steps]
+    plan, course = model._plan, model._executor.trace(inputs).visits
 
     progress("measuring the roofline", 2, 3)
     rooflines = _rooflines(model, course)
     kernels, start = [], 0.0
-    for number, ((plan, step, visits), ms) in enumerate(zip(steps, milliseconds, strict=True)):
+    for number, (step, visits, ms) in enumerate(zip(plan.steps, course, milliseconds, strict=True)):
         if not visits:
             continue
         device = _device(plan, step)
@@ -118,13 +116,6 @@ def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int
     return Profile(name, model.target, model.threads, timing, list(rooflines.values()), kernels)
 
 
-def _course(model: Model, inputs: Mapping[str, np.ndarray]) -> Sequence[_Visits]:
-    if isinstance(model._executor, FlowExecutor):
-        return model._executor.course(inputs)
-    plan = model._plan
-    return [[bind_symbols(plan.inputs, plan.checks, [inputs[port.name].shape for port in plan.inputs])]]
-
-
 def _device(plan: Plan, step: Step) -> str | None:
     for each in step.launches:
         if isinstance(each, Launch):
@@ -134,24 +125,22 @@ def _device(plan: Plan, step: Step) -> str | None:
     return None
 
 
-def _rooflines(model: Model, course: Sequence[tuple[Plan, _Visits]]) -> dict[str, Roofline]:
+def _rooflines(model: Model, course: Sequence[_Visits]) -> dict[str, Roofline]:
     """Bandwidth is measured on as much memory as the model has on the device, so that it meets the same caches."""
-    rooflines, threads = {}, model.threads
-    reached = [(plan, visits[-1]) for plan, visits in course if visits]
+    rooflines, plan, threads = {}, model._plan, model.threads
+    reached = [(step, visits[-1]) for step, visits in zip(plan.steps, course, strict=True) if visits]
+    sizes = {
+        n: evaluate_size(plan.storages[n].nbytes, symbols) for step, symbols in reached for n in storages_of([step])
+    }
     for target in map(parse_target, model.target.split(" + ")):
         device = target.kind
-        steps = [step for plan, _ in reached for step in plan.steps if _device(plan, step) == device]
+        steps = [step for step, _ in reached if _device(plan, step) == device]
         if not steps:
             continue
         dtype, flops = "float32", roofline.peak_flops(target, threads)
         if device != "cpu" and (narrow := _narrow_float(steps)):
             flops, dtype = max((flops, dtype), (roofline.matmul_flops(target, threads, narrow), narrow))
-        footprint = sum(
-            evaluate_size(storage.nbytes, symbols)
-            for plan, symbols in reached
-            for storage in plan.storages
-            if storage.device == device
-        )
+        footprint = sum(nbytes for n, nbytes in sizes.items() if plan.storages[n].device == device)
         nbytes = min(max(footprint, _FEWEST_BYTES), roofline.MOST_BYTES)
         bandwidth = roofline.peak_bandwidth(target, threads, nbytes)
         rooflines[device] = Roofline(device, dtype, flops / 1e9, bandwidth / 1e9, nbytes)

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from tilewright.codegen.llvm import machine
 from tilewright.codegen.llvm.functions import Module
+from tilewright.codegen.llvm.plan_driver import plan_driver
 from tilewright.dtype import HANDLE, INT32, INT64, UINT8, VOID
 from tilewright.ir import Buffer, Builder, Expr, Function, Var, as_index, binary, cast, const, maximum, not_equal
 from tilewright.ir.expr import ExprLike, call
@@ -30,10 +31,11 @@ from tilewright.ir.intrinsics import (
     function_address,
 )
 from tilewright.runtime.cache import cached
-from tilewright.runtime.cpu import layout
+from tilewright.runtime.cpu import host, layout
 from tilewright.runtime.cpu.layout import LINE
+from tilewright.runtime.driver.layout import VERSION as DRIVER_VERSION
 from tilewright.runtime.plan import Host
-from tilewright.target import CpuTarget
+from tilewright.target import CpuTarget, cpu_target
 
 # The pool's words. EPOCH is odd while a job is open, INSIDE counts the workers in it, and DONE the finished tasks.
 THREADS, STARTED, JOB, FIRST_TASK, STOPPING = range(5)
@@ -48,11 +50,17 @@ _NULL = const(0, HANDLE)
 def compile_host(target: CpuTarget) -> Host:
     def build() -> bytes:
         module = Module(target)
-        for function in (_start(), _stop(), _worker(), _work(), _run()):
+        for function in (_start(), _stop(), _worker(), _work(), _run(), plan_driver()):
             module.add_function(function)
         return machine.emit(module.text(), target, transform_loops=False)
 
-    return Host(target.triple, tuple(sorted(target.features)), cached(("pool", str(target), machine.TOOLCHAIN), build))
+    code = cached(("pool", str(target), machine.TOOLCHAIN), build)
+    return Host(target.triple, tuple(sorted(target.features)), code, DRIVER_VERSION)
+
+
+def compile_own_host() -> Host:
+    """For any processor with this machine's triple."""
+    return compile_host(cpu_target(host.triple()))
 
 
 class _Pool(Builder):

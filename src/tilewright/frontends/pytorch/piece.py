@@ -32,7 +32,6 @@ from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Memory, get_device
 from tilewright.runtime.executor import Executor
-from tilewright.runtime.flow_executor import FlowExecutor, make_executor
 from tilewright.target import parse_target
 from tilewright.target.placement import Placement
 
@@ -115,7 +114,7 @@ class _Weight(_Input):
 
 @dataclass(frozen=True)
 class _Compiled:
-    executor: Executor | FlowExecutor
+    executor: Executor
     inputs: Sequence[_Input]
     owners: Sequence[weakref.ref[torch.Tensor]]
     """The frozen weights."""
@@ -192,7 +191,7 @@ class Piece:
             if self._options.threads
             else min(torch.get_num_threads(), thread_count(None))
         )
-        executor = make_executor(compile_model(graph, Options(Placement.on(target), threads, narrow=narrow)), threads)
+        executor = Executor(compile_model(graph, Options(Placement.on(target), threads, narrow=narrow)), threads)
         # The model goes with its weights, before another tensor can take the identity of one.
         forget = functools.partial(self._models.pop, key)
         owners = [weakref.ref(arguments[n], forget) for n in frozen]

@@ -1,4 +1,4 @@
-"""The native thread pools of this process. A caller borrows one for the length of a call."""
+"""The native driver, and the thread pools of this process. A caller borrows a pool for the length of a call."""
 
 from __future__ import annotations
 
@@ -22,23 +22,25 @@ class Pools:
     """
 
     def __init__(self, code: bytes) -> None:
-        library = Library([code], ["tw_pool_start", "tw_pool_run"])
+        library = Library([code], ["tw_pool_start", "tw_pool_run", "tw_drive"])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("tw_pool_start"))
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.address("tw_pool_run"))
+        self.run_job = library.address("tw_pool_run")
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+        self._drive = signature(library.address("tw_drive"))
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         # A child of fork() has none of the workers.
         os.register_at_fork(after_in_child=self._idle.clear)
 
-    def run(self, threads: int, job: int) -> None:
-        """Runs the job at that address, without the interpreter's lock."""
+    def drive(self, words: int, threads: int, start: int) -> int:
+        """Runs the driver on the words at that address, without the interpreter's lock, and gives its exit."""
         idle = self._idle[threads]
         try:
             pool = idle.pop()
         except IndexError:
             pool = self._create(threads)
         try:
-            self._run(pool, job)
+            return self._drive(words, pool, start)
         finally:
             idle.append(pool)
 

@@ -31,7 +31,7 @@ from tilewright.runtime.gpu.launches import (
     out_of_memory,
 )
 from tilewright.runtime.memory import align
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _UNTIMED_EVENT = 2
@@ -239,7 +239,7 @@ class CudaDevice(Device):
     def copy(self, destination: Memory, source: Memory) -> None:
         self.call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, self.stream)
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         return CudaProgram(self, kernels)
 
     def synchronize(self) -> None:
@@ -322,5 +322,5 @@ class CudaProgram(GpuProgram):
     def launcher(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> Launcher:
         return CudaLauncher(self.device, kernel, self._functions[kernel.name], geometry, arguments)
 
-    def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
+    def job(self, calls: Sequence[Call]) -> Job:
         return (GraphJob if self.uses_graphs else GpuJob)(self, calls)

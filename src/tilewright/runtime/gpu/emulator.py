@@ -26,7 +26,7 @@ from tilewright.runtime.cpu import host as cpu
 from tilewright.runtime.cpu.device import HostDevice
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Kernel
 
 _FOLDER = Path(__file__).parent
 _LIMITS = {
@@ -59,7 +59,7 @@ class EmulatedDevice(HostDevice):
         memory.handle.fill(0xFF)  # NaN, so that reading what was never written shows
         return memory
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         return _Program(self, kernels)
 
 

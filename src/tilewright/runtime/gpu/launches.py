@@ -5,15 +5,13 @@ from __future__ import annotations
 import abc
 import array
 import copy
-import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, StrayAccess
+from tilewright.runtime.device import Argument, Call, Device, Geometry, Job, Limits, Memory, Program, StrayAccess
 from tilewright.runtime.plan import Kernel
 
 
@@ -25,13 +23,6 @@ class DriverError(Error):
 
 class Allocation:
     """A handle, whose end frees a device's memory."""
-
-
-class Geometry(NamedTuple):
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int
-    """What the launch gives each block."""
 
 
 class Launcher(abc.ABC):
@@ -70,25 +61,24 @@ class GpuProgram(Program):
     def limits(self, kernel: Kernel) -> Limits:
         return self.device.limits
 
-    def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
+    def job(self, calls: Sequence[Call]) -> Job:
         return GpuJob(self, calls)
 
 
 class GpuJob(Job):
     def __init__(self, program: GpuProgram, calls: Sequence[Call]) -> None:
         self._program, self._device = program, program.device
-        self._kernels = [kernel for kernel, _ in calls]
+        self._kernels = [call.kernel for call in calls]
         self._faults: Memory | None = None
         if any(kernel.checks_indices for kernel in self._kernels):
             self._faults = self._device.allocate(4 * len(calls))
             self._device.write(self._faults, np.zeros(len(calls), np.int32))
         self._allowed: list[Geometry | None] = [None] * len(calls)  # the latest that passed the device's limits
-        self._prepare((_geometry(kernel, arguments), arguments) for kernel, arguments in calls)
+        self._prepare(call[1:] for call in calls)
 
-    def with_launches(self, launches: Iterable[tuple[Geometry, Sequence[Argument]]]) -> GpuJob:
-        """The same kernels with other geometries and arguments. The two jobs must never run at once."""
+    def refitted(self, calls: Sequence[Call]) -> GpuJob:
         other = copy.copy(self)
-        other._prepare(launches)
+        other._prepare(call[1:] for call in calls)
         return other
 
     def _prepare(self, launches: Iterable[tuple[Geometry, Sequence[Argument]]]) -> None:
@@ -144,11 +134,6 @@ class GpuJob(Job):
         if flags[faulted] > 1:
             raise StrayAccess(faulted, self._kernels[faulted], int(flags[faulted]))
         return faulted
-
-
-def _geometry(kernel: Kernel, arguments: Sequence[Argument]) -> Geometry:
-    size = functools.partial(kernel.evaluate, arguments=[0 if isinstance(x, Memory) else x for x in arguments])
-    return Geometry(tuple(map(size, kernel.grid)), tuple(map(size, kernel.block)), size(kernel.scratch_bytes))
 
 
 def _check_limits(device: Device, limits: Limits, geometry: Geometry, static_bytes: int, arguments: int) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index, out_of_memory
-from tilewright.runtime.plan import Host, Image, Kernel
+from tilewright.runtime.plan import Image, Kernel
 from tilewright.runtime.textures import image_bytes
 
 _WORD = struct.Struct("=Q")
@@ -115,7 +115,7 @@ class OpenClDevice(Device):
             offsets = {"src_offset": source.address, "dst_offset": destination.address}
             self.cl.enqueue_copy(self.queue, destination.handle, source.handle, byte_count=source.nbytes, **offsets)
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         return _Program(self, kernels)
 
     def synchronize(self) -> None:

@@ -22,7 +22,7 @@ from tilewright.runtime.gpu.launches import (
     missing_index,
     out_of_memory,
 )
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Kernel
 
 
 def open_device(kind: str, index: int) -> Device:
@@ -100,7 +100,7 @@ class RocmDevice(Device):
     def copy(self, destination: Memory, source: Memory) -> None:
         self.call("hipMemcpyDtoDAsync", destination.address, source.address, source.nbytes, None)
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         return _Program(self, kernels)
 
     def synchronize(self) -> None:

@@ -16,7 +16,7 @@ from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.launches import Geometry, GpuJob, GpuProgram, Launcher, missing_index, out_of_memory
 from tilewright.runtime.memory import align
-from tilewright.runtime.plan import Host, Kernel
+from tilewright.runtime.plan import Kernel
 
 _ADVICE = {
     "vulkan": "no Vulkan driver is installed; install your GPU's, or lavapipe (mesa-vulkan-drivers) for the CPU",
@@ -134,7 +134,7 @@ class WebGpuDevice(Device):
                 )
                 gpu.queue.submit([encoder.finish()])
 
-    def load(self, kernels: Sequence[Kernel], host: Host | None = None) -> Program:
+    def load(self, kernels: Sequence[Kernel]) -> Program:
         for feature, (pattern, dtype) in _FEATURES.items():
             if feature not in self._adapter.features and any(re.search(pattern, kernel.source) for kernel in kernels):
                 raise Error(f"the type {dtype} is not supported on {self} ({self.limits.name})")
@@ -186,7 +186,7 @@ class _Program(GpuProgram):
             whole = gpu.create_pipeline_layout(bind_group_layouts=[layout])
             return gpu.create_compute_pipeline(layout=whole, compute=stage), layout
 
-    def job(self, calls: Sequence[Call], threads: int = 1, scratch: object = None) -> Job:
+    def job(self, calls: Sequence[Call]) -> Job:
         return _Job(self, calls)
 
 

@@ -17,8 +17,6 @@ from tilewright.graph.dependence import is_straight
 from tilewright.options import Options
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor as PlanExecutor
-from tilewright.runtime.flow_executor import FlowExecutor
-from tilewright.runtime.plan import Plan
 from tvm._graph.build import placement_for
 from tvm._postproc import registered_callbacks
 from tvm.error import TVMError
@@ -42,7 +40,7 @@ _PROGRAMS_KEPT = 64
 
 @dataclass(frozen=True)
 class _Program:
-    executor: PlanExecutor | FlowExecutor
+    executor: PlanExecutor
     names: tuple[str, ...]
     device: Device
     form: Any
@@ -95,7 +93,7 @@ class Executor:
         options = Options(placement, threads, self._context.opt_level, late_weights=is_straight(graph))
         with registered_callbacks():
             plan = compile_model(graph, options)
-        executor = PlanExecutor(plan, threads, [home.native]) if isinstance(plan, Plan) else FlowExecutor(plan, threads)
+        executor = PlanExecutor(plan, threads, [home.native])
         return _Program(executor, tuple(x.name for x in leaves(args)), home, _each_leaf(lambda _: None, result))
 
 

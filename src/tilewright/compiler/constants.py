@@ -1,0 +1,41 @@
+"""The one block of bytes that holds all of a Plan's constants."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilewright.compiler.stages import Progress
+from tilewright.graph import Value
+from tilewright.graph.constants import constant_array
+from tilewright.graph.nodes import typical
+from tilewright.ir.shapes import product
+from tilewright.runtime import memory
+
+
+class ConstantPool:
+    def __init__(self) -> None:
+        self.offsets: dict[Value, int] = {}
+        self.nbytes = 0
+
+    def place(self, value: Value, nbytes: int) -> int:
+        """Its offset."""
+        if value not in self.offsets:
+            self.offsets[value] = self.nbytes
+            self.nbytes += memory.align(nbytes)
+        return self.offsets[value]
+
+    def pack(self, progress: Progress | None = None) -> np.ndarray:
+        """One at a time, from the model's file to their final order, so that the weights are never held twice.
+
+        The largest go first, while there is still most room for their temporaries.
+        """
+        block, done = memory.allocate(self.nbytes), 0
+        for value in sorted(self.offsets, key=lambda value: -typical(product(value.shape))):
+            if progress:
+                progress("packing weights", done, self.nbytes)
+            offset, nbytes = self.offsets[value], typical(product(value.shape)) * value.dtype.bytes
+            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(tuple(map(typical, value.shape)))
+            np.copyto(place, constant_array(value))
+            memory.return_freed(nbytes)
+            done += nbytes
+        return block

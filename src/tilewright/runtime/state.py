@@ -1,0 +1,73 @@
+"""A Plan's state, held on its device between runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtype import as_dtype
+from tilewright.errors import Error
+from tilewright.runtime.device import host_memory, transfer
+from tilewright.runtime.inputs import bind_symbols
+from tilewright.runtime.plan import Plan, State
+from tilewright.runtime.sizes import evaluate_size
+from tilewright.runtime.workspace import Workspace
+
+
+class HeldState:
+    """One thread at a time may use it. `initial` has arrays of the right types for some states, and must not change."""
+
+    def __init__(self, plan: Plan, workspace: Workspace, initial: Mapping[str, np.ndarray]) -> None:
+        self._states, self._workspace, self._instance, self._initial = (
+            plan.states,
+            workspace,
+            workspace.instance,
+            initial,
+        )
+        given = [state.current for state in plan.states if state.current.name in initial]
+        self._first_symbols = bind_symbols(given, (), [initial[port.name].shape for port in given])
+        self.reset()
+
+    def run(self, inputs: Mapping[str, Any], on_device: bool | None = None, entropy: int | None = None) -> list[Any]:
+        """As `Executor.run`. After an error, the state is as it was."""
+        return self._workspace.run(inputs, on_device, entropy)
+
+    def reset(self) -> None:
+        instance = self._instance
+        instance.enter(instance.bytecode.entries.reset)
+        self._workspace.runs = itertools.count()
+        for name, value in self._first_symbols.items():
+            instance.words[instance.bytecode.held_sizes[name]] = value
+        for state, has_value in zip(self._states, instance.bytecode.has_state, strict=True):
+            if state.current.name in self._initial:
+                self._load(state, self._initial[state.current.name])
+                instance.words[has_value] = 1
+
+    def read(self) -> dict[str, np.ndarray]:
+        """Copies of the states that have a value yet, by their inputs' names."""
+        instance, arrays = self._instance, {}
+        for state, has_value in zip(self._states, instance.bytecode.has_state, strict=True):
+            if instance.words[has_value]:
+                port = state.current
+                whole = instance.memories.array(port.storage, port.dtype).numpy()
+                part = whole[
+                    tuple(slice(max(0, evaluate_size(size, instance.held_sizes))) for size in port.shape) or ...
+                ]
+                arrays[port.name] = whole if part.shape == whole.shape else part.copy()
+        return arrays
+
+    def _load(self, state: State, array: np.ndarray) -> None:
+        port, dtype = state.current, as_dtype(state.current.dtype)
+        shape = tuple(max(0, evaluate_size(size, self._first_symbols)) for size in state.layout)
+        if any(size > most for size, most in zip(array.shape, shape, strict=True)):
+            raise Error(f"the state '{port.name}' has room for the shape {shape}, not for {array.shape}")
+        self._instance.memories.claim_home(port.storage)
+        memory = self._instance.memories.allocate(port.storage, shape, math.prod(shape) * dtype.bytes)
+        if array.size:
+            whole = np.zeros(shape, dtype.numpy)
+            whole[tuple(map(slice, array.shape)) or ...] = array
+            transfer(memory, host_memory(whole))
