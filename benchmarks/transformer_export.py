@@ -181,7 +181,21 @@ def whisper_decoder() -> Transformer:
 
 def distilgpt2() -> Transformer:
     model, weights = load("GPT2LMHeadModel", "distilbert/distilgpt2", n_layer=6, initializer_range=0.05)
-    layers, heads, width = model.config.n_layer, model.config.n_head, model.config.n_embd
+    return language_model(model, weights, model.config.n_head)
+
+
+def smollm2() -> Transformer:
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, weights = load("LlamaForCausalLM", name, tie_word_embeddings=True, **sizes, **heads)
+    return language_model(model.float(), weights, model.config.num_key_value_heads)
+
+
+def language_model(model: Any, weights: str, heads: int) -> Transformer:
+    """`heads` are those of its cache."""
+    config = model.config
+    layers, depth = config.num_hidden_layers, config.hidden_size // config.num_attention_heads
     past_names = cache_names("past", layers)
 
     def forward(input_ids: Tensor, attention_mask: Tensor, **past: Tensor) -> list[Tensor]:
@@ -190,9 +204,9 @@ def distilgpt2() -> Transformer:
 
     def case(batch: int, past: int, length: int) -> Case:
         return {
-            "input_ids": torch.randint(0, 50000, (batch, length)),
+            "input_ids": torch.randint(0, min(config.vocab_size, 50000), (batch, length)),
             "attention_mask": padding(batch, past + length),
-            **{name: torch.randn(batch, heads, past, width // heads) for name in past_names},
+            **{name: torch.randn(batch, heads, past, depth) for name in past_names},
         }
 
     def generate(prompt: Case) -> Tensor:
