@@ -19,6 +19,7 @@ aten = torch.ops.aten
 _CONDITIONS = (aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default)
 _RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 ASSERTIONS = (*_CONDITIONS, *_RANGES)
+ON_NUMBERS = (aten._assert_scalar.default, *_RANGES)
 FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 # PyTorch takes the one without a message for dead code, and would drop it before we see the graph.

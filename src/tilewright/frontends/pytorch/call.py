@@ -86,7 +86,7 @@ class Result:
     def viewed_shape(self) -> Shape:
         """The shape that its only reader gives it."""
         readers = list(self.node.users)
-        views = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+        views = (torch.ops.aten.reshape.default, torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
         return (
             self.sizes(readers[0].meta["val"].shape) if len(readers) == 1 and readers[0].target in views else self.shape
         )

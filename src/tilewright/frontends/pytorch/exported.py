@@ -33,7 +33,8 @@ from tilewright.frontends.pytorch.buffers import (
 )
 from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
-from tilewright.frontends.pytorch.importer import Importer, decompositions, results_of
+from tilewright.frontends.pytorch.distinct import Decomposed, decompose
+from tilewright.frontends.pytorch.importer import Importer
 from tilewright.frontends.pytorch.questions import any_question, noting_questions
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
 from tilewright.frontends.pytorch.small_sizes import Trace, Tracer, for_all_sizes
@@ -133,13 +134,13 @@ def _tracing(what: str) -> Iterator[None]:
         raise Error(f"PyTorch can't {what}: {type(error).__name__}: {reason}") from error
 
 
-def _user_inputs(program: ExportedProgram) -> list[Any]:
+def _user_inputs(program: ExportedProgram | Decomposed) -> list[Any]:
     """PyTorch's stand-in for each."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def _tensor_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+def _tensor_inputs(program: ExportedProgram | Decomposed) -> list[torch.Tensor]:
     return [x for x in _user_inputs(program) if isinstance(x, torch.Tensor)]
 
 
@@ -200,7 +201,7 @@ def _distinct(names: list[str], what: str) -> list[str]:
 
 
 def build_graph(
-    program: ExportedProgram,
+    exported: ExportedProgram,
     inputs: Sequence[Value],
     outputs: Sequence[str],
     requires: Iterable[Any] = (),
@@ -211,13 +212,13 @@ def build_graph(
 
     `state` are the paths of the buffers that it may change, since it also takes and returns them.
     """
-    refuse_mistaken(node.target for node in program.graph.nodes)
+    refuse_mistaken(node.target for node in exported.graph.nodes)
     with _tracing("decompose the program"):
-        program = program.run_decompositions(decompositions(torch.export.default_decompositions().items()))
+        program = decompose(exported)
     sizes = sizes_of(_tensor_inputs(program), inputs)
 
     values: dict[torch.fx.Node, Any] = {}
-    remaining, weights = iter(inputs), {**program.constants, **program.state_dict}
+    remaining, weights = iter(inputs), program.weights
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
         if spec.kind is InputKind.USER_INPUT:
             values[node] = next(remaining) if isinstance(node.meta.get("val"), torch.Tensor) else None
@@ -236,7 +237,7 @@ def build_graph(
         if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION):
             name = rename(output.target or output.arg.name)
             raise Error(f"the model changes its {name!r} as it runs; to make that state, register it as a buffer")
-    returned = results_of(program.graph_module)[len(program.graph_signature.buffers_to_mutate) :]
+    returned = program.results[len(program.graph_signature.buffers_to_mutate) :]
     named = dict(zip(_distinct(list(outputs), "outputs"), returned, strict=True))
     named = {name: y for name, y in named.items() if isinstance(y, torch.fx.Node | int | float)}
     if not named:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,7 +35,8 @@ _ITEM = torch.ops.aten._local_scalar_dense.default
 _WITHOUT_CONVERTERS = (operator.getitem, _ITEM, *FLOW, *ASSERTIONS)
 
 
-def _converter_name(target: Any) -> str | None:
+@functools.lru_cache(maxsize=4096)
+def converter_name(target: Any) -> str | None:
     """An operator that PyTorch would write as others anyway is kept whole only by its overload's own name."""
     if not isinstance(target, torch._ops.OpOverload):
         return None
@@ -49,7 +51,7 @@ def _converter_name(target: Any) -> str | None:
 
 def decompositions(table: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """Those of PyTorch's decompositions that are of operators which have no converter."""
-    return {target: rounding_once(target, rule) for target, rule in table if _converter_name(target) is None}
+    return {target: rounding_once(target, rule) for target, rule in table if converter_name(target) is None}
 
 
 def is_number(node: fx.Node) -> bool:
@@ -95,7 +97,7 @@ class Importer:
             if node.op == "get_attr" and isinstance(inner := _attribute(node), fx.GraphModule):
                 yield from self._unsupported(results_of(inner))
             known = node.op != "call_function" or node.target in _WITHOUT_CONVERTERS or is_number(node)
-            if not known and _converter_name(node.target) is None:
+            if not known and converter_name(node.target) is None:
                 yield str(node.target).removesuffix(".default"), self._name(node)
 
     def _name(self, node: fx.Node) -> str:
@@ -154,7 +156,7 @@ class Importer:
         if node.target in FLOW:
             return (self._branch if node.target is FLOW[0] else self._loop)(*arguments)
         attributes = {**keywords, "out": Result(node, self._sizes)}
-        results = CONVERTERS.convert(str(_converter_name(node.target)), self._name(node), arguments, attributes)
+        results = CONVERTERS.convert(str(converter_name(node.target)), self._name(node), arguments, attributes)
         return results if isinstance(example, tuple | list) else results[0]
 
     def _item(self, x: Value, text: int | str) -> Any:

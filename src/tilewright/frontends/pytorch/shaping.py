@@ -24,7 +24,8 @@ def _same(x: Value, *_: Any, out: Result) -> Value:
     return converted(x, out.dtype)
 
 
-@converts("aten.view.default", "aten._unsafe_view", "aten._reshape_alias", "aten.squeeze", "aten.unsqueeze")
+@converts("aten.reshape.default", "aten.view.default", "aten._unsafe_view", "aten._reshape_alias")
+@converts("aten.squeeze", "aten.unsqueeze")
 def _reshape(x: Value, *_: Any, out: Result) -> Value:
     return reshaped(x, out.shape)
 
