@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,8 @@ from tilewright.ir.intrinsics import CHECKED_INDEX
 from tilewright.ir.shapes import is_empty, is_static
 from tilewright.ir.traverse import rewriter
 from tilewright.ops import Kind
+from tilewright.runtime import memory
+from tilewright.runtime.cpu import available_cores
 from tilewright.te import Tensor
 from tilewright.te.evaluate import Deferred, can_defer, evaluate_tensors
 from tilewright.te.inline import inliner
@@ -32,6 +35,11 @@ _LONGEST_RECIPE = 32
 _MOST_SIZES = 64
 _SPARSE = 16
 """An element that is computed alone costs up to so many that are computed together."""
+_WORTH_A_THREAD = 1 << 17
+"""Fewer bytes take more time in Python, which runs one thread at a time, than in NumPy."""
+_MOST_THREADS = 4
+_LEAST_SHARES = 12
+"""A constant with more than one such share of all bytes is computed alone, to keep the peak of memory down."""
 
 _uniform: WeakKeyDictionary[Value, Any] = WeakKeyDictionary()
 _symbolic: WeakKeyDictionary[Value, dict[tuple[int, ...], Expr] | None] = WeakKeyDictionary()
@@ -109,6 +117,29 @@ def constant_array(value: Value) -> np.ndarray:
         for result, array in zip(node.outputs, results, strict=True):
             keep(result, array)
     return fetch(value)
+
+
+def fill_constants(places: Mapping[Value, np.ndarray]) -> Iterator[int]:
+    """Computes each constant straight into its place, so that weights are never held twice. Yields the bytes of each.
+
+    The largest go first, while there is still most room for their temporaries. The small ones share the cores.
+    """
+
+    def fill(value: Value) -> int:
+        place = places[value]
+        np.copyto(place, constant_array(value))
+        memory.return_freed(place.nbytes)
+        return place.nbytes
+
+    total = sum(place.nbytes for place in places.values())
+    ordered = sorted(places, key=lambda value: -places[value].nbytes)
+    shared = [value for value in ordered if _WORTH_A_THREAD <= places[value].nbytes <= total // _LEAST_SHARES]
+    yield from map(fill, itertools.filterfalse(set(shared).__contains__, ordered))
+    pool = ThreadPoolExecutor(min(available_cores(), _MOST_THREADS))
+    try:
+        yield from pool.map(fill, shared)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def uniform_value(value: Value) -> Any:

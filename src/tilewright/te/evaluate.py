@@ -26,6 +26,7 @@ from tilewright.te.tensor import Axis, ComputeOp, Operation, Read, Tensor, opera
 
 _FEW_RESULTS = 1024
 _TERMS_AT_ONCE = 1 << 20
+_TERMS_IN_CACHE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,25 @@ def _has_many_temporaries(body: Sequence[Expr]) -> bool:
     """As dequantising has. Each is an array as large as the result."""
     steps = [node for node in nodes(*body) if node.is_data and not isinstance(node, Read)]
     return len(steps) > 3 and not any(isinstance(node, Reduce) for node in nodes(*body))
+
+
+def _sum_products(left: np.ndarray, right: np.ndarray, kept: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """Over all but the first `kept` axes, in float64. The larger operand is widened in slabs that stay in the cache."""
+    small, large = sorted((left, right), key=np.size)
+    every = list(range(large.ndim))
+    if kept == 0:
+        return np.einsum(small, every, large, every, [], dtype=np.float64).astype(dtype)
+    sums = np.empty(np.broadcast_shapes(small.shape, large.shape)[:kept], dtype)
+    longest = int(np.argmax(large.shape[:kept]))
+    length = sums.shape[longest]
+    step = length if large.shape[longest] == 1 else max(length * _TERMS_IN_CACHE // large.size, 1)
+    if small.shape[longest] == 1:
+        small = small.astype(np.float64)
+    for start in range(0, length, step):
+        part = (*[slice(None)] * longest, slice(start, start + step))
+        a, b = (np.asarray(x if x.shape[longest] == 1 else x[part], np.float64) for x in (small, large))
+        sums[part] = np.einsum(a, every, b, every, every[:kept], order="C")
+    return sums
 
 
 class _Grid:
@@ -191,9 +211,7 @@ class _Grid:
         dense = {x.tensor: np.asarray(self.arrays[x.tensor], order="C") for x in factors}
         grid = _Grid(axes, {**self.arrays, **dense}, self.sizes)
         left, right = map(Evaluator(grid.points, grid._read), factors)
-        every = list(range(len(axes)))
-        sums = np.einsum(left, every, right, every, every[: len(self.axes)], dtype=np.float64, order="C")
-        return sums.astype(node.dtype.numpy, copy=False)
+        return _sum_products(left, right, len(self.axes), node.dtype.numpy)
 
     def _reduce(self, node: Reduce, outer: Evaluator) -> list[Any]:
         reducer = node.reducer

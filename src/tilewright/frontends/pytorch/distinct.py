@@ -270,7 +270,8 @@ class _Copier:
     def call(self, call: fx.Node, values: Mapping[fx.Node, fx.Node], origin: fx.Node) -> fx.Node:
         """`origin` says which of the user's modules it belongs to."""
         arguments, keywords = fx.node.map_arg((call.args, call.kwargs), lambda x: self.operand(x, values))
-        node = self.graph.create_node("call_function", call.target, arguments, keywords)
+        name = getattr(call.target, "overloadpacket", call.target).__name__
+        node = self.graph.create_node("call_function", call.target, arguments, keywords, name)
         node.meta = {"val": call.meta.get("val"), "nn_module_stack": origin.meta.get("nn_module_stack", {})}
         return node
 
