@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from benchmarks.transformer_export import Transformer
 
 TOLERANCE = 1e-4
+FEWEST_TOKENS = 4  # PyTorch exports for a past of two and a length of two at least, and bounds their sum by that.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def smollm2(threads: int) -> Cost:
         cases = [
             (transformer_export.arrays(case), [y.numpy() for y in transformer.forward(**case)])
             for case in transformer.cases.values()
+            if case["attention_mask"].shape[1] >= FEWEST_TOKENS
         ]
         start = time.perf_counter()
         program = export(transformer)

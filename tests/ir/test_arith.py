@@ -78,6 +78,19 @@ def test_an_assumption_ends_with_its_scope():
     assert analyzer.simplify(x % 10) is not x
 
 
+def test_a_condition_on_an_outer_variable_counts_inside_one_on_an_inner():
+    n, i, j = (Var(name, is_size=True) for name in "nij")
+    analyzer = Analyzer()
+    analyzer.bind(j, 8)
+    with analyzer.assuming(n < 4), analyzer.assuming(j < i):
+        assert analyzer.simplify(n // 4 + j // 8) is const(0, "int64")
+        analyzer.bind(i, 3)  # it is older than `j`, but is bound only here
+        assert analyzer.simplify(i % 3) is i
+    with analyzer.assuming(j < i), analyzer.assuming(n < 4):
+        assert analyzer.prove(n % 4 == n) and analyzer.prove(j + 1 <= i)
+    assert not analyzer.prove(n % 4 == n) and not analyzer.prove(i % 3 == i)
+
+
 def test_equal_sizes_are_one_object():
     n, m = Var("n", is_size=True), Var("m", is_size=True)
     assert as_dim((n + 1) * m) is as_dim(m + m * n)

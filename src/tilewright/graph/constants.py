@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tilewright import ops
 from tilewright.errors import Error
 from tilewright.graph.nodes import Graph, Node, Symbol, Value, producers, typical
 from tilewright.graph.shortcuts import SHORTCUTS
@@ -54,6 +55,8 @@ def evaluate_node(
 ) -> Any:
     """The node's results with NumPy: by its definition, or if that is allowed, by its shortcut."""
     try:
+        if shortcuts and node.op is ops.reshape and isinstance(array := arrays[node.operands[0]], np.ndarray):
+            return [array.reshape(tuple(map(typical, node.output.shape)))]
         if shortcuts and node.op in SHORTCUTS:
             with np.errstate(all="ignore"):
                 return [SHORTCUTS[node.op](*(arrays[x] for x in node.operands), **node.attrs)]

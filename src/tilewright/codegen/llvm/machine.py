@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from queue import LifoQueue
 from typing import Any, TypeVar
 
 import llvmlite
@@ -42,7 +43,7 @@ def emit(
         raise Error(f"the target {str(target)!r} has a character that no triple, processor or feature has")
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
     request = (text, (target.triple, target.baseline, features), transform_loops, assembly, imports)
-    code = _thread.helper.emit(request) if hasattr(_thread, "helper") else None
+    code = _ask_helper(_thread.idle, request) if hasattr(_thread, "idle") else None
     if code is None:
         try:
             with _lock:
@@ -52,19 +53,30 @@ def emit(
     return code.decode() if assembly else code
 
 
+def _ask_helper(idle: LifoQueue[_Helper], request: tuple[Any, ...]) -> bytes | None:
+    helper = idle.get()
+    try:
+        return helper.emit(request)
+    finally:
+        idle.put(helper)
+
+
 def in_parallel(jobs: Sequence[Callable[[], _Result]]) -> Iterator[_Result]:
     """The results, in order, of jobs that call `emit`."""
     python = not getattr(sys, "frozen", False) and os.path.basename(sys.executable or "").startswith("python")
     if len(jobs) < _WORTH_PROCESSES or not python:
         yield from (job() for job in jobs)
         return
-    helpers: list[_Helper] = []
+    helpers = [_Helper() for _ in range(min(available_cores(), _MOST_PROCESSES))]
+    idle: LifoQueue[_Helper] = LifoQueue()
+    for helper in helpers:
+        idle.put(helper)
 
     def start_thread() -> None:
-        _thread.helper = _Helper()
-        helpers.append(_thread.helper)
+        _thread.idle = idle
 
-    pool = ThreadPoolExecutor(min(available_cores(), _MOST_PROCESSES), initializer=start_thread)
+    # One thread more than there are helpers, so that the next text is written while all of them work.
+    pool = ThreadPoolExecutor(len(helpers) + 1, initializer=start_thread)
     try:
         yield from pool.map(lambda job: job(), jobs)
     finally:

@@ -204,14 +204,21 @@ def _trace(runs: Sequence[_Run], whole: ExportedProgram) -> list[_Template]:
         )
         for run in runs
     ]
+    origins = {x: (number, 0) for number, template in enumerate(templates) for x in template.inputs if x}
     for node in traced.graph.nodes:
-        if node.op in ("placeholder", "output") or is_number(node):
-            continue
-        if node.op != "call_function" or _ORIGIN not in node.meta.get("custom", ()):
-            raise _Inseparable
-        number, position = node.meta["custom"][_ORIGIN]
-        templates[number].calls.append((node, position))
+        if node.op not in ("placeholder", "output") and not is_number(node):
+            number, position = origins[node] = _origin_of(node, origins)
+            templates[number].calls.append((node, position))
     return templates
+
+
+def _origin_of(node: fx.Node, origins: Mapping[fx.Node, tuple[int, int]]) -> tuple[int, int]:
+    """The number of its run, and its position there. A view that is made again after a change has no note of that."""
+    inherited = [origins[x] for x in node.all_input_nodes if not is_number(x)]
+    origin = node.meta.get("custom", {}).get(_ORIGIN) or next(iter(inherited), None)
+    if node.op != "call_function" or origin is None or any(number != origin[0] for number, _ in inherited):
+        raise _Inseparable
+    return origin
 
 
 def _side_by_side(runs: Sequence[_Run], whole: ExportedProgram) -> ExportedProgram:
