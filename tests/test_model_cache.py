@@ -1,5 +1,6 @@
 """The cache of whole models: what it spares, and that it never serves a stale result."""
 
+import itertools
 import os
 import pickle
 import shutil
@@ -16,7 +17,7 @@ import tilewright as tw
 from nets import Net
 from tilewright import _imported, compiling, model_cache
 from tilewright.environment import finishing_kernels
-from tilewright.runtime import digests, installation
+from tilewright.runtime import cache, digests, installation, mapping
 
 X = np.ones((1, 32), "float32")
 
@@ -313,6 +314,26 @@ def test_a_loaded_model_outlives_its_entry(folder, apart):
     for entry in folder.iterdir():
         os.truncate(entry, 0)
     assert np.unique(warm(X)) == 96
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_large_weights_are_written_aside_checked_and_outlive_their_file(folder, monkeypatch, mapped):
+    monkeypatch.setattr(cache, "_LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr(mapping, "_file_system", lambda device: "ext4" if mapped else "nfs")
+    monkeypatch.setattr(mapping, "_bytes_on_huge_pages", itertools.count(step=1 << 30).__next__)
+    weights = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8)
+    store, digest = cache.open_cache(), digests.digest_memory(weights.data)
+    store.write_weights(weights, digest)
+    found = store.read_weights(digest, weights.nbytes)
+    assert mapped or found.flags.writeable
+    (entry,) = folder.glob("*.weights")
+    assert entry.stat().st_mode & 0o222 == 0
+    for damaged in (weights[:-1], weights[::-1]):
+        entry.unlink()
+        entry.write_bytes(damaged.tobytes())
+        entry.chmod(0o444)
+        assert store.read_weights(digest, weights.nbytes) is None
+    assert np.array_equal(found, weights)
 
 
 def test_it_can_be_turned_off(folder, monkeypatch):

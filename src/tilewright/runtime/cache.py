@@ -7,9 +7,11 @@ or written only costs time. It holds native code, so what another user could hav
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import stat
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,8 +24,9 @@ from blake3 import blake3
 from tilewright.errors import Error
 from tilewright.files import atomic_write
 from tilewright.runtime import memory, records
-from tilewright.runtime.digests import read_and_digest
+from tilewright.runtime.digests import digest_memory, read_and_digest
 from tilewright.runtime.installation import Code
+from tilewright.runtime.mapping import map_on_huge_pages
 
 Kind = Literal["kernel", "model", "locations", "packing", "weights"]
 """The suffix of an entry's file."""
@@ -32,7 +35,9 @@ _DEFAULT_MEGABYTES = 512
 _LARGEST_SHARE = 3 / 4
 """Of the limit, for one entry. The rest keeps what is slow to make and small."""
 _DIGEST_BYTES = 32
-_ENTRY_MODE = 0o644
+_ENTRY_MODE, _MAPPED_MODE = 0o644, 0o444
+_LARGE_BYTES = 32 << 20
+_WRITER = "tilewright cache writer"
 _BACK_END = Code(("dtype.py", "codegen", "ir", "runtime", "target"))
 """The code between the loop IR and a kernel; what comes before is in a kernel's key, as the IR itself."""
 _bytes_since_trim: dict[Path, int] = {}
@@ -79,16 +84,27 @@ class Cache:
         self._write(path, _checksum(path, payload), payload)
 
     def read_weights(self, digest: str, nbytes: int) -> np.ndarray | None:
-        """A copy, not a mapping: that gets huge pages, and nothing that happens to the folder can reach it."""
+        """Large ones may be the file's own bytes, which is safe since entries are replaced and never rewritten."""
+        _wait_for_writers()
         with contextlib.suppress(OSError), _open_trusted(self._path("weights", digest)) as file:
+            weights = map_on_huge_pages(file, nbytes) if nbytes >= _LARGE_BYTES else None
+            if weights is not None:
+                return weights if digest_memory(weights.data) == digest else None
             weights = memory.allocate(nbytes)
-            if read_and_digest(file, weights.data) == digest:
-                return weights
+            return weights if read_and_digest(file, weights.data) == digest else None
         return None
 
     def write_weights(self, weights: np.ndarray, digest: str) -> None:
-        """They go by `digest_memory` of their bytes, so models that are packed alike share them."""
-        self._write(self._path("weights", digest), weights.data)
+        """They go by `digest_memory` of their bytes, so models that are packed alike share them.
+
+        Large ones are written while the program goes on. Python waits for that before it exits.
+        """
+        _wait_for_writers()
+        write = functools.partial(self._write, self._path("weights", digest), weights.data)
+        if weights.nbytes >= _LARGE_BYTES:
+            with contextlib.suppress(RuntimeError):  # the process may have no more threads
+                return threading.Thread(target=write, name=_WRITER, daemon=False).start()
+        write()
 
     def _path(self, kind: Kind, key: str) -> Path:
         return self.folder / f"{blake3(key.encode()).hexdigest()}.{kind}"
@@ -107,7 +123,7 @@ class Cache:
                 self._trim(self.limit - slack - nbytes)
             with atomic_write(path, durable=False) as file:
                 if hasattr(os, "fchmod"):  # the umask may let others write
-                    os.fchmod(file.fileno(), _ENTRY_MODE)
+                    os.fchmod(file.fileno(), _MAPPED_MODE if nbytes >= _LARGE_BYTES else _ENTRY_MODE)
                 file.writelines(parts)
             if must_trim:
                 self._trim(self.limit - slack)
@@ -126,6 +142,12 @@ class Cache:
                 room -= size
             else:
                 Path(path).unlink(missing_ok=True)
+
+
+def _wait_for_writers() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _WRITER and thread.is_alive():
+            thread.join()
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:

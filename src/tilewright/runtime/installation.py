@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.machinery
 import importlib.util
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,7 +69,8 @@ def _walk(name: str, path: str) -> Iterator[tuple[str, str]]:
 
 def _identifying_files(package: str) -> list[tuple[str, str]]:
     """The installer's list of a package's files and their hashes; with none beside it, the files themselves."""
-    spec = importlib.util.find_spec(package)
+    loaded = getattr(sys.modules.get(package), "__spec__", None)
+    spec = loaded or importlib.machinery.PathFinder.find_spec(package) or importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         return []
     folder = os.path.dirname(spec.origin)
