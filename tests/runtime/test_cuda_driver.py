@@ -46,3 +46,16 @@ def test_small_writes_do_not_wait(cuda_driver):
     for number, place in enumerate(places):
         device.read(values, place)
         assert (values == number).all()
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_results_and_faults_take_one_wait(cuda_driver, rows):
+    """The larger results don't fit the page-locked block."""
+    net = Net(n=rows)
+    taken = net.Gather(net.random(9, 8), net.input("n", dtype="int64"))
+    model = net.model(taken, net.ReduceMax(taken, [1]))
+    compiled, feeds = tw.compile(model, "cuda"), net.feeds()
+    compiled.run(net.feeds())
+    cuda_driver.waits = 0
+    assert_close(compiled.run(feeds), in_float64(model, feeds))
+    assert cuda_driver.waits == 1

@@ -87,6 +87,11 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]
 
 
+class Download(NamedTuple):
+    destination: np.ndarray
+    source: Memory
+
+
 class StrayAccess(Error):
     """A launch in checked mode left a buffer. `word` is what its kernel reported."""
 
@@ -107,10 +112,11 @@ class Job(abc.ABC):
         """Changes an argument that is a pointer."""
 
     @abc.abstractmethod
-    def run(self) -> int | None:
+    def run(self, results: Sequence[Download] = ()) -> int | None:
         """Starts all launches. If some check their indices, waits, and gives the number of the first that faulted.
 
-        If that one was stopped by a guard of checked mode, it raises `StrayAccess` instead.
+        If that one was stopped by a guard of checked mode, it raises `StrayAccess` instead. The same wait serves to
+        download `results`.
         """
 
     @abc.abstractmethod
@@ -160,6 +166,11 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def read(self, destination: np.ndarray, source: Memory) -> None: ...
+
+    def read_all(self, downloads: Sequence[Download]) -> None:
+        """With only one wait, where the device can do that."""
+        for destination, source in downloads:
+            self.read(destination, source)
 
     @abc.abstractmethod
     def copy(self, destination: Memory, source: Memory) -> None:
@@ -272,6 +283,12 @@ def transfer(destination: Memory, source: Memory) -> None:
         staging = np.empty(source.nbytes, np.uint8)
         source.device.read(staging, source)
         destination.device.write(destination, staging)
+
+
+def download(downloads: Sequence[Download]) -> None:
+    """From any devices."""
+    for device in dict.fromkeys([each.source.device for each in downloads]):
+        device.read_all([each for each in downloads if each.source.device is device])
 
 
 class _Exposed:

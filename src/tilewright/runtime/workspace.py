@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Device, Memory, as_bytes, host_memory, transfer
+from tilewright.runtime.device import Device, Download, Memory, as_bytes, host_memory, transfer
 from tilewright.runtime.driver import layout
 from tilewright.runtime.driver.bytecode import Failure, Launches, Visited
 from tilewright.runtime.driver.instance import Instance, Trace
@@ -24,6 +24,7 @@ from tilewright.runtime.keys import keys_of_run
 from tilewright.runtime.loaded import LoadedPlan
 from tilewright.runtime.plan import ANY_SIZES, Port
 from tilewright.runtime.sequences import SharedSequence
+from tilewright.runtime.sizes import evaluate_size
 
 _SHAPES_REMEMBERED = 64
 _WIDEST_GPU_ACCESS = 16
@@ -61,6 +62,7 @@ class Workspace:
             if not port.symbol
         }
         self._input_devices = [self._devices[port.storage] for port in self._inputs]
+        self._has_gpu_outputs = any(self._devices[port.storage].kind != "cpu" for port in self._outputs)
         self._staging: dict[int, Memory] = {}
         self._known: dict[Hashable, _Sizes] = {}
         self._current: _Sizes | None = None
@@ -81,10 +83,11 @@ class Workspace:
             sizes = self._prepare(arrays)
             ports = self._delivered(arrays)
             outputs = self._allocate_outputs(sizes, on_device, ports)
+            downloads = self._downloads(outputs, ports) if self._has_gpu_outputs and not on_device else ()
             if not self._is_straight:
-                return self._run_with_variables(ports, outputs, on_device, lent)
-            self._run(sizes, ports)
-            return outputs if on_device else self._fetched(outputs, ports)
+                return self._run_with_variables(ports, outputs, downloads, on_device, lent)
+            self._run(sizes, ports, downloads)
+            return outputs
         finally:
             self.instance.objects.held.clear()
             for array in lent if on_device else ():
@@ -164,11 +167,11 @@ class Workspace:
         return ports
 
     def _staged(self, port: Port, nbytes: int) -> Memory:
-        """Memory on a port's device, which stays at its address unless it must grow."""
+        """Memory on a port's device, which stays at its address unless it outgrows the room that the Plan asks for."""
         block = self._staging.get(port.storage)
         if block is None or block.nbytes < nbytes:
             device, declared = self._devices[port.storage], self._plan.storages[port.storage].nbytes
-            roomy = block.nbytes * 5 // 4 if block else declared if isinstance(declared, int) else 0
+            roomy = max(evaluate_size(declared, self.instance.symbols), block.nbytes * 5 // 4 if block else 0)
             block = self._staging[port.storage] = device.allocate(max(nbytes, min(roomy, device.limits.max_allocation)))
         return block if block.nbytes == nbytes else block.view(0, nbytes)
 
@@ -186,33 +189,36 @@ class Workspace:
                 ports.append(host_memory(array) if device.kind == "cpu" else self._staged(port, array.nbytes))
         return outputs
 
-    def _fetched(self, outputs: list[Any], ports: Sequence[Memory]) -> list[Any]:
-        for output, memory in zip(outputs, ports[len(self._inputs) :], strict=True):
-            if memory.device.kind != "cpu" and output.size:
-                memory.device.read(output, memory)
-        return outputs
+    def _downloads(self, outputs: Sequence[np.ndarray], ports: Sequence[Memory]) -> list[Download]:
+        pairs = zip(outputs, ports[len(self._inputs) :], strict=True)
+        return [Download(output, memory) for output, memory in pairs if memory.device.kind != "cpu" and output.size]
 
-    def _run(self, sizes: _Sizes, ports: Sequence[Memory]) -> None:
+    def _run(self, sizes: _Sizes, ports: Sequence[Memory], downloads: Sequence[Download] = ()) -> None:
         instance = self.instance
         if sizes.recording is not None and sizes.moves == instance.moves:
-            sizes.recording.run([ports[position] for position in sizes.moving])
+            sizes.recording.run([ports[position] for position in sizes.moving], downloads)
         elif self._is_one_job:
             sizes.recording = instance.queue.latest = None
-            instance.run(ports)
+            instance.run(ports, downloads)
             if (recording := instance.queue.latest) is not None:
                 sizes.moving = [instance.memories.positions[storage] for storage in recording.moving]
                 sizes.recording, sizes.moves = recording, instance.moves
         else:
-            instance.run(ports)
+            instance.run(ports, downloads)
 
     def _run_with_variables(
-        self, ports: Sequence[Memory], outputs: list[Any], on_device: bool, lent: Sequence[_Tensor]
+        self,
+        ports: Sequence[Memory],
+        outputs: list[Any],
+        downloads: Sequence[Download],
+        on_device: bool,
+        lent: Sequence[_Tensor],
     ) -> list[Any]:
         instance = self.instance
         instance.memories.begin(ports)
         try:
-            instance.enter(instance.bytecode.entries.run)
-            allocated = iter(outputs if on_device else self._fetched(outputs, ports))
+            instance.enter(instance.bytecode.entries.run, downloads)
+            allocated = iter(outputs)
             taken = {id(x.memory.handle if isinstance(x, Array) else x) for x in lent}
             taken.update(id(memory.handle) for memory in ports)
             results = [

@@ -14,7 +14,7 @@ from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
-from tilewright.runtime.device import Memory, StrayAccess, host_memory, transfer
+from tilewright.runtime.device import Download, Memory, StrayAccess, download, host_memory, transfer
 from tilewright.runtime.driver import layout
 from tilewright.runtime.driver.bytecode import (
     Bytecode,
@@ -80,24 +80,24 @@ class Instance:
         self._trace: Trace | None = None
         self.enter(bytecode.entries.setup)
 
-    def enter(self, start: int) -> None:
-        """Runs from one of the entries. Work on a GPU may still be under way when this returns."""
+    def enter(self, start: int, results: Sequence[Download] = ()) -> None:
+        """Runs from one of the entries, and downloads `results`. With none, a GPU may still be at work afterwards."""
         number = self._drive(self._address, self._threads, start)
-        if number == layout.DONE:
+        if number == layout.DONE and not results:
             return
         try:
             while number != layout.DONE:
                 self._serve(number)
                 number = self._drive(self._address, self._threads, self.words[layout.RESUME])
-            self._flush()
+            self._flush(results)
         finally:
             self.queue.discard()
 
-    def run(self, ports: Sequence[Memory] = ()) -> None:
+    def run(self, ports: Sequence[Memory] = (), results: Sequence[Download] = ()) -> None:
         """For a Plan that leaves no results in variables."""
         self.memories.begin(ports)
         try:
-            self.enter(self.bytecode.entries.run)
+            self.enter(self.bytecode.entries.run, results)
         finally:
             self.memories.end()
 
@@ -112,9 +112,13 @@ class Instance:
             self.words[layout.TIMES], self._trace = 0, None
         return trace
 
-    def _flush(self) -> None:
-        if self.queue.waiting:
-            self.queue.flush(self._trace.seconds if self._trace else None)
+    def _flush(self, results: Sequence[Download] = ()) -> None:
+        if not self.queue.waiting:
+            download(results)
+        elif self._trace:
+            self.queue.time(self._trace.seconds)
+        else:
+            self.queue.flush(results)
 
     def _serve(self, number: int) -> None:
         words = self.words

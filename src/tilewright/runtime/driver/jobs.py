@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Geometry, Job, Memory, StrayAccess
+from tilewright.runtime.device import Argument, Call, Download, Geometry, Job, Memory, StrayAccess
 from tilewright.runtime.driver.bytecode import Bytecode, Launches
 from tilewright.runtime.driver.memories import Memories
 from tilewright.runtime.loaded import LoadedPlan
@@ -35,11 +35,11 @@ class Recording:
         for launch, position, place, offset in self.uses:
             point(launch, position, moving[place].view(offset) if offset else moving[place])
 
-    def run(self, moving: Sequence[Memory]) -> None:
+    def run(self, moving: Sequence[Memory], results: Sequence[Download]) -> None:
         """The work may still be under way when this returns."""
         self.point(moving)
         try:
-            faulted = self.job.run()
+            faulted = self.job.run(results)
         except StrayAccess as stray:
             raise Error(f"{stray}, while computing {self.steps[stray.launch][1].label}") from None
         if faulted is not None:
@@ -71,20 +71,26 @@ class LaunchQueue:
         self._recordings.clear()
         self._last_made = self.latest = None
 
-    def flush(self, seconds: list[float] | None = None) -> None:
-        """Runs what is waiting. With `seconds`, it adds each step's time there."""
+    def flush(self, results: Sequence[Download]) -> None:
+        """Runs what is waiting, and then downloads `results`."""
+        recording, moving = self._take()
+        recording.run(moving, results)
+
+    def time(self, seconds: list[float]) -> None:
+        """Runs what is waiting, and adds each step's time to `seconds`."""
+        recording, moving = self._take()
+        recording.point(moving)
+        for (step, _), duration in zip(recording.steps, recording.job.time(), strict=True):
+            seconds[step] += duration
+
+    def _take(self) -> tuple[Recording, Sequence[Memory]]:
         visits, moving = tuple(self.waiting), self._moving
         self.discard()
         recording = self._recordings.pop(visits, None) or self._record(visits, moving)
         self.latest = self._recordings[visits] = recording
         if len(self._recordings) > _JOBS_REMEMBERED:
             del self._recordings[next(iter(self._recordings))]
-        if seconds is None:
-            recording.run(moving)
-            return
-        recording.point(moving)
-        for (step, _), duration in zip(recording.steps, recording.job.time(), strict=True):
-            seconds[step] += duration
+        return recording, moving
 
     def _record(self, visits: Sequence[_Visit], memories: Sequence[Memory]) -> Recording:
         plan = self._bytecode.plan

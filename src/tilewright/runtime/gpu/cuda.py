@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Device, Job, Limits, Memory, Program, import_extra
+from tilewright.runtime.device import Argument, Call, Device, Download, Job, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
 from tilewright.runtime.gpu.cuda_staging import LARGEST_STAGED, Staging
 from tilewright.runtime.gpu.launches import (
@@ -235,6 +235,12 @@ class CudaDevice(Device):
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
         self.call("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
+
+    def read_all(self, downloads: Sequence[Download]) -> None:
+        if len(downloads) == 1:
+            self.read(*downloads[0])
+        else:
+            self._staging.read_all(downloads)
 
     def copy(self, destination: Memory, source: Memory) -> None:
         self.call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, self.stream)

@@ -56,17 +56,17 @@ class GraphJob(GpuJob):
             self._pointed[launch, position] = memory.address
             self._changed.add(launch)
 
-    def run(self) -> int | None:
+    def _start(self) -> None:
         if not self._has_run or len(self._launchers) < 2:
             self._has_run = True
-            return super().run()
+            super()._start()
+            return
         if self._executable is None:
             self._instantiate()
         while self._changed:
             if node := self._nodes.get(self._changed.pop()):
                 self._device.call("cuGraphExecKernelNodeSetParams", self._executable, *node)
         self._device.call("cuGraphLaunch", self._executable, self._device.stream)
-        return self._take_fault()
 
     def _instantiate(self) -> None:
         device, driver = self._device, self._device.driver

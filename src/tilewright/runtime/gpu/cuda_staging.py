@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.runtime.device import Memory
+from tilewright.runtime.device import Download, Memory
 from tilewright.runtime.memory import align
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ _RING_BYTES = 1 << 20
 
 
 class Staging:
-    """A ring, which lasts as long as the process. Only at its end must we wait for the copies that still use it."""
+    """Writes go round a ring, and wait only at its end. Each reader borrows a block. None is ever freed."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device, self._lock = device, threading.Lock()
         self._start = self._used = 0
+        self._idle_blocks: list[int] = []
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
         device = self._device
@@ -35,9 +37,37 @@ class Staging:
             ctypes.memmove(place, source.ctypes.data, source.nbytes)
             device.checked("cuMemcpyHtoDAsync", destination.address, place, source.nbytes, device.stream)
 
+    def read_all(self, downloads: Sequence[Download]) -> None:
+        """Those that fit the block are started first, so that they are done when the wait for the others ends."""
+        device, staged, direct = self._device, [], []
+        with device.current():
+            place = block = self._borrow_block()
+            for destination, source in downloads:
+                if place + destination.nbytes <= block + LARGEST_STAGED:
+                    device.checked("cuMemcpyDtoHAsync", place, source.address, destination.nbytes, device.stream)
+                    staged.append((destination, place))
+                    place += align(destination.nbytes)
+                else:
+                    direct.append((destination, source))
+            for destination, source in direct:
+                device.checked("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
+            device.checked("cuStreamSynchronize", device.stream)
+        for destination, place in staged:
+            ctypes.memmove(destination.ctypes.data, place, destination.nbytes)
+        self._idle_blocks.append(block)
+
+    def _borrow_block(self) -> int:
+        try:
+            return self._idle_blocks.pop()
+        except IndexError:
+            return self._allocate(LARGEST_STAGED)
+
+    def _allocate(self, nbytes: int) -> int:
+        return int(self._device.checked("cuMemHostAlloc", nbytes, 0))
+
     def _reserve(self, nbytes: int) -> int:
         if not self._start:
-            self._start = int(self._device.checked("cuMemHostAlloc", _RING_BYTES, 0))
+            self._start = self._allocate(_RING_BYTES)
         if self._used + nbytes > _RING_BYTES:
             self._device.checked("cuStreamSynchronize", self._device.stream)
             self._used = 0

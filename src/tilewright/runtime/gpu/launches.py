@@ -11,7 +11,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime.device import Argument, Call, Device, Geometry, Job, Limits, Memory, Program, StrayAccess
+from tilewright.runtime.device import (
+    Argument,
+    Call,
+    Device,
+    Download,
+    Geometry,
+    Job,
+    Limits,
+    Memory,
+    Program,
+    StrayAccess,
+    download,
+)
 from tilewright.runtime.plan import Kernel
 
 
@@ -110,23 +122,27 @@ class GpuJob(Job):
             self._check_memory(self._kernels[launch], position, memory)
             self._launchers[launch].set(position, memory)
 
-    def run(self) -> int | None:
+    def run(self, results: Sequence[Download] = ()) -> int | None:
+        self._start()
+        return self._finish(results)
+
+    def _start(self) -> None:
         for launcher in self._launchers.values():
             launcher.launch()
-        return self._take_fault()
 
     def time(self) -> list[float]:
         seconds = [0.0] * len(self._kernels)
         for number, launcher in self._launchers.items():
             seconds[number] = self._device.time(launcher.launch)
-        self._take_fault()
+        self._finish(())
         return seconds
 
-    def _take_fault(self) -> int | None:
+    def _finish(self, results: Sequence[Download]) -> int | None:
         if self._faults is None:
+            download(results)
             return None
         flags = np.empty(len(self._kernels), np.int32)
-        self._device.read(flags, self._faults)
+        download([*results, Download(flags, self._faults)])
         if not flags.any():
             return None
         self._device.write(self._faults, np.zeros_like(flags))

@@ -193,9 +193,8 @@ class _Program(GpuProgram):
 class _Job(GpuJob):
     _device: WebGpuDevice
 
-    def run(self) -> int | None:
+    def _start(self) -> None:
         self._device.submit(self._launchers.values())
-        return self._take_fault()
 
 
 class _Launcher(Launcher):
