@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.decoding import generate
+from benchmarks.decoding import DECODERS, generate, time_tokens
 from benchmarks.engines import ENGINES, OURS, Inputs, Run, compile_tilewright, onnxruntime_session
 from benchmarks.memory import PeakMemory
 from benchmarks.models import Model
@@ -101,6 +101,12 @@ class Service:
         step = self.run
         self.run = lambda prompt: [generate(step, prompt)]
         return self.run(self.inputs)[0]
+
+    def load_decoder(self, engine_name: str, model: Model, threads: int) -> None:
+        self.step, self.inputs = DECODERS[engine_name](model, threads), model.inputs()
+
+    def time_tokens(self) -> tuple[list[int], list[float]]:
+        return time_tokens(self.step, self.inputs["input_ids"][0].tolist())
 
 
 def main() -> None:

@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from tilewright import te
     from tilewright.api import compile
     from tilewright.compiler.build import build, lower
-    from tilewright.model import Model, TensorSpec, load
+    from tilewright.model import Model, load
+    from tilewright.session import Session
+    from tilewright.signature import TensorSpec
     from tilewright.tuner import tune
     from tilewright.tuning.report import Tuning
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "TensorSpec", "Tuning", "build", "compile", "load", "lower", "te", "tune"]
+__all__ = ["Error", "Model", "Session", "TensorSpec", "Tuning", "build", "compile", "load", "lower", "te", "tune"]
 
 # Imported at their first use: running a saved model needs neither the compiler nor onnx.
 _HOMES = {
@@ -28,7 +30,8 @@ _HOMES = {
     "lower": "compiler.build",
     "compile": "api",
     "Model": "model",
-    "TensorSpec": "model",
+    "Session": "session",
+    "TensorSpec": "signature",
     "load": "model",
     "te": "te",
     "tune": "tuner",

@@ -4,41 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor
-from tilewright.runtime.inputs import describe
+from tilewright.runtime.inputs import describe, in_order
 from tilewright.runtime.memory import aligned_copy
-from tilewright.runtime.plan import Plan, Port
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.saved import load_plan, save_plan
-from tilewright.runtime.sizes import format_size
+from tilewright.session import Session
+from tilewright.signature import TensorSpec, all_inputs, all_outputs, by_name, merged, spec
 
 _Overrides: TypeAlias = Callable[[Mapping[str, Any]], "Model | None"]
 """Gives the model that takes these inputs, if some of them replace defaults that were compiled as constants."""
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """An input or an output of a model. A size that is not an integer is symbolic, or computed from some that are.
-
-    A size of "?" may be any, and the shape ("...",) too. A `sequence` is a list of such tensors, and an `optional` may
-    be None.
-    """
-
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...]
-    sequence: bool = False
-    optional: bool = False
-
-
-def _spec(port: Port) -> TensorSpec:
-    shape = tuple(size if isinstance(size, int) else format_size(size) for size in port.shape)
-    return TensorSpec(port.name, str.__str__(port.dtype), shape, port.sequence, port.optional)
 
 
 class Model:
@@ -46,15 +28,16 @@ class Model:
 
     def __init__(self, plan: Plan, threads: int, overrides: _Overrides | None = None) -> None:
         self._plan, self._threads, self._overrides = plan, threads, overrides
+        self._inputs = all_inputs(plan)
         self._loaded: Executor | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._plan.inputs))
+        return tuple(map(spec, self._inputs))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._plan.outputs))
+        return tuple(map(spec, all_outputs(self._plan)))
 
     @property
     def target(self) -> str:
@@ -72,23 +55,33 @@ class Model:
         return self._loaded
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The outputs, in the model's order, as new NumPy arrays. An input is an array, or any DLPack tensor."""
+        """The outputs, in the model's order, as new NumPy arrays. An input is an array, or any DLPack tensor.
+
+        A model with state takes and gives that too. A `session` holds it instead.
+        """
         if self._overrides is not None and isinstance(inputs, Mapping) and (other := self._overrides(inputs)):
             return other.run(inputs)
-        return self._executor.run(inputs)
+        return self._run_with_state(inputs) if self._plan.states else self._executor.run(inputs)
+
+    def _run_with_state(self, inputs: Mapping[str, Any]) -> list[Any]:
+        states = {state.current.name: state for state in self._plan.states}
+        if isinstance(inputs, Mapping) and (missing := [name for name in states if name not in inputs]):
+            raise Error(f"input {missing[0]!r} is state; give it too, or use model.session(), which holds it")
+        in_order(self._inputs, inputs)
+        session = self.session({name: inputs[name] for name in states})
+        outputs = session.run({name: value for name, value in inputs.items() if name not in states})
+        following: dict[str, Any] = session.read()
+        if on_gpu := next((y for y in outputs if isinstance(y, Array)), None):
+            following = {name: Array.wrap(array).copy_to(on_gpu.device) for name, array in following.items()}
+        return merged(outputs, {state.declaration.output: following[name] for name, state in states.items()})
+
+    def session(self, initial: Mapping[str, Any] | None = None) -> Session:
+        """A new holder of the model's state. What `initial` doesn't name starts as zeros, with growing axes empty."""
+        return Session(self._executor, initial)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several."""
-        ports = self._plan.inputs
-        if len(positional) > len(ports):
-            raise Error(
-                f"{len(positional)} inputs were given, but the model takes {', '.join(map(describe, ports)) or 'none'}"
-            )
-        for port, value in zip(ports, positional, strict=False):
-            if port.name in named:
-                raise Error(f"input {port.name!r} was given both by position and by name")
-            named[port.name] = value
-        outputs = self.run(named)
+        outputs = self.run(by_name(self._inputs, positional, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -108,7 +101,7 @@ class Model:
         return _restore, (self._plan, self._threads, self._overrides)
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._plan.inputs, self._plan.outputs))
+        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._inputs, all_outputs(self._plan)))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 

@@ -77,6 +77,13 @@ def compile_model(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=OUTPUT", help="Make an input state, which the output replaces. Repeat for each."),
+    ] = None,
+    max_sizes: Annotated[
+        list[str] | None, typer.Option("--max-size", metavar="SIZE=N", help="Bound an open size. Repeat it for each.")
+    ] = None,
     log: Log = None,
     threads: Threads = None,
     as_json: Json = False,
@@ -84,7 +91,8 @@ def compile_model(
     """Compile a model to a .tw file, or to a library for C."""
     from tilewright.cli import commands
 
-    commands.compile_model(model, output, commands.Settings(target, threads, shapes, precision, log=log), as_json)
+    settings = commands.Settings(target, threads, shapes, precision, log=log, state=state, max_sizes=max_sizes)
+    commands.compile_model(model, output, settings, as_json)
 
 
 @app.command()

@@ -13,13 +13,15 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.cli import arrays
-from tilewright.cli.shapes import format_shape, parse_shapes
+from tilewright.cli.shapes import format_shape, parse_bounds, parse_shapes, parse_ties
 from tilewright.cli.terminal import progress_bar, report
 from tilewright.cli.timing import gather_times, time_runs
 from tilewright.files import atomic_write
 
 if TYPE_CHECKING:
     import onnx
+
+    from tilewright.runtime.plan import State
 
 SAVED_SUFFIX = ".tw"
 LIBRARY_SUFFIX = ".so"
@@ -34,6 +36,8 @@ class Settings:
     precision: str | None = None
     remote: str | None = None
     log: Path | None = None
+    state: list[str] | None = None
+    max_sizes: list[str] | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -49,6 +53,8 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
             threads=settings.threads,
             shapes=shapes,
             precision=precision,
+            state=parse_ties(settings.state or []),
+            max_sizes=parse_bounds(settings.max_sizes or []),
             log=settings.log,
             progress=progress,
         )
@@ -145,6 +151,7 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     lines = [
         *tensor_lines("input", inputs),
         *tensor_lines("output", outputs),
+        *(("state", f"{x.current.name}, {_how_it_changes(x)}") for x in model._plan.states),
         target_line(model),
         ("compiled", f"in {seconds:.2f} s"),
         ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
@@ -154,6 +161,12 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
         facts["header"] = str(output.with_suffix(".h"))
         lines.append(("header", str(facts["header"])))
     report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
+
+
+def _how_it_changes(state: State) -> str:
+    if state.next.storage != state.current.storage:
+        return f"replaced by {state.next.name}"
+    return "which never changes" if state.capacity == state.current.shape else "appended to in place"
 
 
 def run(

@@ -14,11 +14,13 @@ from tilewright.compiler.choices import Choices
 from tilewright.compiler.constants import ConstantPool
 from tilewright.compiler.model import compile_subgraph
 from tilewright.compiler.stages import Progress
+from tilewright.compiler.state import with_state
 from tilewright.graph import Graph, Node, Value, graph_input
 from tilewright.graph.dependence import Item, everything, in_order, is_straight, sources
 from tilewright.graph.effects import RandomKey
 from tilewright.graph.flow import known_scalar
 from tilewright.graph.nodes import producers
+from tilewright.graph.state import tie_state
 from tilewright.graph.statements import Found, Opaque, Statement, type_of
 from tilewright.ir import Dim, Function
 from tilewright.ir.shapes import size_vars
@@ -54,11 +56,16 @@ def compile_model(
 ) -> Plan:
     """With the arguments of `compile_graph`. An empty `pool` is left with where each constant lies."""
     constants = pool or ConstantPool()
+    graph, ties = tie_state(graph, options.state, options.max_sizes)
 
     def compile_straight(subgraph: Graph) -> Plan:
         return compile_subgraph(subgraph, options, constants, progress, functions=functions, choices=choices)
 
-    plan = compile_straight(graph) if is_straight(graph) else _linked(graph, options, compile_straight)
+    # Between linked subgraphs all tensors lie on one device, as a state and its replacement must.
+    if is_straight(graph) and not (ties and options.placement.rules):
+        plan = compile_subgraph(graph, options, constants, progress, functions=functions, choices=choices, ties=ties)
+    else:
+        plan = with_state(_linked(graph, options, compile_straight), ties, {}, constants)
     return replace(plan, constants=constants.pack(progress))
 
 

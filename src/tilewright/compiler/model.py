@@ -12,14 +12,17 @@ from tilewright.compiler.choices import Choices
 from tilewright.compiler.constants import ConstantPool
 from tilewright.compiler.placement import device_of_node
 from tilewright.compiler.stages import Progress, Stage, Stager
+from tilewright.compiler.state import with_state, without_appends
 from tilewright.compiler.textures import use_textures
 from tilewright.graph import Graph, Value
+from tilewright.graph.caches import append_in_place
 from tilewright.graph.devices import find_devices, insert_copies
 from tilewright.graph.effects import expose_effects
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.siblings import merge_siblings
+from tilewright.graph.state import Tie
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
 from tilewright.options import Options
@@ -53,6 +56,7 @@ def compile_subgraph(
     *,
     functions: dict[str, Function] | None = None,
     choices: Choices | None = None,
+    ties: Sequence[Tie] = (),
 ) -> Plan:
     """Like `compile_graph`, but the constants are only placed in `pool`, for the caller to pack."""
     report = progress or (lambda stage, done, total: None)
@@ -67,7 +71,9 @@ def compile_subgraph(
     graph = optimise(graph, byte_products) if level > 0 else graph
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
-    graph = separate_storage(lower_precision(graph, narrow) if narrow else graph)
+    graph = lower_precision(graph, narrow) if narrow else graph
+    graph, caches = append_in_place(graph, ties, [bound for _, bound in options.max_sizes], narrow)
+    graph = separate_storage(graph)
     devices = find_devices(graph, homes) if placement.rules else {}
 
     def device_of(value: Value) -> str:
@@ -80,7 +86,8 @@ def compile_subgraph(
     compiled = _compile_kernels(stages, placement, report)
     if functions is not None:
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
-    return assemble(graph, effects, stages, compiled, placement, device_of, pool)
+    plan = assemble(without_appends(graph, caches), effects, stages, compiled, placement, device_of, pool)
+    return with_state(plan, ties, caches, pool)
 
 
 def _compile_kernels(

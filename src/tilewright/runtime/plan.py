@@ -329,6 +329,17 @@ def walk(items: Iterable[Item]) -> Iterator[Item]:
 
 
 @dataclass(frozen=True)
+class Declaration:
+    """A state as the model has it. It may be held with a narrower type, and with its axes in this `order`."""
+
+    dtype: str
+    order: tuple[int, ...]
+    input: int
+    """Its position among all of the model's inputs."""
+    output: int
+
+
+@dataclass(frozen=True)
 class State:
     """A variable that outlives a run, and belongs to a session. So do the symbols that only states' shapes show.
 
@@ -338,6 +349,7 @@ class State:
 
     current: Port
     next: Port
+    declaration: Declaration
     capacity: tuple[Size, ...] = ()
     initial: int | None = None
     """The constant storage that it starts as."""
