@@ -108,10 +108,12 @@ _RESULT = """
    that it can't know, and {p}_run ignores their places in `outputs`. After a run with no error, this describes one,
    and points `data` at its elements, which last until the instance is next run, reset or destroyed. */
 int {p}_result(const {p}_instance *instance, int index, {p}_tensor *tensor, const void **data);
+#define {P}_HAS_RESULT 1
 """
 _RESET = """
 /* Each instance holds the model's state, which a run that fails leaves as it was. This starts it again. */
 int {p}_reset({p}_instance *instance);
+#define {P}_HAS_RESET 1
 """
 
 
@@ -139,6 +141,6 @@ def header_text(plan: Plan, prefix: str) -> str:
         outputs=len(plan.outputs),
         sizes=len(input_symbols(plan.inputs)),
         rank=max(1, highest_rank(plan)),
-        optional="".join(optional).format(p=prefix),
+        optional="".join(optional).format(p=prefix, P=prefix.upper()),
         statuses="\n".join(statuses),
     )
