@@ -23,11 +23,8 @@ class Assembler:
     """
 
     def __init__(self) -> None:
-        self.words, self.code, self.setup = (
-            array.array("q", [0] * layout.HEADER_WORDS),
-            array.array("i"),
-            array.array("i"),
-        )
+        self.words = array.array("q", [0] * layout.HEADER_WORDS)
+        self.code, self.setup = array.array("i"), array.array("i")
         self.symbols = {THREADS: layout.THREADS}
         self.fixed = {layout.SELF, layout.THREADS}
         self._numbers: dict[int, int] = {}
@@ -56,6 +53,9 @@ class Assembler:
             self.symbols[name] = self.reserve()
         return self.symbols[name]
 
+    def define(self, symbol: str, value: int) -> None:
+        self.move(self.symbol(symbol), value)
+
     def emit(self, op: Op, a: int, b: int = 0, c: int = 0) -> None:
         self.code.extend((op, a, b, c))
 
@@ -76,8 +76,8 @@ class Assembler:
         self.fill(word, address, nbytes)
         return word
 
-    def address_of(self, word: int) -> int:
-        return self.offset(layout.SELF, self.number(8 * word))
+    def address_of(self, word: int, nbytes: int = 0) -> int:
+        return self.offset(layout.SELF, self.number(8 * word + nbytes))
 
     def load(self, word: int) -> int:
         """What a word holds now, whatever changes it later."""
@@ -137,6 +137,12 @@ class Assembler:
         for value in values:
             total = self.apply(Op.MUL, total, value)
         return total
+
+    def differ(self, first: Sequence[int], second: Sequence[int]) -> int:
+        differ = self.zero
+        for a, b in zip(first, second, strict=True):
+            differ = self.apply(Op.OR, differ, self.apply(Op.NE, a, b))
+        return differ
 
     def aligned(self, nbytes: int, alignment: int) -> int:
         return self.apply(Op.AND, self.apply(Op.ADD, nbytes, self.number(alignment - 1)), self.number(-alignment))

@@ -38,6 +38,10 @@ class Tensors:
 
     def __getitem__(self, storage: int) -> int:
         """Where its tensor is described."""
+        self.include(storage)
+        return self.words[storage]
+
+    def include(self, storage: int) -> None:
         if storage not in self.words:
             tensor = self.words[storage] = self._unbound()
             if self.is_temporary(storage):
@@ -46,7 +50,6 @@ class Tensors:
                 self._asm.words[tensor + BLOCK] = self._asm.reserve(BLOCK_WORDS)
             if storage in self._fixed:
                 self._asm.fixed.add(tensor + ADDRESS)
-        return self.words[storage]
 
     def is_temporary(self, storage: int) -> bool:
         return self._storages[storage].kind in ("temporary", "keys") and storage not in self._fixed

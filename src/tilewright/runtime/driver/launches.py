@@ -1,4 +1,4 @@
-"""The instructions for a Plan's steps: jobs for the CPU's thread pool, and exits for all other work."""
+"""The instructions that compute launches: as a job for the CPU's thread pool, or as words for a GPU's caller."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from tilewright.runtime.cpu import layout as pool
 from tilewright.runtime.driver import layout
 from tilewright.runtime.driver.assembler import Assembler
-from tilewright.runtime.driver.bytecode import Exit, Fault, Launches, Place, Timed, Transfer
+from tilewright.runtime.driver.bytecode import Fault, Launches, Timed
+from tilewright.runtime.driver.exits import ExitWriter
 from tilewright.runtime.driver.layout import ADDRESS, NBYTES, Op
 from tilewright.runtime.driver.tensors import Tensors
 from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer
@@ -16,30 +17,12 @@ from tilewright.runtime.plan import Kernel, Launch, Plan, Pointer
 _PAGE = 4096
 
 
-class StepWriter:
-    def __init__(self, asm: Assembler, tensors: Tensors, plan: Plan) -> None:
-        self._asm, self._tensors, self._plan = asm, tensors, plan
-        self.exits: list[Exit] = []
+class LaunchWriter:
+    def __init__(self, asm: Assembler, tensors: Tensors, exits: ExitWriter, plan: Plan) -> None:
+        self._asm, self._tensors, self._exits, self._plan = asm, tensors, exits, plan
         self.functions: dict[int, int] = {}
         """By kernel, the word with its address."""
         self._scratch = tensors.growing("cpu")
-
-    def exit_if(self, condition: int, exit: Exit) -> None:
-        if condition != self._asm.zero:
-            self._asm.emit(Op.EXIT_IF, condition, layout.FIRST_EXIT + len(self.exits))
-            self.exits.append(exit)
-
-    def exit(self, exit: Exit) -> None:
-        self.exit_if(self._asm.one, exit)
-
-    def copy(self, destination: Place, source: Place | None, nbytes: int, step: int | None = None) -> None:
-        """With no source, it writes zeros."""
-        if destination.device != "cpu" or (source and source.device != "cpu"):
-            self.exit(Transfer(step, destination, source, nbytes))
-        elif source is None:
-            self._asm.emit(Op.CLEAR, destination.address, nbytes)
-        else:
-            self._asm.emit(Op.COPY, destination.address, source.address, nbytes)
 
     def launch(self, launches: Iterable[tuple[int, Launch]]) -> None:
         """Each with the number of its step."""
@@ -78,8 +61,8 @@ class StepWriter:
         asm.fill(job + pool.JOB_TIMES, layout.TIMES)
         asm.emit(Op.RUN, job)
         for each in faults:
-            self.exit_if(each.word, each)
-        self.exit_if(layout.TIMES, Timed(tuple(step for step, _ in launches)))
+            self._exits.exit_if(each.word, each)
+        self._exits.exit_if(layout.TIMES, Timed(tuple(step for step, _ in launches)))
 
     def _gpu_job(self, device: str, launches: Sequence[tuple[int, Launch]]) -> None:
         asm, tensors = self._asm, self._tensors
@@ -95,7 +78,7 @@ class StepWriter:
         for slot, value in enumerate(values, first):
             asm.fill(slot, value)
         moving = tuple(filter(tensors.is_moving, storages))
-        self.exit(Launches(device, tuple(launches), range(first, first + len(values)), temporaries, moving))
+        self._exits.exit(Launches(device, tuple(launches), range(first, first + len(values)), temporaries, moving))
 
     def _extents(self, kernel: Kernel, launch: Launch) -> list[int]:
         """Its grid, its block, and its scratch or shared bytes."""
