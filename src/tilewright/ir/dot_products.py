@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tilewright.dtype import INT32, DType, as_dtype
+from tilewright.dtype import INT32, as_dtype
 from tilewright.ir.expr import Expr, Intrinsic, call, cast
+from tilewright.matrix_instructions import MatrixInstruction
 
 AS_WORD = Intrinsic("as_word", lambda vector: np.ascontiguousarray(vector).view(np.int32)[0], lanewise=False)
 
@@ -31,18 +32,17 @@ class DotProduct(Intrinsic):
 
 
 @functools.cache
-def _intrinsic(left: DType, right: DType) -> DotProduct:
-    def parts(word: Any, kind: DType) -> Any:
-        return np.array(word, np.int32)[..., None].view(kind.numpy).astype(np.int32)
+def _intrinsic(instruction: MatrixInstruction) -> DotProduct:
+    def meaning(*words: ArrayLike) -> np.ndarray:
+        return instruction.apply(*(np.array(word, np.int32)[..., None, None] for word in words))[..., 0, 0][()]
 
-    def meaning(total: Any, a: Any, b: Any) -> Any:
-        return total + (parts(a, left) * parts(b, right)).sum(axis=-1, dtype=np.int32)
-
+    left, right = instruction.left, instruction.right
     return DotProduct(f"dot_{left}_{right}", meaning, left=left, right=right)
 
 
-def dot_product(total: Expr, left: Expr, right: Expr, left_parts: DType, right_parts: DType) -> Expr:
-    return call(_intrinsic(left_parts, right_parts), INT32, total, left, right)
+def dot_product(instruction: MatrixInstruction, total: Expr, left: Expr, right: Expr) -> Expr:
+    """One lane of the instruction. Once its loop is vectorized, the back end takes the form of that width."""
+    return call(_intrinsic(instruction), INT32, total, left, right)
 
 
 def as_word(vector: Expr) -> Expr:

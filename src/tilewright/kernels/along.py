@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import INT32, INT64, DType
@@ -39,13 +38,13 @@ class Along:
         self.outer, self.inner = (product(shape[n] for n in axes) for axes in self._others)
         self.length, self.count = shape[self.axis], product([self.outer, self.inner])
 
-    def at(self, outer: Any, along: Any, inner: Any) -> list[Expr]:
+    def at(self, outer: Dim, along: Dim, inner: Dim) -> list[Expr]:
         known = {self.axis: as_index(along)}
         for axes, number in zip(self._others, (outer, inner), strict=True):
             known.update(zip(axes, unravel(number, [self.shape[n] for n in axes]), strict=True))
         return [known[n] for n in range(len(self.shape))]
 
-    def in_row(self, row: Expr, along: Any) -> list[Expr]:
+    def in_row(self, row: Expr, along: Dim) -> list[Expr]:
         outer, inner = unravel(row, [self.outer, self.inner])
         return self.at(outer, along, inner)
 
@@ -62,7 +61,7 @@ class Scan(Along):
         self.identity, self._fused = self.reducer.identity[0], fused
         self._is_blocked = fused.op is ops.cumsum and REDUCTION.are_needed(self.identity.dtype, self.length)
 
-    def at(self, outer: Any, along: Any, inner: Any) -> list[Expr]:
+    def at(self, outer: Dim, along: Dim, inner: Dim) -> list[Expr]:
         return super().at(outer, self.length - 1 - along if self._fused.attrs.get("reverse") else along, inner)
 
     def term(self, b: Builder, at: Sequence[Expr]) -> Expr:
@@ -127,7 +126,7 @@ def search(fused: Fused) -> Piece:
     ordered, values = fused.operands
     size, dtype = ordered.shape[-1], INT64 if values.dtype.bits == 64 else INT32
 
-    def find(b: Builder, at: Sequence[Any], value: Expr) -> None:
+    def find(b: Builder, at: Sequence[Expr], value: Expr) -> None:
         # With a 64-bit count and a known size, lavapipe compiles this loop wrongly.
         key, count = b.let(ordered_bits(value, dtype)), b.variable("count", cast(0, position_type(size)))
         with b.loop(bit_length(size), "step") as step:
@@ -171,19 +170,19 @@ class Scatter:
         self._result = self._bare or Operand.of(recorder.temporary("scattered", dtype, x.shape, fused.order))
 
     def begin(self) -> None:
-        def keep(b: Builder, at: Sequence[Any], value: Expr) -> None:
+        def keep(b: Builder, at: Sequence[Expr], value: Expr) -> None:
             b.store(self._result[at], cast(value, self._result.dtype))
 
         self._launch(Piece(self._fused.shape, self._fused.order, self._fused.operands[0].__getitem__, keep))
 
-    def destination(self, outer: Any, number: Any, inner: Any) -> list[Expr]:
+    def destination(self, outer: Dim, number: Dim, inner: Dim) -> list[Expr]:
         """Where an update goes, within `extents`. One out of range goes to zero, and is reported."""
         if not self.in_slices:
             return [position(self._indices[self._along.at(outer, number, inner)], self.extents[0])]
         at = unravel(number, self._indices.shape[:-1])
         return [position(self._indices[(*at, axis)], size) for axis, size in enumerate(self.extents)]
 
-    def apply(self, b: Builder, outer: Any, number: Any, inner: Any, destination: Sequence[Expr]) -> None:
+    def apply(self, b: Builder, outer: Dim, number: Dim, inner: Dim, destination: Sequence[Expr]) -> None:
         if self.in_slices:
             within = unravel(inner, self._fused.shape[len(self.extents) :])
             source, at = [*unravel(number, self._indices.shape[:-1]), *within], [*destination, *within]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Expr, as_index, cast, const, select
@@ -30,7 +29,7 @@ class Recurrence:
         self._states = recorder.temporary("states", self.dtype, [2, count, *self._shape])
 
     def begin(self) -> None:
-        def keep(b: Builder, at: Sequence[Any], zero: Expr) -> None:
+        def keep(b: Builder, at: Sequence[Expr], zero: Expr) -> None:
             for number, start in enumerate(self._starts):
                 b.store(self._states[(0, number, *at)], zero if start is None else cast(start[at], self.dtype))
 
@@ -61,7 +60,7 @@ class Recurrence:
     def end(self) -> None:
         side = as_index(self.steps * len(self.cell.phases) % 2)
 
-        def give(b: Builder, at: Sequence[Any], _: Expr) -> None:
+        def give(b: Builder, at: Sequence[Expr], _: Expr) -> None:
             for number in range(len(self._starts)):
                 self._fused.store(b, at, self._states[(side, number, *at)], result=1 + number)
 

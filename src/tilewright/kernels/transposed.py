@@ -11,7 +11,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Dim, Expr, all_of, as_dim, const, if_then_else
 from tilewright.ir.shapes import ceil_div, is_static, same_size, unravel
 from tilewright.kernels.fused import Fused, Piece, restated, store_into
-from tilewright.kernels.operand import Operand, rearrange
+from tilewright.kernels.operand import Array, Operand, rearrange
 from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.stages import pieces
 from tilewright.ops.windows import Slide, inside
@@ -114,8 +113,10 @@ def _phases(slide: Slide, extent: Dim, size: Dim, apart: bool, overhanging: bool
     def bounds(phase: int) -> tuple[int, Dim]:
         return ceil_div(before - phase, stride), ceil_div(size + before - phase, stride)
 
-    def kind(phase: int) -> Any:
-        return phase if apart else lags(phase) if overhanging else (lags(phase), bounds(phase))
+    def kind(phase: int) -> object:
+        if apart:
+            return phase
+        return lags(phase) if overhanging else (lags(phase), bounds(phase))
 
     for _, alike in itertools.groupby(range(stride), kind):
         first, *others = alike
@@ -138,9 +139,11 @@ def _store(fused: Fused, phases: Sequence[_Phases], b: Builder, at: Sequence[Exp
         fused.store(b, [image, group * channels + channel, *place], value)
 
 
-def _weights(w: Any, *, phases: Sequence[_Phases], groups: int) -> Any:
+def _weights(w: Array, *, phases: Sequence[_Phases], groups: int) -> Array:
     """Those of the convolution, whose output channels are (group, *phases, channel)."""
-    picked = _picked_taps(w, groups=groups, taps=[each.taps for each in phases], counts=[x.count for x in phases])
+    picked: Array = _picked_taps(
+        w, groups=groups, taps=[each.taps for each in phases], counts=[x.count for x in phases]
+    )
     return ops.reshape(picked, shape=(-1, *picked.shape[2 + len(phases) :]))
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from tilewright.dtype import FLOAT32
 from tilewright.errors import Error
+from tilewright.matrix_instructions import MatrixInstruction, available
 from tilewright.runtime.cpu import host
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -90,8 +92,17 @@ class CpuTarget:
         return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
 
     @property
+    def matrix_instructions(self) -> tuple[MatrixInstruction, ...]:
+        return _matrix_instructions(self.triple, self.features)
+
+    @property
+    def multiply_add(self) -> MatrixInstruction:
+        """That of float32. It stands for those of the other types that aren't packed into words."""
+        return next(each for each in self.matrix_instructions if each.left is FLOAT32)
+
+    @property
     def has_fma(self) -> bool:
-        return "fma" in self.features or self.architecture == "aarch64"
+        return self.multiply_add.accumulates
 
     @property
     def converts_float16(self) -> bool:
@@ -100,14 +111,17 @@ class CpuTarget:
     @property
     def byte_products(self) -> tuple[str, str] | None:
         """The types whose products one instruction sums by fours, without saturating."""
-        if self.features & {"avx512vnni", "avxvnni"}:
-            return "uint8", "int8"
-        return ("int8", "int8") if "dotprod" in self.features else None
+        return next(((each.left, each.right) for each in self.matrix_instructions if each.left.bits == 8), None)
 
     def __str__(self) -> str:
         attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
         options = {"mtriple": self.triple, "mcpu": self.name, "mattr": attributes, "libs": ",".join(self.libs)}
         return " ".join(["llvm", *(f"-{key}={value}" for key, value in options.items() if value)])
+
+
+@functools.cache
+def _matrix_instructions(triple: str, features: frozenset[str]) -> tuple[MatrixInstruction, ...]:
+    return available(features | {"cpu", host.architecture(triple)})
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
+from tilewright.matrix_instructions import MatrixInstruction, available
 from tilewright.runtime.device import Limits, get_device
 from tilewright.target.cpu import CpuTarget
 from tilewright.target.spec import KINDS, TargetSpec
@@ -48,6 +49,12 @@ class GpuTarget:
     def capability(self) -> int:
         """NVIDIA's compute capability, such as 90; zero for other makers."""
         return _capability(self.arch)
+
+    @property
+    def matrix_instructions(self) -> tuple[MatrixInstruction, ...]:
+        """An architecture has those of the earlier ones, except those that need a letter in its name."""
+        earlier = [f"sm_{capability}" for capability in _NVIDIA if capability <= self.capability]
+        return available(frozenset([self.arch, *earlier, *(["tf32"] if self.tf32 else [])]))
 
     def __str__(self) -> str:
         arch = "" if self.emulated else self.arch

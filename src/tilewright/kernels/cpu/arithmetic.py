@@ -7,11 +7,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.dtype import INT32, DType, as_dtype
+from tilewright.dtype import INT32, DType
 from tilewright.ir import Expr, Load, cast, ramp
 from tilewright.ir.dot_products import as_word, dot_product
 from tilewright.ir.expr import load
 from tilewright.kernels.gemm import Gemm
+from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import accumulator
 from tilewright.target import CpuTarget
 
@@ -23,6 +24,8 @@ class Arithmetic:
     sums: DType
     left: DType
     right: DType
+    instruction: MatrixInstruction | None = None
+    """The dot product, if a step takes words."""
 
     @staticmethod
     def plain(dtype: DType) -> Arithmetic:
@@ -30,21 +33,19 @@ class Arithmetic:
 
     @staticmethod
     def of(gemm: Gemm, target: CpuTarget) -> Arithmetic:
-        """Bytes are widened to 16 bits unless the target has an instruction that multiplies them without saturating."""
+        """The target's fastest dot product whose types hold the factors, or else plain multiplications."""
         left, right = gemm.left.operand, gemm.right.operand
         whole_words = not gemm.window and isinstance(gemm.inner, int) and gemm.inner % 4 == 0
-        if gemm.dtype is not INT32 or not (right.is_constant or whole_words):
-            return Arithmetic.plain(accumulator(gemm.dtype))
-        if (left.dtype, right.dtype) == target.byte_products:
-            return Arithmetic(INT32, left.dtype, right.dtype)
-        if target.architecture == "x86_64" and {left.dtype, right.dtype} <= {"int8", "uint8", "int16"}:
-            return Arithmetic(INT32, as_dtype("int16"), as_dtype("int16"))
-        return Arithmetic.plain(INT32)
+        if right.is_constant or whole_words:
+            for each in target.matrix_instructions:
+                if each.sums is gemm.dtype and _holds(each.left, left.dtype) and _holds(each.right, right.dtype):
+                    return Arithmetic(each.sums, each.left, each.right, each)
+        return Arithmetic.plain(accumulator(gemm.dtype))
 
     @property
     def terms(self) -> int:
         """How many products one step adds."""
-        return self.sums.bits // self.left.bits
+        return self.instruction.depth if self.instruction else 1
 
     def word(self, parts: Sequence[Expr]) -> Expr:
         """Neighbours of the right operand, as a step takes them."""
@@ -56,8 +57,12 @@ class Arithmetic:
 
     def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
         """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""
-        if self.terms == 1:
+        if self.instruction is None:
             return left * right + total
         assert isinstance(left, Load)
         word = as_word(load(left.buffer, ramp(left.index, 1, self.terms)))
-        return dot_product(total, word, right, self.left, self.right)
+        return dot_product(self.instruction, total, word, right)
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide.is_integer and narrow.is_integer and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

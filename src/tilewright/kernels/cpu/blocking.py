@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.tile import Tile, tiles
+from tilewright.matrix_instructions import MatrixInstruction
 
 CYCLES_PER_LAUNCH = 2000
 MOST_REPEATS = 2
@@ -51,8 +52,8 @@ class Problem:
     """How many right operands the batch has, if a launch of its own may pack them."""
     most_rows: int = 14
     rows_vary: bool = False
-    needs_temporary: bool = False
-    """Whether a product passes through a register of its own on its way to the sum."""
+    dot: MatrixInstruction | None = None
+    """The instruction of each step, unless that is the target's multiply-add."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ class Blocking:
 
 def candidates(problem: Problem, machine: Machine) -> list[Blocking]:
     """Best first."""
-    options = tiles(
-        machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows, problem.needs_temporary
-    )
+    options = tiles(machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows, problem.dot)
     best = sorted(options, key=lambda tile: _arithmetic(problem, tile, machine))[:_TILES_CONSIDERED]
     return sorted((found for tile in best for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
 
@@ -83,13 +82,14 @@ def packs_first(problem: Problem, tile: Tile, block_tiles: int) -> bool:
     return problem.matrices > 0 and problem.batch * row_splits > MOST_REPEATS * problem.matrices
 
 
-def tile_cycles(tile: Tile, depth: int, machine: Machine) -> float:
-    return depth * tile.cycles(machine.target) + tile.rows * tile.vectors * _CYCLES_PER_RESULT + _CYCLES_PER_TILE
+def tile_cycles(tile: Tile, depth: int, machine: Machine, dot: MatrixInstruction | None = None) -> float:
+    summing = depth * tile.cycles(machine.target, dot)
+    return summing + tile.rows * tile.vectors * _CYCLES_PER_RESULT + _CYCLES_PER_TILE
 
 
 def _arithmetic(problem: Problem, tile: Tile, machine: Machine) -> float:
     count = math.ceil(problem.rows / tile.rows) * math.ceil(problem.vectors / tile.vectors)
-    return count * tile_cycles(tile, problem.depth, machine)
+    return count * tile_cycles(tile, problem.depth, machine, problem.dot)
 
 
 def splits(count: int, threads: int) -> list[int]:
@@ -129,7 +129,7 @@ def exchange_cycles(left_bytes: float, result_bytes: float, column_ways: float, 
 def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Blocking]:
     row_tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.vectors / tile.vectors)
     panel_bytes = problem.depth * tile.columns * problem.element_bytes
-    each = tile_cycles(tile, problem.depth, machine)
+    each = tile_cycles(tile, problem.depth, machine, problem.dot)
     left_bytes = problem.batch * problem.rows * problem.left.row_bytes
     result_bytes = problem.batch * problem.rows * problem.vectors * problem.lanes * problem.element_bytes
     # If the result is far away, writing whole rows as one stream is worth reading the weights from the second cache.

@@ -154,7 +154,7 @@ class TiledGemm(abc.ABC):
             left=self.left_costs,
             most_rows=14 if self.linear_rows and isinstance(self.rows, int) else 8,
             rows_vary=not isinstance(self.rows, int),
-            needs_temporary=self.arithmetic.left == "int16",
+            dot=self.arithmetic.instruction,
         )
         if self.w.is_constant:
             return problem

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
@@ -60,12 +59,12 @@ class Spans:
     def count(self) -> Dim:
         return ceil_div(self.extent, self.width)
 
-    def start(self, span: Any) -> Expr:
+    def start(self, span: Dim) -> Expr:
         first = as_index(span * self.width)
         return minimum(first, self.extent - self.width) if isinstance(self.extent, int) else first
 
     @contextlib.contextmanager
-    def vector(self, b: Builder, span: Any) -> Iterator[tuple[Expr, Expr]]:
+    def vector(self, b: Builder, span: Dim) -> Iterator[tuple[Expr, Expr]]:
         """A vectorized loop over one span. Gives the position and the lane."""
         with (
             b.vectorize(self.width) as lane,
@@ -74,7 +73,7 @@ class Spans:
             yield self.start(span) + lane, lane
 
 
-def share(total: Dim, parts: Dim, part: Any) -> tuple[Expr, Expr]:
+def share(total: Dim, parts: Dim, part: Dim) -> tuple[Expr, Expr]:
     """The start and the length of one of `parts` nearly equal shares."""
     start, stop = (as_index(total) * n // parts for n in (part, part + 1))
     return start, stop - start

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from tilewright.dtype import DType
 from tilewright.graph.layout import Order
@@ -110,10 +109,10 @@ def _reduce(b: Builder, machine: Machine, piece: Piece, axes: Sequence[Var], val
     along = min((steps[axis] for axis in first.axes), default=FAR)
     cycles = _cycles(value)
 
-    def indices(known: dict[int, Any]) -> list[Expr]:
+    def indices(known: Mapping[int, Expr]) -> list[Expr]:
         return [as_index(known.get(axis, 0)) for axis in range(len(shape))]
 
-    def located(expr: Expr, known: dict[int, Any]) -> Expr:
+    def located(expr: Expr, known: Mapping[int, Expr]) -> Expr:
         return substitute(expr, {axes[axis]: index for axis, index in known.items()})
 
     varying = frozenset(axes[axis] for axis in within)

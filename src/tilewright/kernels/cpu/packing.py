@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tilewright import ops
-from tilewright.graph import Value
 from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Var, as_index, minimum, select
 from tilewright.ir.expr import address
 from tilewright.ir.intrinsics import prefetch
@@ -15,7 +14,7 @@ from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
 from tilewright.kernels.cpu import nest
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.cpu.tile import CACHE_LINE
-from tilewright.kernels.operand import Operand
+from tilewright.kernels.operand import Arrange, Array, Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.reductions import load_steps
 from tilewright.te import Tensor, compute
@@ -29,7 +28,7 @@ _TRANSPOSE_CYCLES = 6
 _GATHER_CYCLES_PER_LANE = 2
 
 
-def rearranged(recorder: Recorder, machine: Machine, operand: Operand, arrange: Callable[[Any], Any]) -> Buffer:
+def rearranged(recorder: Recorder, machine: Machine, operand: Operand, arrange: Arrange) -> Buffer:
     """What operators make of an operand: once for a constant, and otherwise by a launch of its own."""
     if operand.is_constant:
         return recorder.prepared(operand, arrange)
@@ -39,7 +38,7 @@ def rearranged(recorder: Recorder, machine: Machine, operand: Operand, arrange: 
     return first.buffer
 
 
-def pack_columns(x: Value, depth_axes: int, vectors: int, lanes: int, terms: int = 1) -> Value:
+def pack_columns(x: Array, depth_axes: int, vectors: int, lanes: int, terms: int = 1) -> Array:
     """From (*batch, *depth, columns) to (*batch, panels, *steps, vectors, lanes, terms).
 
     A step is `terms` neighbours along the last axis of the depth, which is padded with zeros to whole steps.

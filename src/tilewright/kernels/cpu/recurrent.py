@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from tilewright import ops
 from tilewright.dtype import INT32, VOID
-from tilewright.ir import Buffer, Builder, Expr, as_dim, as_index, minimum, select
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, minimum, select
 from tilewright.ir.expr import address, call
 from tilewright.ir.intrinsics import SPIN_HINT, atomic_add, atomic_load, atomic_swap_if, call_extern
 from tilewright.ir.shapes import ceil_div, larger, product, round_up, smaller, unravel
@@ -70,7 +69,7 @@ def _my_parts(
         yield as_index(0)
         return
 
-    def word(number: Any) -> Expr:
+    def word(number: Dim) -> Expr:
         return address(counts, counts.offset([*team, as_index(number), as_index(0)]))
 
     tries = b.variable("tries", as_index(0))
@@ -130,10 +129,10 @@ class _Products:
             with b.loop(_WIDEST // tile.vectors, "panel") as number:
                 start = group * _WIDEST + number * tile.vectors
 
-                def left(row: Expr, k: Any) -> Expr:
+                def left(row: Expr, k: Sequence[Expr]) -> Expr:
                     return layer.factor(step, gates, direction, first + top + row, k[0])
 
-                def right(k: Any, vector: Expr, lane: Expr) -> Expr:
+                def right(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
                     panel, column = start // self._panel + vector // self._panel, vector % self._panel * lanes + lane
                     return self._packed[gates][direction, part, panel, k[0], column]
 

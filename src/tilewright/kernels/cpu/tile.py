@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.dtype import DType
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, as_dim, as_index, maximum, minimum, select
@@ -16,10 +15,10 @@ from tilewright.ir.shapes import ceil_div, product, ravel
 from tilewright.ir.summation import CONTRACTION, carry
 from tilewright.ir.traverse import block_nodes
 from tilewright.kernels.cpu.arithmetic import Arithmetic
+from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.target import CpuTarget
 
 CACHE_LINE = 64
-_FMA_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
@@ -37,9 +36,9 @@ class Tile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, target: CpuTarget) -> float:
+    def cycles(self, target: CpuTarget, dot: MatrixInstruction | None = None) -> float:
         """For one step of the sum, with the right operand coming from the second cache."""
-        arithmetic = self.rows * self.vectors / _FMA_PER_CYCLE
+        arithmetic = self.rows * self.vectors / (dot or target.multiply_add).rate
         loads = (self.rows + self.vectors) / _LOADS_PER_CYCLE
         stream = self.vectors * target.vector_bits / 8 / _L2_BYTES_PER_CYCLE
         # The limits are not sharp: a loop that is near two of them is slower than either says.
@@ -47,10 +46,10 @@ class Tile:
 
 
 def tiles(
-    target: CpuTarget, rows: int, vectors: int, lanes: int, most_rows: int = 14, needs_temporary: bool = False
+    target: CpuTarget, rows: int, vectors: int, lanes: int, most_rows: int = 14, dot: MatrixInstruction | None = None
 ) -> list[Tile]:
     """The tiles that fit both the registers and a problem of `rows` by `vectors`."""
-    spare = 1 if target.has_fma and not needs_temporary else 2
+    spare = 1 if (dot or target.multiply_add).accumulates else 2
     return [
         Tile(height, width, lanes)
         for height in range(1, min(rows, most_rows) + 1)
@@ -154,7 +153,7 @@ def each_sum(b: Builder, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr]]:
 
 
 def finish(
-    b: Builder, tile: Tile, sums: Buffer, body: Callable[[Builder, Expr, Expr, Callable[[Any], Expr]], None]
+    b: Builder, tile: Tile, sums: Buffer, body: Callable[[Builder, Expr, Expr, Callable[[Expr], Expr]], None]
 ) -> None:
     """Runs `body(b, row, vector, sum_of_lane)` for each vector of sums, unrolled unless it is long."""
 

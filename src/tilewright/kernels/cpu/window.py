@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tilewright import ops
-from tilewright.graph import Node, Value
+from tilewright.graph import Node
 from tilewright.graph.layout import channels_last
 from tilewright.ir import Builder, Dim, Expr, as_index, binary, cast, const, if_then_else, maximum, minimum
 from tilewright.ir.shapes import ceil_div, is_one, is_static, product, ravel, same_size
@@ -18,7 +17,7 @@ from tilewright.kernels.cpu.machine import TILED, Machine, Spans, parallel_loops
 from tilewright.kernels.cpu.packing import pack_columns, rearranged
 from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.fused import Fused
-from tilewright.kernels.operand import Operand
+from tilewright.kernels.operand import Array, Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import Slide, averaged_count, inside
@@ -95,13 +94,13 @@ class Lines:
         self._terms = 0 if fused.op is ops.max_pool else product(slide.size for slide in fused.attrs["window"])
         self.cycles = product([*(slide.size for slide in fused.attrs["window"]), self.channels.count, fused.shape[-1]])
 
-    def _pack(self, weights: Value) -> Value:
+    def _pack(self, weights: Array) -> Array:
         """To (vectors of channels, *window, 1, lanes, 1)."""
         window = ops.squeeze(ops.transpose(ops.cast(weights, dtype=self.dtype), axes=(*range(1, weights.ndim), 0)), [0])
         return pack_columns(window, window.ndim - 1, 1, self.channels.width)
 
     def emit(
-        self, b: Builder, x: Operand, image: Expr, line: Sequence[Expr], spans: tuple[Any, Any] | None = None
+        self, b: Builder, x: Operand, image: Expr, line: Sequence[Expr], spans: tuple[Dim, Dim] | None = None
     ) -> None:
         """`spans` are the first and the number of the vectors of channels to compute, if not all."""
         first_span, span_count = spans or (0, self.channels.count)
@@ -132,13 +131,13 @@ class Lines:
 
     def _sources(
         self, b: Builder, end_term: Callable[[Expr], None], line: Expr
-    ) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
+    ) -> Iterator[tuple[Dim, Sequence[tuple[int, Dim]]]]:
         """The slide's `shared_sources`. For a wide one, this opens a loop that takes a few taps in each turn.
 
         `end_term` is told of each turn, and of the end of this `line` of the window.
         """
 
-        def some(first: Any, count: int) -> Iterator[tuple[Any, Sequence[tuple[int, Any]]]]:
+        def some(first: Dim, count: int) -> Iterator[tuple[Dim, Sequence[tuple[int, Dim]]]]:
             for step, uses in replace(self.slide, size=count).shared_sources(self.columns.width) if count else ():
                 yield first * self.slide.dilation + step, [(column, first + tap) for column, tap in uses]
 
@@ -150,7 +149,7 @@ class Lines:
         yield from some(turns * _TAPS_AT_ONCE, self.slide.size - turns * _TAPS_AT_ONCE)
         end_term(line * (turns + 1) + turns)
 
-    def _combine(self, total: Expr, value: Expr, weight: tuple[Any, ...]) -> Expr:
+    def _combine(self, total: Expr, value: Expr, weight: tuple[Dim, ...]) -> Expr:
         if self.weights is not None:
             return value * self.weights[weight] + total
         return maximum(value, total) if self.fused.op is ops.max_pool else total + value
@@ -167,7 +166,7 @@ class Lines:
         """Opens code for each kind of tile in turn. Gives its first column, and whether it may touch the padding."""
         columns, slide, count = self.columns, self.slide, self.columns.count
 
-        def clear(number: Any) -> Expr:
+        def clear(number: Dim) -> Expr:
             first = columns.start(number)
             return (slide.source(first, 0) >= 0) & (
                 slide.source(first + columns.width - 1, slide.size - 1) < self.extents[-1]

@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.dtype import DType
 from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, Var, as_index, cast, const, if_then_else, minimum
@@ -58,10 +57,10 @@ class Window:
     """A row-major part of a shared buffer."""
 
     buffer: Buffer
-    start: Any
+    start: Dim
     stride: int
 
-    def __getitem__(self, at: Sequence[Any]) -> Expr:
+    def __getitem__(self, at: Sequence[Dim]) -> Expr:
         return self.buffer[self.start + at[0] * self.stride + at[1]]
 
 
@@ -77,7 +76,7 @@ class Transfer:
         self._items = (vectors // together, lines, together)
         self._held = b.allocate("held", matrix.dtype, [ceil_div(vectors * lines, threads), self._width])
 
-    def fetch(self, origin: Sequence[Any]) -> None:
+    def fetch(self, origin: Sequence[Dim]) -> None:
         matrix = self._matrix
         with self._each_element() as (held, first, at):
             inside = [start + offset < size for start, offset, size in zip(origin, first, matrix.shape, strict=True)]
@@ -120,10 +119,10 @@ class Patch:
         high, column, low = unravel(self.thread, [self.down // pair, self.across, pair])
         return high * pair + low, column
 
-    def row(self, number: Any) -> Expr:
+    def row(self, number: Dim) -> Expr:
         return as_index(number * self.down + self.position[0])
 
-    def column(self, vector: Any) -> Expr:
+    def column(self, vector: Dim) -> Expr:
         """Of the vector's first lane."""
         return as_index((vector * self.across + self.position[1]) * LANES)
 
@@ -138,7 +137,7 @@ class Patch:
             b.store(sums[row, vector, lane], 0)
         return sums
 
-    def multiply(self, b: Builder, sums: Buffer, left: Window, right: Window, first: Any) -> None:
+    def multiply(self, b: Builder, sums: Buffer, left: Window, right: Window, first: Dim) -> None:
         """Adds the terms of one vector's worth of the depth, from `first` on."""
         lefts = b.allocate("lefts", sums.dtype, [self.rows, LANES])
         with b.unroll(self.rows, "row") as row, b.vectorize(LANES) as k:

@@ -9,12 +9,11 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright import ops
-from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
+from tilewright.dtype import FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import (
     Attributes,
@@ -44,6 +43,7 @@ from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
 from tilewright.kernels.nvidia.operands import Strided, with_runs
 from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
+from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import broadcast_indices
 from tilewright.target import GpuTarget
 
@@ -99,17 +99,19 @@ def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
 def applies(fused: Fused, target: GpuTarget) -> bool:
     if fused.op is not ops.attention or fused.has_empty_tensor:
         return False
-    return fused.dtype in (FLOAT16, BFLOAT16) and bool(candidates(fused, target))
+    has_instruction = ptx.find_multiply(target, fused.dtype, WARP) is not None
+    return fused.dtype.bits == 16 and has_instruction and bool(candidates(fused, target))
 
 
 def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
-    blocking = recorder.choose(candidates(fused, target))
+    blocking, instruction = recorder.choose(candidates(fused, target)), ptx.find_multiply(target, fused.dtype, WARP)
+    assert instruction is not None
     queries, keys, values = fused.operands[:3]
     sources = [with_runs(recorder, target, x, transposed=x is keys) for x in (queries, keys, values)]
     b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))
     with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
         overlap.wait(b, target)
-        _Block(b, fused, blocking, tiles, block, thread).run(recorder, *sources)
+        _Block(b, fused, instruction, blocking, tiles, block, thread).run(recorder, *sources)
     recorder.launch(b, "attention", Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target)))
 
 
@@ -117,10 +119,18 @@ class _Block(Attention):
     """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
 
     def __init__(
-        self, b: Builder, fused: Fused, blocking: Blocking, tiles: Sequence[Dim], block: Expr, thread: Expr
+        self,
+        b: Builder,
+        fused: Fused,
+        instruction: MatrixInstruction,
+        blocking: Blocking,
+        tiles: Sequence[Dim],
+        block: Expr,
+        thread: Expr,
     ) -> None:
         super().__init__(fused)
         self.b, self.fused, self.blocking, self.block, self.thread = b, fused, blocking, block, thread
+        self.instruction = instruction
         *self.batch, tile = unravel(block, tiles)
         self.grid = (product(tiles), blocking.warps * WARP)
         self.dtype, self.first_query = self.queries.dtype, tile * blocking.query_warps * _QUERIES
@@ -135,7 +145,7 @@ class _Block(Attention):
         doublings = const(_FLOAT16_DOUBLINGS) if self.dtype is FLOAT16 else -halvings(self.key_count)
         self.doublings = b.let(cast(doublings, FLOAT32), "doublings")
 
-    def copy(self, tiles: Buffer, stage: Any, number: int, source: Strided, first: Any, count: Dim) -> None:
+    def copy(self, tiles: Buffer, stage: Dim, number: int, source: Strided, first: Dim, count: Dim) -> None:
         """Rows of an operand, from `first` on, with zeros past its `count` rows and its last column."""
         b, threads, shape = self.b, self.blocking.warps * WARP, self.fused.operands[number].shape
         rows, chunks = typical(tiles.shape[1]), typical(tiles.shape[2]) // _LANES - 1
@@ -163,7 +173,7 @@ class _Block(Attention):
             shared("values", stages, stride, self.width),
         )
 
-        def copy_step(step: Any) -> None:
+        def copy_step(step: Dim) -> None:
             self.copy(key_tiles, step % stages, 1, keys, step * stride, self.key_count)
             self.copy(value_tiles, step % stages, 2, values, step * stride, self.key_count)
             ptx.commit_copies(b)
@@ -216,7 +226,7 @@ class _Block(Attention):
         self.b.store(run_of(columns, 0, count=4), matrices)
         with self.b.unroll(2) as n:
             ptx.multiply(
-                self.b, self.dtype, run_of(sums, pair * 2 + n, 0, count=4), rows, run_of(columns, n * 2, count=2)
+                self.b, self.instruction, run_of(sums, pair * 2 + n, 0, count=4), rows, run_of(columns, n * 2, count=2)
             )
 
     def key(self, first: Expr, matrix: Expr, n: Expr) -> Expr:
@@ -242,7 +252,7 @@ class _Block(Attention):
         """exp(score - peak) * 2**doublings, and zero while all scores are minus infinity."""
         return ptx.quick_exp2(multiply_add(score - shift(peak), self.exponent_scale, doublings))
 
-    def across_row(self, value: Expr, combine: Any) -> None:
+    def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> None:
         for mask in (1, 2):
             self.b.store(value, combine(value, gpu.shuffle_xor(value, mask)))
 
@@ -285,7 +295,7 @@ class _Block(Attention):
                     peak = b.let(functools.reduce(maximum, [parts[n, row, self.width] for n in shares]))
                     weights = [b.let(self.weight(parts[n, row, self.width], peak)) for n in shares]
 
-                def merged(column: Any) -> Expr:
+                def merged(column: Dim) -> Expr:
                     total = parts[0, row, column] * weights[0]
                     for n in shares[1:]:
                         total = multiply_add(parts[n, row, column], weights[n], total)

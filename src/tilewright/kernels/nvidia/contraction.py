@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import Attributes, Builder
 from tilewright.ir.shapes import is_one, is_static, product
@@ -11,7 +10,7 @@ from tilewright.kernels.gemm import Gemm, is_contraction
 from tilewright.kernels.gpu import nest
 from tilewright.kernels.nvidia import costs, overlap, specialised, staged
 from tilewright.kernels.nvidia.chunks import chunked
-from tilewright.kernels.nvidia.instructions import LINE
+from tilewright.kernels.nvidia.instructions import LINE, WARP, find_multiply
 from tilewright.kernels.nvidia.tile import Tiling
 from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
@@ -26,8 +25,8 @@ def applies(fused: Fused, target: GpuTarget) -> bool:
     left, right = gemm.left.operand, gemm.right.operand
     if gemm.window and (gemm.loops.is_transposed or not is_static(right.shape) or _has_thin_groups(gemm)):
         return False
-    narrow = left.dtype in (FLOAT16, BFLOAT16) or (left.dtype is FLOAT32 and target.tf32)
-    return narrow and right.dtype is left.dtype and gemm.dtype in (left.dtype, FLOAT32)
+    instruction = find_multiply(target, left.dtype, WARP)
+    return instruction is not None and right.dtype is left.dtype and gemm.dtype in (left.dtype, instruction.sums)
 
 
 def _has_thin_groups(gemm: Gemm) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tilewright.dtype import FLOAT32
+from tilewright.dtype import FLOAT32, DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Load, Var
 from tilewright.ir.expr import Call
 from tilewright.ir.shapes import ceil_div
 from tilewright.ir.traverse import block_nodes
 from tilewright.kernels.nvidia.chunks import ChunkedGemm
-from tilewright.kernels.nvidia.instructions import LINE
+from tilewright.kernels.nvidia.instructions import LINE, WARP_GROUP, find_multiply
 from tilewright.kernels.nvidia.tile import BLOCKS, Tile, has_clusters
 from tilewright.target import GpuTarget
 
@@ -59,13 +59,11 @@ LEAST_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Rates:
-    """In cycles, or in bytes or products for each cycle of one multiprocessor.
+    """In cycles, or in bytes for each cycle of one multiprocessor.
 
     They were fitted to timings on an H100, to rank tiles: one rate may stand in for another.
     """
 
-    warp_products: float = 1170
-    group_products: float = 2030
     shared_bytes: float = 109
     cache_bytes: float = 71
     memory_bytes: float = 11.2
@@ -96,6 +94,7 @@ RATES = Rates()
 class Work:
     """What a product's time depends on, at its typical size."""
 
+    dtype: DType
     batch: int
     rows: int
     columns: int
@@ -113,7 +112,8 @@ class Work:
         streams = 1 + sum(isinstance(part, Load) and row in part.free_vars for part in parts)
         batch, rows, columns, steps = map(typical, (problem.batch, problem.rows, problem.columns, problem.steps))
         has_function = any(isinstance(part, Call) for part in parts)
-        return Work(batch, max(rows, 1), columns, max(steps, 1), problem.left.reads, streams, has_function)
+        rows, steps = max(rows, 1), max(steps, 1)
+        return Work(problem.dtype, batch, rows, columns, steps, problem.left.reads, streams, has_function)
 
     def tiles(self, rows: int, columns: int) -> int:
         return max(1, self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns))
@@ -121,7 +121,7 @@ class Work:
 
 def candidates(problem: ChunkedGemm, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
-    has_groups = target.arch == "sm_90a" and problem.dtype.bits == 16
+    has_groups = find_multiply(target, problem.dtype, WARP_GROUP) is not None
     work, shapes = Work.of(problem), _STAGED + (_SPECIALISED + _FILLING if has_groups else _LARGE_STAGED)
     if BLOCKS.are_needed(FLOAT32, problem.steps):
         shapes = _STAGED  # which have registers to spare for the totals
@@ -157,13 +157,13 @@ def cycles(work: Work, target: GpuTarget, tile: Tile, rates: Rates = RATES) -> f
     together = min(turns, tile.resident)
 
     # One step of one tile: what the multiprocessor's units need for it, and what one block must wait.
-    products = tile.rows * tile.columns * 64
+    products = tile.rows * tile.columns * LINE // work.dtype.bytes
+    multiply = products / tile.instruction(target, work.dtype).products_per_cycle
     if tile.teams:
-        multiply = products / rates.group_products
         read = tile.rows // 64 * (64 * tile.column_warps + tile.columns)
         wait = rates.group_step + tile.rows / 16 * rates.chunk
     else:
-        multiply = products / rates.warp_products * max(1, 4 / (tile.warps * together))
+        multiply *= max(1, 4 / (tile.warps * together))
         read = tile.rows * tile.column_warps + tile.columns * tile.row_warps
         wait = rates.warp_step + (tile.rows + tile.columns) * 8 / tile.threads * rates.chunk + multiply
     shared = (read + tile.rows + tile.columns) * LINE / rates.shared_bytes

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.dtype import FLOAT32
 from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
@@ -65,7 +65,13 @@ class Cells:
     """
 
     def __init__(
-        self, b: Builder, results: Results, count: int, height: int, locate: Callable[[Any, Any], Any], spare: int
+        self,
+        b: Builder,
+        results: Results,
+        count: int,
+        height: int,
+        locate: Callable[[Expr, Expr], tuple[Expr, Expr]],
+        spare: int,
     ) -> None:
         self._results, self._count, self._height, self._locate = results, count, height, locate
         self._whole = is_multiple(results.columns, CELL)
@@ -85,7 +91,7 @@ class Cells:
     def _rows_of(self, load: Load) -> int:
         return self._height if self._row in load.free_vars else 1
 
-    def _lanes(self, b: Builder) -> Any:
+    def _lanes(self, b: Builder) -> AbstractContextManager[Expr]:
         return b.loop(CELL, "lane", Loop.VECTORIZED if self._whole else Loop.UNROLLED)
 
     def _fetch(self, b: Builder, batch: Expr) -> None:
@@ -122,11 +128,11 @@ def allocate_sums(b: Builder, tile: Tile) -> Buffer:
     return sums
 
 
-def _sum(sums: Buffer, panel: Any, n: Any, lane: Any) -> Expr:
+def _sum(sums: Buffer, panel: Dim, n: Dim, lane: Dim) -> Expr:
     return sums[n // 2, panel * 4 + lane // 2, n % 2 * 2 + lane % 2]
 
 
-def _cell(tile: Tile, place: Place, warp: Expr, lane: Expr, panel: Any, n: Any) -> tuple[Expr, Expr]:
+def _cell(tile: Tile, place: Place, warp: Expr, lane: Expr, panel: Dim, n: Dim) -> tuple[Expr, Expr]:
     row = (n // 2 * tile.row_warps + warp % tile.row_warps) * FRAGMENT_ROWS + n % 2 * 8 + lane // 4
     column = (warp // tile.row_warps * tile.panels + panel) * PANEL + lane % 4 * CELL
     return place.row + row, place.column_tile * tile.columns + column
@@ -143,7 +149,9 @@ class Finisher:
         locate = functools.partial(_cell, self._tile, place, warp, lane)
         self._fetch(b, place, self._tile.panels, 2 * self._tile.fragments, locate)
 
-    def _fetch(self, b: Builder, place: Place, count: int, height: int, locate: Callable[[Any, Any], Any]) -> None:
+    def _fetch(
+        self, b: Builder, place: Place, count: int, height: int, locate: Callable[[Expr, Expr], tuple[Expr, Expr]]
+    ) -> None:
         tiling = self._tiling
         results = Results(tiling.problem.rows, tiling.problem.columns, functools.partial(tiling.store, place))
         self._cells = Cells(b, results, count, height, locate, tiling.tile.spare_registers)
@@ -174,7 +182,7 @@ class _ClusterFinisher(Finisher):
     def begin(self, b: Builder, place: Place, warp: Expr, lane: Expr) -> None:
         tile, height = self._tile, 2 * self._tile.fragments
 
-        def locate(turn: Expr, _: Any) -> tuple[Expr, Expr]:
+        def locate(turn: Expr, _: Dim) -> tuple[Expr, Expr]:
             piece = (turn * tile.warps + warp) * tile.splits + self._rank
             cell = piece // tile.warps
             row, column = _cell(tile, place, piece % tile.warps, lane, cell // height, cell % height)

@@ -1,17 +1,22 @@
-"""The PTX instructions that the kernels use. The emulator knows each by its name, in `emulator_ptx.h`.
+"""The PTX instructions that the kernels use. The emulator knows each by its name.
 
 A fragment is one thread's share of a small matrix: 32-bit registers, laid out as the instruction that takes it says.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+
+import numpy as np
 
 from tilewright.dtype import FLOAT32, INT32, VOID, DType, as_dtype
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, ExprLike, as_index, cast, ramp
+from tilewright.ir import Buffer, Builder, Dim, Expr, ExprLike, as_index, cast, ramp
 from tilewright.ir.expr import call, load
 from tilewright.ir.gpu import Instruction, shuffle
+from tilewright.matrix_instructions import MatrixInstruction
+from tilewright.target import GpuTarget
 
 WARP = 32
 WARP_GROUP = 128
@@ -21,10 +26,10 @@ LINE = 128
 """The bytes of depth that one step of a product covers."""
 WORD = as_dtype("uint32")
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def _do(b: Builder, name: str, ptx: str, *operands: Any) -> None:
+def _do(b: Builder, name: str, ptx: str, *operands: ExprLike) -> None:
     b.evaluate(call(Instruction(name, ptx=ptx), VOID, *operands))
 
 
@@ -32,7 +37,7 @@ def _int(value: ExprLike) -> Expr:
     return cast(value, INT32)
 
 
-def run_of(registers: Buffer, *first: Any, count: int) -> Expr:
+def run_of(registers: Buffer, *first: Dim, count: int) -> Expr:
     """`count` neighbouring elements as one vector, to read or to store to."""
     return load(registers, ramp(registers.offset(first), 1, count))
 
@@ -143,13 +148,24 @@ def load_matrices(row: Expr, *, transposed: bool = False) -> Expr:
     return call(Instruction(f"load_matrices{'_transposed' * transposed}", ptx=ptx, threads=WARP), "uint32x4", row)
 
 
-def multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
-    """Adds to 16 x 8 sums the product of fragments that are two chunks deep."""
-    kind, depth = _PTX_TYPES[dtype], 2 * CHUNK // dtype.bytes
-    ptx = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {{$r}}, {{$1}}, {{$2}}, {{$0}};"
-    b.store(
-        sums, call(Instruction(f"multiply_{kind}", ptx=ptx, threads=WARP, updates=0), sums.dtype, sums, left, right)
-    )
+def find_multiply(target: GpuTarget, dtype: DType, threads: int) -> MatrixInstruction | None:
+    """The target's instruction for factors of this type, by a warp or by a warp group."""
+    fitting = (each for each in target.matrix_instructions if each.left is each.right is dtype)
+    return next((each for each in fitting if each.lanes == threads), None)
+
+
+def multiply(b: Builder, instruction: MatrixInstruction, sums: Expr, left: Expr, right: Expr) -> None:
+    """Adds to a fragment of sums the product of two fragments."""
+    b.store(sums, call(_warp_multiply(instruction), sums.dtype, sums, left, right))
+
+
+@functools.cache
+def _warp_multiply(instruction: MatrixInstruction) -> Instruction:
+    def meaning(*fragments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(instruction.apply(*map(np.stack, fragments)))
+
+    ptx = instruction.spelling + " {$r}, {$1}, {$2}, {$0};"
+    return Instruction(instruction.name, meaning, ptx=ptx, threads=instruction.lanes, updates=0)
 
 
 def round_to_tf32(word: Expr) -> Expr:
@@ -187,18 +203,17 @@ def _layout(chunk_step: int, swizzled: bool) -> int:
     return chunk_step // CHUNK << 16 | 8 * LINE // CHUNK << 32 | swizzled << 62
 
 
-def start_group_multiply(b: Builder, dtype: DType, sums: Expr, left: Expr, right: Expr) -> None:
+def start_group_multiply(b: Builder, instruction: MatrixInstruction, sums: Expr, left: Expr, right: Expr) -> None:
     """Starts to add to 64 rows of sums a product that is two chunks deep.
 
     `left` has rows of one line, with chunk c of row r at c ^ r % 8. `right` has each 8 columns' chunks side by side.
     """
-    kind = _PTX_TYPES[dtype]
     ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
     ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
-    ptx += f"wgmma.mma_async.sync.aligned.m64n{2 * sums.dtype.lanes}k16.f32.{kind}.{kind} "
-    ptx += "{$r}, left, right, add, 1, 1, 0, 0; }"
-    instruction = Instruction(f"group_multiply_{kind}", ptx=ptx, threads=WARP_GROUP, updates=0)
-    b.store(sums, call(instruction, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
+    ptx += instruction.spelling.format(columns=sums.dtype.lanes * instruction.lanes // instruction.rows)
+    ptx += " {$r}, left, right, add, 1, 1, 0, 0; }"
+    start = Instruction(instruction.name, ptx=ptx, threads=instruction.lanes, updates=0)
+    b.store(sums, call(start, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
 
 
 def open_group_multiplies(b: Builder) -> None:

@@ -6,15 +6,13 @@ With two teams, one also multiplies while the other is in its epilogue.
 
 from __future__ import annotations
 
-from typing import Any
-
-from tilewright.ir import Builder, Expr, Loop, Scope, select
+from tilewright.ir import Builder, Dim, Expr, Loop, Scope, select
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WARP_GROUP, run_of
+from tilewright.kernels.nvidia.instructions import LINE, WARP, WARP_GROUP, run_of
 from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, LeftCopier, Place, Tiling
 
 
@@ -37,7 +35,7 @@ def write(b: Builder, tiling: Tiling) -> None:
 
 
 class _Ring:
-    def __init__(self, b: Builder, tiling: Tiling, block: Expr, blocks: Any, thread: Expr) -> None:
+    def __init__(self, b: Builder, tiling: Tiling, block: Expr, blocks: Dim, thread: Expr) -> None:
         tile = tiling.tile
         self.b, self.tiling, self.block, self.blocks = b, tiling, block, blocks
         self.rounds = 1 if tiling.clustered else ceil_div(tiling.count - block, blocks)
@@ -50,16 +48,16 @@ class _Ring:
         b.evaluate(barrier())
         self.finisher = make_finisher(b, tiling, block, thread)
 
-    def full(self, position: Any) -> Expr:
+    def full(self, position: Dim) -> Expr:
         return self.signals.address(position % self.tiling.tile.stages)
 
-    def free(self, position: Any) -> Expr:
+    def free(self, position: Dim) -> Expr:
         return self.signals.address(self.tiling.tile.stages + position % self.tiling.tile.stages)
 
-    def turn(self, team: Any) -> Expr:
+    def turn(self, team: Dim) -> Expr:
         return self.signals.address(2 * self.tiling.tile.stages + team)
 
-    def place(self, number: Any) -> Place:
+    def place(self, number: Dim) -> Place:
         return self.tiling.place(self.block + number * self.blocks)
 
     def copy_right(self, place: Place, step: Expr, position: Expr) -> None:
@@ -111,12 +109,12 @@ class _Ring:
                 position = first + step
                 ptx.wait_for_phase(b, self.full(position), position // tile.stages)
                 ptx.open_group_multiplies(b)
-                with b.unroll(LINE // CHUNK // 2) as part, b.unroll(tile.fragments) as m:
+                with b.unroll(tiling.line // tiling.instruction.depth) as part, b.unroll(tile.fragments) as m:
                     row = (m * row_groups + member % row_groups) * 4 * FRAGMENT_ROWS
                     matrix = member // row_groups * (count // 4)
                     rows = self.left.address(position % tile.stages, row, part * 2 * tiling.lanes)
                     columns = self.right.address(position % tile.stages, matrix, part * 16 * tiling.lanes)
-                    ptx.start_group_multiply(b, tiling.problem.dtype, run_of(sums, m, 0, 0, count=count), rows, columns)
+                    ptx.start_group_multiply(b, tiling.instruction, run_of(sums, m, 0, 0, count=count), rows, columns)
                 ptx.commit_group_multiplies(b)
                 ptx.wait_for_group_multiplies(b, 1)
                 with b.if_(step > 0):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from tilewright.dtype import FLOAT32
-from tilewright.ir import Buffer, Builder, Expr, Loop
+from tilewright.ir import Buffer, Builder, Dim, Expr, Loop
 from tilewright.ir.expr import pack
 from tilewright.ir.intrinsics import barrier, extract
 from tilewright.ir.summation import blocked
@@ -23,7 +20,7 @@ def write(b: Builder, tiling: Tiling) -> None:
         left, right = tiling.allocate_stages(b)
         finisher = make_finisher(b, tiling, block, thread)
 
-        def copy_right(stage: Any, step: Any) -> None:
+        def copy_right(stage: Dim, step: Dim) -> None:
             with b.unroll(tile.columns * LINE // CHUNK // tile.threads) as turn:
                 offset = (turn * tile.threads + thread) * tiling.lanes
                 ptx.copy_chunk(b, right.address(stage, 0, offset), tiling.right_address(place, step, offset))
@@ -58,16 +55,18 @@ def write(b: Builder, tiling: Tiling) -> None:
 def _multiply(
     b: Builder, tiling: Tiling, sums: Buffer, left: Buffer, right: Buffer, stage: Expr, warp: Expr, lane: Expr
 ) -> None:
-    tile, dtype = tiling.tile, tiling.problem.dtype
-    parts, matrices = LINE // CHUNK // 2, tile.panels * PANEL // 8
+    tile = tiling.tile
+    parts, matrices = tiling.line // tiling.instruction.depth, tile.panels * PANEL // tiling.instruction.columns
     rows = b.allocate("rows", WORD, (parts, tile.fragments, 4))
     columns = b.allocate("columns", WORD, (parts, matrices, 2))
 
     def fragment(chunk: Expr) -> Expr:
         words = b.let(ptx.load_matrices(chunk))
-        return pack([ptx.round_to_tf32(extract(words, n)) for n in range(4)]) if dtype is FLOAT32 else words
+        return (
+            pack([ptx.round_to_tf32(extract(words, n)) for n in range(4)]) if tiling.instruction.ignored_bits else words
+        )
 
-    def load(part: Any) -> None:
+    def load(part: Dim) -> None:
         with b.unroll(tile.fragments) as m:
             row = (m * tile.row_warps + warp % tile.row_warps) * FRAGMENT_ROWS + lane % 16
             chunk = (part * 2 + lane // 16) ^ (lane % 8)
@@ -83,4 +82,4 @@ def _multiply(
             load(part + 1)
         with b.loops((tile.fragments, matrices), kind=Loop.UNROLLED) as (m, n):
             operands = run_of(rows, part, m, 0, count=4), run_of(columns, part, n, 0, count=2)
-            ptx.multiply(b, dtype, run_of(sums, m, n, 0, count=4), *operands)
+            ptx.multiply(b, tiling.instruction, run_of(sums, m, n, 0, count=4), *operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import ops
-from tilewright.dtype import FLOAT32
+from tilewright.dtype import FLOAT32, DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_dim, select
 from tilewright.ir.expr import address
@@ -19,6 +19,7 @@ from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
 from tilewright.kernels.nvidia.operands import padded, rearranged
 from tilewright.kernels.operand import Array
 from tilewright.kernels.recorder import Recorder
+from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.target import GpuTarget
 
 FRAGMENT_ROWS = 16
@@ -50,6 +51,11 @@ class Tile:
     @property
     def warps(self) -> int:
         return self.row_warps * self.column_warps
+
+    def instruction(self, target: GpuTarget, dtype: DType) -> MatrixInstruction:
+        found = ptx.find_multiply(target, dtype, ptx.WARP_GROUP if self.teams else WARP)
+        assert found is not None
+        return found
 
     @property
     def fragments(self) -> int:
@@ -99,6 +105,7 @@ class Place:
 class Tiling:
     def __init__(self, recorder: Recorder, target: GpuTarget, problem: ChunkedGemm, tile: Tile) -> None:
         self.problem, self.tile, self.target = problem, tile, target
+        self.instruction = tile.instruction(target, problem.dtype)
         self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
         self.steps: Dim = ceil_div(problem.steps, tile.splits)
         self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)

@@ -25,6 +25,7 @@ from tilewright.runtime.cache import cached
 from tilewright.runtime.cpu import host as cpu
 from tilewright.runtime.cpu.device import HostDevice
 from tilewright.runtime.device import Argument, Device, Limits, Memory, Program
+from tilewright.runtime.gpu.emulator_matrix import matrix_definitions
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index
 from tilewright.runtime.plan import Kernel
 
@@ -103,7 +104,7 @@ def _scheduler() -> ctypes._NamedFuncPointer:
 def _instructions(source: bytes) -> bytes:
     """The definitions that a source's inline PTX needs."""
     names = set(re.findall(rb"tw_ptx::(\w+)", source))
-    definitions = (_FOLDER / "emulator_ptx.h").read_bytes() if names else b""
+    definitions = (_FOLDER / "emulator_ptx.h").read_bytes() + matrix_definitions() if names else b""
     if unknown := names - set(re.findall(rb"\w+", definitions)):
         raise Error(f"the emulator doesn't know the inline PTX of '{min(unknown).decode()}'")
     return definitions

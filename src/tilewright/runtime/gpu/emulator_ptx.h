@@ -123,10 +123,6 @@ template <class T, class U> void send_to_block(int rank, Pointer<T> destination,
 
 // Tensor cores
 
-static float f16(unsigned word, int part) { return tw_float16_to_float32(word >> 16 * part); }
-static float bf16(unsigned word, int part) { return tw_bfloat16_to_float32(word >> 16 * part); }
-static float tf32(unsigned word, int part) { return part ? 0 : tw_pun<float>(word & ~0x1fffu); }
-
 static void pack_f16(unsigned* const (&word)[1], float low, float high) {
   *word[0] = tw_float32_to_float16(low) | (unsigned)tw_float32_to_float16(high) << 16;
 }
@@ -157,26 +153,26 @@ template <class T> void load_matrices_transposed(unsigned* const (&words)[4], Po
   load_matrices(words, checked(row, CHUNK), true);
 }
 
-using Element = float(unsigned word, int part);
+// `Entry` is an instruction of the table of matrix instructions, which `emulator_matrix.py` writes out.
 
-template <Element element> float dot(unsigned a, unsigned b) {
-  return element(a, 0) * element(b, 0) + element(a, 1) * element(b, 1);
-}
+struct Place { int row, column; };
+struct Holder { int lane, element; };
 
-// Four lanes side by side hold a chunk of a row, or of a column.
-template <Element element> __attribute__((noinline))
-void multiply(float* const (&sums)[4], const unsigned (&left)[4], const unsigned (&right)[2]) {
-  const unsigned words[] = {left[0], left[1], left[2], left[3], right[0], right[1]};
+template <class Entry, int N, int L, int R> __attribute__((noinline))
+void multiply(float* const (&sums)[N], const unsigned (&left)[L], const unsigned (&right)[R]) {
+  unsigned words[L + R];
+  static_assert(sizeof words <= sizeof Thread::offered[0]);
+  __builtin_memcpy(words, left, sizeof left);
+  __builtin_memcpy(words + L, right, sizeof right);
   Offers lanes = exchange(words, sizeof words);
-  for (int n = 0; n < 4; ++n)
-    for (int chunk = 0; chunk < 2; ++chunk)
-      for (int word = 0; word < 4; ++word)
-        *sums[n] += dot<element>(lanes[tw->lane / 4 * 4 + word][chunk * 2 + n / 2],
-                                 lanes[(tw->lane % 4 * 2 + n % 2) * 4 + word][4 + chunk]);
+  for (int n = 0; n < N; ++n) {
+    Place sum = Entry::sum(tw->lane, n);
+    for (int k = 0; k < Entry::DEPTH; ++k) {
+      Holder a = Entry::left(sum.row, k), b = Entry::right(k, sum.column);
+      *sums[n] += Entry::left_value(lanes[a.lane], a.element) * Entry::right_value(lanes[b.lane] + L, b.element);
+    }
+  }
 }
-#define multiply_f16 multiply<tw_ptx::f16>
-#define multiply_bf16 multiply<tw_ptx::bf16>
-#define multiply_tf32 multiply<tw_ptx::tf32>
 
 // A chunk of the matrix that a descriptor describes: in lines with a swizzle, or as matrices of 8 rows with none.
 template <class T> const unsigned* described(Pointer<T> start, long long layout, int row, int chunk) {
@@ -187,17 +183,16 @@ template <class T> const unsigned* described(Pointer<T> start, long long layout,
   return (const unsigned*)checked(start + (at - first) / (long long)sizeof(T), CHUNK);
 }
 
-template <Element element, int N, class T> __attribute__((noinline))
+template <class Entry, int N, class T> __attribute__((noinline))
 void group_multiply(float* const (&sums)[N], Pointer<T> left, long long rows, Pointer<T> right, long long columns) {
-  for (int n = 0; n < N; ++n)
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      int warp = tw->thread.x / LANES % 4;
-      const unsigned* a = described(left, rows, warp * 16 + n / 2 % 2 * 8 + tw->lane / 4, chunk);
-      const unsigned* b = described(right, columns, n / 4 * 8 + tw->lane % 4 * 2 + n % 2, chunk);
-      for (int word = 0; word < 4; ++word) *sums[n] += dot<element>(a[word], b[word]);
+  constexpr int ELEMENTS = CHUNK / sizeof(T);
+  for (int n = 0; n < N; ++n) {
+    Place sum = Entry::sum(tw->thread.x % Entry::LANES, n);
+    for (int chunk = 0; chunk < Entry::DEPTH / ELEMENTS; ++chunk) {
+      const unsigned *a = described(left, rows, sum.row, chunk), *b = described(right, columns, sum.column, chunk);
+      for (int k = 0; k < ELEMENTS; ++k) *sums[n] += Entry::left_value(a, k) * Entry::right_value(b, k);
     }
+  }
 }
-#define group_multiply_f16 group_multiply<tw_ptx::f16>
-#define group_multiply_bf16 group_multiply<tw_ptx::bf16>
 
 }  // namespace tw_ptx

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32
@@ -12,7 +11,7 @@ from tilewright.ir import Builder, Dim, Expr, cast, if_then_else, select
 from tilewright.ir.shapes import ceil_div, unravel
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.fused import Fused, restated
-from tilewright.kernels.operand import rearrange
+from tilewright.kernels.operand import Array, rearrange
 from tilewright.ops.rules import widen
 from tilewright.ops.windows import Slide, inside
 from tilewright.te import Tensor, compute
@@ -37,7 +36,7 @@ def _without_depth(fused: Fused, slide: Slide, others: Sequence[Slide]) -> Fused
     """Each layer of the output is an image, whose channels are those of all the input's layers under it."""
     (x, w), layers = fused.operands, [fused.shape[0], fused.shape[2]]
 
-    def weights(w: Any) -> Any:
+    def weights(w: Array) -> Array:
         return ops.reshape(ops.transpose(w, axes=(0, 2, 1, 3, 4)), shape=(w.shape[0], -1, *w.shape[3:]))
 
     def store(b: Builder, at: Sequence[Expr], value: Expr) -> None:
@@ -65,7 +64,7 @@ def _in_threes(fused: Fused, slide: Slide) -> Fused:
     """
     (x, w), length = fused.operands, fused.shape[2]
 
-    def weights(w: Any) -> Any:
+    def weights(w: Array) -> Array:
         return ops.reshape(_threes(w), shape=(w.shape[0], -1, _TAPS))
 
     def store(b: Builder, at: Sequence[Expr], value: Expr) -> None:

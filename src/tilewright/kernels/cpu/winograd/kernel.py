@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.dtype import BOOL, FLOAT32, INT32
 from tilewright.graph.layout import channels_last
@@ -168,7 +167,7 @@ class _Winograd:
                 b.store(patches.spread[point, row, channel], pixel(channel, unravel(point, [size] * self.rank)))
 
     def _multiply(
-        self, b: Builder, spread: Buffer, first: Any, tile_count: Expr, group: Expr, products: Buffer
+        self, b: Builder, spread: Buffer, first: Dim, tile_count: Expr, group: Expr, products: Buffer
     ) -> None:
         tile, depth, panels, size = self.tile, self.channels.extent, self.choice.group_panels, self.filtering.size
         with b.loop(self.filters.lines, "line") as line:
