@@ -143,6 +143,23 @@ def test_the_turns_of_an_unrolled_loop_share_their_weights():
     assert agree(proto, {"x": floats(2, 64)})._plan.constants.nbytes < 2 * weights.nbytes
 
 
+def test_branches_share_the_weights_that_they_pack_alike():
+    proto = parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21]>
+        net (float[2, 64] x, bool flag) => (float[2, 64] y) {
+            y = If(flag) <
+                then_branch = a () => (float[2, 64] p) { q = MatMul(x, w)  p = Tanh(q) },
+                else_branch = b () => (float[2, 64] r) { s = MatMul(x, w)  t = MatMul(s, v)  r = Neg(t) }
+            >
+        }"""
+    )
+    weights = {"w": floats(64, 64) / 8, "v": floats(64, 64)[::-1] / 8}
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    for flag in (True, False):
+        compiled = agree(proto, {"x": floats(2, 64), "flag": np.array(flag)})
+        assert compiled._plan.constants.nbytes < 2.5 * weights["w"].nbytes
+
+
 def test_a_state_that_starts_as_less_than_it_becomes():
     """A sum of one element, an empty sequence that the body reads, and a turn and a condition that are vectors."""
     proto = model(
