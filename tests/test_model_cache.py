@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 import tilewright as tw
-from nets import Net
+from nets import Net, assert_close, in_onnxruntime
 from tilewright import _imported, compiling, model_cache
 from tilewright.environment import finishing_kernels
 from tilewright.runtime import cache, digests, installation, mapping
@@ -129,9 +129,8 @@ def test_a_proto_goes_by_its_content(compilations):
     assert [weight_of(model), weight_of(layer(1)), len(compilations)] == [1, 1, 1]
     model.graph.initializer[0].CopyFrom(layer(2).graph.initializer[0])
     assert weight_of(model) == 2
-    model.opset_import[0].version = 3
-    with pytest.raises(tw.Error, match="opset 3"):
-        model.graph.node[0].op_type = "Mul"
+    del model.opset_import[:]
+    with pytest.raises(tw.Error, match="which ONNX opset"):
         compile(model)
 
 
@@ -291,7 +290,7 @@ def test_a_default_can_still_be_fed(tmp_path, compilations):
         warm.run(feeds)
 
 
-@pytest.mark.parametrize("kind", ["model", "weights", "locations"])
+@pytest.mark.parametrize("kind", ["model", "weights", "locations", "packing"])
 @pytest.mark.parametrize("damage", ["cut", "changed", "open to others"])
 def test_a_damaged_entry_is_not_believed(tmp_path, folder, apart, kind, damage):
     save(tmp_path / "model.onnx", 3, external=True)
@@ -334,6 +333,38 @@ def test_large_weights_are_written_aside_checked_and_outlive_their_file(folder, 
         entry.chmod(0o444)
         assert store.read_weights(digest, weights.nbytes) is None
     assert np.array_equal(found, weights)
+
+
+@pytest.mark.parametrize("form", ["file", "external", "proto"])
+def test_a_model_too_large_for_the_cache_reuses_its_plan(tmp_path, folder, compilations, monkeypatch, form):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")
+    net = Net()
+    transposed = net.Transpose(net.random(512, 512) / 16)
+    scaled = net.Mul(net.MatMul(net.input(1, 512), transposed), net.random(512))
+    shifted = net.Add(scaled, net.Constant(value=onnx.numpy_helper.from_array(net.random(16, 512))))
+    model = net.model(shifted)
+    feeds, sources = net.feeds(), [model, model]
+    expected = in_onnxruntime(model, feeds)
+    if form != "proto":
+        (tmp_path / "a").mkdir()
+        onnx.save(model, tmp_path / "a" / "model.onnx", save_as_external_data=form == "external")
+    for number in range(2):
+        if form != "proto":  # the weights must come from this copy, since the other is gone
+            sources[number] = (tmp_path / "ab"[number]).rename(tmp_path / "bc"[number]) / "model.onnx"
+        assert_close(compile(sources[number]).run(feeds), expected)
+    assert len(compilations) == 1
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) < 2**18
+
+
+def test_weights_make_room_for_others_and_come_back(folder, compilations, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")
+    for weight in (1, 2, 1, 2):
+        net = Net()
+        model = net.model(net.MatMul(net.input(1, 32), np.full((32, 5000), weight, "float32")))
+        assert weight_of(model) == weight
+        assert len(list(folder.glob("*.weights"))) == 1
+        assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 2**20
+    assert len(compilations) == 2
 
 
 def test_it_can_be_turned_off(folder, monkeypatch):

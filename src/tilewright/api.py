@@ -95,7 +95,7 @@ def _compile_onnx(
     entry = find_entry(as_source(model), options)
     if entry is None:
         return compilation().of_onnx(model, None)
-    found = entry.load()
+    found = entry.load(lambda description: compilation().pack_again(entry, description))
     if found is None:
         return compilation().of_onnx(model, entry)
     if progress is not None:

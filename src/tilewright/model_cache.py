@@ -15,7 +15,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,6 +32,7 @@ from tilewright.runtime.plan import Plan
 
 _COMPILER = Code(("",), packages=("llvmlite", "ml_dtypes", "numpy", "onnx"))
 _FEW_BYTES = 256 << 10
+_PackAgain = Callable[[bytes], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -82,27 +83,43 @@ class Entry:
     def _key(self) -> str:
         return json.dumps([self._model_key, sorted(self.snapshot.data.items()), self._options.key()])
 
-    def load(self) -> Compiled | None:
+    def load(self, pack_again: _PackAgain) -> Compiled | None:
+        """`pack_again` makes the constants from the description that `store` was given."""
         payload = self._cache.read("model", self._key)
         if payload is None:
             return None
-        record = records.decode(payload)
+        try:
+            record = records.decode(payload)
+        except ValueError:  # a size is nested deeper than records may be
+            return None
         if "constants" in record:
             constants: np.ndarray | None = memory.aligned_copy(record["constants"])
         else:
-            constants = self._cache.read_weights(record["digest"], record["nbytes"])
+            constants = self._weights(record["digest"], record["nbytes"], pack_again)
         if constants is None:
             return None
         plan = Plan(**record["plan"], constants=constants)
         return Compiled(plan, record["complaint"], dict(record["defaults"]), self.snapshot)
 
-    def store(self, compiled: Compiled, files: Iterable[WeightsFile]) -> None:
+    def _weights(self, digest: str, nbytes: int, pack_again: _PackAgain) -> np.ndarray | None:
+        if (weights := self._cache.read_weights(digest, nbytes)) is not None:
+            return weights
+        packing = self._cache.read("packing", self._key)
+        weights = None if packing is None else pack_again(packing)
+        if weights is None or digest_memory(weights.data) != digest:
+            return None
+        self._cache.write_weights(weights, digest)
+        return weights
+
+    def store(
+        self, compiled: Compiled, files: Iterable[WeightsFile], describe_packing: Callable[[], bytes | None]
+    ) -> None:
         """`files` are those that the compiler read, as it found them."""
-        if not isinstance(compiled.plan, Plan) or not self._still_holds(files):
+        if not self._still_holds(files):
             return
         cache, constants = self._cache, compiled.plan.constants
         record: dict[str, object] = {
-            "plan": {name: value for name, value in vars(compiled.plan).items() if name != "constants"},
+            "plan": {name: value for name, value in records.fields_of(compiled.plan).items() if name != "constants"},
             "complaint": compiled.complaint,
             "defaults": list(compiled.defaults.items()),
         }
@@ -112,6 +129,8 @@ class Entry:
             digest = digest_memory(constants.data)
             record |= {"digest": digest, "nbytes": constants.nbytes}
             cache.write_weights(constants, digest)
+            if packing := describe_packing():
+                cache.write("packing", self._key, packing)
         cache.write("model", self._key, records.encode(record))
         if self.snapshot.data:
             cache.write("locations", self._model_key, json.dumps(list(self.snapshot.data)).encode())
