@@ -21,11 +21,15 @@ static void check(int status, const model_instance *instance) {
     if (status != MODEL_OK) fail(model_status_text(status), model_last_error(instance));
 }
 
-/* Prints a tensor's description, and allocates its memory. */
-static void *allocate(const char *role, const model_tensor *tensor) {
+static void describe(const char *role, const model_tensor *tensor) {
     printf("%s %s: %s [", role, tensor->name, tensor->dtype);
     for (int axis = 0; axis < tensor->rank; axis++) printf("%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
     printf("]\n");
+}
+
+/* Gives NULL for an output whose shape only a run tells: the instance holds that one. */
+static void *allocate(const model_tensor *tensor) {
+    if (tensor->bytes < 0) return NULL;
     void *memory = malloc(tensor->bytes + 1);
     if (!memory) fail("out of memory", tensor->name);
     return memory;
@@ -59,24 +63,30 @@ int main(int argc, char **argv) {
     for (int n = 0; n < MODEL_SIZES; n++) sizes[n] = atoll(argv[1 + n]);
     for (int n = 0; n < MODEL_INPUTS; n++) {
         check(model_input(n, sizes, &tensor), NULL);
-        inputs[n] = allocate("input", &tensor);
+        describe("input", &tensor);
+        inputs[n] = allocate(&tensor);
         read_file(input_paths[n], inputs[n], tensor.bytes);
     }
     for (int n = 0; n < MODEL_OUTPUTS; n++) {
         check(model_output(n, sizes, &tensor), NULL);
-        outputs[n] = allocate("output", &tensor);
+        outputs[n] = allocate(&tensor);
     }
 
     model_instance *instance;
     check(model_create(0, &instance), NULL);
     check(model_run(instance, sizes, (const void *const *)inputs, outputs), instance);
-    model_destroy(instance);
 
     for (int n = 0; n < MODEL_OUTPUTS; n++) {
         check(model_output(n, sizes, &tensor), NULL);
-        write_file(output_paths[n], outputs[n], tensor.bytes);
+        const void *data = outputs[n];
+#ifdef MODEL_HAS_RESULT
+        if (!data) check(model_result(instance, n, &tensor, &data), instance);
+#endif
+        describe("output", &tensor);
+        write_file(output_paths[n], data, tensor.bytes);
         free(outputs[n]);
     }
+    model_destroy(instance);
     for (int n = 0; n < MODEL_INPUTS; n++) free(inputs[n]);
     return 0;
 }

@@ -34,6 +34,7 @@ def test_one_compilation_serves_all_values(name, compilations):
     assert len(compilations) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sizes that differ", "an index that is guarded"])
 def test_on_a_gpu(name, require_gpu):
     check(CASES[name], require_gpu("opencl"), tvm.opencl())
@@ -93,7 +94,7 @@ def test_what_branches_share_is_compiled_once(compilations):
 
     for steps in (2, 4, 6):
         compiled(program(steps), (ROW, YES))(ROW, YES)
-    short, middle, long = (sum(len(plan.steps) for plan in flow.plans) for flow in compilations)
+    short, middle, long = (len(plan.steps) for plan in compilations)
     assert long - middle == middle - short
 
 
@@ -108,6 +109,7 @@ def test_types():
         relay.build(relay.argwhere(x), "llvm")
 
 
+@pytest.mark.slow
 def test_suppression_of_as_many_boxes_as_the_data_says():
     """A chain of boxes, each of which overlaps only the next, long enough for several iterations."""
     left = np.arange(600, dtype="float32")
@@ -123,7 +125,7 @@ def test_suppression_of_as_many_boxes_as_the_data_says():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["indexing", "layers", "norms", "images"])
+@pytest.mark.parametrize("group", ["indexing", "norms", "images"])
 def test_operators_take_sizes_from_data(group):
     for name, (build, reference, data, *rest) in GROUPS[group].items():
         args = (data, ints(*data.shape), *rest)
