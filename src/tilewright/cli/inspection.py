@@ -47,12 +47,11 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
 def _survey(path: Path, settings: Settings) -> Facts:
     """An ONNX file is described even if it can't be imported. Another framework's must be imported to be seen."""
     from tilewright.api import read_model
-    from tilewright.frontends.mxnet import is_checkpoint
+    from tilewright.frontends.formats import is_onnx
     from tilewright.frontends.onnx.survey import survey
-    from tilewright.frontends.pytorch import is_pytorch
 
     shapes = settings.shapes or None
-    if is_pytorch(path) or is_checkpoint(path):
+    if not is_onnx(path):
         graph = read_model(path, shapes)
         named = zip(graph.output_names, graph.outputs, strict=True)
         kinds = Counter(kind for kind, _ in {(node.kind, node.origin) for node in graph.nodes})
@@ -79,8 +78,7 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     from tilewright.api import read_model
     from tilewright.codegen import kernel_source
     from tilewright.compiler.flow import compile_model
-    from tilewright.compiler.precision import parse_precision
-    from tilewright.options import Options
+    from tilewright.options import Options, parse_precision
     from tilewright.runtime.cpu.host import thread_count
     from tilewright.target import CpuTarget, parse_target
     from tilewright.target.placement import Placement

@@ -38,7 +38,7 @@ _DIGEST_BYTES = 32
 _ENTRY_MODE, _MAPPED_MODE = 0o644, 0o444
 _LARGE_BYTES = 32 << 20
 _WRITER = "tilewright cache writer"
-_BACK_END = Code(("dtype.py", "codegen", "ir", "runtime", "target"))
+_BACK_END = Code(("dtype.py", "matrix_instructions.py", "codegen", "ir", "runtime", "target"))
 """The code between the loop IR and a kernel; what comes before is in a kernel's key, as the IR itself."""
 _bytes_since_trim: dict[Path, int] = {}
 

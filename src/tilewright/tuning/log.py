@@ -14,6 +14,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.options import log_content
 from tilewright.parsing import parse_json
 from tilewright.tuning.space import ANNOTATION, KINDS, ORDER, SPLIT, Setting, frozen
 
@@ -150,14 +151,7 @@ def parse(lines: Iterable[str | bytes], name: str) -> Iterator[Record]:
 
 
 def read(path: str | os.PathLike[str]) -> list[Record]:
-    try:
-        with open(as_path(path), "rb") as file:
-            content = file.read()
-    except OSError as error:
-        raise Error(f"can't read the log '{path}': {error.strerror or error}") from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", "replace").encode()
-    return list(parse(content.splitlines(keepends=True), as_path(path)))
+    return list(parse(log_content(path).splitlines(keepends=True), as_path(path)))
 
 
 def append(path: str | os.PathLike[str], records: Iterable[Record]) -> None:

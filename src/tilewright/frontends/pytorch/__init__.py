@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared
 from tilewright.graph import Graph
-
-
-def is_pytorch(model: object) -> bool:
-    if isinstance(model, str | os.PathLike):
-        return os.fsdecode(model).lower().endswith(".pt2")
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def import_pytorch(model: Any, shapes: Mapping[str, Declared] | None = None, example_inputs: Any = None) -> Graph:
