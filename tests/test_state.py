@@ -1,6 +1,7 @@
 """Sessions, beside ONNX Runtime with the state passed in and out by hand."""
 
 import copy
+import ctypes
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from onnx import TensorProto, parser
 
 import tilewright as tw
 from nets import Net, assert_close, in_onnxruntime
+from tilewright.deploy.header import Status
 from tilewright.runtime.sizes import evaluate_size
 
 HEADS, SIZE, BOUND = 4, 16, 24
@@ -259,6 +261,27 @@ def test_saved_and_pickled_models_keep_their_state(log, tmp_path):
         session = model.session()
         assert model.inputs == log.inputs
         assert [session([[n]]).item() for n in range(3)] == [3, 15, 63]
+
+
+def test_a_library_for_c_holds_the_state(log, tmp_path, require_programs):
+    require_programs("ld")
+    log.save(tmp_path / "log.so")
+    library, first, second = ctypes.CDLL(str(tmp_path / "log.so")), ctypes.c_void_p(), ctypes.c_void_p()
+
+    def run(instance, words):
+        words, total = np.array(words, "int64"), np.zeros(len(words), "float32")
+        arguments = (words.shape, [words.ctypes.data], [total.ctypes.data])
+        status = library.log_run(instance, *((ctypes.c_int64 * len(each))(*each) for each in arguments))
+        return total.tolist() if status == Status.OK else Status(status)
+
+    for instance in (first, second):
+        assert library.log_create(1, ctypes.byref(instance)) == Status.OK
+    assert [run(first, [[0, 1]]), run(second, [[2], [1]]), run(first, [[2]])] == [[15], [48, 12], [63]]
+    assert [run(first, words) for words in ([[0, 0]], [[3]], [[0]])] == [Status.BAD_SIZES, Status.BAD_INDEX, [66]]
+    assert library.log_reset(first) == Status.OK
+    assert [run(first, [[0], [1], [2]]), run(second, [[0], [0]])] == [[3, 12, 48], [51, 15]]
+    for instance in (first, second):
+        library.log_destroy(instance)
 
 
 def test_sessions_are_independent_and_one_may_be_shared():

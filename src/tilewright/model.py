@@ -64,16 +64,21 @@ class Model:
         return self._run_with_state(inputs) if self._plan.states else self._executor.run(inputs)
 
     def _run_with_state(self, inputs: Mapping[str, Any]) -> list[Any]:
-        states = {state.current.name: state for state in self._plan.states}
-        if isinstance(inputs, Mapping) and (missing := [name for name in states if name not in inputs]):
-            raise Error(f"input {missing[0]!r} is state; give it too, or use model.session(), which holds it")
-        in_order(self._inputs, inputs)
-        session = self.session({name: inputs[name] for name in states})
-        outputs = session.run({name: value for name, value in inputs.items() if name not in states})
+        session, feed = self._session_for(inputs)
+        outputs = session.run(feed)
         following: dict[str, Any] = session.read()
         if on_gpu := next((y for y in outputs if isinstance(y, Array)), None):
             following = {name: Array.wrap(array).copy_to(on_gpu.device) for name, array in following.items()}
-        return merged(outputs, {state.declaration.output: following[name] for name, state in states.items()})
+        return merged(outputs, {state.declaration.output: following[state.current.name] for state in self._plan.states})
+
+    def _session_for(self, inputs: Mapping[str, Any]) -> tuple[Session, dict[str, Any]]:
+        """A session that starts from the state among all of the model's inputs, and the other inputs."""
+        names = [state.current.name for state in self._plan.states]
+        if isinstance(inputs, Mapping) and (missing := [name for name in names if name not in inputs]):
+            raise Error(f"input {missing[0]!r} is state; give it too, or use model.session(), which holds it")
+        in_order(self._inputs, inputs)
+        feed = {name: value for name, value in inputs.items() if name not in names}
+        return self.session({name: inputs[name] for name in names}), feed
 
     def session(self, initial: Mapping[str, Any] | None = None) -> Session:
         """A new holder of the model's state. What `initial` doesn't name starts as zeros, with growing axes empty."""

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.cli import arrays
 from tilewright.cli.shapes import format_shape, parse_bounds, parse_shapes, parse_ties
 from tilewright.cli.terminal import progress_bar, report
-from tilewright.cli.timing import gather_times, time_runs
+from tilewright.cli.timing import time_model, time_runs
 from tilewright.files import atomic_write
 
 if TYPE_CHECKING:
@@ -222,10 +222,7 @@ def bench(path: Path, input_files: list[str], runs: int | None, settings: Settin
     seconds = time.perf_counter() - start
 
     inputs = complete_inputs(given, model, settings)
-    if hasattr(model, "timer"):  # a server times its own runs
-        timing = gather_times(model.timer(inputs), runs)
-    else:
-        timing = time_runs(lambda: model.run(inputs), runs)
+    timing = time_model(model, inputs, runs)
 
     described = [describe(name, array) for name, array in inputs.items()]
     lines = [

@@ -42,6 +42,8 @@ def server_cpu(session: Session) -> tuple[str, str, list[str], int]:
 
 class RemoteModel(Model):
     def __init__(self, session: Session, plan: Plan, threads: int) -> None:
+        if plan.states:
+            raise Error("a model with state can't run on a server; compile it with its state as inputs and outputs")
         super().__init__(plan, threads)
         with scratch_folder() as folder:
             self.save(path := Path(folder, "model.tw"))

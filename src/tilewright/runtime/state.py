@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.device import host_memory, transfer
+from tilewright.runtime.driver.instance import Trace
 from tilewright.runtime.inputs import bind_symbols
 from tilewright.runtime.plan import Plan, State
 from tilewright.runtime.sizes import evaluate_size
@@ -22,12 +23,8 @@ class HeldState:
     """One thread at a time may use it. `initial` has arrays of the right types for some states, and must not change."""
 
     def __init__(self, plan: Plan, workspace: Workspace, initial: Mapping[str, np.ndarray]) -> None:
-        self._states, self._workspace, self._instance, self._initial = (
-            plan.states,
-            workspace,
-            workspace.instance,
-            initial,
-        )
+        self._states, self._initial = plan.states, initial
+        self._workspace, self._instance = workspace, workspace.instance
         given = [state.current for state in plan.states if state.current.name in initial]
         self._first_symbols = bind_symbols(given, (), [initial[port.name].shape for port in given])
         self.reset()
@@ -35,6 +32,10 @@ class HeldState:
     def run(self, inputs: Mapping[str, Any], on_device: bool | None = None, entropy: int | None = None) -> list[Any]:
         """As `Executor.run`. After an error, the state is as it was."""
         return self._workspace.run(inputs, on_device, entropy)
+
+    def trace(self, inputs: Mapping[str, Any]) -> Trace:
+        """Of a run that leaves the state as it was."""
+        return self._workspace.trace(inputs)
 
     def reset(self) -> None:
         instance = self._instance

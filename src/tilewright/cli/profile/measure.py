@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.cli.terminal import Progress
-from tilewright.cli.timing import Timing, time_runs
+from tilewright.cli.timing import Timing, time_model, time_runs
 from tilewright.compiler import roofline
 from tilewright.model import Model
 from tilewright.runtime.plan import Launch, LibraryCall, Plan, Step
@@ -89,11 +89,12 @@ class Profile:
 def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int | None, progress: Progress) -> Profile:
     samples = []
     progress("timing the model", 0, 3)
-    timing = time_runs(lambda: model.run(inputs), runs)
+    timing = time_model(model, inputs, runs)
+    session, feed = model._session_for(inputs)
     progress("timing its kernels", 1, 3)
-    time_runs(lambda: samples.append(model._executor.time_steps(inputs)), runs)
+    time_runs(lambda: samples.append(session._held.trace(feed).seconds), runs)
     milliseconds = (np.median(samples[1:], axis=0) * 1e3).tolist()
-    plan, course = model._plan, model._executor.trace(inputs).visits
+    plan, course = model._plan, session._held.trace(feed).visits
 
     progress("measuring the roofline", 2, 3)
     rooflines = _rooflines(model, course)
