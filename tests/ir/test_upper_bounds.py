@@ -6,7 +6,7 @@ import numpy as np
 from tilewright.ir import Var, as_dim, as_index, maximum, minimum, select
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.shapes import ceil_div
-from tilewright.ir.upper_bounds import implied_bounds, sums_of, upper_bound
+from tilewright.ir.upper_bounds import implied_bounds, limited_by, upper_bound
 
 PAST, NEW, TOTAL = (Var(name, is_size=True) for name in ("past", "new", "total"))
 
@@ -41,7 +41,13 @@ def test_a_divisor_of_unknown_sign_gives_no_bound():
 def test_bounds_follow_from_conditions():
     conditions = [TOTAL.equal(PAST + NEW) & (PAST * 2 < 101), PAST + NEW <= 64]
     assert implied_bounds(conditions) == {PAST: 50, NEW: 64, TOTAL: 64}
-    assert sums_of([PAST], conditions) == [TOTAL]
+    assert limited_by([PAST], conditions) == [TOTAL]
+
+
+def test_a_size_that_may_broadcast_is_bounded_in_both_cases():
+    conditions = [TOTAL.equal(100) | TOTAL.equal(PAST + NEW), PAST + NEW <= 64]
+    assert implied_bounds(conditions)[TOTAL] == 100
+    assert limited_by([PAST], conditions) == [TOTAL]
 
 
 def test_other_conditions_bound_nothing():

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.codegen.llvm import compile_host
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.arena import Life, share_slots
+from tilewright.compiler.bounds import DeviceSizes
 from tilewright.compiler.constants import ConstantPool
 from tilewright.compiler.stages import Location, Stage
 from tilewright.compiler.work import bytes_moved, flops
@@ -37,6 +38,7 @@ from tilewright.runtime.plan import (
     Step,
     Storage,
     View,
+    Write,
 )
 from tilewright.runtime.sizes import Size
 from tilewright.target.placement import Placement
@@ -50,9 +52,10 @@ def assemble(
     placement: Placement,
     device_of: Callable[[Value], str],
     pool: ConstantPool,
+    sizes: DeviceSizes,
 ) -> Plan:
     """Its constants are only placed in the `pool`, which may serve other subgraphs too."""
-    parts = _Parts(compiled, pool)
+    parts = _Parts(compiled, pool, sizes)
     given = graph.inputs[:-1] if effects.draws else graph.inputs
     inputs = tuple(parts.port("input", x.name, x, device_of(x)) for x in given)
     if effects.draws:
@@ -60,6 +63,7 @@ def assemble(
         parts.port("keys", keys.name, keys, device_of(keys))
     named = list(zip(graph.output_names, graph.outputs, strict=True))[effects.assertions :]
     outputs = tuple(parts.port("output", name, y, device_of(y)) for name, y in named)
+    writes = parts.write_sizes(stages)
     parts.allocate(stages)
     checks = tuple(Check(parts.size(each.condition), each.message) for each in graph.requires)
     steps = tuple(map(parts.step, stages))
@@ -73,7 +77,7 @@ def assemble(
         checks=checks,
         storages=tuple(parts.storages),
         kernels=tuple(parts.kernels.values()),
-        body=steps,
+        body=(*writes, *steps),
         constants=np.empty(0, np.uint8),
     )
 
@@ -81,7 +85,7 @@ def assemble(
 class _Parts:
     """Memory goes by its owner and its device, since each device that reads a constant holds it."""
 
-    def __init__(self, compiled: Mapping[tuple[str, Function], Kernel], pool: ConstantPool) -> None:
+    def __init__(self, compiled: Mapping[tuple[str, Function], Kernel], pool: ConstantPool, sizes: DeviceSizes) -> None:
         self.symbols: dict[str, None] = {}
         """Those that it has met. One that no input's shape shows must be given as a number."""
         self._counters: set[Var] = set()
@@ -91,13 +95,24 @@ class _Parts:
         self._kernel_numbers = {key: positions[kernel.device, kernel.name] for key, kernel in compiled.items()}
         self._numbers: dict[Hashable, int] = {}
         self._names: dict[Hashable, str] = {}
-        self._pool = pool
+        self._pool, self._sizes = pool, sizes
         self._from_named: dict[Value, bool] = {}
 
     def port(self, kind: Literal["input", "output", "keys"], name: str, value: Value, device: str) -> Port:
         self._names[value] = name
-        self._add((value, device), Storage(kind, self.size(product([*value.shape, value.dtype.bytes])), device))
+        nbytes = product([*value.shape, value.dtype.bytes])
+        self._add((value, device), Storage(kind, self._room(nbytes, device), device))
         return Port(name, value.dtype, tuple(map(self.size, value.shape)), self._numbers[value, device])
+
+    def write_sizes(self, stages: Sequence[Stage]) -> list[Write]:
+        """Gives each GPU whose kernels read sizes a storage for them, which nothing shares."""
+        place, writes = self._sizes.location, []
+        touched = (each for stage in stages for each in _touched(stage)) if self._sizes.held else ()
+        for device in dict.fromkeys(device for location, device in touched if location.owner is place.owner):
+            self._add((place.owner, device), Storage("temporary", self.size(place.nbytes), device))
+            view = View(self._pointer(place, device), place.dtype, tuple(map(self.size, place.shape)))
+            writes.append(Write(view, tuple(map(self.size, self._sizes.held))))
+        return writes
 
     def allocate(self, stages: Sequence[Stage]) -> None:
         """Gives a storage to each constant and each temporary."""
@@ -118,7 +133,7 @@ class _Parts:
         for (device, _), pool in lives.items():
             slots, sizes = share_slots(pool.values())
             self._numbers.update((key, len(self.storages) + slot) for key, slot in slots.items())
-            self.storages += [Storage("temporary", self.size(size), device) for size in sizes]
+            self.storages += [Storage("temporary", self._room(size, device), device) for size in sizes]
         for user, image in images.items():
             storage = self.storages[self._numbers[user]]
             self.storages[self._numbers[user]] = replace(storage, image=image.union(storage.image or image))
@@ -194,6 +209,9 @@ class _Parts:
 
     def _pointer(self, location: Location, device: str) -> Pointer:
         return Pointer(self._numbers[location.owner, device], self.size(location.offset))
+
+    def _room(self, nbytes: Dim, device: str) -> Size:
+        return self.size(nbytes if device == "cpu" else self._sizes.room(nbytes))
 
     def _add(self, key: Hashable, storage: Storage) -> None:
         self._numbers[key] = len(self.storages)

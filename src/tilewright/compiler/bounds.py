@@ -7,16 +7,18 @@ the size is small, so a size stays on the host if the waste would be large. Any 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.compiler.stages import Location, Stage
-from tilewright.dtype import INT32
-from tilewright.graph import Graph, Value
+from tilewright.dtype import INT32, INT64
+from tilewright.graph import Graph, Symbol, Value
+from tilewright.graph.broadcasting import members_of
+from tilewright.graph.state import Tie
 from tilewright.ir import Analyzer, Buffer, Builder, Dim, Function, Var, gpu
 from tilewright.ir.passes.device_sizes import Reading, read_sizes
-from tilewright.ir.shapes import product, size_vars
-from tilewright.ir.upper_bounds import implied_bounds, sums_of, upper_bound
+from tilewright.ir.shapes import ceil_div, product, same_size, size_vars
+from tilewright.ir.upper_bounds import implied_bounds, limited_by, upper_bound
 from tilewright.kernels.nvidia.instructions import wait_for_earlier_kernels
 from tilewright.kernels.recipe import rewritten
 
@@ -25,7 +27,9 @@ _MOST_SPARE_BLOCKS = 1024
 _MOST_SPARE_BLOCKS_OF_STATE = 65535
 """A size of state changes at each call, so on the host it would cost new launches at each."""
 _MOST_SPARE_BYTES = 256 << 20
-"""In one temporary."""
+"""In one tensor."""
+_TYPICAL_GROWTH = 32
+"""Tiles of so many rows leave one token's matmuls bound by memory. Smaller ones only slow a prompt down."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +37,53 @@ class DeviceSizes:
     """The sizes that GPUs hold, in their order there. It is also the owner of the memory that holds them."""
 
     bounds: dict[Var, int] = field(default_factory=dict)
+    unbounded: Sequence[Var] = ()
+    """No grid and no temporary depends on these."""
+
+    @property
+    def held(self) -> dict[Var, int]:
+        """All of them, each with the most that it may be."""
+        return self.bounds | dict.fromkeys(self.unbounded, int(INT64.highest))
 
     @property
     def location(self) -> Location:
-        return Location(self, INT32, (len(self.bounds),), len(self.bounds) * INT32.bytes)
+        return Location(self, INT64, (len(self.held),), len(self.held) * INT64.bytes)
 
     def room(self, nbytes: Dim) -> Dim:
-        """For a temporary, so that neither it nor its neighbours move when these sizes change."""
+        """For a tensor, so that neither it nor its neighbours move when these sizes change."""
         most = upper_bound(nbytes, self.bounds)
         return nbytes if most is None else most
 
 
-def apply_bounds(
-    graph: Graph, stages: Sequence[Stage], max_sizes: Mapping[str, int], growing: Collection[str] = ()
-) -> DeviceSizes:
-    """Changes the stages that run on GPUs. `growing` names the sizes along which state grows.
+def expect_decoding(graph: Graph, ties: Sequence[Tie], max_sizes: Mapping[str, int]) -> None:
+    """Has kernels chosen for a half-full state that grows by a little at each run."""
+    conditions = [each.condition for each in graph.requires]
+    for size, after in _changing(ties).items():
+        if size.name in max_sizes and size in size_vars([after]):
+            for added in _symbols(size_vars([after])):
+                added.typical = min(added.typical, _TYPICAL_GROWTH)
+            for length in _symbols([size, *limited_by([size], conditions)]):
+                length.typical = ceil_div(max_sizes[size.name], 2)
 
-    The Plan must check `max_sizes` and `graph.requires` before it runs them.
-    """
+
+def _symbols(variables: Sequence[Var]) -> list[Symbol]:
+    return [var for var in variables if isinstance(var, Symbol)]
+
+
+def _changing(ties: Sequence[Tie]) -> dict[Symbol, Dim]:
+    """The sizes of state that differ from run to run, each with its next value. A batch is only broadcast."""
+    pairs = (pair for tie in ties for pair in zip(tie.input.shape, tie.next_shape, strict=True))
+    return {
+        size: after
+        for size, after in pairs
+        if isinstance(size, Symbol) and not any(same_size(size, member) for member in members_of(after))
+    }
+
+
+def apply_bounds(
+    graph: Graph, stages: Sequence[Stage], ties: Sequence[Tie], max_sizes: Mapping[str, int]
+) -> DeviceSizes:
+    """Changes the stages that run on GPUs. The Plan must check `max_sizes` and `graph.requires` before it runs them."""
     ours = [part for stage in stages for part in (*stage.preparation, stage) if part.device != "cpu" and part.recipe]
     if not max_sizes or not ours:
         return DeviceSizes()
@@ -60,15 +93,20 @@ def apply_bounds(
     bounds = implied_bounds([*conditions, *(var <= max_sizes[var.name] for var in named)])
     bounds = {var: bound for var, bound in bounds.items() if bound <= INT32.highest}
 
-    of_state = [var for var in symbols if var.name in growing]
-    of_state += sums_of(of_state, conditions)
-    demands, held = _Demands(ours), {}
+    changing = _changing(ties)
+    of_state, demands = [*changing, *limited_by(changing, conditions)], _Demands(ours, graph.inputs)
+    held: dict[Var, int] = {}
     for var in dict.fromkeys([*of_state, *named]):
         most_blocks = _MOST_SPARE_BLOCKS_OF_STATE if var in of_state else _MOST_SPARE_BLOCKS
         if var in bounds and demands.grow_modestly(held, held | {var: bounds[var]}, most_blocks):
             held[var] = bounds[var]
 
-    rewriter = _Rewriter(DeviceSizes(held), bounds)
+    # A decoder's mask grows with its cache, though the model may not say so. Kernels only look things up in it.
+    is_decoder = not held.keys().isdisjoint(changing)
+    given = set(size_vars(size for x in graph.inputs for size in x.shape))
+    unbounded = [var for var in symbols if var in given - held.keys() - demands.variables] if is_decoder else []
+
+    rewriter = _Rewriter(DeviceSizes(held, unbounded), bounds)
     for stage in ours:
         rewriter.rewrite(stage)
     return rewriter.sizes
@@ -83,11 +121,15 @@ def _sizes_in(stage: Stage) -> Iterator[Dim]:
 class _Demands:
     """The blocks of each launch, and the bytes of each tensor."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], inputs: Sequence[Value]) -> None:
         functions = {function for stage in stages if stage.recipe for function in stage.recipe.functions}
         grids = (gpu.split_launch(function)[0] for function in functions)
         self._blocks = {product(grid[axis].extent for axis in gpu.BLOCK_AXES if axis in grid) for grid in grids}
-        self._bytes = {location.nbytes for stage in stages for location in stage.locations.values()}
+        locations, given = [location for stage in stages for location in stage.locations.values()], set(inputs)
+        self._bytes = {location.nbytes for location in locations}
+        made = [location.nbytes for location in locations if location.owner not in given]
+        self.variables = set(size_vars([*self._blocks, *made]))
+        """Those of the grids, and of the tensors that are no inputs."""
 
     def grow_modestly(self, before: Mapping[Var, int], after: Mapping[Var, int], most_blocks: int) -> bool:
         """From one set of bounds to another. The smallest call suffers most, so other sizes are taken to be 1."""
@@ -132,14 +174,14 @@ class _Rewriter:
         return reading.function
 
     def _is_held(self, size: Dim) -> bool:
-        return not self.sizes.bounds.keys().isdisjoint(size_vars([size]))
+        return not self.sizes.held.keys().isdisjoint(size_vars([size]))
 
     def _read_sizes(self, function: Function, offsets: tuple[tuple[Buffer, Dim], ...]) -> Reading | None:
         # The next kernel waits only for this one. So this one must outlast the one before it, even if it has no work.
         leaving = Builder()
         if function.attributes.starts_early:
             wait_for_earlier_kernels(leaving)
-        return read_sizes(function, self.sizes.bounds, dict(offsets), leaving.block())
+        return read_sizes(function, self.sizes.held, dict(offsets), leaving.block())
 
     def _with_bounds(self, function: Function) -> Function:
         bounds = tuple(self._bounds.get(param) if isinstance(param, Var) else None for param in function.params)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tilewright.codegen import compile_kernels
 from tilewright.compiler.assemble import assemble
+from tilewright.compiler.bounds import apply_bounds, expect_decoding
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.constants import ConstantPool
 from tilewright.compiler.placement import device_of_node
@@ -61,6 +62,8 @@ def compile_subgraph(
     """Like `compile_graph`, but the constants are only placed in `pool`, for the caller to pack."""
     report = progress or (lambda stage, done, total: None)
     placement, level, narrow = options.placement, options.level, options.narrow
+    if placement.fallback != "cpu":
+        expect_decoding(graph, ties, dict(options.max_sizes))
     graph, effects = expose_effects(graph)
     graph, homes = insert_copies(graph, functools.partial(device_of_node, placement), shared=placement.shares_copies)
     if options.late_weights:
@@ -80,13 +83,14 @@ def compile_subgraph(
         return devices.get(value, placement.fallback)
 
     stages = Stager(placement, options.threads, choices).stages(graph, device_of, apart=level <= 0, report=report)
+    sizes = apply_bounds(graph, stages, ties, dict(options.max_sizes))
     for each in placement.targets.values():
         if isinstance(each, GpuTarget) and each.texture_limit:
             use_textures(graph, stages, each)
     compiled = _compile_kernels(stages, placement, report)
     if functions is not None:
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
-    plan = assemble(without_appends(graph, caches), effects, stages, compiled, placement, device_of, pool)
+    plan = assemble(without_appends(graph, caches), effects, stages, compiled, placement, device_of, pool, sizes)
     return with_state(plan, ties, caches, pool)
 
 

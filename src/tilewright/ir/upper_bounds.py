@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilewright.dtype import INT64
@@ -22,48 +22,70 @@ class _NoRule(Exception):
 
 
 def implied_bounds(conditions: Iterable[Expr]) -> dict[Var, int]:
-    """The most that each size may be where all `conditions` hold, as far as the linear ones show, two at a time."""
-    facts = [fact for condition in conditions for fact in _linear_facts(condition)]
-    facts += [a + b for a, b in itertools.combinations(facts, 2)]
+    """The most that each size may be where all `conditions` hold, as far as their linear parts show."""
+    clauses = _clauses(conditions)
+    certain = [fact for clause in clauses if len(clause) == 1 for fact in clause[0]]
+    bounds = _solve(certain)
+    for clause in clauses:
+        if len(clause) > 1 and all(clause):
+            cases = [_solve(certain + facts) for facts in clause]
+            for var in cases[0]:
+                if all(var in case for case in cases):
+                    most = max(case[var] for case in cases)
+                    bounds[var] = min(most, bounds.get(var, most))
+    return bounds
+
+
+def limited_by(sizes: Collection[Var], conditions: Iterable[Expr]) -> list[Var]:
+    """The variables that a condition lets grow with one of `sizes`, as it does `total` in total = past + new."""
+    limited: list[Var] = []
+    for fact in (fact for clause in _clauses(conditions) for facts in clause for fact in facts):
+        factors = _factors(fact)
+        smaller_side = [var for var, factor in factors.items() if factor < 0]
+        if len(smaller_side) == 1 and any(factors.get(size, 0) > 0 for size in sizes):
+            limited += smaller_side
+    return list(dict.fromkeys(limited))
+
+
+def _clauses(conditions: Iterable[Expr]) -> list[list[list[Polynomial]]]:
+    """All clauses hold. In each, one of the alternatives does, which is a list of facts."""
+    parts = (part for condition in conditions for part in _joined_by("and", condition))
+    return [[list(_facts(alternative)) for alternative in _joined_by("or", part)] for part in parts]
+
+
+def _joined_by(op: str, condition: Expr) -> list[Expr]:
+    if isinstance(condition, Binary) and condition.op == op:
+        return _joined_by(op, condition.a) + _joined_by(op, condition.b)
+    return [condition]
+
+
+def _facts(condition: Expr) -> Iterator[Polynomial]:
+    """Sums of multiples of sizes, each of which is at least zero."""
+    for part in _joined_by("and", condition):
+        if isinstance(part, Binary) and part.op in ("eq", "le", "lt") and part.a.dtype is INT64:
+            analyzer = Analyzer()
+            gap = analyzer.polynomial(part.b) - analyzer.polynomial(part.a)
+            if len(_factors(gap)) == len(gap.terms.keys() - {()}):
+                yield gap - 1 if part.op == "lt" else gap
+                if part.op == "eq":
+                    yield gap * -1
+
+
+def _solve(facts: Sequence[Polynomial]) -> dict[Var, int]:
+    """From each fact, and from the sum of each two, in which a variable may cancel."""
+    sums = [(fact.offset, _factors(fact)) for fact in (*facts, *(a + b for a, b in itertools.combinations(facts, 2)))]
     bounds: dict[Var, int] = {}
     while True:
         known = len(bounds)
-        for fact in facts:
-            factors = _factors(fact)
+        for offset, factors in sums:
             gains = {var: factor for var, factor in factors.items() if factor > 0}
             if gains.keys() <= bounds.keys():
-                room = fact.offset + sum(factor * bounds[var] for var, factor in gains.items())
+                room = offset + sum(factor * bounds[var] for var, factor in gains.items())
                 for var in (var for var in factors if var not in gains):
                     most = max(room // -factors[var], 0)
                     bounds[var] = min(most, bounds.get(var, most))
         if len(bounds) == known:
             return bounds
-
-
-def sums_of(sizes: Iterable[Var], conditions: Iterable[Expr]) -> list[Var]:
-    """The variables that some condition equates to a sum with one of `sizes` in it, as in total = past + new."""
-    sizes, sums = set(sizes), []
-    for condition in conditions:
-        for fact in _linear_facts(condition, only_equations=True):
-            left = [var for var, factor in _factors(fact).items() if factor > 0]
-            if len(left) == 1 and not sizes.isdisjoint(_factors(fact).keys() - left):
-                sums += left
-    return sums
-
-
-def _linear_facts(condition: Expr, only_equations: bool = False) -> Iterator[Polynomial]:
-    """Sums of multiples of sizes, each of which is at least zero."""
-    if not isinstance(condition, Binary):
-        return
-    if condition.op == "and":
-        for part in condition.operands:
-            yield from _linear_facts(part, only_equations)
-    elif condition.op in (["eq"] if only_equations else ["eq", "le", "lt"]) and condition.a.dtype is INT64:
-        gap = Analyzer().polynomial(condition.b - condition.a)
-        if len(_factors(gap)) == len(gap.terms.keys() - {()}):
-            yield gap - 1 if condition.op == "lt" else gap
-            if condition.op == "eq":
-                yield gap * -1
 
 
 def _factors(fact: Polynomial) -> dict[Var, int]:

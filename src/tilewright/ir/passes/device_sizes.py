@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.dtype import INT32, INT64
+from tilewright.dtype import INT64
 from tilewright.ir import gpu
 from tilewright.ir.arith import as_dim, prove
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.builder import Builder
-from tilewright.ir.expr import Dim, Expr, Var, address, as_index, cast, const, maximum, minimum
+from tilewright.ir.expr import Dim, Expr, Var, address, as_index, const, maximum, minimum
 from tilewright.ir.shapes import round_up, size_vars
 from tilewright.ir.stmt import Alias, Allocate, Block, Function, If, Let
 from tilewright.ir.traverse import statements
@@ -23,7 +23,7 @@ class Reading:
 
     function: Function
     sizes: Buffer
-    """Its new parameter, with an int32 for each bounded size, in their order."""
+    """Its new parameter, with an int64 for each size, in their order."""
     wholes: dict[Buffer, Buffer]
     """For each parameter that was at an offset, the one that stands in its place and starts without that offset."""
 
@@ -55,11 +55,12 @@ def read_sizes(
             loops[axis], is_wanted = replace(loop, extent=as_index(most)), is_wanted & (loop.var < loop.extent)
 
     variables = size_vars([*function.params, *offsets.values()])
-    b, sizes, wholes = Builder(), Buffer("sizes", INT32, [len(bounds)]), {}
+    b, sizes = Builder(), Buffer("sizes", INT64, [len(bounds)])
+    wholes: dict[Buffer, Buffer] = {}
     for position, (var, bound) in enumerate(bounds.items()):
         if var in variables:
             # The value is within these limits anyway. They show the back end that indices fit 32 bits.
-            b.emit(Let(var, cast(minimum(maximum(sizes[position], 0), bound), INT64)))
+            b.emit(Let(var, minimum(maximum(sizes[position], 0), bound)))
     for part, offset in offsets.items():
         first = as_dim(offset // part.dtype.bytes)
         wholes[part] = Buffer(f"{part.name}_whole", part.dtype, [first + part.span])
