@@ -15,7 +15,6 @@ from tilewright.graph.layout import Order, channels_last
 from tilewright.ir import Buffer, Builder, Expr, as_index
 from tilewright.ir.shapes import Shape, is_empty
 from tilewright.kernels.operand import Indices, Operand
-from tilewright.kernels.recipe import Dense, Launched, Repeated, Routine, rewritten  # noqa: F401
 from tilewright.ops import Operator
 
 Store: TypeAlias = Callable[[Builder, Sequence[Expr], Expr], None]

@@ -97,7 +97,9 @@ def _rows(gemm: Gemm, recorder: Recorder, target: GpuTarget) -> ChunkedGemm:
         return [left.offset(factor.at(gemm.left_point(unravel(batch, gemm.batch), unravel(row, gemm.rows), 0)))]
 
     def arrange(right: Array) -> Array:
-        return gemm.right.arrange(right, IndexMap(gemm.matrix_loops, loops.column, loops.inner))
+        matrices = gemm.right.arrange(right, IndexMap(gemm.matrix_loops, loops.column, loops.inner))
+        # A reshape reads an axis of size 1 at 0, so that the padding along it needs no branch.
+        return ops.reshape(matrices, shape=matrices.shape)
 
     count = _counter(gemm.inner, gemm.inner, CHUNK // left.buffer.dtype.bytes)
     return ChunkedGemm(gemm, gemm.inner, Gather(left.buffer, row_place, lambda k: [k], count), arrange)
