@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilewright.collector import seldom_collecting
 from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.frontends.formats import is_checkpoint, is_onnx, is_pytorch
@@ -66,11 +67,12 @@ def compile(
         log=None if log is None else log_content(log),
     )
     log_name = "" if log is None else as_path(log)
-    if is_onnx(model) and example_inputs is None:
-        compiled = _compile_onnx(model, options, log_name, progress)  # type: ignore[arg-type]
-    else:
-        graph = read_model(model, dict(options.shapes) or None, example_inputs)
-        compiled = _compilation(options, log_name, progress).of_graph(graph)
+    with seldom_collecting():
+        if is_onnx(model) and example_inputs is None:
+            compiled = _compile_onnx(model, options, log_name, progress)  # type: ignore[arg-type]
+        else:
+            graph = read_model(model, dict(options.shapes) or None, example_inputs)
+            compiled = _compilation(options, log_name, progress).of_graph(graph)
     if compiled.complaint:
         warnings.warn(f"the log '{log}' {compiled.complaint}", stacklevel=2)
     if not compiled.defaults or compiled.snapshot is None:

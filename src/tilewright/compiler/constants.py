@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from tilewright.compiler.stages import Progress
 from tilewright.graph import Value
-from tilewright.graph.constants import constant_array
+from tilewright.graph.constants import fill_constants
 from tilewright.graph.nodes import Definition, Node, producers, typical
-from tilewright.ir.shapes import product
 from tilewright.runtime import memory
 
 
@@ -36,17 +37,12 @@ class ConstantPool:
         return self._firsts.get(value, value)
 
     def pack(self, progress: Progress | None = None) -> np.ndarray:
-        """One at a time, from the model's file to their final order, so that the weights are never held twice.
-
-        The largest go first, while there is still most room for their temporaries.
-        """
-        block, done = memory.allocate(self.nbytes), 0
-        for value in sorted(self.offsets, key=lambda value: -typical(product(value.shape))):
+        block = memory.allocate(self.nbytes)
+        places = {
+            value: np.ndarray(tuple(map(typical, value.shape)), value.dtype.numpy, block, offset)
+            for value, offset in self.offsets.items()
+        }
+        for done in itertools.accumulate(fill_constants(places), initial=0):
             if progress:
                 progress("packing weights", done, self.nbytes)
-            offset, nbytes = self.offsets[value], typical(product(value.shape)) * value.dtype.bytes
-            place = block[offset : offset + nbytes].view(value.dtype.numpy).reshape(tuple(map(typical, value.shape)))
-            np.copyto(place, constant_array(value))
-            memory.return_freed(nbytes)
-            done += nbytes
         return block
