@@ -275,6 +275,24 @@ def test_the_version_of_a_gpus_compiler_is_in_the_key(require_compiler, monkeypa
     assert Options(placement, 1).key() != before
 
 
+def test_a_model_with_state_a_bound_and_a_branch(folder, apart, compilations):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        main (float[n] past, float[1] x, bool negate) => (float[m] present, float[2] y) {
+            present = Concat<axis = 0>(past, x)
+            sum = ReduceSum(present)
+            y = If(negate) <then_branch = a () => (float[2] z) <float[2] k = {-1, -2}> { z = Mul(sum, k) },
+                            else_branch = b () => (float[2] z) <float[2] k = {10, 20}> { z = Mul(sum, k) }>
+        }""")
+    for start in ("cold", "warm", "without weights"):
+        if start == "without weights":
+            next(folder.glob("*.weights")).unlink()
+        session = compile(model, state={"past": "present"}, max_sizes={"n": 4}).session()
+        results = [session(x=X[0, :1], negate=np.array(flag)).tolist() for flag in (True, False)]
+        assert results == [[-1, -2], [20, 40]]
+    assert len(compilations) == 1
+
+
 def test_a_default_can_still_be_fed(tmp_path, compilations):
     model, path = layer(1), tmp_path / "model.onnx"
     name = model.graph.initializer[0].name
@@ -341,8 +359,7 @@ def test_a_model_too_large_for_the_cache_reuses_its_plan(tmp_path, folder, compi
     net = Net()
     transposed = net.Transpose(net.random(512, 512) / 16)
     scaled = net.Mul(net.MatMul(net.input(1, 512), transposed), net.random(512))
-    shifted = net.Add(scaled, net.Constant(value=onnx.numpy_helper.from_array(net.random(16, 512))))
-    model = net.model(shifted)
+    model = net.model(net.Add(scaled, net.Constant(value=onnx.numpy_helper.from_array(net.random(16, 512)))))
     feeds, sources = net.feeds(), [model, model]
     expected = in_onnxruntime(model, feeds)
     if form != "proto":
