@@ -15,11 +15,15 @@ from tilewright.kernels.recorder import Recorder
 from tilewright.kernels.suppression import Suppression
 
 _FAN = 32
+_TASK_COARSENESS = 8
+"""Tasks are so much larger than other families' are. Suppression is often called alone, when the other threads sleep,
+and to wake one takes longer than a few classes do."""
 
 
 def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     b, problem = Builder(), Suppression(fused)
-    with parallel_loops(b, [problem.count], machine, as_dim(problem.length // 2 + 100 * problem.most)) as (row,):
+    cycles = problem.length // 2 + 100 * problem.most
+    with parallel_loops(b, [problem.count], machine, as_dim(cycles // _TASK_COARSENESS)) as (row,):
         kept = _pick(b, problem, row, machine.lanes(problem.corner_type))
         with b.loop(problem.most - kept, "rest") as rest:
             problem.store_pick(b, row, kept + rest, as_index(-1))
