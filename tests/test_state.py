@@ -129,7 +129,9 @@ def check_decoder(form, target, precision="float32", compare=assert_close):
     model = tw.compile(proto, target, threads=2, precision=precision, state=ties, max_sizes={"past": BOUND})
     assert appended(model) == list(ties)
     assert_no_cache_is_copied(model)
-    session = model.session()
+    session, (spoilt,) = model.session(), tokens(2, BOUND)
+    session.run(spoilt | {"x": spoilt["x"] * np.nan})  # what lies beyond the length must never count
+    session.reset()
     state = follow(session, proto, ties, empty_caches(proto, 2), tokens(2, 7, 1, 3), compare)
     follow(model.session(state), proto, ties, state, tokens(2, 11, 1, BOUND - 12)[1:], compare)
     return model
@@ -401,6 +403,37 @@ def test_state_passes_through_a_branch():
         state | {"keys": floats(3), "values": np.zeros(3, "float32"), "last": np.zeros(2, "float32")},
         feeds[:1],
     )
+
+
+def test_a_bound_on_one_cache_is_one_on_those_of_the_same_length():
+    proto = parsed(
+        """net (float[n] x, float[k] a, float[v] b) => (float[?] y, float[?] c, float[?] d) {
+            c = Concat <axis = 0> (a, x)
+            d = Concat <axis = 0> (b, x)
+            y = MatMul(c, d)
+        }"""
+    )
+    model = tw.compile(proto, threads=1, state={"a": "c", "b": "d"}, max_sizes={"k": 3})
+    session = model.session()
+    assert appended(model) == ["a", "b"]
+    assert [session([1, 2]).item(), session([3]).item()] == [5, 14]
+
+
+def test_a_length_that_is_fed_must_be_the_states():
+    proto = parsed(
+        """net (float[n] x, float[past] mask, float[past] old) => (float[?] y, float[?] new) {
+            new = Concat <axis = 0> (old, x)
+            y = Mul(old, mask)
+        }"""
+    )
+    model = tw.compile(proto, threads=1, state={"old": "new"}, max_sizes={"past": 5})
+    session = model.session()
+    assert appended(model) == ["old"]
+    assert [session([1, 2], []).tolist(), session([3], [2, 2]).tolist()] == [[], [2, 4]]
+    with pytest.raises(tw.Error, match="'past' is 3 in the state 'old', but 1 in the inputs"):
+        session([1], [1])
+    session.reset()
+    assert [session([5], [1, 1]).tolist(), session([6], [1, 1, 1]).tolist()] == [[0, 0], [0, 0, 5]]
 
 
 def test_a_bound_on_the_mask_is_one_on_the_cache():

@@ -15,9 +15,9 @@ from tilewright.dtype import FLOAT32, DType
 from tilewright.graph.layout import Cache, Order, Place, Prefix
 from tilewright.graph.nodes import Graph, Node, Symbol, Value, typical
 from tilewright.graph.passes.matching import New, made_by
-from tilewright.graph.state import Tie
-from tilewright.ir import Analyzer, Dim, Expr, Var, all_of, as_dim, as_index, equal
-from tilewright.ir.shapes import Shape, is_one, same_size
+from tilewright.graph.state import Tie, equalities
+from tilewright.ir import Analyzer, Dim, Expr, Var, all_of, as_dim, as_index, equal, simplify, substitute
+from tilewright.ir.shapes import Shape, is_one, same_size, size_vars
 from tilewright.ops.rules import normal_axis, replaced
 from tilewright.te.inline import element
 from tilewright.te.tensor import ComputeOp, Read
@@ -39,27 +39,24 @@ class _Join:
 
 
 def append_in_place(
-    graph: Graph, ties: Sequence[Tie], bounds: Iterable[int], narrow: DType | None
+    graph: Graph, ties: Sequence[Tie], bounds: Sequence[int], narrow: DType | None
 ) -> tuple[Graph, dict[Tie, Cache]]:
     """The tied output of each that can be is replaced by its concatenations, of which an unchanged state has none.
 
     A float32 cache is held as `narrow` if all its readers would narrow it.
     """
-    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    if not ties:
+        return graph, {}
+    facts, outputs = _Facts(graph), dict(zip(graph.output_names, graph.outputs, strict=True))
     found: dict[Tie, Cache] = {}
     joins: dict[Tie, list[_Join]] = {}
-    held = {tie.input for tie in ties}
-    fed = {size for x in graph.inputs if x not in held for size in x.shape}
     for tie in ties:
         x, y = tie.input, outputs[tie.output_name]
-        capacity = _capacity(graph, x, y, bounds)
-        # If an input gives the length, only a state's own shape can tell whether that is right.
-        if capacity is None or any(
-            size in fed and not same_size(size, most) for size, most in zip(x.shape, capacity, strict=True)
-        ):
+        capacity = _capacity(facts, x, y, bounds)
+        if capacity is None:
             continue
         cache = Cache(x.name, x.dtype, x.shape, capacity, _memory_order(x.shape, capacity))
-        if (own := [] if y is x else _joins(graph, x, cache, y, lambda indices: indices)) is not None:
+        if (own := [] if y is x else _joins(facts, x, cache, y, lambda indices: indices)) is not None:
             found[tie], joins[tie] = cache, own
     if not found:
         return graph, {}
@@ -73,31 +70,45 @@ def append_in_place(
     return placed.rewrite(_group_heads), found
 
 
-def _holds(graph: Graph, condition: Expr) -> bool:
-    """Whether it follows from what the Plan checks before it runs."""
-    analyzer = Analyzer()
-    if analyzer.prove(condition):
-        return True
-    related = [each.condition for each in graph.requires if each.condition.free_vars & condition.free_vars]
-    symbols = frozenset[Var]().union(*(each.free_vars for each in related))
-    facts = [each.condition for each in graph.requires if each.condition.free_vars <= symbols]
-    with analyzer.assuming(all_of(*facts)):
-        return analyzer.prove(condition)
+class _Facts:
+    """What the Plan checks of its sizes before it runs. Each equation is solved for one symbol, if it can be."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._solved: dict[Var, Expr] = {}
+        conditions = [each.condition for each in graph.requires]
+        for a, b in (pair for condition in conditions for pair in equalities(condition)):
+            self._solve(self._reduced(as_index(a) - b))
+        self._conditions = list(dict.fromkeys(map(self._reduced, conditions)))
+
+    def _solve(self, zero: Expr) -> None:
+        for var in size_vars([zero]):
+            for solution in (simplify(var - zero), simplify(var + zero)):
+                if var not in solution.free_vars:
+                    self._solved = {other: substitute(old, {var: solution}) for other, old in self._solved.items()}
+                    self._solved[var] = solution
+                    return
+
+    def _reduced(self, expr: Expr) -> Expr:
+        return simplify(substitute(expr, self._solved))
+
+    def are_equal(self, a: Dim, b: Dim) -> bool:
+        return same_size(as_dim(self._reduced(as_index(a) - b)), 0)
+
+    def is_at_most(self, size: Dim, bound: int) -> bool:
+        analyzer, condition = Analyzer(), self._reduced(as_index(size) <= bound)
+        with analyzer.assuming(all_of(*(each for each in self._conditions if each.free_vars & condition.free_vars))):
+            return analyzer.prove(condition)
 
 
-def _are_equal(graph: Graph, a: Dim, b: Dim) -> bool:
-    return same_size(a, b) or _holds(graph, (as_index(a) <= b) & (as_index(b) <= a))
-
-
-def _capacity(graph: Graph, x: Value, y: Value, bounds: Iterable[int]) -> Shape | None:
+def _capacity(facts: _Facts, x: Value, y: Value, bounds: Sequence[int]) -> Shape | None:
     """The state's shape with the bound in place of the one size that changes, if it has such a size."""
     if y is x:
         return x.shape
-    changing = [axis for axis in range(x.ndim) if not _are_equal(graph, x.shape[axis], y.shape[axis])]
+    changing = [axis for axis in range(x.ndim) if not facts.are_equal(x.shape[axis], y.shape[axis])]
     if len(changing) != 1 or not isinstance(x.shape[changing[0]], Symbol):
         return None
     (axis,) = changing
-    bound = next((bound for bound in sorted(bounds) if _holds(graph, as_index(y.shape[axis]) <= bound)), None)
+    bound = next((bound for bound in sorted(bounds) if facts.is_at_most(y.shape[axis], bound)), None)
     return None if bound is None else replaced(x.shape, axis, bound)
 
 
@@ -108,21 +119,21 @@ def _memory_order(shape: Shape, capacity: Shape) -> Order:
     return (*order[:-2], order[-1], order[-2]) if is_transposed else order
 
 
-def _joins(graph: Graph, x: Value, cache: Cache, part: Value, locate: Locate) -> list[_Join] | None:
+def _joins(facts: _Facts, x: Value, cache: Cache, part: Value, locate: Locate) -> list[_Join] | None:
     """Those that make up a part of the next state. None unless it begins with the same part of `x`."""
     node = made_by(part, ops.concatenate, ops.reshape, ops.transpose)
     if node is None:
         return None
     source = node.operands[0]
     if node.op is ops.reshape:
-        return _joins(graph, x, cache, source, lambda i: locate(ops.reshape_indices(i, source.shape, part.shape)))
+        return _joins(facts, x, cache, source, lambda i: locate(ops.reshape_indices(i, source.shape, part.shape)))
     if node.op is ops.transpose:
-        return _joins(graph, x, cache, source, lambda i: locate([i[axis] for axis in node.attrs["axes"]]))
-    if join := _as_join(graph, x, cache, node, locate):
+        return _joins(facts, x, cache, source, lambda i: locate([i[axis] for axis in node.attrs["axes"]]))
+    if join := _as_join(facts, x, cache, node, locate):
         return [join]
     axis, start, joins = normal_axis(node.attrs["axis"], part.ndim), as_index(0), []
     for each in node.operands:
-        inner = _joins(graph, x, cache, each, _shifted(locate, axis, start))
+        inner = _joins(facts, x, cache, each, _shifted(locate, axis, start))
         if inner is None:
             return None
         joins += inner
@@ -134,7 +145,7 @@ def _shifted(locate: Locate, axis: int, start: Expr) -> Locate:
     return lambda indices: locate(replaced(indices, axis, indices[axis] + start))
 
 
-def _as_join(graph: Graph, x: Value, cache: Cache, node: Node, locate: Locate) -> _Join | None:
+def _as_join(facts: _Facts, x: Value, cache: Cache, node: Node, locate: Locate) -> _Join | None:
     axis, parts = normal_axis(node.attrs["axis"], node.output.ndim), list(node.operands)
     while (inner := made_by(parts[0], ops.concatenate)) and normal_axis(inner.attrs["axis"], parts[0].ndim) == axis:
         parts[:1] = inner.operands
@@ -143,7 +154,7 @@ def _as_join(graph: Graph, x: Value, cache: Cache, node: Node, locate: Locate) -
     located = locate(indices)
     if not (
         analyzer.prove(equal(located[growing], indices[axis]))
-        and _are_equal(graph, parts[0].shape[axis], x.shape[growing])
+        and facts.are_equal(parts[0].shape[axis], x.shape[growing])
     ):
         return None
 

@@ -180,7 +180,7 @@ def _matching_sizes(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
     """Pairs that some node requires to be equal or broadcasts together, each in both orders."""
     nodes = [item for item in everything(graph.outputs) if isinstance(item, Node)]
     conditions = [each.condition for owner in (graph, *nodes) for each in owner.requires]
-    pairs = [pair for condition in conditions for pair in _equalities(condition)]
+    pairs = [pair for condition in conditions for pair in equalities(condition)]
     for node in nodes:
         if node.op is ops.stretch:
             pairs += zip(node.operands[0].shape, node.output.shape, strict=True)
@@ -189,9 +189,9 @@ def _matching_sizes(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
         yield from ((a, b) for a in members for b in members if isinstance(a, Symbol) and a is not b)
 
 
-def _equalities(condition: Expr) -> list[tuple[Dim, Dim]]:
+def equalities(condition: Expr) -> list[tuple[Dim, Dim]]:
     if isinstance(condition, Binary) and condition.op == "and":
-        return _equalities(condition.a) + _equalities(condition.b)
+        return equalities(condition.a) + equalities(condition.b)
     if isinstance(condition, Binary) and condition.op == "eq" and condition.a.dtype.is_integer:
         return [(as_dim(condition.a), as_dim(condition.b))]
     return []

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
-from tilewright.runtime.device import host_memory, transfer
+from tilewright.runtime.array import Array
+from tilewright.runtime.device import as_bytes, host_memory, transfer
 from tilewright.runtime.driver.instance import Trace
 from tilewright.runtime.inputs import bind_symbols
 from tilewright.runtime.plan import Plan, State
@@ -54,11 +55,9 @@ class HeldState:
         for state, has_value in zip(self._states, instance.bytecode.has_state, strict=True):
             if instance.words[has_value]:
                 port = state.current
-                whole = instance.memories.array(port.storage, port.dtype).numpy()
-                part = whole[
-                    tuple(slice(max(0, evaluate_size(size, instance.held_sizes))) for size in port.shape) or ...
-                ]
-                arrays[port.name] = whole if part.shape == whole.shape else part.copy()
+                shape = [max(0, evaluate_size(size, instance.held_sizes)) for size in port.shape]
+                whole = instance.memories.array(port.storage, port.dtype)
+                arrays[port.name] = _corner(_on_host(whole), shape).copy()
         return arrays
 
     def _load(self, state: State, array: np.ndarray) -> None:
@@ -68,7 +67,21 @@ class HeldState:
             raise Error(f"the state '{port.name}' has room for the shape {shape}, not for {array.shape}")
         self._instance.memories.claim_home(port.storage)
         memory = self._instance.memories.allocate(port.storage, shape, math.prod(shape) * dtype.bytes)
-        if array.size:
-            whole = np.zeros(shape, dtype.numpy)
-            whole[tuple(map(slice, array.shape)) or ...] = array
+        if not array.size:
+            return
+        is_on_host = memory.device.kind == "cpu"
+        whole = _on_host(Array(memory, shape, dtype)) if is_on_host else np.zeros(shape, dtype.numpy)
+        _corner(whole, array.shape)[...] = array
+        if not is_on_host:
             transfer(memory, host_memory(whole))
+
+
+def _on_host(array: Array) -> np.ndarray:
+    """With no copy if it is there already, since a cache is mostly room to grow."""
+    if array.device.kind != "cpu" or not array.memory.nbytes:
+        return array.numpy()
+    return as_bytes(array.memory).view(array.dtype.numpy).reshape(array.shape)
+
+
+def _corner(whole: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return whole[(*map(slice, shape), ...)]
