@@ -57,7 +57,7 @@ class Memory:
     `address` is a pointer on CPUs, CUDA and ROCm, and elsewhere only the offset from the allocation's start.
     """
 
-    __slots__ = ("address", "device", "handle", "nbytes")
+    __slots__ = ("__weakref__", "address", "device", "handle", "nbytes")
 
     def __init__(self, device: Device, handle: Any, address: int, nbytes: int) -> None:
         self.device, self.handle, self.address, self.nbytes = device, handle, address, nbytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -17,6 +18,8 @@ from tilewright.runtime.plan import Pointer, Step
 _JOBS_REMEMBERED = 64
 _Visit: TypeAlias = tuple[int, bytes]
 """The number of an exit, and the values of its words."""
+_Use: TypeAlias = tuple[int, int, int]
+"""A pointer into a storage: the launch, the argument's position, and the offset."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,19 @@ class Recording:
     steps: Sequence[tuple[int, Step]]
     moving: Sequence[int]
     """The storages whose memory each run is given."""
-    uses: Sequence[tuple[int, int, int, int]]
-    """For each pointer into those: the launch, the argument's position, the place in `moving`, and the offset."""
+    uses: Sequence[Sequence[_Use]]
+    """For each of those."""
+    pointed: list[weakref.ref[Memory] | None]
+    """What each was given last. A session's caches are the same at every token."""
 
     def point(self, moving: Sequence[Memory]) -> None:
-        point = self.job.point
-        for launch, position, place, offset in self.uses:
-            point(launch, position, moving[place].view(offset) if offset else moving[place])
+        for place, memory in enumerate(moving):
+            last = self.pointed[place]
+            if last is None or last() is not memory:
+                self.pointed[place] = None  # in case one of its uses refuses it
+                for launch, position, offset in self.uses[place]:
+                    self.job.point(launch, position, memory.view(offset) if offset else memory)
+                self.pointed[place] = weakref.ref(memory)
 
     def run(self, moving: Sequence[Memory], results: Sequence[Download]) -> None:
         """The work may still be under way when this returns."""
@@ -97,7 +106,7 @@ class LaunchQueue:
         calls: list[Call] = []
         steps: list[tuple[int, Step]] = []
         moving: list[int] = []
-        uses: list[tuple[int, int, int, int]] = []
+        uses: list[list[_Use]] = [[] for _ in memories]
         for number, content in visits:
             launches, values = self._bytecode.exit(number), iter(memoryview(content).cast("q").tolist())
             assert isinstance(launches, Launches)
@@ -114,10 +123,11 @@ class LaunchQueue:
                         whole = wholes.get(argument.storage) or self._memories.of(argument.storage)
                         arguments[position] = whole.view(offset) if offset else whole
                         if argument.storage in places:
-                            uses.append((len(calls), position, places[argument.storage], offset))
+                            uses[places[argument.storage]].append((len(calls), position, offset))
                 calls.append(Call(kernel, geometry, arguments))
                 steps.append((step, plan.steps[step]))
-        return Recording(self._job([number for number, _ in visits], calls), steps, moving, uses)
+        job = self._job([number for number, _ in visits], calls)
+        return Recording(job, steps, moving, uses, [weakref.ref(memory) for memory in memories])
 
     def _job(self, exits: list[int], calls: Sequence[Call]) -> Job:
         """A decoder whose sizes are not bounded meets new ones at every token, and refitting a job is quicker."""

@@ -69,8 +69,8 @@ class Memories:
             return self.ports[self._port_blocks[block]]
         if block in self._fixed:
             return self._fixed[block]
-        whole = self._blocks[block]
-        return whole.view(self._words[tensor + ADDRESS] - whole.address, self._words[tensor + NBYTES])
+        whole, nbytes = self._blocks[block], self._words[tensor + NBYTES]
+        return whole if nbytes == whole.nbytes else whole.view(self._words[tensor + ADDRESS] - whole.address, nbytes)
 
     def grow(self, block: int, nbytes: int, kept: int = 0) -> None:
         words, device = self._words, self._devices[block]

@@ -143,7 +143,7 @@ class GpuJob(Job):
             return None
         flags = np.empty(len(self._kernels), np.int32)
         download([*results, Download(flags, self._faults)])
-        if not flags.any():
+        if not np.count_nonzero(flags):  # much quicker than any()
             return None
         self._device.write(self._faults, np.zeros_like(flags))
         faulted = int(np.flatnonzero(flags)[0])
