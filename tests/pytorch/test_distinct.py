@@ -3,20 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from test_programs import Call
 from torch import nn
 
 from tilewright.frontends.pytorch import distinct, import_pytorch
 from tilewright.graph.constants import evaluate_graph
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.eval()
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Layer(nn.Module):

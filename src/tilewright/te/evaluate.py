@@ -122,7 +122,7 @@ def _sum_products(left: np.ndarray, right: np.ndarray, kept: int, dtype: np.dtyp
     for start in range(0, length, step):
         part = (*[slice(None)] * longest, slice(start, start + step))
         a, b = (np.asarray(x if x.shape[longest] == 1 else x[part], np.float64) for x in (small, large))
-        sums[part] = np.einsum(a, every, b, every, every[:kept], order="C")
+        sums[part] = np.einsum(a, every, b, every, every[:kept], dtype=np.float64, order="C")
     return sums
 
 

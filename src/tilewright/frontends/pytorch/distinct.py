@@ -42,7 +42,7 @@ class Decomposed:
 
     @property
     def results(self) -> list[fx.node.Argument]:
-        return list(self.graph.output_node().args[0])
+        return pytree.tree_leaves(self.graph.output_node().args)
 
 
 def decompose(program: ExportedProgram) -> Decomposed:
@@ -85,7 +85,7 @@ class _Run:
         operands = [repr(fx.node.map_arg((call.args, call.kwargs), lambda x: [numbers[x]])) for call in self.calls]
         types = [x.target if x.op == "get_attr" else _type_of(x.meta.get("val")) for x in self.inputs]
         targets = [call.target for call in self.calls]
-        return tuple(map(tuple, (targets, operands, types, map(numbers.get, self.outputs))))
+        return tuple(targets), tuple(operands), tuple(types), tuple(numbers[y] for y in self.outputs)
 
 
 @dataclass
@@ -277,7 +277,7 @@ class _Copier:
     def call(self, call: fx.Node, values: Mapping[fx.Node, fx.Node], origin: fx.Node) -> fx.Node:
         """`origin` says which of the user's modules it belongs to."""
         arguments, keywords = fx.node.map_arg((call.args, call.kwargs), lambda x: self.operand(x, values))
-        name = getattr(call.target, "overloadpacket", call.target).__name__
+        name = getattr(call.target, "__name__", "call").partition(".")[0]
         node = self.graph.create_node("call_function", call.target, arguments, keywords, name)
         node.meta = {"val": call.meta.get("val"), "nn_module_stack": origin.meta.get("nn_module_stack", {})}
         return node

@@ -20,14 +20,13 @@ from torch._inductor import config as inductor_config
 
 from tilewright import ops
 from tilewright.compiler.flow import compile_model
-from tilewright.compiler.precision import parse_precision
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import element_type, tensor_constant
 from tilewright.frontends.pytorch.importer import Importer, needed
 from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
 from tilewright.graph.passes.precision import factors_fit
-from tilewright.options import Options
+from tilewright.options import Options, parse_precision
 from tilewright.runtime.array import Array
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.device import Memory, get_device
