@@ -10,6 +10,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
+from tilewright.ops import repacking
 from tilewright.ops.rules import accumulator
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -77,5 +78,7 @@ SHORTCUTS: dict[ops.Operator, Callable[..., np.ndarray]] = {
     ops.cumprod: functools.partial(_cumulative, "mul"),
     ops.scatter_along_axis: _scatter_along_axis,
     ops.scatter_nd: _scatter_nd,
+    repacking.pack_codes: repacking.fold_codes,
+    repacking.pack_gguf: repacking.fold_gguf,
 }
 """Each takes the operator's operands as arrays, and its attributes."""

@@ -10,9 +10,10 @@ from tilewright.dtype import FLOAT16, FLOAT32, INT32, UINT8
 from tilewright.ir import Expr, ExprLike
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.ops.definition import Kind, operator
+from tilewright.ops.packed import look_up
 from tilewright.te import Tensor, compute
 
-_NONLINEAR_STEPS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+NONLINEAR_STEPS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
@@ -42,11 +43,8 @@ class _Block:
 
 
 def _look_up(table: tuple[int, ...], index: Expr) -> Expr:
-    """Sixteen signed bytes, four to a word."""
-    words = [sum((entry + 128) << 8 * n for n, entry in enumerate(table[k : k + 4])) for k in range(0, 16, 4)]
-    a, b, c, d = (ir.const(word, "uint32") for word in words)
-    word = ir.select(index < 8, ir.select(index < 4, a, b), ir.select(index < 12, c, d))
-    return ir.cast(word >> ir.cast((index & 3) * 8, "uint32") & 255, INT32) - 128
+    """One of sixteen signed bytes."""
+    return look_up(tuple(entry + 128 for entry in table), index) - 128
 
 
 def _five_bits(b: _Block, at: int, i: Expr) -> Expr:
@@ -80,7 +78,7 @@ def _q6_k(b: _Block, i: Expr) -> Expr:
 
 def _iq4_xs(b: _Block, i: Expr) -> Expr:
     scale = (b.field(4, i // 32, 4) | b.field(2, i // 32, 2) << 4) - 32
-    return b.half(0) * scale * _look_up(_NONLINEAR_STEPS, b.field(8, i, 4, 16))
+    return b.half(0) * scale * _look_up(NONLINEAR_STEPS, b.field(8, i, 4, 16))
 
 
 def _tq1_0(b: _Block, i: Expr) -> Expr:
@@ -129,7 +127,7 @@ BLOCK_FORMATS = {
     ),
     "q6_k": BlockFormat(256, 210, _q6_k),
     "q8_k": BlockFormat(256, 292, lambda b, i: b.single(0) * b.signed(4 + i)),
-    "iq4_nl": BlockFormat(32, 18, lambda b, i: b.half(0) * _look_up(_NONLINEAR_STEPS, b.field(2, i, 4, 16))),
+    "iq4_nl": BlockFormat(32, 18, lambda b, i: b.half(0) * _look_up(NONLINEAR_STEPS, b.field(2, i, 4, 16))),
     "iq4_xs": BlockFormat(256, 136, _iq4_xs),
     "tq1_0": BlockFormat(256, 54, _tq1_0),
     "tq2_0": BlockFormat(256, 66, lambda b, i: b.half(64) * (b.field(0, i, 2, 32) - 1)),
