@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from test_programs import Call
 from torch import nn
 
 from tilewright.frontends.pytorch import distinct, import_pytorch
 from tilewright.graph.constants import evaluate_graph
+
+
+def module_of(function):
+    return type("Model", (nn.Module,), {"forward": lambda _, x: function(x)})().eval()
 
 
 class Layer(nn.Module):
@@ -87,14 +90,14 @@ def strided(x):
     ],
 )
 def test_calls_are_traced_apart_only_where_that_keeps_their_meaning(function, is_whole, traced):
-    module, x = Call(function), torch.randn(3, 4)
+    module, x = module_of(function), torch.randn(3, 4)
     program = torch.export.export(module, (x,))
     check(module, program, x)
     assert any(each is program for each in traced) == is_whole
 
 
 def test_each_size_from_data_is_its_own(traced):
-    program = torch.export.export(Call(lambda x: (x[x > 0], x[x < 0])), (torch.randn(6),))
+    program = torch.export.export(module_of(lambda x: (x[x > 0], x[x < 0])), (torch.randn(6),))
     positive, negative = import_pytorch(program).outputs
     assert positive.shape[0] is not negative.shape[0]
     assert traced == [program]
