@@ -18,7 +18,7 @@ _UNSET = np.array([0xA5, 0xC3, 0xF7, 0xFF], np.uint8)
 class _Loan(Memory):
     """An input's memory in a caller's hands. It lives for as long as any array shares that memory."""
 
-    __slots__ = ("__weakref__", "_whole")
+    __slots__ = ("_whole",)
 
     def view(self, offset: int, nbytes: int | None = None) -> Memory:
         part = super().view(offset, nbytes)
