@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -264,9 +265,17 @@ def _open(kind: str, index: int, emulated: bool) -> Device:
         return AbsentDevice(kind, index, str(error))
 
 
+def host_address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, which takes five times as long as the buffer protocol does."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only or empty, or has a type that buffers can't describe
+        return array.ctypes.data
+
+
 def host_memory(array: np.ndarray) -> Memory:
     """The memory of a contiguous array."""
-    return Memory(get_device("cpu"), array, array.ctypes.data, array.nbytes)
+    return Memory(get_device("cpu"), array, host_address(array), array.nbytes)
 
 
 def transfer(destination: Memory, source: Memory) -> None:

@@ -249,6 +249,10 @@ class Workspace:
 
         memories = self.instance.memories
         if is_plain(port):
+            if not on_device and self._devices[port.storage].kind == "cpu":
+                copy = memories.small_copy(port.storage, as_dtype(port.dtype).numpy, _FEWEST_BYTES_TAKEN)
+                if copy is not None:
+                    return copy
             array = memories.array(port.storage, port.dtype)
             stays = on_device or array.device.kind == "cpu"
             if stays and array.memory.nbytes >= _FEWEST_BYTES_TAKEN and memories.is_worth_taking(port.storage):

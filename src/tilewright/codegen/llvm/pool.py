@@ -156,39 +156,64 @@ def _worker() -> Function:
     return b.function("tw_pool_worker", [b.words])
 
 
+class _Job:
+    """A job's launches, as one thread sees them."""
+
+    def __init__(self, b: _Pool, address: Expr, thread: Expr) -> None:
+        self._b = b
+        self.words = job = b.alias("job", INT64, [layout.JOB_WORDS], cast(address, HANDLE))
+        self.count = b.let(job[layout.JOB_COUNT])
+        shape = [self.count, layout.LAUNCH_WORDS]
+        self._launches = b.alias("launches", INT64, shape, cast(job[layout.JOB_LAUNCHES], HANDLE))
+        self._scratch = b.let(cast(job[layout.JOB_SCRATCH] + thread * job[layout.JOB_SCRATCH_STRIDE], HANDLE))
+
+    def tasks(self, launch: Expr) -> Expr:
+        return self._launches[launch, layout.LAUNCH_TASKS]
+
+    def run_task(self, launch: Expr, task: Expr) -> None:
+        kernel, arguments = (
+            cast(self._launches[launch, word], HANDLE) for word in (layout.LAUNCH_FUNCTION, layout.LAUNCH_ARGUMENTS)
+        )
+        self._b.evaluate(call_pointer(kernel, VOID, arguments, task, self._scratch))
+
+
 def _run() -> Function:
-    b, job = _Pool(), Var("job", HANDLE)
-    b.store(b.words[JOB], cast(job, INT64))
-    b.evaluate(atomic_store(b.words.address(FIRST_TASK), b.read(DONE)))
-    b.add(EPOCH, 1)
-    b.wake()
-    b.work(0)
-    b.add(EPOCH, 1)
-    b.wait_while(b.read(INSIDE) > 0)
-    return b.function("tw_pool_run", [b.words, job])
+    """A job with nothing to share leaves the workers asleep."""
+    b, address, caller = _Pool(), Var("job", HANDLE), as_index(0)
+    job, most = _Job(b, address, caller), b.variable("most", as_index(0))
+    with b.loop(job.count, "launch") as launch:
+        b.store(most, maximum(most, job.tasks(launch)))
+    with b.if_(most <= 1):
+        _stamp(b, job.words, caller, 0)
+        with b.loop(job.count, "launch") as launch:
+            with b.if_(job.tasks(launch) > 0):
+                job.run_task(launch, as_index(0))
+            _stamp(b, job.words, caller, launch + 1)
+    with b.else_():
+        b.store(b.words[JOB], cast(address, INT64))
+        b.evaluate(atomic_store(b.words.address(FIRST_TASK), b.read(DONE)))
+        b.add(EPOCH, 1)
+        b.wake()
+        b.work(0)
+        b.add(EPOCH, 1)
+        b.wait_while(b.read(INSIDE) > 0)
+    return b.function("tw_pool_run", [b.words, address])
 
 
 def _work() -> Function:
     b, thread = _Pool(), Var("thread")
-    threads = b.let(b.words[THREADS])
-    job = b.alias("job", INT64, [layout.JOB_WORDS], cast(b.words[JOB], HANDLE))
-    count = b.let(job[layout.JOB_COUNT])
-    launches = b.alias("launches", INT64, [count, layout.LAUNCH_WORDS], cast(job[layout.JOB_LAUNCHES], HANDLE))
-    scratch = b.let(cast(job[layout.JOB_SCRATCH] + thread * job[layout.JOB_SCRATCH_STRIDE], HANDLE))
+    threads, job = b.let(b.words[THREADS]), _Job(b, b.words[JOB], thread)
     first = b.variable("first", b.words[FIRST_TASK])
-    _stamp(b, job, thread, 0)
-    with b.loop(count, "launch") as launch:
-        kernel, arguments = (
-            b.let(cast(launches[launch, word], HANDLE)) for word in (layout.LAUNCH_FUNCTION, layout.LAUNCH_ARGUMENTS)
-        )
-        tasks = b.let(launches[launch, layout.LAUNCH_TASKS])
+    _stamp(b, job.words, thread, 0)
+    with b.loop(job.count, "launch") as launch:
+        tasks = b.let(job.tasks(launch))
         end = b.let(first + tasks)
         owner, visited = b.variable("owner", thread), b.variable("visited", as_index(0))
         with b.while_((visited < threads) & (b.read(DONE) < end)):
             begin, stop = (b.let(binary("div", (owner + n) * tasks + threads - 1, threads)) for n in (0, 1))
             finished = b.variable("finished", as_index(0))
             with _claims(b, layout.POOL_HEADER + owner * LINE, first + begin, first + stop) as task:
-                b.evaluate(call_pointer(kernel, VOID, arguments, task - first, scratch))
+                job.run_task(launch, task - first)
                 b.store(finished, finished + 1)
             with b.if_(finished > 0), b.if_((b.add(DONE, finished) + finished).equal(end)):
                 b.wake()
@@ -196,7 +221,7 @@ def _work() -> Function:
             b.store(visited, visited + 1)
         b.wait_while(b.read(DONE) < end)
         b.store(first, end)
-        _stamp(b, job, thread, launch + 1)
+        _stamp(b, job.words, thread, launch + 1)
     return b.function("tw_pool_work", [b.words, thread])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.runtime import memory
 from tilewright.runtime.cpu import host
-from tilewright.runtime.device import Device, Limits, Memory
+from tilewright.runtime.device import Device, Limits, Memory, host_address
 
 
 class HostDevice(Device):
@@ -22,7 +22,7 @@ class HostDevice(Device):
         ctypes.memmove(destination.address, source.ctypes.data, source.nbytes)
 
     def read(self, destination: np.ndarray, source: Memory) -> None:
-        ctypes.memmove(destination.ctypes.data, source.address, destination.nbytes)
+        ctypes.memmove(host_address(destination), source.address, destination.nbytes)
 
     def copy(self, destination: Memory, source: Memory) -> None:
         ctypes.memmove(destination.address, source.address, source.nbytes)

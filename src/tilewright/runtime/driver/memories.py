@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tilewright.dtype import as_dtype
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Memory, get_device, transfer
+from tilewright.runtime.device import Memory, get_device, host_address, transfer
 from tilewright.runtime.driver.bytecode import Bytecode, Place
 from tilewright.runtime.driver.layout import ADDRESS, BASE, BLOCK, CAPACITY, NBYTES, NO_MEMORY, RANK, SHAPE, USERS
 from tilewright.runtime.inputs import is_plain
@@ -91,6 +93,16 @@ class Memories:
         tensor = self._tensors[storage]
         shape = self._words[tensor + SHAPE : tensor + SHAPE + self._words[tensor + RANK]]
         return Array(self._of_tensor(tensor).view(0, self._words[tensor + NBYTES]), tuple(shape), as_dtype(dtype))
+
+    def small_copy(self, storage: int, dtype: np.dtype, limit: int) -> np.ndarray | None:
+        """A copy of what a variable on the CPU stands for, if that has fewer bytes than `limit`."""
+        words, tensor = self._words, self._tensors[storage]
+        address, nbytes, rank = words[tensor + ADDRESS], words[tensor + NBYTES], words[tensor + RANK]
+        if not 0 < nbytes < limit:
+            return None
+        copy = np.empty(words[tensor + SHAPE : tensor + SHAPE + rank], dtype)
+        ctypes.memmove(host_address(copy), address, nbytes)
+        return copy
 
     def is_worth_taking(self, storage: int) -> bool:
         """Whether a variable's block is ours to give away, and is not mostly empty."""
