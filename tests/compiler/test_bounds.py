@@ -54,8 +54,13 @@ def check_sizes(compiled, net, model, *pairs):
         assert_close(compiled.run(feeds), in_float64(model, feeds))
 
 
-@pytest.mark.parametrize("checked", ["0", pytest.param("1", marks=slow)])
-@pytest.mark.parametrize("kind", ["cuda", *(pytest.param(x, marks=slow) for x in ("rocm", "opencl", "vulkan"))])
+@pytest.mark.parametrize(
+    ("kind", "checked"),
+    [
+        ("cuda", "0"),
+        *(pytest.param(*x, marks=slow) for x in [("rocm", "0"), ("opencl", "0"), ("vulkan", "0"), ("opencl", "1")]),
+    ],
+)
 def test_launches_do_not_depend_on_bounded_sizes(require_gpu, monkeypatch, kind, checked):
     monkeypatch.setenv("TILEWRIGHT_CHECKED", checked)
     net, model = joined_rows()

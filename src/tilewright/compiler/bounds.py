@@ -14,8 +14,9 @@ from tilewright.compiler.stages import Location, Stage
 from tilewright.dtype import INT32, INT64
 from tilewright.graph import Graph, Symbol, Value
 from tilewright.graph.broadcasting import members_of
+from tilewright.graph.layout import Cache
 from tilewright.graph.state import Tie
-from tilewright.ir import Analyzer, Buffer, Builder, Dim, Function, Var, gpu
+from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Var, gpu
 from tilewright.ir.passes.device_sizes import Reading, read_sizes
 from tilewright.ir.shapes import ceil_div, product, same_size, size_vars
 from tilewright.ir.upper_bounds import implied_bounds, limited_by, upper_bound
@@ -57,13 +58,21 @@ class DeviceSizes:
 
 def expect_decoding(graph: Graph, ties: Sequence[Tie], max_sizes: Mapping[str, int]) -> None:
     """Has kernels chosen for a half-full state that grows by a little at each run."""
+    if not ties or not max_sizes:
+        return
     conditions = [each.condition for each in graph.requires]
+    bounds = _usable_bounds(conditions)
     for size, after in _changing(ties).items():
-        if size.name in max_sizes and size in size_vars([after]):
+        if size in bounds and size in size_vars([after]):
             for added in _symbols(size_vars([after])):
                 added.typical = min(added.typical, _TYPICAL_GROWTH)
             for length in _symbols([size, *limited_by([size], conditions)]):
-                length.typical = ceil_div(max_sizes[size.name], 2)
+                length.typical = ceil_div(bounds[size] + 1, 2)
+
+
+def _usable_bounds(conditions: Sequence[Expr]) -> dict[Var, int]:
+    """A larger one would narrow no index."""
+    return {var: bound for var, bound in implied_bounds(conditions).items() if bound <= INT32.highest}
 
 
 def _symbols(variables: Sequence[Var]) -> list[Symbol]:
@@ -90,8 +99,7 @@ def apply_bounds(
     conditions = [each.condition for each in graph.requires]
     symbols = size_vars([*conditions, *(size for stage in ours for size in _sizes_in(stage))])
     named = [var for var in symbols if var.name in max_sizes]
-    bounds = implied_bounds([*conditions, *(var <= max_sizes[var.name] for var in named)])
-    bounds = {var: bound for var, bound in bounds.items() if bound <= INT32.highest}
+    bounds = _usable_bounds([*conditions, *(var <= max_sizes[var.name] for var in named)])
 
     changing = _changing(ties)
     of_state, demands = [*changing, *limited_by(changing, conditions)], _Demands(ours, graph.inputs)
@@ -126,7 +134,8 @@ class _Demands:
         grids = (gpu.split_launch(function)[0] for function in functions)
         self._blocks = {product(grid[axis].extent for axis in gpu.BLOCK_AXES if axis in grid) for grid in grids}
         locations, given = [location for stage in stages for location in stage.locations.values()], set(inputs)
-        self._bytes = {location.nbytes for location in locations}
+        # A cache has the memory for its bound in any case.
+        self._bytes = {location.nbytes for location in locations if not isinstance(location.owner, Cache)}
         made = [location.nbytes for location in locations if location.owner not in given]
         self.variables = set(size_vars([*self._blocks, *made]))
         """Those of the grids, and of the tensors that are no inputs."""

@@ -38,7 +38,7 @@ def read_sizes(
     do the blocks of a cluster, since the true grid is made of whole ones.
     """
     loops, body = gpu.split_launch(function)
-    fixed_at_launch = [loop.extent for axis, loop in loops.items() if axis in gpu.THREAD_AXES]
+    fixed_at_launch: list[Dim] = [loop.extent for axis, loop in loops.items() if axis in gpu.THREAD_AXES]
     fixed_at_launch += [stmt.buffer.span for stmt in statements(body) if isinstance(stmt, Allocate)]
     if not bounds.keys().isdisjoint(size_vars(fixed_at_launch)):
         return None
@@ -72,7 +72,7 @@ def read_sizes(
 
     # Attributes go by position, and buffers come first.
     buffers = [wholes.get(param, param) for param in function.params if isinstance(param, Buffer)]
-    params = (*buffers, sizes, *(var for var in variables if var not in bounds))
+    params: tuple[Buffer | Var, ...] = (*buffers, sizes, *(var for var in variables if var not in bounds))
     attributes = function.attributes
     if attributes.fixed is not None:
         attributes = replace(attributes, fixed=(*attributes.fixed, len(buffers)))
