@@ -35,6 +35,10 @@ def matmul(left, right, constant=True, transposed="", then=None):
     return build
 
 
+def widened_matmul(left, right, stored):
+    return lambda net: net.MatMul(net.input(*left), net.Cast(net.random(*right, dtype=stored), to=1))
+
+
 def conv(image, weights, constant=True, channels_last=False, op="Conv", **attributes):
     """With `channels_last`, the input lies in memory as it does after another convolution."""
 
@@ -98,6 +102,9 @@ CASES = {
     "matmul with a broadcast left": Case(matmul((5, 9), (2, 3, 9, 3), constant=False)),
     "matmul float16": Case(matmul((7, 33), (33, 12)), "float16"),
     "matmul bfloat16": Case(matmul((7, 33), (33, 12), constant=False), "bfloat16"),
+    "matmul with 16-bit weights": Case(
+        widened_matmul(("n", 33), (33, 70), "bfloat16"), sizes=at("n", (1,), (3,), (0,), (37,))
+    ),
     "matmul float64": Case(matmul((7, 9), (9, 13)), "float64"),
     "matmul int32": Case(matmul((7, 9), (9, 13)), "int32"),
     "matmul int64": Case(matmul((3, 9), (9, 5), constant=False), "int64"),

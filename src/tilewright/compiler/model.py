@@ -15,17 +15,20 @@ from tilewright.compiler.placement import device_of_node
 from tilewright.compiler.stages import Progress, Stage, Stager
 from tilewright.compiler.state import with_state, without_appends
 from tilewright.compiler.textures import use_textures
+from tilewright.dtype import FLOAT32
 from tilewright.graph import Graph, Value
 from tilewright.graph.caches import append_in_place
 from tilewright.graph.devices import find_devices, insert_copies
 from tilewright.graph.effects import expose_effects
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
+from tilewright.graph.passes.compact import narrow_weights, share_tables, unfold_expansions
 from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.siblings import merge_siblings
 from tilewright.graph.state import Tie
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
+from tilewright.kernels.cpu import Machine
 from tilewright.options import Options
 from tilewright.runtime.plan import Kernel, Plan
 from tilewright.target import CpuTarget, GpuTarget
@@ -75,6 +78,7 @@ def compile_subgraph(
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
     graph = lower_precision(graph, narrow) if narrow else graph
+    graph = _keep_compact(graph, placement) if level > 0 else graph
     graph, caches = append_in_place(graph, ties, [bound for _, bound in options.max_sizes], narrow)
     graph = separate_storage(graph)
     devices = find_devices(graph, homes) if placement.rules else {}
@@ -92,6 +96,16 @@ def compile_subgraph(
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
     plan = assemble(without_appends(graph, caches), effects, stages, compiled, placement, device_of, pool, sizes)
     return with_state(plan, ties, caches, pool)
+
+
+def _keep_compact(graph: Graph, placement: Placement) -> Graph:
+    targets = list(placement.targets.values())
+    # Libraries and tensor cores take two factors of one type.
+    mixes_types = not any(each.libs or (isinstance(each, GpuTarget) and each.tf32) for each in targets)
+    if mixes_types and len(targets) == 1 and isinstance(targets[0], CpuTarget):
+        graph = share_tables(graph, Machine(targets[0], 1).lanes(FLOAT32))
+    graph = narrow_weights(graph) if mixes_types else graph
+    return graph if placement.rules else unfold_expansions(graph)
 
 
 def _compile_kernels(

@@ -73,6 +73,14 @@ class Prefix(Value):
         self.place = place
 
 
+def _is_of_constants(value: Value) -> bool:
+    """Whether it is a constant, or one that kernels compute where they read it. Neither has an order to follow."""
+    node = value.node
+    return value.is_constant or (
+        node is not None and node.is_constant and bool(node.operands) and node.op is not ops.copy
+    )
+
+
 class Layout:
     """For a graph that has been through `separate_storage`."""
 
@@ -113,7 +121,7 @@ class Layout:
             return tuple(axes.index(axis) for axis in self.order(node.operands[0]))
         if node.op is ops.reshape:
             return self._after_reshape(node.operands[0], value)
-        peers = [x for x in node.operands if x.ndim == value.ndim and not x.is_constant]
+        peers = [x for x in node.operands if x.ndim == value.ndim and not _is_of_constants(x)]
         if arrangement is Arrangement.ROW_MAJOR or not peers:
             return tuple(range(value.ndim))
         if arrangement is Arrangement.LIKE_FIRST:

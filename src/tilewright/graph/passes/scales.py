@@ -9,6 +9,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import Graph, Node, Value, name_nodes
+from tilewright.graph.passes.compact import embedding_tables, narrow_form, tied_table
 from tilewright.graph.passes.matching import New, either_order
 from tilewright.ir.shapes import is_one, same_shape
 from tilewright.ops.rules import normal_axis
@@ -30,6 +31,7 @@ class _Layer:
 
 def fold_scales(graph: Graph) -> Graph:
     layers: dict[Value, _Layer] = {}
+    tables = embedding_tables(graph)
 
     def rule(node: Node, new: New) -> Value | None:
         y = node.output
@@ -53,7 +55,7 @@ def fold_scales(graph: Graph) -> Graph:
 
     def scale(node: Node, layer: _Layer, factor: Value, new: New) -> Value | None:
         linear, weights = layer.linear, _scaled_weights(layer, factor)
-        if weights is None:
+        if weights is None or _would_take_more_memory(linear, tables):
             return None
         product = linear.op(new(linear.operands[0]), weights, **linear.attrs)
         earlier = layer.product.node or linear
@@ -65,6 +67,11 @@ def fold_scales(graph: Graph) -> Graph:
         return product if bias is None else ops.add(product, bias)
 
     return graph.rewrite(rule)
+
+
+def _would_take_more_memory(linear: Node, tables: list[Value]) -> bool:
+    """Whether the weights can stay in 16 bits, or be shared with an embedding, as long as they are not scaled."""
+    return linear.op is ops.matmul and bool(narrow_form(linear.operands[1]) or tied_table(linear, tables))
 
 
 def _is_shift(node: Node) -> bool:

@@ -23,6 +23,8 @@ _CYCLES_PER_TILE = 25
 _CYCLES_PER_RESULT = 1.5
 _CYCLES_PER_TASK = 300
 _TILES_CONSIDERED = 4
+_MOST_WIDENINGS = 2
+"""How many tiles may each widen the same 16-bit weights."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Problem:
     rows_vary: bool = False
     dot: MatrixInstruction | None = None
     """The instruction of each step, unless that is the target's multiply-add."""
+    narrow_bytes: int = 0
+    """Of each weight, if they are stored in a narrower type than they are multiplied in."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,11 @@ def packs_first(problem: Problem, tile: Tile, block_tiles: int) -> bool:
     """Whether a launch of its own packs a live right operand, since many tasks would each pack the same panels."""
     row_splits = math.ceil(math.ceil(problem.rows / tile.rows) / block_tiles)
     return problem.matrices > 0 and problem.batch * row_splits > MOST_REPEATS * problem.matrices
+
+
+def widens_once(problem: Problem, block_tiles: int) -> bool:
+    """Whether a task keeps a widened copy of each panel, since widening takes the units that multiply."""
+    return problem.narrow_bytes > 0 and block_tiles > _MOST_WIDENINGS
 
 
 def tile_cycles(tile: Tile, depth: int, machine: Machine, dot: MatrixInstruction | None = None) -> float:
@@ -129,6 +138,7 @@ def exchange_cycles(left_bytes: float, result_bytes: float, column_ways: float, 
 def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Blocking]:
     row_tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.vectors / tile.vectors)
     panel_bytes = problem.depth * tile.columns * problem.element_bytes
+    weight_bytes = panels * problem.depth * tile.columns * (problem.narrow_bytes or problem.element_bytes)
     each = tile_cycles(tile, problem.depth, machine, problem.dot)
     left_bytes = problem.batch * problem.rows * problem.left.row_bytes
     result_bytes = problem.batch * problem.rows * problem.vectors * problem.lanes * problem.element_bytes
@@ -157,7 +167,7 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
             block_tiles = math.ceil(row_tiles / row_splits)
             is_packed_first = packs_first(problem, tile, block_tiles)
             packs = problem.packing_cycles > 0 and not is_packed_first
-            rows_inside = packs or block_panels * panel_bytes > few_weights
+            rows_inside = packs or widens_once(problem, block_tiles) or block_panels * panel_bytes > few_weights
             cycles = parallel_cycles(
                 problem.batch * row_splits * column_splits,
                 task(row_tiles / row_splits, panels / column_splits, rows_inside, packs),
@@ -169,7 +179,7 @@ def _blockings(problem: Problem, tile: Tile, machine: Machine) -> Iterator[Block
             if threads == 1 or column_splits == 1:
                 del orders[True]  # it would make no difference
             for columns_first, column_ways in orders.items():
-                total = with_weights(cycles, panels * panel_bytes, row_tasks, column_ways, threads)
+                total = with_weights(cycles, weight_bytes, row_tasks, column_ways, threads)
                 total += exchange_cycles(left_bytes, result_bytes, column_ways, threads)
                 if is_packed_first:
                     total += launch_cycles(

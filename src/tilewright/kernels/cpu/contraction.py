@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright import ops
+from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Load, as_index, cast, equal, minimum
+from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Load, as_index, cast, equal, minimum, select
 from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, unravel
 from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
@@ -42,6 +43,14 @@ class Rows:
     most: int
 
 
+@dataclass(frozen=True)
+class Panels:
+    """The words of a packed right operand. It has `counts` panels along each axis."""
+
+    words: Buffer
+    counts: Shape
+
+
 class TiledGemm(abc.ABC):
     """A GEMM as the micro-kernel walks it. A subclass says how the left factor is read.
 
@@ -57,6 +66,10 @@ class TiledGemm(abc.ABC):
     left_costs: LeftCosts
     linear_rows: bool
     """Whether rows lie at even steps, so that one pointer serves a whole tile."""
+    narrow: DType | None = None
+    """The 16-bit type that constant weights stay in, to be widened where they are read."""
+    strips: Operand | None = None
+    """The weights, if the graph has packed them already (`ops/strips.py`)."""
 
     def __init__(self, gemm: Gemm, machine: Machine) -> None:
         self.gemm, self.machine, self.arithmetic = gemm, machine, Arithmetic.of(gemm, machine.target)
@@ -156,8 +169,8 @@ class TiledGemm(abc.ABC):
             rows_vary=not isinstance(self.rows, int),
             dot=self.arithmetic.instruction,
         )
-        if self.w.is_constant:
-            return problem
+        if self.w.is_constant or self.strips:
+            return replace(problem, narrow_bytes=self.narrow.bytes) if self.narrow else problem
         first = self.live_columns(self.right_batch([as_index(0)] * len(self.batch)))
         matrices = 0 if self.matrices is None else typical(product(self.matrices))
         return replace(problem, packing_cycles=first.cycles, matrices=matrices)
@@ -190,9 +203,13 @@ class Loops:
         )
         self.row_splits = ceil_div(self.row_tiles, blocking.block_tiles)
         self.panel_words = product([*problem.steps, self.tile.columns])
-        self.weights: tuple[Shape, Buffer] | None = None
-        """How many panels there are along each axis, and their words; unless each task packs its own."""
-        if problem.w.is_constant:
+        self.weights: Panels | None = None
+        """None if each task packs its own."""
+        if problem.strips:
+            words = recorder.prepared(problem.strips, lambda strips: strips)
+            words.shape, words.strides = (product(words.shape),), (1,)
+            self.weights = Panels(words, (self.panels,))
+        elif problem.w.is_constant:
             self.weights = self._pack_constants(recorder)
         elif costs.packs_first(problem.sizes, self.tile, blocking.block_tiles):
             self.weights = self._launch_packing(recorder)
@@ -219,7 +236,7 @@ class Loops:
     def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Dim) -> None:
         """One row only waits for the weights. They come fastest as several streams, so it takes some panels at once."""
         assert self.weights is not None
-        problem, tile, (counts, weights) = self.problem, self.tile, self.weights
+        problem, tile, weights = self.problem, self.tile, self.weights
         fit = (problem.machine.target.registers - 4) // tile.vectors
         streams = max(1, min(_MOST_STREAMS, fit, typical(self.panels) // (2 * problem.machine.threads)))
         wide = Tile(1, streams * tile.vectors, tile.lanes)
@@ -233,10 +250,8 @@ class Loops:
                 return left(as_index(0), [*k[:-1], k[-1] * problem.arithmetic.terms])
 
             def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
-                start = ravel([*problem.right_batch(batch), panel(vector)], counts) * self.panel_words
-                return weights[
-                    start + ravel(k, problem.steps) * tile.columns + vector % tile.vectors * tile.lanes + lane
-                ]
+                start = ravel([*problem.right_batch(batch), panel(vector)], weights.counts) * self.panel_words
+                return self._word(weights.words, start, panel(vector), k, vector % tile.vectors, lane)
 
             sums = micro.spill(b, wide, micro.multiply(b, wide, problem.arithmetic, problem.steps, left_at, right_at))
             with b.loop(wide.vectors, "vector") as vector:
@@ -248,12 +263,25 @@ class Loops:
     ) -> None:
         problem, blocking, tile = self.problem, self.blocking, self.tile
 
-        def compute_tile(number: Expr, panel: Expr, right: Buffer, start: Expr) -> None:
+        def compute_tile(
+            number: Expr, panel: Expr, right: Buffer, start: Expr, widened: Buffer | None = None, *, fills: bool = False
+        ) -> None:
+            """The tile that `fills` the `widened` panel does so as it goes, and the others read that."""
+
             def left_at(row: Expr, k: Sequence[Expr]) -> Expr:
                 return left(self._row(first_tile + number, row), [*k[:-1], k[-1] * problem.arithmetic.terms])
 
             def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
-                return right[start + ravel(k, problem.steps) * tile.columns + vector * tile.lanes + lane]
+                if widened is None or fills:
+                    return self._word(right, start, panel, k, vector, lane)
+                return widened[ravel(k, problem.steps), vector, lane]
+
+            def fill(k: Sequence[Expr]) -> None:
+                assert widened is not None
+                with b.unroll(tile.vectors, "vector") as vector, b.vectorize(tile.lanes) as lane:
+                    # A lone tile keeps to the first step's place, which costs no traffic.
+                    step = ravel(k, problem.steps) * select(tile_count > 1, as_index(1), 0)
+                    b.store(widened[step, vector, lane], right_at(k, vector, lane))
 
             def finish(b: Builder, row: Expr, vector: Expr, total: Callable[[Expr], Expr]) -> None:
                 with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
@@ -262,20 +290,37 @@ class Loops:
             ahead, source = None, self._source_of(batch, panel) if self.weights is None else right[start]
             if isinstance(source, Load) and blocking.rows_inside:
                 here = source.buffer, source.index, product(problem.steps), tile, number
-                if isinstance(problem.rows, int):
+                if isinstance(problem.rows, int) and not (problem.narrow and blocking.block_tiles == 1):
                     ahead = micro.stream(*here, blocking.block_tiles)
                 else:
                     ahead = micro.varying_stream(b, *here, tile_count)
-            micro.finish(
-                b, tile, micro.multiply(b, tile, problem.arithmetic, problem.steps, left_at, right_at, ahead), finish
-            )
+            factors = left_at, right_at
+            sums = micro.multiply(b, tile, problem.arithmetic, problem.steps, *factors, ahead, fill if fills else None)
+            micro.finish(b, tile, sums, finish)
 
-        if blocking.rows_inside:
+        if blocking.rows_inside and costs.widens_once(problem.sizes, blocking.block_tiles):
+            with self._each_panel(b, batch, column_split) as columns, b.if_(tile_count > 0):
+                shape = [product(problem.steps), tile.vectors, tile.lanes]
+                widened = b.allocate("widened", problem.arithmetic.sums, shape)
+                compute_tile(as_index(0), *columns, widened, fills=True)
+                with b.loop(tile_count - 1, "tile") as number:
+                    compute_tile(number + 1, *columns, widened)
+        elif blocking.rows_inside:
             with self._each_panel(b, batch, column_split) as columns, b.loop(tile_count, "tile") as number:
                 compute_tile(number, *columns)
         else:
             with b.loop(tile_count, "tile") as number, self._each_panel(b, batch, column_split) as columns:
                 compute_tile(number, *columns)
+
+    def _word(self, words: Buffer, start: Expr, panel: Expr, k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
+        """Of the panel that begins at `start`, in the type of the sums."""
+        problem, tile, step = self.problem, self.tile, ravel(k, self.problem.steps)
+        if problem.strips:
+            strip = minimum(panel * tile.vectors + vector, self.spans.count - 1)
+            word = words[(strip * product(problem.steps) + step) * tile.lanes + lane]
+        else:
+            word = words[start + step * tile.columns + vector * tile.lanes + lane]
+        return word.astype(problem.arithmetic.sums)
 
     def _row(self, number: Expr, row: Dim) -> Expr:
         """The last tile is moved back to fit if it can be; else its spare rows repeat the last."""
@@ -300,23 +345,23 @@ class Loops:
                 )
                 yield first + offset, packed, as_index(0)
             else:
-                counts, weights = self.weights
-                number = ravel([*self.problem.right_batch(batch), first + offset], counts)
-                yield first + offset, weights, number * self.panel_words
+                number = ravel([*self.problem.right_batch(batch), first + offset], self.weights.counts)
+                yield first + offset, self.weights.words, number * self.panel_words
 
-    def _pack_constants(self, recorder: Recorder) -> tuple[Shape, Buffer]:
+    def _pack_constants(self, recorder: Recorder) -> Panels:
         problem, tile, arithmetic = self.problem, self.tile, self.problem.arithmetic
 
         def pack(weights: Value) -> Value:
-            arranged = problem.arrange(ops.cast(weights, dtype=arithmetic.right))
+            arranged = problem.arrange(weights if problem.narrow else ops.cast(weights, dtype=arithmetic.right))
             return pack_columns(arranged, len(problem.depth), tile.vectors, tile.lanes, arithmetic.terms)
 
         buffer = recorder.prepared(problem.w, pack)
         counts = buffer.shape[: -3 - len(problem.depth)]
-        buffer.dtype, buffer.shape, buffer.strides = arithmetic.sums, (product([*counts, self.panel_words]),), (1,)
-        return counts, buffer
+        buffer.dtype = problem.narrow or arithmetic.sums
+        buffer.shape, buffer.strides = (product([*counts, self.panel_words]),), (1,)
+        return Panels(buffer, counts)
 
-    def _launch_packing(self, recorder: Recorder) -> tuple[Shape, Buffer]:
+    def _launch_packing(self, recorder: Recorder) -> Panels:
         b, problem = Builder(), self.problem
         assert problem.matrices is not None
         counts = (*problem.matrices, self.panels)
@@ -325,7 +370,7 @@ class Loops:
         with parallel_loops(b, counts, problem.machine, cycles) as at:
             self._pack_panel(b, at[:-1], at[-1], packed, ravel(at, counts) * self.panel_words)
         recorder.launch(b, "map", TILED)
-        return counts, packed
+        return Panels(packed, counts)
 
     def _pack_panel(
         self, b: Builder, matrix: Indices, panel: Expr, packed: Buffer, start: Dim, *, is_fetched: bool = False

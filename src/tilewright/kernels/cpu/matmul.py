@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder
 from tilewright.ir.shapes import is_one, product, same_size
@@ -11,7 +12,9 @@ from tilewright.kernels.cpu.contraction import Left, Rows, TiledGemm
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gemm import Gemm, is_contraction
+from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
+from tilewright.ops.strips import strip_matmul
 
 
 def applies(fused: Fused, machine: Machine) -> bool:
@@ -22,7 +25,7 @@ def applies(fused: Fused, machine: Machine) -> bool:
 
 
 def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
-    problem = Matmul(Gemm(fused), machine)
+    problem = Matmul(Gemm(fused), machine, fused.operands[1] if fused.op is strip_matmul else None)
     contraction.build(problem, recorder, recorder.choose(problem.candidates()))
 
 
@@ -36,8 +39,11 @@ def _gives_dot_products(gemm: Gemm, machine: Machine) -> bool:
 
 
 class Matmul(TiledGemm):
-    def __init__(self, gemm: Gemm, machine: Machine) -> None:
+    def __init__(self, gemm: Gemm, machine: Machine, strips: Operand | None = None) -> None:
         super().__init__(gemm, machine)
+        self.strips, weights = strips, strips or self.w
+        if weights.is_constant and weights.dtype in (FLOAT16, BFLOAT16) and self.arithmetic.sums is FLOAT32:
+            self.narrow = weights.dtype
         self.depth, self.matrices = (gemm.inner,), None if gemm.batch else ()
         is_one_load = gemm.left.strides is not None and is_one(gemm.inner)
         self.in_place = (gemm.left.runs_along(gemm.loops.inner) or is_one_load) and self.is_read_in_place(gemm.inner)

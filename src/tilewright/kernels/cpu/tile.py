@@ -100,6 +100,7 @@ def multiply(
     left: Callable[[Expr, Sequence[Expr]], Expr],
     right: Callable[[Sequence[Expr], Expr, Expr], Expr],
     ahead: Stream | None = None,
+    after_step: Callable[[Sequence[Expr]], None] | None = None,
 ) -> Buffer:
     """Sums `left(row, k) * right(k, vector, lane)` over the nest `depth`, into a buffer of the tile's shape."""
     sums = b.allocate("sums", arithmetic.sums, [tile.rows, tile.vectors, tile.lanes])
@@ -115,6 +116,8 @@ def multiply(
             b.store(
                 sums[row, vector, lane], arithmetic.step(sums[row, vector, lane], left(row, k), right(k, vector, lane))
             )
+        if after_step is not None:
+            after_step(k)
     return sums
 
 
