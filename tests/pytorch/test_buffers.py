@@ -75,6 +75,12 @@ def test_a_buffer_may_grow(max_sizes):
 
 
 @pytest.mark.slow
+def test_a_buffer_beyond_its_bound_is_refused():
+    with pytest.raises(tw.Error, match=r"'total' has the shape \(2, 3\), beyond max_sizes"):
+        tw.compile(Holder(growing), example_inputs=torch.ones(2, 3), max_sizes={"total[0]": 1})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["program", "file", "decomposed file"])
 def test_an_exported_program_keeps_its_buffers(form, tmp_path):
     module = Holder(in_place)

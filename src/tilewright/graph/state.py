@@ -51,15 +51,12 @@ def tie_state(
     if not bounds and not names:
         return graph, []
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    _refuse_large_buffers(graph, bounds)
     pairs = [(x, outputs[names[x.name]]) for x in graph.inputs if x.name in names]
     requires = [
         Requirement(symbol <= bound, f"max_sizes allows {symbol.name!r} to be at most {bound}")
         for symbol, bound in bounds.items()
     ]
-    for x in graph.inputs:
-        for size, first in zip(x.shape, x.initial.shape, strict=True) if isinstance(x, OwnState) else ():
-            if isinstance(size, Symbol) and typical(first) > bounds.get(size, math.inf):
-                raise Error(f"the buffer {x.name!r} has the shape {format_shape(x.initial.shape)}, beyond max_sizes")
     checked: dict[str, Value] = {}
     next_sizes: dict[Symbol, tuple[Dim, str]] = {}
     for x, y in pairs:
@@ -83,6 +80,13 @@ def bounds_of(graph: Graph, max_sizes: Sequence[tuple[str, int]]) -> dict[Symbol
             known = f"its inputs' open sizes are {_listed(symbols)}" if symbols else "its inputs have no open size"
             raise Error(f"max_sizes names {name!r}, which the model doesn't have: {known}")
     return {symbols[name]: bound for name, bound in max_sizes}
+
+
+def _refuse_large_buffers(graph: Graph, bounds: Mapping[Symbol, int]) -> None:
+    for x in (x for x in graph.inputs if isinstance(x, OwnState)):
+        for size, first in zip(x.shape, x.initial.shape, strict=True):
+            if isinstance(size, Symbol) and typical(first) > bounds.get(size, math.inf):
+                raise Error(f"the buffer {x.name!r} has the shape {format_shape(x.initial.shape)}, beyond max_sizes")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -179,7 +183,7 @@ def _starting_sizes(graph: Graph, pairs: Sequence[tuple[Value, Value]]) -> dict[
 def _matching_sizes(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
     """Pairs that some node requires to be equal or broadcasts together, each in both orders."""
     nodes = [item for item in everything(graph.outputs) if isinstance(item, Node)]
-    conditions = [each.condition for owner in (graph, *nodes) for each in owner.requires]
+    conditions = [each.condition for each in (*graph.requires, *(each for node in nodes for each in node.requires))]
     pairs = [pair for condition in conditions for pair in equalities(condition)]
     for node in nodes:
         if node.op is ops.stretch:

@@ -84,4 +84,4 @@ def _on_host(array: Array) -> np.ndarray:
 
 
 def _corner(whole: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    return whole[(*map(slice, shape), ...)]
+    return whole[tuple(map(slice, shape))] if shape else whole
