@@ -10,6 +10,8 @@ import pytest
 import tilewright as tw
 from kernel_cases import CASES, MODELS
 from nets import assert_close
+from packed_cases import assert_product, matrix_of, plan_of, rounded
+from tilewright.graph import graph_input
 from tilewright.runtime.cpu import layout
 from tilewright.runtime.inputs import bind_symbols
 from tilewright.runtime.memory import align
@@ -81,3 +83,14 @@ def test_under_qemu(built, name):
     net, y = case.make()
     for feeds in (net.feeds(**sizes) for sizes in case.sizes):
         assert_close(emulate(program, kernel_names, plans[name], feeds), case.reference(net.model(y), feeds))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "seen"), [(TARGET, np.asarray), (f"{TARGET} -mattr=+dotprod", rounded)])
+def test_packed_weights_under_qemu(target, seen, tmp_path, require_programs):
+    require_programs(LINKER, EMULATOR)
+    cases = [matrix_of(kind, columns=256) for kind in ("q8_0", "q4_k", "q6_k", "iq4_nl", "int8 by row")]
+    x, given = np.random.default_rng(0).standard_normal((23, 256), "float32"), graph_input("x", "float32", (23, 256))
+    plan = plan_of([given], [matrix.linear(given, may_quantise=True) for matrix, _ in cases], target, THREADS)
+    for ours, (_, floats) in zip(emulate(*link([plan], tmp_path), plan, {"x": x}), cases, strict=True):
+        assert_product(ours, seen(x), floats)

@@ -48,3 +48,40 @@ def dot_product(instruction: MatrixInstruction, total: Expr, left: Expr, right: 
 def as_word(vector: Expr) -> Expr:
     """A vector of 32 bits as one int32."""
     return call(AS_WORD, INT32, vector)
+
+
+def _parts(word: ArrayLike, dtype: str) -> np.ndarray:
+    return np.array(word, np.int32)[..., None].view(dtype)
+
+
+def _add_pairs(total: ArrayLike, left: ArrayLike, right: ArrayLike) -> np.ndarray:
+    products = _parts(left, "uint8").astype(np.int32) * _parts(right, "int8")
+    pairs = np.clip(products[..., ::2] + products[..., 1::2], -0x8000, 0x7FFF)
+    return (_parts(total, "int16") + pairs).astype(np.int16).view(np.int32)[..., 0][()]
+
+
+ADD_PAIRS = Intrinsic("add_pairs", _add_pairs)
+
+
+def add_pairs(total: Expr, left: Expr, right: Expr) -> Expr:
+    """Adds to each half of `total` two products of unsigned and signed bytes, whose sum saturates. It needs SSSE3."""
+    return call(ADD_PAIRS, INT32, total, left, right)
+
+
+@dataclass(frozen=True)
+class ByteTable(Intrinsic):
+    """Replaces each byte of a word, which must be below 16, by that entry."""
+
+    entries: tuple[int, ...] = ()
+
+
+@functools.cache
+def _table(entries: tuple[int, ...]) -> ByteTable:
+    def meaning(word: ArrayLike) -> np.ndarray:
+        return np.array(entries, np.uint8)[_parts(word, "uint8")].view(np.int32)[..., 0][()]
+
+    return ByteTable(f"look_up_{bytes(entries).hex()}", meaning, entries=entries)
+
+
+def look_up_bytes(entries: tuple[int, ...], word: Expr) -> Expr:
+    return call(_table(entries), INT32, word)

@@ -60,7 +60,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Factors:
-    """The second level of scales. So many `blocks` share a scale and an offset, and multiply each by a small integer."""
+    """A second level of scales: so many `blocks` share a scale and an offset, each times a small integer."""
 
     blocks: int
     bits: int

@@ -1,10 +1,15 @@
-"""The instructions that multiply packed integers."""
+"""The instructions that multiply packed integers, and look them up."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tilewright.codegen.llvm.writer import Value, Writer
-from tilewright.ir.dot_products import DotProduct
+from tilewright.errors import Error
+from tilewright.ir.dot_products import ByteTable, DotProduct
 from tilewright.target import CpuTarget
+
+_BYTE_FEATURES = {4: "ssse3", 8: "avx2", 16: "avx512bw"}
 
 
 def emit_dot_product(out: Writer, target: CpuTarget, dot: DotProduct, lanes: int, values: list[Value]) -> Value | None:
@@ -20,3 +25,39 @@ def emit_dot_product(out: Writer, target: CpuTarget, dot: DotProduct, lanes: int
     if instruction.accumulates:
         return out.call(name, words, [(words, total), *operands], pure=True)
     return out.pure(f"add {words} {total}, {out.call(name, words, operands, pure=True)}")
+
+
+def emit_add_pairs(out: Writer, target: CpuTarget, lanes: int, values: list[Value]) -> Value:
+    total, *factors = values
+    words, halves, octets = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    name = _x86_form(target, lanes, {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"})
+    if name is None:
+        raise Error(f"{target} can't add pairs of products in vectors of {lanes} words")
+    operands = [(octets, out.pure(f"bitcast {words} {factor} to {octets}")) for factor in factors]
+    pairs = out.call(name, halves, operands, pure=True)
+    added = out.pure(f"add {halves} {out.pure(f'bitcast {words} {total} to {halves}')}, {pairs}")
+    return out.pure(f"bitcast {halves} {added} to {words}")
+
+
+def emit_look_up(out: Writer, target: CpuTarget, table: ByteTable, lanes: int, word: Value) -> Value:
+    words, octets = f"<{lanes} x i32>" if lanes > 1 else "i32", f"<{4 * lanes} x i8>"
+    indices = out.pure(f"bitcast {words} {word} to {octets}")
+    name = _x86_form(target, lanes, {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"})
+    if target.architecture == "aarch64" and lanes == 4:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+    # These instructions have a table for each sixteen bytes.
+    entries = f"<{', '.join(f'i8 {entry}' for entry in table.entries * (lanes // 4 if name else 1))}>"
+    found: Value = "poison"
+    if name:
+        found = out.call(name, octets, [(octets, entries), (octets, indices)], pure=True)
+    else:
+        for n in range(4 * lanes):
+            index = out.pure(f"extractelement {octets} {indices}, i32 {n}")
+            entry = out.pure(f"extractelement <16 x i8> {entries}, i8 {index}")
+            found = out.pure(f"insertelement {octets} {found}, i8 {entry}, i32 {n}")
+    return out.pure(f"bitcast {octets} {found} to {words}")
+
+
+def _x86_form(target: CpuTarget, lanes: int, names: Mapping[int, str]) -> str | None:
+    """The intrinsic for so many words, if the target works on bytes at that width."""
+    return f"llvm.x86.{names[lanes]}" if lanes in names and _BYTE_FEATURES[lanes] in target.features else None

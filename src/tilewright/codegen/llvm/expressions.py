@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tilewright.codegen.llvm.dot_products import emit_dot_product
+from tilewright.codegen.llvm.dot_products import emit_add_pairs, emit_dot_product, emit_look_up
 from tilewright.codegen.llvm.memory import Memory
 from tilewright.codegen.llvm.writer import Value, Writer, literal, overload, register_type
 from tilewright.dtype import BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import intrinsics, semantics
-from tilewright.ir.dot_products import AS_WORD, DotProduct
+from tilewright.ir.dot_products import ADD_PAIRS, AS_WORD, ByteTable, DotProduct
 from tilewright.ir.expr import (
     Address,
     Binary,
@@ -211,6 +211,10 @@ class Expressions:
         if isinstance(intrinsic, DotProduct):
             native = emit_dot_product(out, self.target, intrinsic, node.dtype.lanes, list(map(self.value, operands)))
             return native or self.value(intrinsic.expand(*operands))
+        if intrinsic is ADD_PAIRS:
+            return emit_add_pairs(out, self.target, node.dtype.lanes, list(map(self.value, operands)))
+        if isinstance(intrinsic, ByteTable):
+            return emit_look_up(out, self.target, intrinsic, node.dtype.lanes, self.value(operands[0]))
         if intrinsic is intrinsics.REINTERPRET or intrinsic is AS_WORD:
             return out.pure(f"bitcast {self._operand(operands[0])} to {result}")
         if intrinsic is intrinsics.EXTRACT:

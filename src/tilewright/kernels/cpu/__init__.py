@@ -6,6 +6,7 @@ from tilewright import ops
 from tilewright.kernels import along
 from tilewright.kernels.cpu import (
     attention,
+    blocks,
     chain,
     conv,
     matmul,
@@ -34,6 +35,7 @@ FAMILIES: tuple[Family[Machine], ...] = (
     Family(is_one_of(ops.searchsorted), sort.build_search),
     Family(lambda fused, _: fused.dtype.is_bool, nest.build),
     Family(lambda fused, _: window.applies(fused.anchor), window.build),
+    Family(blocks.applies, blocks.build),
     Family(matmul.applies, matmul.build),
     Family(conv.applies, conv.build),
     Family(lambda fused, _: fused.op is ops.attention and attention.applies(fused), attention.build),

@@ -1,0 +1,172 @@
+"""Products with block-quantised weights, which stay packed and are decoded in registers.
+
+One launch stages the activations as the `Products` want them, and a second multiplies. That has tiles of several
+heights, so one kernel serves a single token, which waits for memory, and a prompt, which waits for arithmetic.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.dtype import FLOAT32, FLOAT64, INT32
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, const, if_then_else, minimum, select
+from tilewright.ir.expr import address
+from tilewright.ir.intrinsics import prefetch
+from tilewright.ir.shapes import ceil_div, product, unravel
+from tilewright.ir.stmt import Loop
+from tilewright.ir.summation import CONTRACTION, blocked
+from tilewright.kernels.cpu.blocks.floats import FloatProducts
+from tilewright.kernels.cpu.blocks.integers import integer_products
+from tilewright.kernels.cpu.blocks.tile import Products, Tile
+from tilewright.kernels.cpu.machine import TILED, Machine, parallel_loops, share
+from tilewright.kernels.cpu.tile import CACHE_LINE
+from tilewright.kernels.fused import Fused
+from tilewright.kernels.recorder import Recorder
+from tilewright.ops.packed import PANEL, UNIT, Decoder, Field, PackedFormat, packed_matmul
+
+_BYTES_AHEAD = 2048
+_MOST_ROWS = 128
+"""That meet the same weights while those are in the cache."""
+_LEVEL = 1
+_STAGING_CYCLES = 30
+_BYTES_PER_CYCLE = 4
+
+
+def applies(fused: Fused, machine: Machine) -> bool:
+    return fused.op is packed_matmul and fused.dtype is not FLOAT64
+
+
+def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
+    form = fused.attrs["form"]
+    integers = integer_products(form, machine) if fused.attrs["may_quantise"] else None
+    problem = _Problem(fused, machine, integers or FloatProducts(form, machine))
+    shape = [problem.strips, problem.units, problem.heights[0], problem.products.record]
+    staged = recorder.temporary("activations", INT32, shape)
+    recorder.launch(problem.stage(staged), "map", TILED)
+    weights = recorder.prepared(fused.operands[1], lambda words: words)
+    recorder.launch(problem.multiply(staged, weights), "packed_matmul", TILED)
+
+
+class _Problem:
+    """Rows of activations are cut into `strips` of the greatest height, and the result's columns into `bands`."""
+
+    def __init__(self, fused: Fused, machine: Machine, products: Products) -> None:
+        self.fused, self.machine, self.products = fused, machine, products
+        self.form: PackedFormat = fused.attrs["form"]
+        self.depth: int = fused.attrs["columns"]
+        self.columns: int = fused.attrs["rows"]
+        self.rows, self.heights = as_dim(product(fused.shape[:-1])), products.heights
+        self.lanes = products.lanes
+        self.width = max(PANEL, 2 * self.lanes)
+        self.units, self.bands = -(-self.depth // UNIT), -(-self.columns // self.width)
+        self.strips = as_dim(ceil_div(self.rows, self.heights[0]))
+        self.panels, self.groups, self.group_words = self.form.shape(self.columns, self.depth)
+
+    def stage(self, staged: Buffer) -> Builder:
+        b, x, height = Builder(), self.fused.operands[0], self.heights[0]
+        with parallel_loops(b, [self.rows, self.units], self.machine, _STAGING_CYCLES) as (row, unit):
+            values = b.allocate("values", FLOAT32, [UNIT])
+            with b.unroll(UNIT // self.lanes, "vector") as vector, b.vectorize(self.lanes) as lane:
+                at = vector * self.lanes + lane
+                element = x[(*unravel(row, x.shape[:-1]), unit * UNIT + at)].astype(FLOAT32)
+                if self.depth % UNIT:
+                    element = if_then_else(unit * UNIT + at < self.depth, element, const(0, FLOAT32))
+                b.store(values[at], element)
+            start = staged.address(row // height, unit, row % height, 0)
+            self.products.stage(b, values, b.alias("record", INT32, [self.products.record], start))
+        return b
+
+    def multiply(self, staged: Buffer, weights: Buffer) -> Builder:
+        b, height = Builder(), self.heights[0]
+        strip_bytes = 4 * self.units * height * self.products.record
+        most = max(1, min(_MOST_ROWS // height, self.machine.target.l2_bytes // 2 // strip_bytes))
+        chunks = as_dim(ceil_div(self.strips, most))
+        band_bytes = 4 * self.groups * self.group_words * self.width // PANEL
+        cycles = self.bands * (band_bytes // _BYTES_PER_CYCLE + self.rows * self.units * self.products.cycles)
+        tasks = self.machine.tasks(as_dim(chunks * self.bands), as_dim(cycles))
+        with b.parallel(tasks) as task:
+            sums = b.allocate("results", FLOAT32, [most * height, self.width])
+            start, count = share(chunks * self.bands, tasks, task)
+            with b.loop(count, "piece") as piece:
+                chunk, band = unravel(start + piece, [chunks, self.bands])
+                first, strips = (0, self.strips) if chunks == 1 else share(self.strips, chunks, chunk)
+                rows = as_dim(minimum(as_index(strips * height), self.rows - first * height))
+                work = _Work(staged, weights, sums, band, first)
+                done: Dim = 0
+                for each in self.heights:
+                    tiles = as_dim((rows - done) // each)
+                    if not (isinstance(tiles, int) and tiles == 0):
+                        with b.loop(tiles, "tile") as tile:
+                            self._tiles(b, work, done + tile * each, each)
+                    done = as_dim(done + tiles * each)
+                self._store(b, work, rows)
+        return b
+
+    def _tiles(self, b: Builder, work: _Work, row: Expr, height: int) -> None:
+        """So many rows of a band. They lie in one strip, as each height divides those before it."""
+        vectors, tallest = self.products.vectors(height), self.heights[0]
+        with b.loop(self.width // (vectors * self.lanes), "part") as part:
+            first = part * vectors * self.lanes
+            sums = b.allocate("sums", FLOAT32, [height, vectors, self.lanes])
+            with b.loops([height, vectors], kind=Loop.UNROLLED) as at, b.vectorize(self.lanes) as lane:
+                b.store(sums[(*at, lane)], 0)
+            blocks = CONTRACTION.in_steps_of(UNIT)
+            with blocked(b, sums, self.units, blocks, vectorized=True) as end_step, b.loop(self.units, "unit") as unit:
+                start = work.staged.address(work.strip + row // tallest, unit, row % tallest, 0)
+                records = b.alias("records", INT32, [height, self.products.record], start)
+                columns = [work.band * self.width + first + vector * self.lanes for vector in range(vectors)]
+                fields = [self._fields(b, work.weights, column, unit) for column in columns]
+                for column in columns[:: max(PANEL // self.lanes, 1)]:
+                    self._prefetch(b, work.weights, column // PANEL, unit, ceil_div(vectors * self.lanes, PANEL))
+                with b.vectorize(self.lanes) as lane:
+                    decoders = [self._decoder(*each, lane) for each in zip(fields, columns, strict=True)]
+                    tile = Tile(sums, lane, decoders, unit % (self.form.group // UNIT), records)
+                    self.products.add(b, tile)
+                end_step(unit)
+            with b.loops([height, vectors], kind=Loop.UNROLLED) as (r, v), b.vectorize(self.lanes) as lane:
+                b.store(work.sums[row + r, first + v * self.lanes + lane], sums[r, v, lane])
+
+    def _fields(self, b: Builder, weights: Buffer, column: Expr, unit: Expr) -> dict[Field, Buffer]:
+        """Those of the group that has this unit. A band may reach past the last panel."""
+        panel = column // PANEL
+        if self.panels * PANEL % self.width:
+            panel = minimum(panel, self.panels - 1)
+        group = unit // (self.form.group // UNIT)
+        return {
+            field: b.alias(name, field.dtype, [field.count, PANEL], weights.address(panel, group, field.start // 4))
+            for name, field in self.form.fields.items()
+        }
+
+    def _decoder(self, fields: dict[Field, Buffer], column: Expr, lane: Expr) -> Decoder:
+        return Decoder(self.form, lambda field, index: fields[field][index, column % PANEL + lane])
+
+    def _prefetch(self, b: Builder, weights: Buffer, panel: Expr, unit: Expr, panels: int) -> None:
+        """What this panel needs later, or near its end, the one that takes its place in the next tile."""
+        panel_words = self.groups * self.group_words
+        step = -(-panel_words // self.units)
+        ahead = unit * step + min(_BYTES_AHEAD // 4, panel_words)
+        if panels > 1:
+            ahead = ahead + select(ahead < panel_words, 0, (panels - 1) * panel_words)
+        line = CACHE_LINE // 4
+        with b.unroll(-(-step // line), "line") as number:
+            b.evaluate(prefetch(address(weights, panel * panel_words + ahead + number * line), _LEVEL))
+
+    def _store(self, b: Builder, work: _Work, rows: Dim) -> None:
+        with b.loop(rows, "row") as row, b.loop(self.width // self.lanes, "vector") as vector:
+            outer = unravel(work.strip * self.heights[0] + row, self.fused.shape[:-1])
+            with b.vectorize(self.lanes) as lane:
+                offset = vector * self.lanes + lane
+                column = work.band * self.width + offset
+                with b.if_(self.columns % self.width == 0 or column < self.columns):
+                    self.fused.store(b, [*outer, column], work.sums[row, offset])
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One band of the result, for the strips from `strip` on."""
+
+    staged: Buffer
+    weights: Buffer
+    sums: Buffer
+    band: Expr
+    strip: Dim
