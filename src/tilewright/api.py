@@ -16,7 +16,15 @@ from tilewright.frontends.overrides import Overrides
 from tilewright.frontends.snapshot import as_source
 from tilewright.model import Model
 from tilewright.model_cache import Compiled, find_entry
-from tilewright.options import Options, log_content, parse_max_sizes, parse_precision, parse_shapes, parse_state
+from tilewright.options import (
+    Options,
+    log_content,
+    parse_max_sizes,
+    parse_precision,
+    parse_shapes,
+    parse_state,
+    parse_weights,
+)
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.target import parse_target
 from tilewright.target.placement import parse_placement
@@ -38,6 +46,7 @@ def compile(
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     precision: str = "float32",
+    weights: str | None = None,
     placement: Mapping[str, str] | None = None,
     state: Mapping[str, str] | None = None,
     max_sizes: Mapping[str, int] | None = None,
@@ -50,6 +59,7 @@ def compile(
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
     `precision` lets a float32 model compute with less: "float16", "bfloat16", or on NVIDIA's GPUs "tf32".
+    `weights` quantises dense layers and embeddings by block: "int8" or "int4".
     `placement` gives other targets for some nodes, by their names or their operators: {"Conv": "cuda"}.
     `state` ties inputs to the outputs that replace them at each run of a session: {"past": "present"}.
     `max_sizes` bounds open sizes, by their names: {"past_length": 4096}.
@@ -61,6 +71,7 @@ def compile(
         parse_placement(parsed, placement or {}),
         thread_count(threads),
         narrow=narrow,
+        weights=parse_weights(weights),
         state=parse_state(state),
         max_sizes=parse_max_sizes(max_sizes),
         shapes=parse_shapes(shapes),
@@ -82,6 +93,7 @@ def compile(
         target=target,
         threads=options.threads,
         precision=precision,
+        weights=weights,
         placement=dict(placement or {}),
         state=dict(options.state),
         max_sizes=dict(options.max_sizes),

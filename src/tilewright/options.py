@@ -19,6 +19,7 @@ from tilewright.target import GpuTarget, Target
 from tilewright.target.placement import Placement
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+WEIGHT_BITS = {"int8": 8, "int4": 4}
 Shapes: TypeAlias = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 """Inputs' names and shapes. A name in a shape is a symbolic size, and None one that stays as the model has it."""
 
@@ -33,6 +34,8 @@ class Options:
     """Whether inputs that look like weights are packed too."""
     narrow: DType | None = None
     """The 16-bit type that stands in for float32 where it safely can."""
+    weights: str | None = None
+    """The type, one of `WEIGHT_BITS`, to which dense layers and embeddings are quantised."""
     state: tuple[tuple[str, str], ...] = ()
     """The name of each input that is state, with the name of the output that replaces it."""
     max_sizes: tuple[tuple[str, int], ...] = ()
@@ -113,6 +116,12 @@ def parse_precision(precision: object, target: Target) -> tuple[Target, DType | 
     if not isinstance(target, GpuTarget) or target.capability < 80:
         raise Error(f"the precision 'tf32' needs an NVIDIA GPU from sm_80 on, but the target is '{target}'")
     return replace(target, tf32=True), None
+
+
+def parse_weights(weights: object) -> str | None:
+    if weights is None or (isinstance(weights, str) and weights in WEIGHT_BITS):
+        return weights
+    raise Error(f"weights must be {' or '.join(map(repr, WEIGHT_BITS))}, not {weights!r}")
 
 
 def parse_state(state: object) -> tuple[tuple[str, str], ...]:

@@ -24,12 +24,13 @@ from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.compact import narrow_weights, share_tables, unfold_expansions
 from tilewright.graph.passes.precision import lower_precision
+from tilewright.graph.passes.quantise_weights import quantise_weights
 from tilewright.graph.passes.siblings import merge_siblings
 from tilewright.graph.state import Tie
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
 from tilewright.kernels.cpu import Machine
-from tilewright.options import Options
+from tilewright.options import WEIGHT_BITS, Options
 from tilewright.runtime.plan import Kernel, Plan
 from tilewright.target import CpuTarget, GpuTarget
 from tilewright.target.placement import Placement
@@ -75,6 +76,7 @@ def compile_subgraph(
     cpu = placement.targets.get("cpu") if placement.fallback == "cpu" else None
     byte_products = cpu.byte_products if isinstance(cpu, CpuTarget) else None
     graph = optimise(graph, byte_products) if level > 0 else graph
+    graph = quantise_weights(graph, WEIGHT_BITS[options.weights]) if options.weights else graph
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
     graph = lower_precision(graph, narrow) if narrow else graph

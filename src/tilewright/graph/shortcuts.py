@@ -11,6 +11,7 @@ from tilewright import ops
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.ops import repacking
+from tilewright.ops.quantiser import fold_matrix, quantise_matrix
 from tilewright.ops.rules import accumulator
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -72,6 +73,7 @@ def _top_positions(x: np.ndarray, *, k: int, axis: int, largest: bool) -> np.nda
 
 
 SHORTCUTS: dict[ops.Operator, Callable[..., np.ndarray]] = {
+    quantise_matrix: fold_matrix,
     ops.argsort: _argsort,
     ops.top_positions: _top_positions,
     ops.cumsum: functools.partial(_cumulative, "add"),

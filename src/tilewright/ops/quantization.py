@@ -8,16 +8,16 @@ from dataclasses import replace
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
 from tilewright.errors import Error
-from tilewright.ir import Expr, coded, intrinsics
+from tilewright.ir import Dim, Expr, coded, intrinsics
 from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import describe_matmul, matmul
 from tilewright.ops.pointwise import elementwise, elementwise_with
 from tilewright.ops.properties import Properties, always
-from tilewright.ops.rules import widen
+from tilewright.ops.rules import Requirements, replaced, widen
 from tilewright.ops.windows import ON_IMAGES, Slide, conv, describe_conv
-from tilewright.te import Tensor
+from tilewright.te import Tensor, compute
 
 
 @elementwise
@@ -51,6 +51,17 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
 def dequantize(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
     """The result has the type of the scale."""
     return ir.cast(ir.cast(ir.cast(x, INT32) - ir.cast(zero_point, INT32), FLOAT32) * widen(scale), scale.dtype)
+
+
+@operator(Kind.MOVEMENT, Properties(widens=always))
+def spread_blocks(parameter: Tensor, *, axis: int, block: int, size: Dim) -> Tensor:
+    """Each block's scale or zero point for all of its elements, of which the axis has `size`."""
+    requires = Requirements()
+    message = f"{format_shape(parameter.shape)} has too few blocks of {block} for {size} elements along axis {axis}"
+    requires.that(block > 0, f"a block can't have {block} elements")
+    requires.that(parameter.shape[axis] * block >= size, message)
+    shape = replaced(parameter.shape, axis, size)
+    return compute(shape, lambda *i: parameter[replaced(i, axis, i[axis] // block)], "spread_blocks", requires)
 
 
 @elementwise

@@ -71,7 +71,7 @@ def _factor_words(factors: np.ndarray, width: int) -> np.ndarray:
 def _padded(array: np.ndarray, length: int) -> np.ndarray:
     """With zeros, to whole panels and to rows of that length."""
     widths = (0, -len(array) % PANEL), (0, length - array.shape[1])
-    return np.pad(array, widths) if np.any(widths) else np.ascontiguousarray(array)
+    return np.ascontiguousarray(np.pad(array, widths) if np.any(widths) else array)
 
 
 def _interleaved(array: np.ndarray) -> np.ndarray:

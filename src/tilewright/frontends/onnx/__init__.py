@@ -2,6 +2,7 @@
 
 from tilewright.frontends.onnx import (  # noqa: F401  (they fill CONVERTERS)
     attention,
+    blocks,
     casts,
     layers,
     maths,

@@ -16,11 +16,12 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.layers import convolution_window
 from tilewright.frontends.onnx.node import CONVERTERS, OnnxNode, converts
-from tilewright.frontends.onnx.rounding import converted, plus, unrounded_dot
-from tilewright.graph import Value, apply, constant
+from tilewright.frontends.onnx.rounding import converted
+from tilewright.graph import Value, constant
 from tilewright.graph.measuring import stretched
 from tilewright.ir.shapes import is_one
 from tilewright.ops.gguf import BLOCK_FORMATS, dequantize_blocks
+from tilewright.ops.quantization import spread_blocks
 from tilewright.ops.rules import normal_axis
 
 _MICROSOFT = "com.microsoft."
@@ -34,7 +35,7 @@ def _spread(parameter: Value | None, x: Value, axis: int, block: int = 0) -> Val
         return ops.reshape(parameter, shape=())
     if block:
         axis = normal_axis(axis, x.ndim)
-        return ops.slice_axis(ops.repeat(parameter, block, axis), axis, 0, x.shape[axis])
+        return spread_blocks(parameter, axis=normal_axis(axis, parameter.ndim), block=block, size=x.shape[axis])
     return ops.along_axis(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
 
 
@@ -45,7 +46,7 @@ def _uncoded(x: Value) -> Value:
     return ops.cast(x, dtype="int8" if isinstance(x.dtype.coding, SmallInteger) else FLOAT32)
 
 
-def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
+def dequantised(x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
     """The result has the type of the scale."""
     if not (x.dtype.is_integer or x.dtype.coding):
         raise Error(f"it can't dequantise {x.dtype}")
@@ -60,7 +61,7 @@ def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int 
 
 def _real_along(parts: Sequence[Any], axis: int) -> Value:
     x, scale, zero = parts
-    return _real(x, scale, zero, axis)
+    return dequantised(x, scale, zero, axis)
 
 
 def _quantised(x: Value, scale: Value, zero: Value, axis: int = 1, block: int = 0, *, saturate: bool = True) -> Value:
@@ -102,7 +103,7 @@ def _dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = Non
     if not dtype.is_float:
         raise Error(f"it can't dequantise to {dtype}; it needs an output_dtype of 16 or 32 bits")
     scale = scale if scale.dtype is dtype else converted(scale, FLOAT32)
-    return converted(_real(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), dtype)
+    return converted(dequantised(x, scale, zero, node.attr("axis", 1), node.attr("block_size", 0)), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -131,13 +132,15 @@ def _matmul_integer(
 
 
 def _real_bias(bias: Value | None, x_scale: Value, w_scale: Value) -> Value | None:
-    return bias and _real(bias, ops.multiply(x_scale, w_scale), None, -1)
+    return bias and dequantised(bias, ops.multiply(x_scale, w_scale), None, -1)
 
 
 @converts("QLinearConv")
 def _qlinear_conv(node: OnnxNode, *inputs: Any) -> Value:
     bias = _real_bias(inputs[8] if len(inputs) > 8 else None, inputs[1], inputs[4])
-    return _quantised(CONVERTERS["Conv"](node, _real(*inputs[:3]), _real_along(inputs[3:6], 0), bias), *inputs[6:8])
+    return _quantised(
+        CONVERTERS["Conv"](node, dequantised(*inputs[:3]), _real_along(inputs[3:6], 0), bias), *inputs[6:8]
+    )
 
 
 @converts("QLinearMatMul")
@@ -150,7 +153,7 @@ def _qlinear_matmul(node: OnnxNode, *inputs: Any) -> Value:
 @converts(_MICROSOFT + "QGemm")
 def _qgemm(node: OnnxNode, *given: Any) -> Value:
     inputs: list[Any] = [*given, *[None] * (9 - len(given))]
-    a, b = _real(*inputs[:3]), _real_along(inputs[3:6], 0 if node.attr("transB", 0) else 1)
+    a, b = dequantised(*inputs[:3]), _real_along(inputs[3:6], 0 if node.attr("transB", 0) else 1)
     bias = _real_bias(inputs[6], ops.multiply(inputs[1], node.attr("alpha", 1.0)), inputs[4])
     result = CONVERTERS["Gemm"](node, a, b, bias)
     return result if inputs[7] is None else _quantised(result, inputs[7], inputs[8] or constant(0, inputs[0].dtype))
@@ -162,7 +165,7 @@ def _between_conversions(op_type: str, operands: int, node: OnnxNode, *given: An
         raise Error("channels_last is not supported")
     node.op_type, node.opset = op_type, node.attr("opset", node.opset)
     inputs: list[Any] = [*given, None]
-    result = CONVERTERS[op_type](node, *stretched([_real(*inputs[3 * n : 3 * n + 3]) for n in range(operands)]))
+    result = CONVERTERS[op_type](node, *stretched([dequantised(*inputs[3 * n : 3 * n + 3]) for n in range(operands)]))
     return _quantised(result, inputs[3 * operands], inputs[3 * operands + 1] or constant(0, inputs[0].dtype))
 
 
@@ -173,50 +176,8 @@ for _name in ("Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Si
 
 @converts(_MICROSOFT + "QLinearConcat")
 def _qlinear_concat(node: OnnxNode, scale: Value, zero: Value, *inputs: Any) -> Value:
-    parts = [_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
+    parts = [dequantised(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
     return ops.concatenate(*(_quantised(part, scale, zero) for part in parts), axis=node.attr("axis"))
-
-
-def _fields(octets: Value, bits: int) -> Value:
-    """The numbers that are packed in bytes along the last axis, from the lowest bits up."""
-    if octets.dtype is not UINT8 or bits not in (2, 4, 8):
-        raise Error(f"it takes 2, 4 or 8 bits packed in uint8, not {bits} bits in {octets.dtype}")
-    shifted = ops.right_shift(ops.expand_dims(octets, [octets.ndim]), constant(range(0, 8, bits), UINT8))
-    shape = (*octets.shape[:-1], octets.shape[-1] * (8 // bits))
-    return ops.reshape(ops.bitwise_and(shifted, (1 << bits) - 1), shape=shape)
-
-
-def _from_packed(octets: Value, scale: Value, zero: Value | None, bits: int, axis: int, block: int) -> Value:
-    """Zero points that are bytes are packed too. Without any, zero is in the middle of the range."""
-    if zero is not None and zero.dtype is UINT8:
-        zero = ops.slice_axis(_fields(zero, bits), -1, 0, scale.shape[-1])
-    return _real(_fields(octets, bits), scale, zero or constant(1 << (bits - 1), UINT8), axis, block)
-
-
-@converts(_MICROSOFT + "MatMulNBits")
-def _matmul_n_bits(node: OnnxNode, a: Value, b: Value, scale: Value, *optional: Value | None) -> Value:
-    zero, groups, bias = [*optional, None, None, None][:3]
-    if groups is not None or node.attr("weight_prepacked", 0):
-        raise Error("weights that are reordered (g_idx) or packed for one device (weight_prepacked) are not supported")
-    node.ignore("accuracy_level")  # it allows less precision, and doesn't ask for it
-    rows = (node.attr("N"), -1)
-    b, scale, zero = ops.reshape(b, shape=rows), ops.reshape(scale, shape=rows), zero and ops.reshape(zero, shape=rows)
-    weights = _from_packed(b, scale, zero, node.attr("bits", 4), 1, node.attr("block_size"))
-    weights = ops.transpose(ops.slice_axis(weights, 1, 0, node.attr("K")), axes=(1, 0))
-    return ops.dot(a, weights) if bias is None else converted(plus(unrounded_dot(a, weights), bias), a.dtype)
-
-
-@converts(_MICROSOFT + "GatherBlockQuantized")
-def _gather_blocks(node: OnnxNode, x: Value, indices: Value, scale: Value, zero: Value | None = None) -> Value:
-    axis, bits = normal_axis(node.attr("quantize_axis", 1), x.ndim), node.attr("bits", 4)
-    block = node.attr("block_size", 128)
-    table = _from_packed(x, scale, zero, bits, axis, block) if x.dtype is UINT8 else _real(x, scale, zero, axis, block)
-    along, wanted = normal_axis(node.attr("gather_axis", 0), x.ndim), ops.cast(indices, dtype="int64")
-    count = ops.reshape(apply(ops.sizes, values=(table.shape[along],)), shape=())
-    # Unlike Gather, it gives zeros for an index that is out of range.
-    exists = ops.bitwise_and(ops.less(wanted, count), ops.greater_equal(wanted, ops.negative(count)))
-    rows = ops.take(table, ops.where(exists, wanted, 0), axis=along)
-    return ops.where(ops.reshape(exists, shape=(*indices.shape, *[1] * (x.ndim - 1 - along))), rows, 0)
 
 
 @converts("DequantizePacked")

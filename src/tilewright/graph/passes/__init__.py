@@ -9,6 +9,7 @@ from tilewright.graph.passes.canonical import canonicalise
 from tilewright.graph.passes.composites import recover_composites
 from tilewright.graph.passes.integers import recover_integer_products, remove_zero_points, skip_round_trips
 from tilewright.graph.passes.masks import simplify_masks
+from tilewright.graph.passes.quantise_weights import keep_codes_packed
 from tilewright.graph.passes.scales import fold_scales
 from tilewright.graph.passes.sizes import unify_sizes
 
@@ -19,7 +20,7 @@ def optimise(graph: Graph, byte_products: tuple[str, str] | None = None) -> Grap
     graph = skip_round_trips(remove_zero_points(recover_integer_products(graph, byte_products), byte_products))
     for rewrite in (canonicalise, recover_composites, simplify_masks, canonicalise):
         graph = _settled(rewrite, graph)
-    return fold_scales(graph)
+    return fold_scales(keep_codes_packed(graph))
 
 
 def _settled(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:

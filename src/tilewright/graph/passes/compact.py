@@ -123,7 +123,10 @@ def _is_transpose(weights: Value, table: Value) -> bool:
     if weights.shape != table.shape[::-1]:
         return False
     weights, table = narrow_form(weights) or weights, narrow_form(table) or table
-    (source, casts, is_flipped), (table_source, table_casts, table_is_flipped) = _origin(weights), _origin(table)
+    (source, casts, is_flipped), (table_source, table_casts, table_is_flipped) = (
+        matrix_origin(weights),
+        matrix_origin(table),
+    )
     if source is table_source:
         return casts == table_casts and is_flipped != table_is_flipped
     # Exporters write a tied matrix twice.
@@ -133,7 +136,7 @@ def _is_transpose(weights: Value, table: Value) -> bool:
     )
 
 
-def _origin(matrix: Value) -> tuple[Value, list[str], bool]:
+def matrix_origin(matrix: Value) -> tuple[Value, list[str], bool]:
     """What a matrix is made from, the types that it is cast to on the way, and whether it is transposed."""
     casts, is_flipped = [], False
     while (node := matrix.node) and node.op in (ops.cast, ops.transpose):
