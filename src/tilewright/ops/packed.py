@@ -5,11 +5,11 @@ A matrix has a row for each output, and its blocks lie along the rows. An elemen
     scale * (level - zero) + offset
 
 where the level is its code, or the entry of a table at its code. Sixteen rows make a *panel*, and are interleaved, so
-that one load gives a vector with a lane for each. A panel is a run of *groups*, which each hold whole blocks: first
-their `Field`s of scales, then their codes. Rows and columns are padded to whole panels and groups.
+that one load gives a vector with a lane for each. A panel is a run of *groups*, which each hold whole blocks: the
+`Field`s of their scales, and then those of their codes. Rows and columns are padded to whole panels and groups.
 
 Codes lie in *units* of 32. A unit is eight *quads*: words whose four bytes are neighbouring codes, as the instructions
-for dot products take them. Each of the `planes` has some of the codes' bits, and as many words as it has bits.
+for dot products take them. Each of the `planes` has some of the codes' bits, in as many words a unit.
 """
 
 from __future__ import annotations
@@ -101,7 +101,8 @@ class PackedFormat:
             arrays["zero_points"] = (self.zero_points, self.blocks)
         for _, width in planes(self.factors.bits if self.factors else 0):
             arrays[f"factors{width}"] = (INT32, -(-self.blocks * (1 + self.has_offsets) * width // 32))
-        arrays["codes"] = (INT32, self.group // UNIT * self.bits)
+        for _, width in planes(self.bits):
+            arrays[f"codes{width}"] = (INT32, self.group // UNIT * width)
         fields, start = {}, 0
         for name, (dtype, count) in arrays.items():
             fields[name] = Field(dtype, count, start)
@@ -110,7 +111,7 @@ class PackedFormat:
 
     def shape(self, rows: int, columns: int) -> tuple[int, int, int]:
         """That of a matrix's words: panels, groups, and the words of a group."""
-        return -(-rows // PANEL), -(-columns // self.group), self.fields["codes"].stop // 4
+        return -(-rows // PANEL), -(-columns // self.group), max(field.stop for field in self.fields.values()) // 4
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class Decoder:
     def quad(self, unit: Dim, quad: Dim) -> Expr:
         parts = []
         for low, width in planes(self.form.bits):
-            word = self.read(self.form.fields["codes"], unit * self.form.bits + low + quad % width)
+            word = self.read(self.form.fields[f"codes{width}"], unit * width + quad % width)
             if width == 8:
                 return word
             shift = quad // width * width

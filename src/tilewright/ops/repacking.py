@@ -5,7 +5,8 @@ Arrays here end in the axes (panels, groups, PANEL), so that each step works on 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from tilewright.ops.gguf import BLOCK_FORMATS, NONLINEAR_STEPS
 from tilewright.ops.packed import EACH_BYTE, PANEL, QUADS, Factors, PackedFormat, planes
 from tilewright.te import Tensor, placeholder
 
-_ELEMENTS_AT_ONCE = 1 << 19
+_ELEMENTS_AT_ONCE = 1 << 20
 """Few enough that the temporaries stay in a core's cache."""
 
 
@@ -24,7 +25,8 @@ _ELEMENTS_AT_ONCE = 1 << 19
 class _Parts:
     """What some panels hold. The first axis of each runs along a group."""
 
-    quads: np.ndarray
+    codes: Sequence[np.ndarray]
+    """The words of each plane."""
     scales: np.ndarray
     offsets: np.ndarray | None = None
     zero_points: np.ndarray | None = None
@@ -37,7 +39,8 @@ def _pack(form: PackedFormat, rows: int, columns: int, parts_of: Callable[[slice
     step = max(_ELEMENTS_AT_ONCE // (columns * PANEL), 1)
     for first in range(0, len(words), step):
         parts, groups = parts_of(slice(first * PANEL, (first + step) * PANEL)), words[first : first + step]
-        arrays = {**vars(parts), "codes": _code_words(parts.quads, form.bits)}
+        arrays = {"scales": parts.scales, "offsets": parts.offsets, "zero_points": parts.zero_points}
+        arrays |= {f"codes{width}": plane for (_, width), plane in zip(planes(form.bits), parts.codes, strict=True)}
         if form.factors and parts.factors is not None:
             for low, width in planes(form.factors.bits):
                 arrays[f"factors{width}"] = _factor_words(parts.factors >> low & (1 << width) - 1, width)
@@ -48,15 +51,12 @@ def _pack(form: PackedFormat, rows: int, columns: int, parts_of: Callable[[slice
     return words
 
 
-def _code_words(quads: np.ndarray, bits: int) -> np.ndarray:
-    if bits == 8:
-        return quads
-    units = quads.reshape(-1, QUADS, *quads.shape[1:])
-    words = np.zeros((len(units), bits, *quads.shape[1:]), np.uint32)
-    for low, width in planes(bits):
-        plane = units if width == bits else units >> low & ((1 << width) - 1) * EACH_BYTE
-        for shift in range(0, QUADS, width):
-            words[:, low : low + width] |= plane[:, shift : shift + width] << shift
+def _plane(quads: np.ndarray, width: int) -> np.ndarray:
+    """From bytes that each hold so many bits."""
+    units = quads.reshape(-1, QUADS // width, width, *quads.shape[1:])
+    words = units[:, 0]
+    for number in range(1, QUADS // width):
+        words = words | units[:, number] << number * width
     return words.reshape(-1, *quads.shape[1:])
 
 
@@ -107,8 +107,9 @@ def fold_codes(
 
     def parts_of(rows: slice) -> _Parts:
         stored = _interleaved(grouped(codes[rows], form.group // per_byte).view(f"<u{4 // per_byte}"))
+        quads = _spread(stored.astype(np.uint32), 8 // per_byte)
         return _Parts(
-            _spread(stored.astype(np.uint32), 8 // per_byte),
+            [_plane(quads >> low & ((1 << width) - 1) * EACH_BYTE, width) for low, width in planes(form.bits)],
             _interleaved(grouped(scales[rows], form.blocks)),
             zero_points=None if zero_points is None else _interleaved(grouped(zero_points[rows], form.blocks)),
         )
@@ -141,23 +142,32 @@ class _Blocks:
     def negated_half(self, at: int) -> np.ndarray:
         return self.half(at) ^ 0x8000
 
-    def quads(self, at: int, nbytes: int, bits: int, run: int) -> np.ndarray:
-        """The lowest fields of `run` bytes come first, then the next, and so on."""
-        return _fields(self.array(at, nbytes // 4, "<u4"), bits, run // 4, ((1 << bits) - 1) * EACH_BYTE)
+    def plane(self, at: int, nbytes: int, bits: int, run: int) -> np.ndarray:
+        """In the file, the lowest fields of `run` bytes come first, then the next, and so on."""
+        words = self.array(at, nbytes // 4, "<u4")
+        if run == 4 * bits:
+            return words
+        return _plane(_fields(words, bits, run // 4, ((1 << bits) - 1) * EACH_BYTE), bits)
 
     def small(self, at: int, nbytes: int, bits: int, run: int) -> np.ndarray:
         """The same fields, one by one."""
         return _fields(self.array(at, nbytes), bits, run, (1 << bits) - 1)
 
-    def five_bits(self, at: int) -> np.ndarray:
-        fifths = np.concatenate([self.array(at, 1, "<u4")] * QUADS)
-        fifths >>= np.arange(0, 32, 4, dtype=np.uint32).reshape(-1, 1, 1, 1)
-        return self.quads(at + 4, 16, 4, 16) | _spread(fifths & 15, 1) << 4
+    def five_bits(self, at: int) -> list[np.ndarray]:
+        fifths, table = self.array(at, 1, "<u4"), _planes_of_sixteen_bits()
+        return [self.plane(at + 4, 16, 4, 16), table.take(fifths & 0xFFFF) | table.take(fifths >> 16) << 4]
 
-    def with_six_bit_factors(self, quads: np.ndarray) -> _Parts:
+    def with_six_bit_factors(self, codes: list[np.ndarray]) -> _Parts:
         scales, minima, rest = np.split(self.array(4, 12), 3)
         factors = np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4, minima & 63, rest >> 4 | minima >> 6 << 4])
-        return _Parts(quads, self.half(0), self.negated_half(2), factors=factors)
+        return _Parts(codes, self.half(0), self.negated_half(2), factors=factors)
+
+
+@functools.cache
+def _planes_of_sixteen_bits() -> np.ndarray:
+    """The plane of a unit whose first half has these bits, in order."""
+    bits = np.arange(1 << 16, dtype=np.uint32)
+    return _plane(np.stack([_spread(bits >> 4 * quad & 15, 1) for quad in range(QUADS)]), 1)[0]
 
 
 def _fields(array: np.ndarray, bits: int, run: int, mask: int) -> np.ndarray:
@@ -169,42 +179,45 @@ def _fields(array: np.ndarray, bits: int, run: int, mask: int) -> np.ndarray:
 
 
 def _q2_k(b: _Blocks) -> _Parts:
-    return _Parts(b.quads(16, 64, 2, 32), b.half(80), b.negated_half(82), factors=b.small(0, 16, 4, 16))
+    return _Parts([b.plane(16, 64, 2, 32)], b.half(80), b.negated_half(82), factors=b.small(0, 16, 4, 16))
 
 
 def _q3_k(b: _Blocks) -> _Parts:
     factors = b.small(96, 8, 4, 8) | b.small(104, 4, 2, 4) << 4
-    return _Parts(b.quads(32, 64, 2, 32) | b.quads(0, 32, 1, 32) << 2, b.half(108), factors=factors)
+    return _Parts([b.plane(32, 64, 2, 32), b.plane(0, 32, 1, 32)], b.half(108), factors=factors)
 
 
 def _q6_k(b: _Blocks) -> _Parts:
-    return _Parts(b.quads(0, 128, 4, 64) | b.quads(128, 64, 2, 32) << 4, b.half(208), factors=b.array(192, 16) ^ 128)
+    return _Parts([b.plane(0, 128, 4, 64), b.plane(128, 64, 2, 32)], b.half(208), factors=b.array(192, 16) ^ 128)
 
 
 def _iq4_xs(b: _Blocks) -> _Parts:
-    return _Parts(b.quads(8, 128, 4, 16), b.half(0), factors=b.small(4, 4, 4, 1) | b.small(2, 2, 2, 1) << 4)
+    return _Parts([b.plane(8, 128, 4, 16)], b.half(0), factors=b.small(4, 4, 4, 1) | b.small(2, 2, 2, 1) << 4)
 
 
 _IQ4 = PackedFormat(bits=4, block=32, zero=128, table=tuple(step + 128 for step in NONLINEAR_STEPS))
 _Q4_K = PackedFormat(bits=4, block=32, has_offsets=True, factors=Factors(8, 6))
 _GGUF: dict[str, tuple[PackedFormat, Callable[[_Blocks], _Parts]]] = {
-    "q4_0": (PackedFormat(bits=4, block=32, zero=8), lambda b: _Parts(b.quads(2, 16, 4, 16), b.half(0))),
+    "q4_0": (PackedFormat(bits=4, block=32, zero=8), lambda b: _Parts([b.plane(2, 16, 4, 16)], b.half(0))),
     "q4_1": (
         PackedFormat(bits=4, block=32, has_offsets=True),
-        lambda b: _Parts(b.quads(4, 16, 4, 16), b.half(0), b.half(2)),
+        lambda b: _Parts([b.plane(4, 16, 4, 16)], b.half(0), b.half(2)),
     ),
     "q5_0": (PackedFormat(bits=5, block=32, zero=16), lambda b: _Parts(b.five_bits(2), b.half(0))),
     "q5_1": (PackedFormat(bits=5, block=32, has_offsets=True), lambda b: _Parts(b.five_bits(4), b.half(0), b.half(2))),
-    "q8_0": (PackedFormat(bits=8, block=32, zero=128), lambda b: _Parts(b.array(2, 8, "<u4") ^ 0x80808080, b.half(0))),
+    "q8_0": (
+        PackedFormat(bits=8, block=32, zero=128),
+        lambda b: _Parts([b.array(2, 8, "<u4") ^ 0x80808080], b.half(0)),
+    ),
     "q2_k": (PackedFormat(bits=2, block=16, has_offsets=True, factors=Factors(16, 4)), _q2_k),
     "q3_k": (PackedFormat(bits=3, block=16, zero=4, factors=Factors(16, 6, zero=32)), _q3_k),
-    "q4_k": (_Q4_K, lambda b: b.with_six_bit_factors(b.quads(16, 128, 4, 32))),
+    "q4_k": (_Q4_K, lambda b: b.with_six_bit_factors([b.plane(16, 128, 4, 32)])),
     "q5_k": (
         replace(_Q4_K, bits=5),
-        lambda b: b.with_six_bit_factors(b.quads(48, 128, 4, 32) | b.quads(16, 32, 1, 32) << 4),
+        lambda b: b.with_six_bit_factors([b.plane(48, 128, 4, 32), b.plane(16, 32, 1, 32)]),
     ),
     "q6_k": (PackedFormat(bits=6, block=16, zero=32, factors=Factors(16, 8, zero=128)), _q6_k),
-    "iq4_nl": (_IQ4, lambda b: _Parts(b.quads(2, 16, 4, 16), b.half(0))),
+    "iq4_nl": (_IQ4, lambda b: _Parts([b.plane(2, 16, 4, 16)], b.half(0))),
     "iq4_xs": (replace(_IQ4, factors=Factors(8, 6, zero=32)), _iq4_xs),
 }
 GGUF_FORMATS = {name: form for name, (form, _) in _GGUF.items()}

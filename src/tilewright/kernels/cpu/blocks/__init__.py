@@ -6,6 +6,7 @@ heights, so one kernel serves a single token, which waits for memory, and a prom
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.dtype import FLOAT32, FLOAT64, INT32
@@ -24,10 +25,9 @@ from tilewright.kernels.fused import Fused
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.packed import PANEL, UNIT, Decoder, Field, PackedFormat, packed_matmul
 
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 4096
 _MOST_ROWS = 128
 """That meet the same weights while those are in the cache."""
-_LEVEL = 1
 _STAGING_CYCLES = 30
 _BYTES_PER_CYCLE = 4
 
@@ -60,7 +60,8 @@ class _Problem:
         self.width = max(PANEL, 2 * self.lanes)
         self.units, self.bands = -(-self.depth // UNIT), -(-self.columns // self.width)
         self.strips = as_dim(ceil_div(self.rows, self.heights[0]))
-        self.panels, self.groups, self.group_words = self.form.shape(self.columns, self.depth)
+        self.panels, groups, group_words = self.form.shape(self.columns, self.depth)
+        self.band_words = groups * group_words * self.width // PANEL
 
     def stage(self, staged: Buffer) -> Builder:
         b, x, height = Builder(), self.fused.operands[0], self.heights[0]
@@ -81,8 +82,7 @@ class _Problem:
         strip_bytes = 4 * self.units * height * self.products.record
         most = max(1, min(_MOST_ROWS // height, self.machine.target.l2_bytes // 2 // strip_bytes))
         chunks = as_dim(ceil_div(self.strips, most))
-        band_bytes = 4 * self.groups * self.group_words * self.width // PANEL
-        cycles = self.bands * (band_bytes // _BYTES_PER_CYCLE + self.rows * self.units * self.products.cycles)
+        cycles = self.bands * (4 * self.band_words // _BYTES_PER_CYCLE + self.rows * self.units * self.products.cycles)
         tasks = self.machine.tasks(as_dim(chunks * self.bands), as_dim(cycles))
         with b.parallel(tasks) as task:
             sums = b.allocate("results", FLOAT32, [most * height, self.width])
@@ -91,7 +91,7 @@ class _Problem:
                 chunk, band = unravel(start + piece, [chunks, self.bands])
                 first, strips = (0, self.strips) if chunks == 1 else share(self.strips, chunks, chunk)
                 rows = as_dim(minimum(as_index(strips * height), self.rows - first * height))
-                work = _Work(staged, weights, sums, band, first)
+                work = _Work(staged, weights, sums, band, first, rows)
                 done: Dim = 0
                 for each in self.heights:
                     tiles = as_dim((rows - done) // each)
@@ -99,13 +99,15 @@ class _Problem:
                         with b.loop(tiles, "tile") as tile:
                             self._tiles(b, work, done + tile * each, each)
                     done = as_dim(done + tiles * each)
-                self._store(b, work, rows)
+                self._store(b, work)
         return b
 
     def _tiles(self, b: Builder, work: _Work, row: Expr, height: int) -> None:
-        """So many rows of a band. They lie in one strip, as each height divides those before it."""
+        """So many rows of a band. They lie in one strip, since lower tiles only take what is left of the last."""
         vectors, tallest = self.products.vectors(height), self.heights[0]
-        with b.loop(self.width // (vectors * self.lanes), "part") as part:
+        parts = self.width // (vectors * self.lanes)
+        fetch = self._prefetch(b, work, row, height, parts)
+        with b.loop(parts, "part") as part:
             first = part * vectors * self.lanes
             sums = b.allocate("sums", FLOAT32, [height, vectors, self.lanes])
             with b.loops([height, vectors], kind=Loop.UNROLLED) as at, b.vectorize(self.lanes) as lane:
@@ -116,8 +118,7 @@ class _Problem:
                 records = b.alias("records", INT32, [height, self.products.record], start)
                 columns = [work.band * self.width + first + vector * self.lanes for vector in range(vectors)]
                 fields = [self._fields(b, work.weights, column, unit) for column in columns]
-                for column in columns[:: max(PANEL // self.lanes, 1)]:
-                    self._prefetch(b, work.weights, column // PANEL, unit, ceil_div(vectors * self.lanes, PANEL))
+                fetch(part * self.units + unit)
                 with b.vectorize(self.lanes) as lane:
                     decoders = [self._decoder(*each, lane) for each in zip(fields, columns, strict=True)]
                     tile = Tile(sums, lane, decoders, unit % (self.form.group // UNIT), records)
@@ -140,19 +141,26 @@ class _Problem:
     def _decoder(self, fields: dict[Field, Buffer], column: Expr, lane: Expr) -> Decoder:
         return Decoder(self.form, lambda field, index: fields[field][index, column % PANEL + lane])
 
-    def _prefetch(self, b: Builder, weights: Buffer, panel: Expr, unit: Expr, panels: int) -> None:
-        """What this panel needs later, or near its end, the one that takes its place in the next tile."""
-        panel_words = self.groups * self.group_words
-        step = -(-panel_words // self.units)
-        ahead = unit * step + min(_BYTES_AHEAD // 4, panel_words)
-        if panels > 1:
-            ahead = ahead + select(ahead < panel_words, 0, (panels - 1) * panel_words)
-        line = CACHE_LINE // 4
-        with b.unroll(-(-step // line), "line") as number:
-            b.evaluate(prefetch(address(weights, panel * panel_words + ahead + number * line), _LEVEL))
+    def _prefetch(self, b: Builder, work: _Work, row: Expr, height: int, parts: int) -> Callable[[Expr], None]:
+        """Gives what to call with the number of each step of these rows.
 
-    def _store(self, b: Builder, work: _Work, rows: Dim) -> None:
-        with b.loop(rows, "row") as row, b.loop(self.width // self.lanes, "vector") as vector:
+        Memory is fastest as one even stream. So the steps of all tiles share in fetching as much as a band has, in
+        order. That is the next band, unless this one is itself read just once and in order.
+        """
+        steps, line = parts * self.units, CACHE_LINE // 4
+        is_in_order = (as_index(work.rows).equal(height)) & (parts * PANEL == self.width)
+        lead = select(is_in_order, as_index(_BYTES_AHEAD // 4), self.band_words)
+        start = b.let(work.band * self.band_words + lead + row * self.band_words // work.rows)
+        stride = b.let(ceil_div(as_index(height * self.band_words), work.rows * steps))
+
+        def fetch(step: Expr) -> None:
+            with b.unroll(-(-self.band_words // (steps * line)), "line") as number:
+                b.evaluate(prefetch(address(work.weights, start + step * stride + number * line)))
+
+        return fetch
+
+    def _store(self, b: Builder, work: _Work) -> None:
+        with b.loop(work.rows, "row") as row, b.loop(self.width // self.lanes, "vector") as vector:
             outer = unravel(work.strip * self.heights[0] + row, self.fused.shape[:-1])
             with b.vectorize(self.lanes) as lane:
                 offset = vector * self.lanes + lane
@@ -163,10 +171,11 @@ class _Problem:
 
 @dataclass(frozen=True)
 class _Work:
-    """One band of the result, for the strips from `strip` on."""
+    """One band of the result, for so many rows from `strip` on."""
 
     staged: Buffer
     weights: Buffer
     sums: Buffer
     band: Expr
     strip: Dim
+    rows: Dim

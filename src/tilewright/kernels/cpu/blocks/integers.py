@@ -16,7 +16,7 @@ from tilewright.ir.intrinsics import across_lanes, multiply_add, reinterpret, ro
 from tilewright.kernels.cpu.blocks.tile import Tile, parts
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.matrix_instructions import MatrixInstruction
-from tilewright.ops.packed import EACH_BYTE, QUADS, UNIT, PackedFormat
+from tilewright.ops.packed import EACH_BYTE, PANEL, QUADS, UNIT, PackedFormat
 
 _LARGEST = 127
 _SCALE, _SUMS = QUADS, QUADS + 1
@@ -50,7 +50,7 @@ class IntegerProducts:
         self.lanes = max(instruction.vector_bits) // 32
 
     def vectors(self, height: int) -> int:
-        return self._vectors if height == self.heights[0] else 2
+        return self._vectors if height == self.heights[0] else PANEL // self.lanes
 
     def stage(self, b: Builder, values: Buffer, record: Buffer) -> None:
         x = b.let(load(values, ramp(const(0, "int64"), 1, UNIT)))

@@ -50,7 +50,7 @@ class Products(Protocol):
     record: int
     """How many words a unit of one row's activations takes, once it is staged."""
     heights: tuple[int, ...]
-    """Those of its tiles. Each divides the one before, and the last is 1."""
+    """Those of its tiles. They fall, to 1."""
     cycles: int
     """For a unit of one row of a band."""
 
