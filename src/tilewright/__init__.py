@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     from tilewright import te
     from tilewright.api import compile
     from tilewright.compiler.build import build, lower
-    from tilewright.model import Model, load
+    from tilewright.llm.api import compile_llm
+    from tilewright.llm.model import LanguageModel
+    from tilewright.loading import load
+    from tilewright.model import Model
     from tilewright.session import Session
     from tilewright.signature import TensorSpec
     from tilewright.tuner import tune
     from tilewright.tuning.report import Tuning
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "Session", "TensorSpec", "Tuning", "build", "compile", "load", "lower", "te", "tune"]
+__all__ = ["Error", "LanguageModel", "Model", "Session", "TensorSpec", "Tuning", "build", "compile", "compile_llm", "load", "lower", "te", "tune"]
 
 # Imported at their first use: running a saved model needs neither the compiler nor onnx.
 _HOMES = {
@@ -32,7 +35,9 @@ _HOMES = {
     "Model": "model",
     "Session": "session",
     "TensorSpec": "signature",
-    "load": "model",
+    "load": "loading",
+    "compile_llm": "llm.api",
+    "LanguageModel": "llm.model",
     "te": "te",
     "tune": "tuner",
     "Tuning": "tuning.report",

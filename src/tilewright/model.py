@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.runtime.array import Array
-from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe, in_order
 from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.saved import load_plan, save_plan
+from tilewright.runtime.saved import save_plan
 from tilewright.session import Session
 from tilewright.signature import TensorSpec, all_inputs, all_outputs, by_name, merged, spec
 
@@ -112,16 +111,3 @@ class Model:
 
 def _restore(plan: Plan, threads: int, overrides: _Overrides | None = None) -> Model:
     return Model(replace(plan, constants=aligned_copy(plan.constants)), threads, overrides)
-
-
-def load(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Model:
-    """Opens a saved model. The file holds native code, so load only what you would also run.
-
-    With `mmap`, processes share the file's weights instead of reading a copy each. Nothing may then write to the file.
-    """
-    model = Model(load_plan(as_path(path), mapped=mmap), thread_count(threads))
-    try:
-        _ = model._executor
-    except Error as error:
-        raise Error(f"can't load '{path}': {error}") from None
-    return model

@@ -387,6 +387,8 @@ class Plan:
     constants: np.ndarray
     """The bytes of all constant storages."""
     states: tuple[State, ...] = ()
+    metadata: bytes = b""
+    """What a language model needs besides, such as its tokenizer. The runtime only carries it."""
 
     @functools.cached_property
     def steps(self) -> tuple[Step, ...]:

@@ -49,6 +49,12 @@ class HeldState:
                 self._load(state, self._initial[state.current.name])
                 instance.words[has_value] = 1
 
+    def shorten(self, size: str, length: int) -> None:
+        """Forgets the end of the caches that grow along a size. They must all be appended to in place."""
+        assert all(state.capacity for state in self._states if size in state.current.shape)
+        assert 0 <= length <= self._instance.held_sizes[size]
+        self._instance.words[self._instance.bytecode.held_sizes[size]] = length
+
     def read(self) -> dict[str, np.ndarray]:
         """Copies of the states that have a value yet, by their inputs' names."""
         instance, arrays = self._instance, {}

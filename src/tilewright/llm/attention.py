@@ -1,0 +1,74 @@
+"""Causal attention over caches that grow in place, with rotary positions and sliding windows."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.dtype import FLOAT32, INT32, DType
+from tilewright.graph import Symbol, Value, graph_input, lazy_constant
+from tilewright.graph.nodes import name_nodes
+from tilewright.llm.checkpoint import Config, Rotary
+from tilewright.llm.weights import as_type
+
+
+class Attention:
+    """For all layers. A batch's sequences end together, so the shorter ones begin with `padding` tokens."""
+
+    def __init__(self, config: Config, context: int, dtype: DType, ids: Value, padding: Value, past: Symbol) -> None:
+        self._config, self._context, self._dtype, self._past = config, context, dtype, past
+        self._batch, self._length = ids.shape
+        self._padding = ops.reshape(padding, shape=(self._batch, 1))
+        self._slots = ops.cast(ops.add(ops.arange(size=self._length), ops.sizes(values=[past])), dtype=INT32)
+        self.positions = ops.maximum(ops.subtract(self._slots, self._padding), 0)
+        self.caches: dict[Value, Value] = {}
+        """Each input, and what replaces it."""
+        self._angles, self._seen = functools.cache(self._find_angles), functools.cache(self._find_seen)
+
+    def __call__(self, layer: int, queries: Value, keys: Value, values: Value) -> Value:
+        """From (batch, length, heads, size) to (batch, length, heads * size)."""
+        config, own = self._config, self._config.layers[layer]
+        if own.rotary is not None:
+            cos, sin = self._angles(own.rotary)
+            queries, keys = (ops.rotate_pairs(x, cos, sin, interleaved=own.rotary.interleaved) for x in (queries, keys))
+        queries, keys, values = (
+            ops.transpose(as_type(x, self._dtype), axes=(0, 2, 1, 3)) for x in (queries, keys, values)
+        )
+        keys, values = self._append(f"blk.{layer}.keys", keys), self._append(f"blk.{layer}.values", values)
+        # The heads that share keys and values get an axis of their own, along which those broadcast.
+        groups = (self._batch, config.key_heads, config.heads // config.key_heads, self._length, config.head_size)
+        queries = ops.reshape(queries, shape=groups)
+        keys, values = ops.swap_last_axes(ops.expand_dims(keys, [2])), ops.expand_dims(values, [2])
+        mixed = ops.attention(queries, keys, values, self._seen(own.window), None, scale=own.scale)
+        joined = (self._batch, self._length, config.heads * config.head_size)
+        result = as_type(ops.reshape(ops.transpose(mixed, axes=(0, 3, 1, 2, 4)), shape=joined), FLOAT32)
+        name_nodes([result], [f"blk.{layer}.attention"])
+        return result
+
+    def _append(self, name: str, new: Value) -> Value:
+        cache = graph_input(name, self._dtype, (*new.shape[:2], self._past, new.shape[3]))
+        self.caches[cache] = ops.concatenate(cache, new, axis=2)
+        return self.caches[cache]
+
+    def _find_angles(self, rotary: Rotary) -> list[Value]:
+        """Cosines and sines. They come from a table, since a GPU's own are coarse for large angles."""
+        shape = (self._context, 2, len(rotary.frequencies))
+        table = lazy_constant(FLOAT32, shape, functools.partial(_rotary_table, rotary, self._context))
+        return ops.split(ops.take(table, self.positions), 2, [1, 1])
+
+    def _find_seen(self, window: int | None) -> Value:
+        """A token of padding sees only itself, which keeps its results finite."""
+        keys = ops.cast(ops.arange(size=self._past + self._length), dtype=INT32)
+        own = ops.expand_dims(self._slots, [1])
+        first = ops.minimum(ops.expand_dims(self._padding, [2]), own)
+        if window is not None and window < self._context:
+            first = ops.maximum(first, ops.subtract(own, window - 1))
+        seen = ops.bitwise_and(ops.less_equal(first, keys), ops.less_equal(keys, own))
+        return ops.expand_dims(seen, [1, 2])
+
+
+def _rotary_table(rotary: Rotary, context: int) -> np.ndarray:
+    angles = np.outer(np.arange(context, dtype="float32"), np.array(rotary.frequencies, "float32"))
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(rotary.magnitude)

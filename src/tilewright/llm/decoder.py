@@ -1,0 +1,81 @@
+"""Feeds tokens to a language model's Plan, and keeps track of what its cache holds.
+
+One straight Plan serves prefill and decoding, greedy or not. What a run doesn't need, it asks for with an empty input.
+
+| Input | Shape | Meaning |
+|---|---|---|
+| ids | (batch, length) | The new tokens. |
+| padding | (batch,) | How many of each sequence's first tokens, since the cache was empty, only fill the batch. |
+| scored | (scored,) | The tokens for which logits are computed, by their places in the flattened `ids`. |
+| draws | (drawn, 4) | For the first of those: the temperature, top_k, top_p, and a uniform random number. |
+| shown | (shown,) | The rows of logits that come back. |
+
+The outputs are `likeliest` (scored,), `sampled` (drawn,) and `logits` (shown, vocabulary).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilewright.runtime.executor import Executor
+
+PAST = "past"
+CHUNK = 256
+"""The most tokens of one run, over the whole batch. It bounds the temporaries, and the wait for Ctrl-C."""
+NO_DRAWS = np.empty((0, 4), "float32")
+_NONE = np.empty(0, "int32")
+
+
+class Decoder:
+    """One cache. One thread at a time may use it, and nobody once one of its methods has raised anything."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._state = executor.open_state({})
+        self._padding = _NONE
+        self._held: list[int] = []
+        """The tokens of the first sequence that are in the cache."""
+
+    def start(self, prompts: Sequence[Sequence[int]], reuse: bool = False) -> np.ndarray:
+        """Gives the ids to feed next. With `reuse`, the cache keeps what it shares with the one prompt."""
+        longest = max(map(len, prompts))
+        if len(prompts) != len(self._padding):
+            self._state.reset()
+            self._held.clear()
+        kept = _shared_length(self._held, prompts[0][:-1]) if reuse else 0
+        if self._held:
+            self._state.shorten(PAST, kept)
+            del self._held[kept:]
+        self._padding = np.array([longest - len(prompt) for prompt in prompts], "int32")
+        return np.array([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts], "int32")[:, kept:]
+
+    def next_tokens(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """One for each sequence. With no draws, they are the likeliest."""
+        *earlier, last = _chunks(ids)
+        for chunk in earlier:
+            self._run(chunk, _NONE, NO_DRAWS, _NONE)
+        ends = np.arange(last.shape[1] - 1, last.size, last.shape[1], dtype="int32")
+        likeliest, sampled, _ = self._run(last, ends, draws, _NONE)
+        return (sampled if len(draws) else likeliest).astype("int32")
+
+    def logits(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+        """Of one sequence, a few rows at a time."""
+        for chunk in _chunks(ids):
+            rows = np.arange(chunk.size, dtype="int32")
+            yield self._run(chunk, rows, NO_DRAWS, rows)[2]
+
+    def _run(self, ids: np.ndarray, scored: np.ndarray, draws: np.ndarray, shown: np.ndarray) -> list[np.ndarray]:
+        feed = {"ids": ids, "padding": self._padding, "scored": scored, "draws": draws, "shown": shown}
+        outputs = self._state.run(feed)
+        self._held += ids[0].tolist()
+        return outputs
+
+
+def _chunks(ids: np.ndarray) -> list[np.ndarray]:
+    step = max(1, CHUNK // len(ids))
+    return [np.ascontiguousarray(ids[:, start : start + step]) for start in range(0, ids.shape[1], step)]
+
+
+def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
