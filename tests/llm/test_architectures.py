@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass, field
 
 import gguf
@@ -93,8 +94,12 @@ def import_references():
     global torch, transformers
     if not os.environ.get("CI"):
         pytest.importorskip("torch")
-    import torch
-    import transformers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torchvision", None)  # transformers would import it, which takes seconds
+        import torch
+        import transformers
+
+        yield
 
 
 def seeded(name):
