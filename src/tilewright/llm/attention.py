@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.dtype import FLOAT32, INT32, DType
-from tilewright.graph import Symbol, Value, graph_input, lazy_constant
+from tilewright.graph import Symbol, Value, apply, graph_input, lazy_constant
 from tilewright.graph.nodes import name_nodes
 from tilewright.llm.checkpoint import Config, Rotary
 from tilewright.llm.weights import as_type
@@ -21,7 +21,7 @@ class Attention:
         self._config, self._context, self._dtype, self._past = config, context, dtype, past
         self._batch, self._length = ids.shape
         self._padding = ops.reshape(padding, shape=(self._batch, 1))
-        self._slots = ops.cast(ops.add(ops.arange(size=self._length), ops.sizes(values=[past])), dtype=INT32)
+        self._slots = ops.cast(ops.add(apply(ops.arange, size=self._length), apply(ops.sizes, values=[past])), dtype=INT32)
         self.positions = ops.maximum(ops.subtract(self._slots, self._padding), 0)
         self.caches: dict[Value, Value] = {}
         """Each input, and what replaces it."""
@@ -60,7 +60,7 @@ class Attention:
 
     def _find_seen(self, window: int | None) -> Value:
         """A token of padding sees only itself, which keeps its results finite."""
-        keys = ops.cast(ops.arange(size=self._past + self._length), dtype=INT32)
+        keys = ops.cast(apply(ops.arange, size=self._past + self._length), dtype=INT32)
         own = ops.expand_dims(self._slots, [1])
         first = ops.minimum(ops.expand_dims(self._padding, [2]), own)
         if window is not None and window < self._context:

@@ -101,7 +101,7 @@ def _graph(checkpoint: Checkpoint, options: Options, context: int) -> tuple[Grap
     config, kind = checkpoint.config, _main_kind(checkpoint)
     target = options.placement.targets[options.placement.fallback]
     uses_tensor_cores = isinstance(target, GpuTarget) and target.capability >= 80 and options.weights is None
-    if isinstance(kind, str) or options.weights is not None:
+    if not isinstance(kind, DType) or options.weights is not None:
         cache_type = FLOAT16
     else:
         cache_type = kind if uses_tensor_cores else FLOAT32

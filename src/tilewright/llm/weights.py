@@ -110,7 +110,7 @@ def _matrix(*parts: Stored) -> Value | PackedMatrix:
     if len(parts) > 1:
         shape = (sum(part.shape[0] for part in parts), first.shape[1])
         stored = Stored(first.name, shape, first.kind, functools.partial(_stacked, [part.load for part in parts]))
-    if isinstance(stored.kind, str) and stored.kind in GGUF_FORMATS:
+    if stored.kind in GGUF_FORMATS:
         return PackedMatrix.from_gguf(ops.reshape(_blocks(stored), shape=_shape_in_bytes(stored)), stored.kind)
     return _dense(stored)
 
@@ -120,16 +120,16 @@ def _stacked(loads: Sequence[Callable[[], np.ndarray]]) -> np.ndarray:
 
 
 def _dense(stored: Stored) -> Value:
-    if isinstance(stored.kind, str):
+    if not isinstance(stored.kind, DType):
         return ops.reshape(dequantize_blocks(_blocks(stored), name=stored.kind), shape=stored.shape)
     return lazy_constant(stored.kind, stored.shape, stored.load, stored.name)
 
 
 def _blocks(stored: Stored) -> Value:
-    form = BLOCK_FORMATS[str(stored.kind)]
+    form = BLOCK_FORMATS[stored.kind]
     return lazy_constant(UINT8, (int(np.prod(stored.shape)) // form.elements, form.nbytes), stored.load, stored.name)
 
 
 def _shape_in_bytes(stored: Stored) -> tuple[int, int]:
-    form, (rows, columns) = BLOCK_FORMATS[str(stored.kind)], stored.shape
+    form, (rows, columns) = BLOCK_FORMATS[stored.kind], stored.shape
     return rows, columns // form.elements * form.nbytes
