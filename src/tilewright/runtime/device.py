@@ -157,6 +157,10 @@ class Device(abc.ABC):
     def allocate(self, nbytes: int) -> Memory:
         """Uninitialised memory."""
 
+    def reserve(self, nbytes: int) -> Memory:
+        """Uninitialised memory of which much may never be used, as that of a cache with room to grow."""
+        return self.allocate(nbytes)
+
     def allocate_image(self, image: Image, within: Memory | None = None) -> Memory:
         """Memory that kernels take as an image: a new one, or the corner of another. It is copied whole, row by row."""
         self.require()

@@ -20,8 +20,11 @@ def align(size: int, alignment: int = ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
 
 
-def allocate(size: int) -> np.ndarray:
-    """Zeroed, aligned bytes. Large blocks ask for huge pages, which spare streaming kernels most TLB misses."""
+def allocate(size: int, is_sparse: bool = False) -> np.ndarray:
+    """Zeroed, aligned bytes. Large blocks ask for huge pages, which spare streaming kernels most TLB misses.
+
+    One that `is_sparse` gets small pages, so that only the parts that are written take memory.
+    """
     huge = size >= _HUGE_PAGE // 4 and hasattr(mmap, "MADV_HUGEPAGE")
     alignment = _HUGE_PAGE if huge else ALIGNMENT
     padded = align(size, alignment) + alignment
@@ -29,7 +32,7 @@ def allocate(size: int) -> np.ndarray:
         if huge:
             mapping = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+                mapping.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
             block = np.frombuffer(mapping, np.uint8)
         else:
             block = np.zeros(padded, np.uint8)

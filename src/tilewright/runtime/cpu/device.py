@@ -36,6 +36,10 @@ class CpuDevice(HostDevice):
         super().__init__("cpu", index)
         self.limits = Limits(host.cpu_name(), host.architecture(host.triple()), 1, 1, 0, host.available_cores())
 
+    def reserve(self, nbytes: int) -> Memory:
+        block = memory.allocate(nbytes, is_sparse=True)
+        return Memory(self, block, block.ctypes.data, nbytes)
+
 
 def open_device(kind: str, index: int) -> Device:
     return CpuDevice(index)

@@ -29,6 +29,8 @@ class Memories:
         self._blocks: dict[int, Memory] = {}
         self._fixed = {words[tensors[n] + BLOCK]: memory for n, memory in fixed.items() if n in tensors}
         self._homes = bytecode.homes
+        growing = (state for state in plan.states if state.capacity and state.capacity != state.current.shape)
+        self._caches = {self._homes[state.current.storage] for state in growing}
         self._lent: set[int] = set()
         for storage in fixed.keys() & tensors.keys():
             words[tensors[storage] + ADDRESS] = fixed[storage].address
@@ -82,7 +84,7 @@ class Memories:
         old = self._blocks[block].view(0, kept) if kept else None
         self._blocks.pop(block, None)  # so that it is free first
         words[block + CAPACITY] = NO_MEMORY
-        memory = self._blocks[block] = device.allocate(roomy)
+        memory = self._blocks[block] = device.reserve(roomy) if block in self._caches else device.allocate(roomy)
         if old is not None:
             transfer(memory, old)
         words[block + BASE], words[block + CAPACITY] = memory.address, roomy
