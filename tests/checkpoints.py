@@ -44,7 +44,9 @@ def write_folder(folder, config=LLAMA, weights=None, shards=1):
     folder.mkdir(exist_ok=True)
     weights = weights or llama_weights()
     (folder / "config.json").write_text(json.dumps(config))
-    homes = {name: f"part{n % shards}.safetensors" if shards > 1 else "model.safetensors" for n, name in enumerate(weights)}
+    homes = {
+        name: f"part{n % shards}.safetensors" if shards > 1 else "model.safetensors" for n, name in enumerate(weights)
+    }
     for file in set(homes.values()):
         safetensors.numpy.save_file({name: weights[name] for name in homes if homes[name] == file}, folder / file)
     if shards > 1:

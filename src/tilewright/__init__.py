@@ -25,7 +25,21 @@ if TYPE_CHECKING:
     from tilewright.tuning.report import Tuning
 
 __version__ = "0.1.0"
-__all__ = ["Error", "LanguageModel", "Model", "Session", "TensorSpec", "Tuning", "build", "compile", "compile_llm", "load", "lower", "te", "tune"]
+__all__ = [
+    "Error",
+    "LanguageModel",
+    "Model",
+    "Session",
+    "TensorSpec",
+    "Tuning",
+    "build",
+    "compile",
+    "compile_llm",
+    "load",
+    "lower",
+    "te",
+    "tune",
+]
 
 # Imported at their first use: running a saved model needs neither the compiler nor onnx.
 _HOMES = {

@@ -61,6 +61,7 @@ def test_a_long_prompt_goes_in_chunks(lm, fed, monkeypatch):
     np.testing.assert_allclose(lm.logits(ids), logits, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_caches_are_appended_to_in_place_and_a_tied_embedding_is_held_once(tmp_path):
     config = LLAMA | {"vocab_size": 4000}
     plan = tw.compile_llm(write_llama_gguf(tmp_path / "model.gguf", "Q4_0", config), context=8)._model._plan
@@ -138,6 +139,7 @@ def test_calls_that_overlap_do_not_disturb_each_other(lm):
         assert list(pool.map(lambda prompt: lm.generate(prompt, max_tokens=8, stop_at_end=False), prompts)) == alone
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_model_outlives_an_interruption(lm, monkeypatch):
     expected, run = lm.chat(HELLO, max_tokens=6), HeldState.run
 
@@ -186,6 +188,7 @@ def test_bad_calls_are_named(lm, call, message):
         call(lm)
 
 
+@pytest.mark.slow
 def test_a_saved_model_needs_neither_its_files_nor_the_compiler(lm, tmp_path):
     lm.save(tmp_path / "model.tw")
     program = f"""if True:
@@ -206,6 +209,7 @@ def test_a_later_version_of_the_format_is_refused(lm, tmp_path, monkeypatch):
         tw.load(tmp_path / "model.tw")
 
 
+@pytest.mark.slow
 def test_the_cache_gives_a_model_back_until_any_of_its_files_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MODELS", "1")
     monkeypatch.setattr("tilewright.model_cache._FEW_BYTES", 0)

@@ -21,7 +21,9 @@ class Attention:
         self._config, self._context, self._dtype, self._past = config, context, dtype, past
         self._batch, self._length = ids.shape
         self._padding = ops.reshape(padding, shape=(self._batch, 1))
-        self._slots = ops.cast(ops.add(apply(ops.arange, size=self._length), apply(ops.sizes, values=[past])), dtype=INT32)
+        self._slots = ops.cast(
+            ops.add(apply(ops.arange, size=self._length), apply(ops.sizes, values=[past])), dtype=INT32
+        )
         self.positions = ops.maximum(ops.subtract(self._slots, self._padding), 0)
         self.caches: dict[Value, Value] = {}
         """Each input, and what replaces it."""

@@ -152,7 +152,9 @@ def _vocabulary(files: Files, config: Mapping[str, object]) -> Vocabulary:
         tuple(ends),
         _text(folder / sources.TOKENIZER).encode(),
         template=_text(folder / sources.TEMPLATE) if has_template_file else _template(options.get("chat_template")),
-        special_tokens={name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)},
+        special_tokens={
+            name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)
+        },
     )
 
 

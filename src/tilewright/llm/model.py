@@ -91,7 +91,7 @@ class LanguageModel:
         stop: Stop = None,
         stop_at_end: bool = True,
     ) -> Any:
-        """The new text for a text, or the new ids for a list of ids. A list of prompts runs as a batch, and gives a list.
+        """The new text for a text, or the new ids for a list of ids. A list of prompts runs as a batch.
 
         At a `temperature` of 0, each token is the likeliest. `stop` has texts or ids that end a continuation, as do the
         model's end tokens if it is to `stop_at_end`.
@@ -247,6 +247,9 @@ class LanguageModel:
             decoder = self._idle.pop()
         except IndexError:
             decoder = Decoder(self._model._executor)
-        with contextlib.suppress(GeneratorExit):  # a stream that is left early, between two runs
+        try:
             yield decoder
+        except GeneratorExit:  # a stream was left early, which is between two runs
+            self._idle.append(decoder)
+            raise
         self._idle.append(decoder)
