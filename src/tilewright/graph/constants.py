@@ -36,8 +36,6 @@ _LONGEST_RECIPE = 32
 _MOST_SIZES = 64
 _SPARSE = 16
 """An element that is computed alone costs up to so many that are computed together."""
-_WORTH_A_THREAD = 1 << 17
-"""Fewer bytes take more time in Python, which runs one thread at a time, than in NumPy."""
 _MOST_THREADS = 4
 _LEAST_SHARES = 12
 """A constant with more than one such share of all bytes is computed alone, to keep the peak of memory down."""
@@ -136,8 +134,10 @@ def fill_constants(places: Mapping[Value, np.ndarray]) -> Iterator[int]:
 
     total = sum(place.nbytes for place in places.values())
     ordered = sorted(places, key=lambda value: -places[value].nbytes)
-    shared = [value for value in ordered if _WORTH_A_THREAD <= places[value].nbytes <= total // _LEAST_SHARES]
-    yield from map(fill, itertools.filterfalse(set(shared).__contains__, ordered))
+    large = [value for value in ordered if places[value].nbytes > total // _LEAST_SHARES]
+    yield from map(fill, large)
+    # A tiny one may be a statistic of a whole weight, so those go early too.
+    shared = sorted(ordered[len(large) :], key=lambda value: places[value].size > _SMALL)
     pool = ThreadPoolExecutor(min(available_cores(), _MOST_THREADS))
     try:
         yield from pool.map(fill, shared)

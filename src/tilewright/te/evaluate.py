@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import string
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -110,9 +111,10 @@ def _has_many_temporaries(body: Sequence[Expr]) -> bool:
 def _sum_products(left: np.ndarray, right: np.ndarray, kept: int, dtype: np.dtype[Any]) -> np.ndarray:
     """Over all but the first `kept` axes, in float64. The larger operand is widened in slabs that stay in the cache."""
     small, large = sorted((left, right), key=np.size)
-    every = list(range(large.ndim))
+    every = string.ascii_lowercase[: large.ndim]
+    formula = f"{every},{every}->{every[:kept]}"
     if kept == 0:
-        return np.einsum(small, every, large, every, [], dtype=np.float64).astype(dtype)
+        return np.einsum(formula, small, large, dtype=np.float64).astype(dtype)
     sums = np.empty(np.broadcast_shapes(small.shape, large.shape)[:kept], dtype)
     longest = int(np.argmax(large.shape[:kept]))
     length = sums.shape[longest]
@@ -122,7 +124,7 @@ def _sum_products(left: np.ndarray, right: np.ndarray, kept: int, dtype: np.dtyp
     for start in range(0, length, step):
         part = (*[slice(None)] * longest, slice(start, start + step))
         a, b = (np.asarray(x if x.shape[longest] == 1 else x[part], np.float64) for x in (small, large))
-        sums[part] = np.einsum(a, every, b, every, every[:kept], dtype=np.float64, order="C")
+        sums[part] = np.einsum(formula, a, b, order="C")
     return sums
 
 
