@@ -41,7 +41,7 @@ def compile_llm(
     `context` is the most tokens of a prompt and its continuation. It defaults to the model's own, up to 8,192.
     `target`, `threads` and `progress` are as for `compile`.
     """
-    require_packages("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers")
+    require_packages("huggingface_hub", "jinja2", "tokenizers")
     from tilewright.llm.model import LanguageModel
 
     if context is not None and (isinstance(context, bool) or not isinstance(context, int | np.integer) or context < 1):

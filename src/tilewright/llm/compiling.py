@@ -19,6 +19,7 @@ from tilewright.dtype import FLOAT16, FLOAT32, INT32, DType
 from tilewright.errors import Error
 from tilewright.frontends.arrays import WeightsFile
 from tilewright.graph import Graph, Symbol, graph_input
+from tilewright.llm import require_packages
 from tilewright.llm.architectures import ARCHITECTURES, logits
 from tilewright.llm.attention import Attention
 from tilewright.llm.checkpoint import Checkpoint, Config
@@ -73,6 +74,7 @@ class _References:
 
 
 def _read(files: Files) -> Checkpoint:
+    require_packages("gguf" if files.is_gguf else "safetensors")
     if files.is_gguf:
         from tilewright.llm.gguf_file import read_gguf
 
