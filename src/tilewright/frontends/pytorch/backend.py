@@ -16,6 +16,7 @@ from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
 from tilewright.errors import Error
+from tilewright.frontends.pytorch.aliases import idle_dropouts_as_views
 from tilewright.frontends.pytorch.assertions import assertions_in, keeping_flow
 from tilewright.frontends.pytorch.importer import Importer, decompositions, is_number, results_of
 from tilewright.frontends.pytorch.piece import BackendOptions, Piece
@@ -42,7 +43,7 @@ def compile_fx(
     keep_whole(module)
     table = decompositions(core_aten_decompositions().items())
     compiler = functools.partial(_compile_aten, options=settings)
-    with torch.no_grad(), keeping_flow():
+    with torch.no_grad(), keeping_flow(), idle_dropouts_as_views(module):
         run = aot_autograd(fw_compiler=compiler, bw_compiler=_refuse_gradients, decompositions=table)(module, examples)
     if not tracked and last_mode is None and not torch.is_grad_enabled():
         return run

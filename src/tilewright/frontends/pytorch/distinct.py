@@ -135,7 +135,7 @@ def _check_separable(graph: fx.Graph) -> None:
 
 
 def _is_converted(call: fx.Node) -> bool:
-    return call.target is operator.getitem or (converter_name(call.target) is not None and not any(_changed_by(call)))
+    return call.target is operator.getitem or (converter_name(call.target) is not None and not any(changed_by(call)))
 
 
 def _type_of(value: object) -> Hashable:
@@ -152,7 +152,7 @@ def _runs(graph: fx.Graph) -> Iterator[_Run]:
     positions = {call: position for position, call in enumerate(calls)}
     reach = list(range(len(calls)))
     for position, call in enumerate(calls):
-        tied = [call.args[0]] if call.target is operator.getitem else map(_maker, _changed_by(call))
+        tied = [call.args[0]] if call.target is operator.getitem else map(maker, changed_by(call))
         for earlier in tied:
             if earlier not in positions:
                 raise _Inseparable
@@ -165,7 +165,7 @@ def _runs(graph: fx.Graph) -> Iterator[_Run]:
             start = end + 1
 
 
-def _changed_by(call: fx.Node) -> Iterator[fx.Node]:
+def changed_by(call: fx.Node) -> Iterator[fx.Node]:
     if isinstance(call.target, torch._ops.OpOverload) and call.target._schema.is_mutable:
         given = named_arguments(call)
         for parameter in call.target._schema.arguments:
@@ -173,7 +173,7 @@ def _changed_by(call: fx.Node) -> Iterator[fx.Node]:
                 yield from (x for x in pytree.tree_leaves(given.get(parameter.name)) if isinstance(x, fx.Node))
 
 
-def _maker(node: fx.Node) -> fx.Node:
+def maker(node: fx.Node) -> fx.Node:
     """The node behind any views. If a schema hides one, tracing finds that the run changes its input."""
     while node.all_input_nodes and (node.target is operator.getitem or _may_be_view(node.target)):
         node = node.all_input_nodes[0]

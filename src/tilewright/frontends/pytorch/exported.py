@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error
 from tilewright.frontends.inputs import Declared, make_inputs
+from tilewright.frontends.pytorch.aliases import idle_dropouts_as_views, refuse_changed_einsums
 from tilewright.frontends.pytorch.assertions import keeping_flow
 from tilewright.frontends.pytorch.buffers import (
     Change,
@@ -213,7 +214,8 @@ def build_graph(
     `state` are the paths of the buffers that it may change, since it also takes and returns them.
     """
     refuse_mistaken(node.target for node in exported.graph.nodes)
-    with _tracing("decompose the program"):
+    refuse_changed_einsums(exported.graph_module)
+    with _tracing("decompose the program"), idle_dropouts_as_views(exported.graph_module):
         program = decompose(exported)
     sizes = sizes_of(_tensor_inputs(program), inputs)
 
