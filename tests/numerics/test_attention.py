@@ -284,3 +284,23 @@ def test_a_mask_of_onnx_stretches_along_a_symbolic_axis():
     net = Net(opset=23, n=2)
     q, k, v = (net.input("n", 2, 3, 8) for _ in range(3))
     check(net, net.Attention(q, k, v, net.input("m", 1, 3, 3, dtype="bool")), sizes=[{"m": 1}, {"m": 2}])
+
+
+@on("cpu")
+@pytest.mark.parametrize(("rows", "keys"), [("rows", "keys"), pytest.param(70, 101, marks=SLOW)])
+def test_keys_that_a_whole_block_of_queries_hides_change_only_what_they_must(kernel, rows, keys):
+    """The kernel skips them, unless a value is not finite, which even a weight of zero turns into NaN."""
+    net, rng = Net(), np.random.default_rng(0)
+    q, k, v = (net.input(rows if name == "q" else keys, DEPTH, name=name) for name in "qkv")
+    scores = net.Where(net.input(rows, keys, name="seen", dtype="bool"), scores_of(net, q, k), -math.inf)
+    model = kernel.compile(net.model(net.MatMul(net.Softmax(scores), v)))
+    q, k, v = (rng.normal(size=(count, DEPTH)).astype("float32") for count in (70, 101, 101))
+    ahead = np.arange(101) - np.arange(70)[:, None]
+    causal, scattered = ahead <= 31, rng.random((70, 101)) < 0.5
+    for seen in (causal, causal & (ahead > 20), causal & scattered, causal & (np.arange(70) > 65)[:, None]):
+        for last in (1, math.inf, math.nan):
+            v[100, 3] = last
+            with np.errstate(invalid="ignore"):
+                weights = np.where(seen, np.exp(q.astype("float64") @ k.T / 4), 0)
+                expected = ((weights / weights.sum(1, keepdims=True))[:, :, None] * v).sum(1)
+            np.testing.assert_allclose(model(q=q, k=k, v=v, seen=seen), expected, atol=1e-5)

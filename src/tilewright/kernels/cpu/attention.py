@@ -1,6 +1,7 @@
 """Attention for a few queries at a time, so that the matrix of scores never exists.
 
 The lanes run over queries. The softmax is then elementwise, and the keys are read where they lie, at any length.
+Keys before the first and after the last that a block of queries sees are skipped.
 """
 
 from __future__ import annotations
@@ -11,12 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtype import FLOAT32
+from tilewright.dtype import FLOAT32, INT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, as_index, const, minimum, prove, select, simplify
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, maximum, minimum, prove, select, simplify
 from tilewright.ir.intrinsics import isnan
 from tilewright.ir.passes.approximate import exp_of_nonpositive
-from tilewright.ir.shapes import ceil_div, product, smaller, unravel
+from tilewright.ir.shapes import ceil_div, is_one, product, smaller, unravel
 from tilewright.ir.summation import blocked
 from tilewright.kernels.attention import Attention, element, headroom, shift
 from tilewright.kernels.cpu import decoding, nest
@@ -39,6 +40,16 @@ class Tiles:
 
     scores: Tile
     values: Tile
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The keys that a block of queries attends to."""
+
+    start: Dim
+    count: Dim
+    viewers: Buffer | None = None
+    """How many of the queries see each of the head's keys, if that was counted."""
 
 
 def applies(fused: Fused) -> bool:
@@ -79,6 +90,9 @@ class _Attention(Attention):
             rank = len(self.keys.shape)
             self.keys = nest.stored(recorder, machine, self.keys, (*range(rank - 2), rank - 1, rank - 2))
         self.depth, self.columns = self.keys.shape[-2], Spans.of(fused.shape[-1], self.lanes)
+        varies = self.seen is not None and len(self.seen.shape) > 1 and not any(map(is_one, self.seen.shape[-2:]))
+        self.skips_keys = varies and self.bias is None and self.fill == -math.inf
+        """Whether the mask differs between queries, as a causal one does, and what it hides weighs nothing."""
         chosen = recorder.choose(self._candidates(machine))
         self.score_tile, self.value_tile = chosen.scores, chosen.values
         self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
@@ -105,10 +119,13 @@ class _Attention(Attention):
 
     def attend(self, b: Builder, head: Sequence[Expr], first: Expr, count: Expr) -> None:
         """For `count` blocks of queries."""
-        values = self.pack_values(b, head)
+        values, key = self.pack_values(b, head), self.key_reader(b, head)
+        are_finite = self._are_finite(b, values) if self.skips_keys else None
         with b.loop(count, "block") as offset:
-            weights, inverse = self.softmax(b, *self.scores(b, head, first + offset))
-            self.weigh_values(b, head, first + offset, weights, inverse, values)
+            block = first + offset
+            run = _Run(0, self.key_count) if are_finite is None else self._seen_run(b, head, block, are_finite)
+            weights, inverse = self.softmax(b, run, *self.scores(b, head, block, run, key))
+            self.weigh_values(b, head, block, run, weights, inverse, values)
 
     def _query(self, block: Expr, position: Expr) -> Expr:
         """Positions past the last query repeat it."""
@@ -123,42 +140,118 @@ class _Attention(Attention):
                 b.store(packed[panel, key, vector, lane], element(self.values, head, key, column) * factor)
         return packed
 
-    def scores(self, b: Builder, head: Sequence[Expr], block: Expr) -> tuple[Buffer, Buffer]:
-        """By key and query, and the largest for each query."""
-        tile, queries = self.score_tile, b.allocate("queries", FLOAT32, [self.depth, self.block])
-        with b.loops([self.block, self.depth]) as (column, k):
-            b.store(queries[k, column], element(self.queries, head, self._query(block, column), k) * self.query_scale)
-        scores, largest = b.allocate("scores", FLOAT32, [self.key_count, self.block]), self._filled(b, -math.inf)
-        with b.loop(ceil_div(self.key_count, tile.rows), "tile") as number:
+    def key_reader(self, b: Builder, head: Sequence[Expr]) -> Callable[[Expr, Expr], Expr]:
+        """Gives an element of a key. Narrow ones are widened first, by whole vectors."""
+        if self.keys.dtype is FLOAT32 or not decoding.applies(self.keys, self.lanes):
+            return lambda key, k: element(self.keys, head, k, key)
+        wide = b.allocate("keys", FLOAT32, [self.key_count, self.depth])
+        with b.loops([self.key_count, self.depth // self.lanes]) as (key, span), b.vectorize(self.lanes) as lane:
+            b.store(wide[key, span * self.lanes + lane], element(self.keys, head, span * self.lanes + lane, key))
+        return lambda key, k: wide[key, k]
 
-            def key(row: Expr) -> Expr:
-                if isinstance(self.key_count, int):
-                    return Spans(self.key_count, tile.rows).start(number) + row
-                return minimum(number * tile.rows + row, self.key_count - 1)
+    def _are_finite(self, b: Builder, values: Buffer) -> Expr:
+        """A value that isn't makes a NaN even of a weight of zero, so then no key may be skipped."""
+        tile = self.value_tile
+        zeros = b.allocate("zeros", FLOAT32, [tile.vectors, tile.lanes])
+        with b.unroll(tile.vectors) as vector, b.vectorize(tile.lanes) as lane:
+            b.store(zeros[vector, lane], 0)
+        with b.loops([self.panels, self.key_count]) as (panel, key), b.unroll(tile.vectors) as vector:
+            with b.vectorize(tile.lanes) as lane:
+                value = b.let(values[panel, key, vector, lane])
+                b.store(zeros[vector, lane], zeros[vector, lane] + (value - value))
+        are_finite = b.variable("are_finite", const(True))
+        with b.loops(zeros.shape) as at:
+            b.store(are_finite, are_finite & ~isnan(zeros[tuple(at)]))
+        return are_finite
+
+    def _seen_run(self, b: Builder, head: Sequence[Expr], block: Expr, may_skip: Expr) -> _Run:
+        """From the first key that any of the block's queries sees to the last."""
+        assert self.seen is not None
+        spans = Spans.of(self.key_count, self.lanes)
+        viewers = b.allocate("viewers", INT32, [self.key_count])
+        with b.loop(spans.count, "span") as span:
+            counts = b.allocate("counts", INT32, [spans.width])
+            with b.vectorize(spans.width) as lane:
+                b.store(counts[lane], 0)
+            with b.loop(self.block, "position") as position, spans.vector(b, span) as (key, lane):
+                is_seen = element(self.seen, head, self._query(block, position), key)
+                b.store(counts[lane], counts[lane] + cast(is_seen, INT32))
+            with spans.vector(b, span) as (key, lane):
+                b.store(viewers[key], counts[lane])
+        start, stop = b.variable("start", as_index(self.key_count)), b.variable("stop", as_index(0))
+        with b.loop(self.key_count, "key") as key, b.if_((viewers[key] > 0) | ~may_skip):
+            b.store(start, minimum(start, key))
+            b.store(stop, key + 1)
+        return _Run(b.let(start), b.let(maximum(stop - start, 0)), viewers)
+
+    def _pack_queries(self, b: Builder, head: Sequence[Expr], block: Expr) -> Buffer:
+        """Transposed. Queries that are computed, as by rotary positions, go through a row for the sake of vectors."""
+        packed = b.allocate("queries", FLOAT32, [self.depth, self.block])
+        with b.loop(self.block, "position") as position:
+
+            def scaled(k: Expr) -> Expr:
+                return element(self.queries, head, self._query(block, position), k) * self.query_scale
+
+            row = b.allocate("row", FLOAT32, [self.depth]) if self.queries.strides() is None else None
+            if row is not None:
+                spans = Spans.of(self.depth, self.lanes)
+                with b.loop(spans.count, "span") as span, spans.vector(b, span) as (k, _):
+                    b.store(row[k], scaled(k))
+            with b.loop(self.depth, "k") as k:
+                b.store(packed[k, position], scaled(k) if row is None else row[k])
+        return packed
+
+    def scores(
+        self, b: Builder, head: Sequence[Expr], block: Expr, run: _Run, key_element: Callable[[Expr, Expr], Expr]
+    ) -> tuple[Buffer, Buffer]:
+        """By place in the run and query, and the largest for each query."""
+        tile, queries = self.score_tile, self._pack_queries(b, head, block)
+        scores, largest = b.allocate("scores", FLOAT32, [self.key_count, self.block]), self._filled(b, -math.inf)
+
+        def masked(product: Expr, place: Expr, position: Expr) -> Expr:
+            masks = self.masks(head, self._query(block, position), run.start + place)
+            return self.score(product, self.product_scale, *masks)
+
+        def keep(score: Expr, place: Expr, position: Expr) -> None:
+            b.store(scores[place, position], score)
+            # A NaN need not win here: it makes its own weight NaN, and so the total.
+            b.store(largest[position], select(score > largest[position], score, largest[position]))
+
+        with b.loop(ceil_div(run.count, tile.rows), "tile") as number:
+
+            def place(row: Expr) -> Expr:
+                if isinstance(run.count, int):
+                    return Spans(run.count, tile.rows).start(number) + row
+                return minimum(number * tile.rows + row, run.count - 1)
 
             sums = micro.multiply(
                 b,
                 tile,
                 _FLOATS,
                 [self.depth],
-                lambda row, k: element(self.keys, head, k[0], key(row)),
+                lambda row, k: key_element(run.start + place(row), k[0]),
                 lambda k, vector, lane: queries[k[0], vector * self.lanes + lane],
             )
             with micro.each_sum(b, tile) as (row, vector, lane):
                 position = vector * self.lanes + lane
-                masks = self.masks(head, self._query(block, position), key(row))
-                score = b.let(self.score(sums[row, vector, lane], self.product_scale, *masks))
-                b.store(scores[key(row), position], score)
-                # A NaN need not win here: it makes its own weight NaN, and so the total.
-                b.store(largest[position], select(score > largest[position], score, largest[position]))
+                if run.viewers is None:
+                    keep(b.let(masked(sums[row, vector, lane], place(row), position)), place(row), position)
+                else:
+                    b.store(scores[place(row), position], sums[row, vector, lane])
+        if run.viewers is not None:  # a mask lies across the lanes, so it is read only for the keys that need it
+            with b.loop(run.count, "key") as key:
+                with b.if_(run.viewers[run.start + key] < self.block), b.vectorize(self.block) as position:
+                    keep(b.let(masked(scores[key, position], key, position)), key, position)
+                with b.else_(), b.vectorize(self.block) as position:
+                    keep(b.let(self.score(scores[key, position], self.product_scale, None, None)), key, position)
         return scores, largest
 
-    def softmax(self, b: Builder, scores: Buffer, largest: Buffer) -> tuple[Buffer, Buffer]:
+    def softmax(self, b: Builder, run: _Run, scores: Buffer, largest: Buffer) -> tuple[Buffer, Buffer]:
         """The weights, in place of the scores and not yet divided, and the factor for each query's sums."""
         total, inverse = self._filled(b, 0.0), b.allocate("inverse", FLOAT32, [self.block])
         with b.vectorize(self.block) as position:
             b.store(largest[position], shift(largest[position]))
-        with blocked(b, total, self.key_count, vectorized=True) as end_step, b.loop(self.key_count, "key") as key:
+        with blocked(b, total, run.count, vectorized=True) as end_step, b.loop(run.count, "key") as key:
             with b.vectorize(self.block) as position:
                 weight = b.let(exp_of_nonpositive(scores[key, position] - largest[position]))
                 b.store(scores[key, position], weight)
@@ -169,12 +262,12 @@ class _Attention(Attention):
         if self.zeroes_nan_rows:
             with b.loop(self.block, "position") as position, b.if_(isnan(inverse[position])):
                 b.store(inverse[position], 1.0)
-                with b.loop(self.key_count, "key") as key:
+                with b.loop(run.count, "key") as key:
                     b.store(scores[key, position], 0)
         return scores, inverse
 
     def weigh_values(
-        self, b: Builder, head: Sequence[Expr], block: Expr, weights: Buffer, inverse: Buffer, values: Buffer
+        self, b: Builder, head: Sequence[Expr], block: Expr, run: _Run, weights: Buffer, inverse: Buffer, values: Buffer
     ) -> None:
         tile, rows = self.value_tile, minimum(self.query_count - block * self.block, self.block)
         with b.loop(self.panels, "panel") as panel, b.loop(ceil_div(rows, tile.rows), "tile") as number:
@@ -189,9 +282,9 @@ class _Attention(Attention):
                 b,
                 tile,
                 _FLOATS,
-                [self.key_count],
+                [run.count],
                 lambda row, k: weights[k[0], number * tile.rows + row],
-                lambda k, vector, lane: values[panel, k[0], vector, lane],
+                lambda k, vector, lane: values[panel, run.start + k[0], vector, lane],
             )
             micro.finish(b, tile, sums, finish)
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.dtype import FLOAT32
-from tilewright.ir import Buffer, Builder, Expr, const, ramp, select
-from tilewright.ir.intrinsics import across_lanes, isnan
+from tilewright.ir import Buffer, Builder, Expr, Load, as_index, const, ramp, select, simplify
+from tilewright.ir.expr import address
+from tilewright.ir.intrinsics import across_lanes, isnan, prefetch
 from tilewright.ir.passes.approximate import exp_of_nonpositive
 from tilewright.ir.shapes import ceil_div, is_one
 from tilewright.ir.summation import CONTRACTION, blocked
@@ -19,10 +20,12 @@ from tilewright.kernels.cpu.machine import Spans
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.operand import Operand
+from tilewright.ops.rules import broadcast_indices
 
 MOST_QUERIES = 4
 """With more, it pays to fill the lanes with queries."""
 _MOST_VECTORS = 8
+_KEYS_AHEAD = 32
 _SMALLEST_NORMAL = 2.0**-126
 """Smaller weights would be slow to multiply."""
 
@@ -84,6 +87,8 @@ def _scores(b: Builder, attention: Attention, head: Sequence[Expr], query: Expr,
         b.store(scaled[k], element(attention.queries, head, query, k) * attention.query_scale)
     largest = b.variable("largest", const(-math.inf, FLOAT32))
     with b.loop(key_count, "key") as key:
+        _fetch(b, attention.keys, head, [0, key + _KEYS_AHEAD], -2)
+        _fetch(b, attention.values, head, [key, 0], -1)
         partial = b.allocate("partial", FLOAT32, [lanes])
         with b.vectorize(lanes) as lane:
             b.store(partial[lane], 0)
@@ -98,3 +103,14 @@ def _scores(b: Builder, attention: Attention, head: Sequence[Expr], query: Expr,
     with b.vectorize(lanes) as lane:
         b.store(scores[key_count + lane], -math.inf)
     return scores, b.let(largest)
+
+
+def _fetch(b: Builder, operand: Operand, head: Sequence[Expr], start: Sequence[Expr | int], axis: int) -> None:
+    """Asks for one key or value, if it is a run of memory. The hardware would start anew at each page of a cache."""
+    strides, size = operand.strides(), operand.shape[axis]
+    if strides is not None and is_one(strides[axis]) and isinstance(size, int):
+        first = simplify(operand[broadcast_indices(operand.shape, [*head, *map(as_index, start)])])
+        if isinstance(first, Load):
+            with b.unroll(math.ceil(size * operand.dtype.bytes / micro.CACHE_LINE), "line") as line:
+                offset = line * (micro.CACHE_LINE // operand.dtype.bytes)
+                b.evaluate(prefetch(address(first.buffer, first.index + offset), 2))
