@@ -155,6 +155,16 @@ def test_the_model_outlives_an_interruption(lm, monkeypatch):
     assert lm.chat(HELLO, max_tokens=6) == expected
 
 
+@pytest.mark.slow
+def test_logits_that_are_not_finite_give_no_token(tmp_path):
+    weights = llama_weights()
+    weights["model.embed_tokens.weight"][200, 0] = np.nan
+    lm = tw.compile_llm(write_folder(tmp_path, weights=weights), threads=2)
+    for temperature in (0, 1):
+        with pytest.raises(tw.Error, match="logits are not finite"):
+            lm.generate([1], max_tokens=1, temperature=temperature)
+
+
 def test_nothing_is_cut_silently(lm):
     with pytest.warns(UserWarning, match="filled the context of 300"):
         assert len(lm.generate([1] * 297, stop_at_end=False)) == 3

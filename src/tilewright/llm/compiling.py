@@ -18,7 +18,7 @@ from tilewright.compiler.stages import Progress
 from tilewright.dtype import FLOAT16, FLOAT32, INT32, DType
 from tilewright.errors import Error
 from tilewright.frontends.arrays import WeightsFile
-from tilewright.graph import Graph, Symbol, graph_input
+from tilewright.graph import Graph, Symbol, Value, apply, graph_input
 from tilewright.llm import require_packages
 from tilewright.llm.architectures import ARCHITECTURES, logits
 from tilewright.llm.attention import Attention
@@ -122,10 +122,17 @@ def _graph(checkpoint: Checkpoint, options: Options, context: int) -> tuple[Grap
 
     settings = [ops.squeeze(column, [1]) for column in ops.split(draws, 1, [1] * 4)]
     outputs = [
-        ("likeliest", ops.arg_extreme(scores, axis=1, largest=True)),
+        ("likeliest", _likeliest(scores, config.vocabulary_size)),
         ("sampled", sample(ops.strided_view(scores, axis=0, start=0, size=draws.shape[0]), *settings)),
         ("logits", ops.take(scores, shown)),
         *((f"next {cache.name}", extended) for cache, extended in attention.caches.items()),
     ]
     state = tuple((cache.name, f"next {cache.name}") for cache in attention.caches)
     return Graph([ids, padding, scored, draws, shown, *attention.caches], outputs), state
+
+
+def _likeliest(scores: Value, size: int) -> Value:
+    """The first of each row's best tokens, or -1 unless its score is finite. Unlike argmax, this fills vectors."""
+    best = ops.reduce_max(scores, axes=1, keepdims=True)
+    tokens = ops.where(ops.equal(scores, best), ops.cast(apply(ops.arange, size=size), dtype=INT32), size)
+    return ops.where(ops.isfinite(ops.squeeze(best, [1])), ops.reduce_min(tokens, axes=1), -1)

@@ -10,7 +10,8 @@ One straight Plan serves prefill and decoding, greedy or not. What a run doesn't
 | draws | (drawn, 4) | For the first of those: the temperature, top_k, top_p, and a uniform random number. |
 | shown | (shown,) | The rows of logits that come back. |
 
-The outputs are `likeliest` (scored,), `sampled` (drawn,) and `logits` (shown, vocabulary).
+The outputs are `likeliest` (scored,), which is -1 for logits that are not finite, `sampled` (drawn,) and `logits`
+(shown, vocabulary).
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tilewright.errors import Error
 from tilewright.runtime.executor import Executor
 
 PAST = "past"
@@ -57,6 +59,8 @@ class Decoder:
             self._run(chunk, _NONE, NO_DRAWS, _NONE)
         ends = np.arange(last.shape[1] - 1, last.size, last.shape[1], dtype="int32")
         likeliest, sampled, _ = self._run(last, ends, draws, _NONE)
+        if likeliest.min() < 0:
+            raise Error("the model's logits are not finite: its weights are damaged, or too large for 16-bit floats")
         return (sampled if len(draws) else likeliest).astype("int32")
 
     def logits(self, ids: np.ndarray) -> Iterator[np.ndarray]:
