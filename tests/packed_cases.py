@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from tilewright.compiler.model import compile_graph
 from tilewright.graph import Graph, constant
@@ -9,7 +10,7 @@ from tilewright.graph.constants import constant_array
 from tilewright.graph.packed import PackedMatrix
 from tilewright.ops.gguf import BLOCK_FORMATS, dequantize_blocks
 from tilewright.options import Options
-from tilewright.target import parse_target
+from tilewright.target import host_cpu, parse_target
 from tilewright.target.placement import Placement
 
 HALVES = {
@@ -60,6 +61,14 @@ def matrix_of(kind, rows=37, columns=None, seed=0):
         per_byte=per_byte,
     )
     return matrix, (codes - zero) * scale
+
+
+def require_cpu(target):
+    """It is this processor, or one for x86 whose instructions this one has."""
+    is_foreign = target != "cpu" and host_cpu().architecture != "x86_64"
+    if is_foreign or not parse_target(target).features <= host_cpu().features:
+        pytest.skip(f"this processor can't run {target}")
+    return target
 
 
 def plan_of(inputs, outputs, target="cpu", threads=2):

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from packed_cases import KINDS, assert_product, matrix_of, plan_of, rounded
+from packed_cases import KINDS, assert_product, matrix_of, plan_of, require_cpu, rounded
 from tilewright import ops
 from tilewright.graph import Symbol, constant, graph_input
 from tilewright.graph.packed import PackedMatrix
 from tilewright.model import Model
-from tilewright.target import host_cpu, parse_target
+from tilewright.target import parse_target
 
 slow = pytest.mark.slow
 OTHERS = ["llvm -mcpu=haswell", "llvm -mcpu=skylake-avx512", "llvm -mcpu=sandybridge", "llvm -mcpu=x86-64"]
@@ -16,9 +16,7 @@ OTHERS = ["llvm -mcpu=haswell", "llvm -mcpu=skylake-avx512", "llvm -mcpu=sandybr
 
 def compiled(matrix, may_quantise, target="cpu"):
     """For any number of rows. Also gives what the kernel makes of the activations."""
-    cpu = parse_target(target) if target == "cpu" or host_cpu().architecture == "x86_64" else None
-    if cpu is None or not cpu.features <= host_cpu().features:
-        pytest.skip(f"this processor can't run {target}")
+    cpu = parse_target(require_cpu(target))
     x = graph_input("x", "float32", (Symbol("rows", 8), matrix.columns))
     plan = plan_of([x], [matrix.linear(x, may_quantise=may_quantise)], target)
     assert [step.name for step in plan.steps] == ["packed_matmul"]

@@ -43,7 +43,7 @@ class Attention:
         groups = (self._batch, config.key_heads, config.heads // config.key_heads, self._length, config.head_size)
         queries = ops.reshape(queries, shape=groups)
         keys, values = ops.swap_last_axes(ops.expand_dims(keys, [2])), ops.expand_dims(values, [2])
-        mixed = ops.attention(queries, keys, values, self._seen(own.window), None, scale=own.scale)
+        mixed = ops.attention(queries, keys, values, self._seen(own.window), None, scale=own.scale, skips_hidden=True)
         joined = (self._batch, self._length, config.heads * config.head_size)
         result = as_type(ops.reshape(ops.transpose(mixed, axes=(0, 3, 1, 2, 4)), shape=joined), FLOAT32)
         name_nodes([result], [f"blk.{layer}.attention"])

@@ -95,11 +95,13 @@ def attention(
     scale: float,
     fill: float = -math.inf,
     zero_rows: Literal["blind", "nan"] | None = None,
+    skips_hidden: bool = False,
 ) -> Tensor:
     """softmax(where(seen, queries @ keys * scale, fill) + bias) @ values, with the keys in the columns of `keys`.
 
     `zero_rows` says which rows of weights are zero rather than NaN: the "blind" ones, whose scores are all minus
-    infinity, or all that would be "nan".
+    infinity, or all that would be "nan". If it `skips_hidden`, a kernel need not read the values of keys that aren't
+    seen, which matters only if those aren't finite.
     """
     wide = accumulator(same_dtype(queries, keys, values))
     query_scale, product_scale = split_scale(scale)

@@ -7,6 +7,7 @@ from tilewright.kernels import along
 from tilewright.kernels.cpu import (
     attention,
     blocks,
+    cached_attention,
     chain,
     conv,
     matmul,
@@ -38,6 +39,7 @@ FAMILIES: tuple[Family[Machine], ...] = (
     Family(blocks.applies, blocks.build),
     Family(matmul.applies, matmul.build),
     Family(conv.applies, conv.build),
+    Family(cached_attention.applies, cached_attention.build),
     Family(lambda fused, _: fused.op is ops.attention and attention.applies(fused), attention.build),
     Family(always, nest.build),
 )
