@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.cli.rpc import rpc_app
 
 app = typer.Typer(
-    help="Compile ONNX and PyTorch models to fast native code, and run them.",
+    help="Compile ONNX, PyTorch and language models to fast native code, and run them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -19,6 +19,10 @@ app = typer.Typer(
 app.add_typer(rpc_app, name="rpc")
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, or a .tw file from 'compile'.")]
+_LANGUAGE_MODEL = "a name on the Hugging Face Hub, a folder of safetensors or a .gguf file"
+AnyModel = Annotated[
+    Path, typer.Argument(metavar="MODEL", help=f"An ONNX, .pt2 or .tw file, or a language model: {_LANGUAGE_MODEL}.")
+]
 InputFiles = Annotated[
     list[str] | None,
     typer.Argument(metavar="INPUT", help="A .npz of named arrays, NAME=FILE.npy, or .npy files in input order."),
@@ -35,6 +39,16 @@ Target = Annotated[
 Precision = Annotated[
     str | None, typer.Option(metavar="NAME", help="Let a float32 model compute in float16, bfloat16 or tf32.")
 ]
+Weights = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Quantise dense layers and embeddings to int8 or int4.")
+]
+Context = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most tokens that a language model's sequence may have.")
+]
+PromptTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The length of a language model's prompt; by default 512.")
+]
+Batch = Annotated[int | None, typer.Option(min=1, metavar="N", help="Sequences that a language model runs at once.")]
 Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Runs to time; by default, as many as fit in a second.")
 ]
@@ -70,13 +84,15 @@ def demo(target: Target = None, threads: Threads = None, as_json: Json = False) 
 
 @app.command("compile")
 def compile_model(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, or a language model.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .tw file, by default beside MODEL, or a .so.")
     ] = None,
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    weights: Weights = None,
+    context: Context = None,
     state: Annotated[
         list[str] | None,
         typer.Option(metavar="INPUT=OUTPUT", help="Make an input state, which the output replaces. Repeat for each."),
@@ -91,7 +107,9 @@ def compile_model(
     """Compile a model to a .tw file, or to a library for C."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes, precision, log=log, state=state, max_sizes=max_sizes)
+    settings = commands.Settings(
+        target, threads, shapes, precision, log=log, state=state, max_sizes=max_sizes, weights=weights, context=context
+    )
     commands.compile_model(model, output, settings, as_json)
 
 
@@ -111,6 +129,7 @@ def run(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    weights: Weights = None,
     log: Log = None,
     threads: Threads = None,
     remote: Remote = None,
@@ -123,7 +142,7 @@ def run(
         model,
         inputs or [],
         output,
-        commands.Settings(target, threads, shapes, precision, remote, log),
+        commands.Settings(target, threads, shapes, precision, remote, log, weights=weights),
         as_json,
         check=check,
         tolerance=tolerance,
@@ -131,13 +150,44 @@ def run(
 
 
 @app.command()
+def chat(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=f"A .tw file from 'compile', {_LANGUAGE_MODEL}.")],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens of a reply.")] = None,
+    temperature: Annotated[float, typer.Option(metavar="X", help="At 0, each token is the likeliest.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(metavar="N", help="Draw among the N likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="X", help="Draw among the likeliest tokens whose chances add up to X.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the draws repeat.")] = None,
+    target: Target = None,
+    weights: Weights = None,
+    context: Context = None,
+    threads: Threads = None,
+) -> None:
+    """Talk with a language model. Each line of input is a message."""
+    from tilewright.cli import commands
+    from tilewright.llm.settings import Sampling
+
+    settings = commands.Settings(target, threads, weights=weights, context=context)
+    commands.chat(model, settings, system, Sampling(temperature, top_k, top_p, seed), max_tokens)
+
+
+@app.command()
 def bench(
-    model: ModelFile,
+    model: AnyModel,
     inputs: InputFiles = None,
     runs: Runs = None,
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    weights: Weights = None,
+    context: Context = None,
+    prompt_tokens: PromptTokens = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="Tokens that a language model adds; by default 64.")
+    ] = None,
+    batch: Batch = None,
     log: Log = None,
     threads: Threads = None,
     remote: Remote = None,
@@ -146,14 +196,13 @@ def bench(
     """Time a model. Inputs that aren't given are made up."""
     from tilewright.cli import commands
 
-    commands.bench(
-        model, inputs or [], runs, commands.Settings(target, threads, shapes, precision, remote, log), as_json
-    )
+    settings = commands.Settings(target, threads, shapes, precision, remote, log, weights=weights, context=context)
+    commands.bench(model, inputs or [], runs, settings, commands.Tokens(prompt_tokens, new_tokens, batch), as_json)
 
 
 @app.command()
 def profile(
-    model: ModelFile,
+    model: AnyModel,
     inputs: InputFiles = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page with a timeline and a roofline plot.")
@@ -166,6 +215,13 @@ def profile(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    weights: Weights = None,
+    context: Context = None,
+    prompt_tokens: PromptTokens = None,
+    batch: Batch = None,
+    prefill: Annotated[
+        bool, typer.Option("--prefill", help="Profile a language model on its prompt, not on the token after it.")
+    ] = False,
     log: Log = None,
     threads: Threads = None,
     as_json: Json = False,
@@ -173,8 +229,11 @@ def profile(
     """Time each kernel of a model against the measured roofline."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes, precision, log=log)
-    commands.profile(model, inputs or [], runs, settings, trace=trace, html=html, in_order=in_order, as_json=as_json)
+    settings = commands.Settings(target, threads, shapes, precision, log=log, weights=weights, context=context)
+    tokens = commands.Tokens(prompt_tokens, batch=batch, prefill=prefill)
+    commands.profile(
+        model, inputs or [], runs, settings, tokens, trace=trace, html=html, in_order=in_order, as_json=as_json
+    )
 
 
 @app.command()
@@ -203,7 +262,7 @@ def tune(
 
 @app.command()
 def inspect(
-    model: ModelFile,
+    model: AnyModel,
     compiles: Annotated[
         bool, typer.Option("--compile", help="Also compile it, and list its fused steps and its arena.")
     ] = False,
@@ -213,13 +272,16 @@ def inspect(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    weights: Weights = None,
+    context: Context = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """List a model's inputs, outputs and operators, or what it compiles to."""
     from tilewright.cli import commands, inspection
 
-    inspection.inspect(model, commands.Settings(target, threads, shapes or None, precision), compiles, source, as_json)
+    settings = commands.Settings(target, threads, shapes or None, precision, weights=weights, context=context)
+    inspection.inspect(model, settings, compiles, source, as_json)
 
 
 @app.command()

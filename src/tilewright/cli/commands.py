@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ import numpy as np
 import tilewright as tw
 from tilewright.cli import arrays
 from tilewright.cli.shapes import format_shape, parse_bounds, parse_shapes, parse_ties
-from tilewright.cli.terminal import progress_bar, report
-from tilewright.cli.timing import time_model, time_runs
+from tilewright.cli.sources import is_language_source
+from tilewright.cli.terminal import Facts, Lines, progress_bar, report
+from tilewright.cli.timing import gather_times, time_model, time_runs
 from tilewright.files import atomic_write
 
 if TYPE_CHECKING:
     import onnx
 
+    from tilewright.llm.settings import Sampling
     from tilewright.runtime.plan import State
 
 SAVED_SUFFIX = ".tw"
@@ -38,10 +40,33 @@ class Settings:
     log: Path | None = None
     state: list[str] | None = None
     max_sizes: list[str] | None = None
+    weights: str | None = None
+    context: int | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return parse_shapes(self.shape_options or [])
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a language model is timed on."""
+
+    prompt: int | None = None
+    new: int | None = None
+    batch: int | None = None
+    prefill: bool = False
+
+    def refuse(self, path: Path) -> None:
+        given = {"--prompt-tokens": self.prompt, "--new-tokens": self.new, "--batch": self.batch}
+        refuse(given | {"--prefill": self.prefill}, f"{path} is not a language model")
+
+
+def refuse(options: Mapping[str, object], reason: str) -> None:
+    """No option may go unheeded."""
+    for name, value in options.items():
+        if value:
+            raise tw.Error(f"{reason}, so {name} can't apply.")
 
 
 def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) -> tw.Model:
@@ -53,6 +78,7 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
             threads=settings.threads,
             shapes=shapes,
             precision=precision,
+            weights=settings.weights,
             state=parse_ties(settings.state or []),
             max_sizes=parse_bounds(settings.max_sizes or []),
             log=settings.log,
@@ -60,15 +86,45 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
         )
 
 
-def open_model(path: Path, settings: Settings) -> tw.Model:
-    if path.suffix.lower() == SAVED_SUFFIX and (settings.target or settings.precision or settings.log):
-        option = "--target" if settings.target else "--precision" if settings.precision else "--log"
-        raise tw.Error(f"{path} is already compiled, so {option} can't apply. Compile its ONNX file again.")
+def open_model(path: Path, settings: Settings, input_files: Sequence[str] = ()) -> tw.Model | tw.LanguageModel:
+    if path.suffix.lower() == SAVED_SUFFIX:
+        return _load(path, settings, input_files)
+    if is_language_source(path):
+        return compile_language_model(path, settings, input_files)
+    refuse({"--context": settings.context}, f"{path} is not a language model")
+    return (
+        open_remote_model(path, settings.remote, settings) if settings.remote else compile_with_progress(path, settings)
+    )
+
+
+def _load(path: Path, settings: Settings, input_files: Sequence[str]) -> tw.Model | tw.LanguageModel:
+    options = {"--target": settings.target, "--precision": settings.precision, "--log": settings.log}
+    refuse(options | {"--weights": settings.weights, "--context": settings.context}, f"{path} is already compiled")
     if settings.remote:
         return open_remote_model(path, settings.remote, settings)
-    if path.suffix.lower() != SAVED_SUFFIX:
-        return compile_with_progress(path, settings)
-    return tw.load(path, threads=settings.threads)
+    model = tw.load(path, threads=settings.threads)
+    if not isinstance(model, tw.Model):
+        _refuse_for_language_model(path, settings, input_files)
+    return model
+
+
+def compile_language_model(path: Path, settings: Settings, input_files: Sequence[str] = ()) -> tw.LanguageModel:
+    _refuse_for_language_model(path, settings, input_files)
+    with progress_bar("reading the model") as progress:
+        return tw.compile_llm(
+            path.as_posix(),
+            settings.target or "cpu",
+            weights=settings.weights,
+            context=settings.context,
+            threads=settings.threads,
+            progress=progress,
+        )
+
+
+def _refuse_for_language_model(path: Path, settings: Settings, input_files: Sequence[str]) -> None:
+    options = {"--shape": settings.shape_options, "--precision": settings.precision, "--remote": settings.remote}
+    more = {"--log": settings.log, "--state": settings.state, "--max-size": settings.max_sizes, "INPUT": input_files}
+    refuse(options | more, f"{path} is a language model")
 
 
 def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
@@ -79,7 +135,9 @@ def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
     session = open_session(remote)
     triple, name, features, cores = server_cpu(session)
     if path.suffix.lower() == SAVED_SUFFIX:
-        return RemoteModel(session, load_plan(path), settings.threads or cores)
+        plan = load_plan(path)
+        refuse({"--remote": plan.metadata}, f"{path} is a language model")
+        return RemoteModel(session, plan, settings.threads or cores)
     target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
     model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
     return RemoteModel(session, model._plan, model.threads)
@@ -103,7 +161,7 @@ def tensor_lines(label: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[st
     return [(label, f"{tensor['name']}: {tensor['dtype']} {format_shape(tensor['shape'])}") for tensor in tensors]
 
 
-def target_line(model: tw.Model) -> tuple[str, str]:
+def target_line(model: tw.Model | tw.LanguageModel) -> tuple[str, str]:
     return "target", f"{model.target}, {model.threads} thread{'s' * (model.threads != 1)}"
 
 
@@ -140,18 +198,13 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     if output and output.suffix.lower() not in (SAVED_SUFFIX, LIBRARY_SUFFIX):
         raise tw.Error(f"the output file must end in {SAVED_SUFFIX} or {LIBRARY_SUFFIX}, but is {output}.")
     start = time.perf_counter()
-    model = compile_with_progress(path, settings)
+    model = open_model(path, settings)
     seconds = time.perf_counter() - start
-    output = output or path.with_suffix(SAVED_SUFFIX)
+    output = output or (path.with_suffix(SAVED_SUFFIX) if path.is_file() else Path(_short_name(path) + SAVED_SUFFIX))
     model.save(output)
 
-    size = output.stat().st_size
-    inputs = [describe(spec.name, spec) for spec in model.inputs]
-    outputs = [describe(spec.name, spec) for spec in model.outputs]
-    lines = [
-        *tensor_lines("input", inputs),
-        *tensor_lines("output", outputs),
-        *(("state", f"{x.current.name}, {_how_it_changes(x)}") for x in model._plan.states),
+    size, (lines, described) = output.stat().st_size, _interface(model)
+    lines += [
         target_line(model),
         ("compiled", f"in {seconds:.2f} s"),
         ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
@@ -160,7 +213,24 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     if output.suffix.lower() == LIBRARY_SUFFIX:
         facts["header"] = str(output.with_suffix(".h"))
         lines.append(("header", str(facts["header"])))
-    report(lines, facts | {"inputs": inputs, "outputs": outputs}, as_json)
+    report(lines, facts | described, as_json)
+
+
+def _short_name(path: Path) -> str:
+    """Of a folder, or of a model on the Hub."""
+    return path.resolve().name.removesuffix(".gguf")
+
+
+def _interface(model: tw.Model | tw.LanguageModel) -> tuple[Lines, Facts]:
+    if not isinstance(model, tw.Model):
+        from tilewright.cli import language
+
+        return language.describe(model._model._plan)
+    inputs = [describe(spec.name, spec) for spec in model.inputs]
+    outputs = [describe(spec.name, spec) for spec in model.outputs]
+    states = [("state", f"{x.current.name}, {_how_it_changes(x)}") for x in model._plan.states]
+    lines = [*tensor_lines("input", inputs), *tensor_lines("output", outputs), *states]
+    return lines, {"inputs": inputs, "outputs": outputs}
 
 
 def _how_it_changes(state: State) -> str:
@@ -183,8 +253,12 @@ def run(
         raise tw.Error("--tolerance takes a number that is not negative, and goes with --check.")
     if check and (settings.remote or path.suffix.lower() == SAVED_SUFFIX):
         raise tw.Error("--check needs the model's ONNX file, and runs it on this machine.")
+    if check and settings.weights and tolerance is None:
+        raise tw.Error("--weights changes the model's results, so --check needs a --tolerance.")
     given = arrays.read_inputs(input_files)
-    model = open_model(path, settings)
+    model = None if is_language_source(path) else open_model(path, settings)
+    if not isinstance(model, tw.Model):
+        raise tw.Error(f"{path} is a language model, which takes text: use 'tilewright chat'.")
     if output:
         arrays.check_output_file(output, model.outputs)
     inputs = complete_inputs(given, model, settings) if check else arrays.name_inputs(given, model.inputs)
@@ -215,24 +289,40 @@ def complete_inputs(given: arrays.GivenArrays, model: tw.Model, settings: Settin
     return inputs
 
 
-def bench(path: Path, input_files: list[str], runs: int | None, settings: Settings, as_json: bool) -> None:
+def bench(
+    path: Path, input_files: list[str], runs: int | None, settings: Settings, tokens: Tokens, as_json: bool
+) -> None:
     given = arrays.read_inputs(input_files)
     start = time.perf_counter()
-    model = open_model(path, settings)
+    model = open_model(path, settings, input_files)
     seconds = time.perf_counter() - start
 
-    inputs = complete_inputs(given, model, settings)
-    timing = time_model(model, inputs, runs)
+    if isinstance(model, tw.Model):
+        tokens.refuse(path)
+        inputs = complete_inputs(given, model, settings)
+        timing, described = time_model(model, inputs, runs), [describe(name, array) for name, array in inputs.items()]
+        lines, facts = tensor_lines("input", described), {"inputs": described}
+        timed_lines, timed = [("time", str(timing))], asdict(timing)
+    else:
+        from tilewright.cli import language
 
-    described = [describe(name, array) for name, array in inputs.items()]
-    lines = [
-        *tensor_lines("input", described),
-        target_line(model),
-        ("ready", f"in {seconds:.2f} s"),
-        ("time", str(timing)),
-    ]
-    facts = {"inputs": described, "target": model.target, "threads": model.threads, "load_seconds": seconds}
-    report(lines, facts | asdict(timing), as_json)
+        work = language.Workload.within(model.context, tokens.prompt, tokens.new, tokens.batch)
+        lines, facts = language.describe(model._model._plan)
+        with progress_bar("generating"):
+            timed_lines, timed = language.time_generation(model, work, runs)
+
+    lines += [target_line(model), ("ready", f"in {seconds:.2f} s"), *timed_lines]
+    report(lines, facts | {"target": model.target, "threads": model.threads, "load_seconds": seconds} | timed, as_json)
+
+
+def chat(path: Path, settings: Settings, system: str | None, sampling: Sampling, max_tokens: int | None) -> None:
+    is_saved = path.suffix.lower() == SAVED_SUFFIX
+    model = open_model(path, settings) if is_saved else compile_language_model(path, settings)
+    if isinstance(model, tw.Model):
+        raise tw.Error(f"{path} is not a language model.")
+    from tilewright.cli.chat import converse
+
+    converse(model, system, sampling, max_tokens)
 
 
 def profile(
@@ -240,6 +330,7 @@ def profile(
     input_files: list[str],
     runs: int | None,
     settings: Settings,
+    tokens: Tokens,
     *,
     trace: Path | None,
     html: Path | None,
@@ -256,17 +347,30 @@ def profile(
         if file and (file.suffix.lower() != suffix or not file.parent.is_dir()):
             raise tw.Error(f"can't write {file}: expected a name that ends in {suffix}, in a folder that exists.")
     given = arrays.read_inputs(input_files)
-    model = open_model(path, settings)
-    with progress_bar("profiling") as progress:
-        measured = measure(path.name, model, complete_inputs(given, model, settings), runs, progress)
+    model = open_model(path, settings, input_files)
+    with progress_bar("timing the model") as progress:
+        if isinstance(model, tw.Model):
+            tokens.refuse(path)
+            inputs = complete_inputs(given, model, settings)
+            timing, (session, feed) = time_model(model, inputs, runs), model._session_for(inputs)
+            measured = measure(path.name, model, timing, lambda: session._held.trace(feed), runs, progress)
+            lines, facts = Lines(), Facts()
+        else:
+            from tilewright.cli import language
+
+            work = language.Workload.within(model.context, tokens.prompt, 1, tokens.batch)
+            repeated = language.RepeatedRun(model, work, tokens.prefill)
+            timing = gather_times(repeated.seconds, runs)
+            measured = measure(path.name, model._model, timing, repeated.trace, runs, progress)
+            lines, facts = repeated.report(timing.median_ms / 1e3)
     for file, _, render in forms:
         if file:
             with atomic_write(file) as output:
                 output.write(render(measured).encode())
     if as_json:
-        report([], measured.as_json(), as_json)
+        report([], measured.as_json() | facts, as_json)
     else:
-        print_profile(measured, in_order)
+        print_profile(measured, in_order, lines)
 
 
 def devices(as_json: bool) -> None:

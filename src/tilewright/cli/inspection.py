@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import tilewright as tw
-from tilewright.cli.commands import SAVED_SUFFIX, Settings
+from tilewright.cli.commands import SAVED_SUFFIX, Settings, compile_language_model, refuse, target_line
 from tilewright.cli.shapes import format_shape
-from tilewright.cli.terminal import progress_bar, report
+from tilewright.cli.sources import is_language_source
+from tilewright.cli.terminal import Facts, Lines, progress_bar, report
 from tilewright.codegen.gpu.source import identifier
 from tilewright.files import atomic_write
+from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.plan import Item, Kernel, Launch, Plan, Port, walk
 from tilewright.runtime.saved import load_plan
 from tilewright.runtime.sizes import Size, format_size
-
-Facts: TypeAlias = dict[str, Any]
-Lines: TypeAlias = list[tuple[str, str]]
 
 _SUFFIXES = {"cuda": ".cu", "rocm": ".hip", "opencl": ".cl", "vulkan": ".wgsl", "metal": ".wgsl"}
 _NAMES_SHOWN = 6
@@ -31,17 +30,38 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
     if path.suffix.lower() == SAVED_SUFFIX:
         if settings != Settings():
             raise tw.Error(f"{path} is already compiled, so options for compiling can't apply.")
-        model = tw.Model(load_plan(path), 1)  # its code is not loaded, so it may be for any machine
+        model = tw.Model(load_plan(path), thread_count(None))  # its code is not loaded, so it may be for any machine
+    elif is_language_source(path):
+        model = compile_language_model(path, settings)._model
     else:
+        refuse({"--context": settings.context}, f"{path} is not a language model")
         facts = _survey(path, settings)
-        if compiles or folder or settings.target or settings.precision or settings.threads:
+        if compiles or folder or settings.target or settings.precision or settings.threads or settings.weights:
             model, texts = _compile(path, settings, keeps_source=folder is not None)
+    if model and model._plan.metadata:
+        report(*_language_model(model, compiles, folder), as_json)
+        return
     if model:
         facts |= {"inputs": list(map(_spec, model.inputs)), "outputs": list(map(_spec, model.outputs))}
         facts |= {"target": model.target, "plans": [_plan(model._plan)]}
         if folder:
             facts["files"] = _write_sources(folder, model._plan, texts)
     report(_lines(facts), facts, as_json)
+
+
+def _language_model(model: tw.Model, lists_steps: bool, folder: Path | None) -> tuple[Lines, Facts]:
+    from tilewright.cli import language
+
+    (lines, facts), (limit_lines, limit) = language.describe(model._plan), language.limit(model)
+    lines += [target_line(model), *limit_lines]
+    facts |= {"target": model.target, **limit}
+    if lists_steps or folder:
+        facts["plans"] = [_plan(model._plan)]
+        lines += _plan_lines(facts["plans"][0])
+    if folder:
+        facts["files"] = _write_sources(folder, model._plan, {})
+        lines += [("source", file) for file in facts["files"]]
+    return lines, facts
 
 
 def _survey(path: Path, settings: Settings) -> Facts:
@@ -78,8 +98,7 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     from tilewright.api import read_model
     from tilewright.codegen import kernel_source
     from tilewright.compiler.flow import compile_model
-    from tilewright.options import Options, parse_precision
-    from tilewright.runtime.cpu.host import thread_count
+    from tilewright.options import Options, parse_precision, parse_weights
     from tilewright.target import CpuTarget, parse_target
     from tilewright.target.placement import Placement
 
@@ -87,7 +106,7 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     threads, functions = thread_count(settings.threads), dict[str, Any]()
     with progress_bar("reading the model") as progress:
         graph = read_model(path, settings.shapes or None)
-        options = Options(Placement.on(target), threads, narrow=narrow)
+        options = Options(Placement.on(target), threads, narrow=narrow, weights=parse_weights(settings.weights))
         compiled = compile_model(graph, options, progress, functions=functions)
     wanted = functions if keeps_source and isinstance(target, CpuTarget) else {}
     return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}

@@ -6,9 +6,11 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 Progress = Callable[[str, int, int], None]
+Facts: TypeAlias = dict[str, Any]
+Lines: TypeAlias = list[tuple[str, str]]
 
 
 def printable(text: str) -> str:

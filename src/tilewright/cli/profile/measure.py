@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.cli.terminal import Progress
-from tilewright.cli.timing import Timing, time_model, time_runs
+from tilewright.cli.timing import Timing, time_runs
 from tilewright.compiler import roofline
 from tilewright.model import Model
+from tilewright.runtime.driver.instance import Trace
 from tilewright.runtime.plan import Launch, LibraryCall, Plan, Step
 from tilewright.runtime.relocate import storages_of
 from tilewright.runtime.sizes import evaluate_size
@@ -86,15 +87,15 @@ class Profile:
         return {**timing, "kernels_ms": self.kernels_ms, **document}
 
 
-def measure(name: str, model: Model, inputs: Mapping[str, np.ndarray], runs: int | None, progress: Progress) -> Profile:
+def measure(
+    name: str, model: Model, timing: Timing, trace: Callable[[], Trace], runs: int | None, progress: Progress
+) -> Profile:
+    """`timing` is that of a whole run, and `trace` makes another like it."""
     samples = []
-    progress("timing the model", 0, 3)
-    timing = time_model(model, inputs, runs)
-    session, feed = model._session_for(inputs)
     progress("timing its kernels", 1, 3)
-    time_runs(lambda: samples.append(session._held.trace(feed).seconds), runs)
+    time_runs(lambda: samples.append(trace().seconds), runs)
     milliseconds = (np.median(samples[1:], axis=0) * 1e3).tolist()
-    plan, course = model._plan, session._held.trace(feed).visits
+    plan, course = model._plan, trace().visits
 
     progress("measuring the roofline", 2, 3)
     rooflines = _rooflines(model, course)

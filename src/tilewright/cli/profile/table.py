@@ -50,11 +50,11 @@ def _figures(profile: Profile, kernels: Sequence[Kernel]) -> list[str]:
     return [f"{ms:.3f}", f"{profile.part(ms):.1%}", *(f"{amount / ms / 1e6 if ms else 0:,.1f}" for amount in amounts)]
 
 
-def print_profile(profile: Profile, in_order: bool) -> None:
+def print_profile(profile: Profile, in_order: bool, more: Sequence[tuple[str, str]]) -> None:
     kernels = profile.kernels if in_order else slowest_first(profile)
     _print_table(KERNEL_COLUMNS, [kernel_row(profile, kernel) for kernel in kernels])
     _print_table(FAMILY_COLUMNS, family_rows(profile))
-    report(summary(profile), {}, as_json=False)
+    report([*summary(profile), *more], {}, as_json=False)
 
 
 def _print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
