@@ -514,3 +514,19 @@ def test_a_bound_needs_no_state():
     assert model([1, 2]).tolist() == model.session()([1, 2]).tolist() == [-1, -2]
     with pytest.raises(tw.Error, match="n = 3: max_sizes allows 'n' to be at most 2"):
         model([1, 2, 3])
+
+
+def test_an_optional_in_a_session_holds_all_of_its_tensor():
+    source = parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21]>
+        net (float[n] x, float[1] held, bool flips) => (float[?] y, float[1] next) {
+            next = Neg(held)
+            maybe = If(flips) <
+                then_branch = a () => (optional(float[?]) p) { flipped = Neg(x) p = Optional(flipped) },
+                else_branch = b () => (optional(float[?]) q) { q = Optional(x) }
+            >
+            y = OptionalGetElement(maybe)
+        }"""
+    )
+    session, x = tw.compile(source, threads=1, state={"held": "next"}).session(), np.arange(300_000, dtype="float32")
+    np.testing.assert_array_equal([session(x, True), session(x, False)], [-x, x])

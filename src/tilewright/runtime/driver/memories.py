@@ -120,7 +120,9 @@ class Memories:
         """Like `array`, but nothing will write to it again. State is never shared, since it must outlast the run."""
         array, block = self.array(storage, dtype), self._words[self._tensors[storage] + BLOCK]
         if not self._shares:
-            return array.copy_to(array.device)
+            copy = array.device.allocate(array.memory.nbytes)
+            transfer(copy, array.memory)
+            return Array(copy, array.shape, array.dtype)
         if block in self._devices:
             self._lend(block)
         return array
