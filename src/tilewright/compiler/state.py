@@ -67,10 +67,16 @@ def with_state(plan: Plan, ties: Sequence[Tie], appended: Mapping[Tie, Cache], p
             )
         )
     held, replacing = {tie.input.name for tie in ties}, {tie.output_name for tie in ties}
+    results = [port for port in plan.outputs if port.name not in replacing]
+    for position, port in enumerate(results):
+        # The state as it was is gone once the run is committed, so such a result needs a variable of its own.
+        if any(port.storage == state.current.storage for state in states):
+            results[position] = replace(port, storage=add(storages[port.storage]))
+            after.append(Assign((results[position].storage,), (port.storage,)))
     return replace(
         plan,
         inputs=tuple(port for port in plan.inputs if port.name not in held),
-        outputs=tuple(port for port in plan.outputs if port.name not in replacing),
+        outputs=tuple(results),
         storages=tuple(storages),
         body=(*before, *plan.body, *after),
         states=tuple(states),
