@@ -17,6 +17,8 @@ from tilewright.ir import Dim, Expr, as_dim, as_index, equal, select
 from tilewright.ir.shapes import Shape, ceil_div, larger, product, same_size, smaller
 from tilewright.ops.rules import normal_axis
 
+_LONGEST_SHORT_STEP = 2**16
+
 CONVERTERS.update(
     Concat=lambda node, *parts: ops.concatenate(*parts, axis=node.attr("axis")),
     Gather=lambda node, x, indices: ops.take(x, indices, axis=node.attr("axis", 0)),
@@ -75,7 +77,9 @@ def _range(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
         raise Error("its step can't be zero")
     wide = "float32" if start.dtype.is_float and start.dtype.bits < 32 and node.attr("stash_type", 1) else start.dtype
     node.ignore("stash_type")
-    if start.dtype.is_integer and isinstance(step, int):
+    # A huge span is cut down when it is read from data, yet with a long step it has few elements.
+    are_known = all(elements(x) is not None for x in (start, limit))
+    if start.dtype.is_integer and isinstance(step, int) and (are_known or abs(step) <= _LONGEST_SHORT_STEP):
         (span,) = known_sizes(ops.subtract(*(ops.cast(x, dtype="int64") for x in (limit, start))), "limit")
         count = named(larger(ceil_div(span * (1 if step > 0 else -1), abs(step)), 0))
     else:
