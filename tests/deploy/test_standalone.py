@@ -142,7 +142,7 @@ def test_mistakes_give_a_status_and_leave_the_instance_usable(library, instance)
         ([2, 9], [x, picks + 1], Status.BAD_INDEX, b"'choose'"),
         ([-1, 9], [x, picks], Status.BAD_SIZES, b"'n' must be from 0"),
         ([2, 2**40], [x, picks], Status.BAD_SIZES, b"'width' must be from 0"),
-        ([2, 1], [x, picks], Status.BAD_SIZES, b"can't run with these sizes"),
+        ([2, 1], [x, picks], Status.BAD_SIZES, b"(at '"),
         ([2, 9], [x, misaligned], Status.BAD_ARGUMENT, b"not aligned"),
         ([2, 9], [x, picks], Status.OK, b""),
     ):

@@ -125,3 +125,19 @@ def test_an_endless_loop_can_be_interrupted():
     finally:
         signal.signal(signal.SIGVTALRM, before)
     assert model(x, np.array(3)).tolist() == [-1, -2]
+
+
+def parsed(text):
+    return parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+
+
+def test_an_error_gives_the_values_of_sizes_from_data():
+    model = tw.compile(parsed("net (float[n] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"))
+    with pytest.raises(tw.Error, match=r"^can't run with n = 5: can't reshape \(n,\) to \(2, 3\)"):
+        model(np.zeros(5, "float32"), [2, 3])
+
+
+def test_a_range_with_a_long_step_may_span_more_than_any_size():
+    year = 365 * 86400 * 10**9
+    text = f"net (int64 first, int64 last) => (int64[?] y) <int64 step = {{{year}}}> {{ y = Range(first, last, step) }}"
+    assert tw.compile(parsed(text))(year, 9 * year).tolist() == list(range(year, 9 * year, year))

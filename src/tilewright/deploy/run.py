@@ -128,7 +128,7 @@ class Run(Sized, Runner):
         padded = self.let((maximum(nbytes, 1) + alignment - 1) & -alignment)
         self.store(block[driver.CAPACITY], driver.NO_MEMORY)
         memory = allocate(self, alignment, padded)
-        self.require(memory, "out of memory: can't allocate the tensors for these sizes")
+        self.require(memory, "can't allocate the tensors for these sizes")
         with self.if_(alignment.equal(_HUGE_PAGE)):
             self.evaluate(call_extern("madvise", INT32, cast(memory, HANDLE), padded, _MADV_HUGEPAGE))
         self._copy(memory, block[driver.BASE], kept)

@@ -14,6 +14,7 @@ from tilewright.errors import Error
 from tilewright.graph.nodes import Symbol, Value
 from tilewright.ir import Dim
 from tilewright.ir.shapes import format_shape, same_size, size_vars
+from tilewright.runtime.sizes import FOUND
 
 TYPICAL_SIZE = 64
 _serials = itertools.count(1)
@@ -25,7 +26,7 @@ class Found(Symbol):
     __slots__ = ("statement",)
 
     def __init__(self, *, typical: int = TYPICAL_SIZE, signed: bool = False) -> None:
-        super().__init__(f"size#{next(_serials)}", typical)
+        super().__init__(f"{FOUND}{next(_serials)}", typical)
         self.is_size = not signed
         self.statement: Statement | None = None
 

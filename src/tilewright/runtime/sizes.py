@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 
 Size: TypeAlias = int | str | tuple[Any, ...]
 _Result = TypeVar("_Result")
+FOUND = "size#"
+"""This and a number name a symbol whose value comes from data. Users don't know it by any name."""
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,

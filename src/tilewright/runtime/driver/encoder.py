@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 from tilewright.runtime import keys
@@ -17,6 +18,7 @@ from tilewright.runtime.driver.states import StateWriter
 from tilewright.runtime.driver.tensors import Tensors
 from tilewright.runtime.inputs import input_symbols, is_plain
 from tilewright.runtime.plan import (
+    ANY_SIZE,
     Allocate,
     Append,
     Assign,
@@ -39,9 +41,10 @@ from tilewright.runtime.plan import (
     Write,
 )
 from tilewright.runtime.relocate import storages_of
-from tilewright.runtime.sizes import symbols_in
+from tilewright.runtime.sizes import FOUND, symbols_in
 
 _ITERATIONS_BETWEEN_PAUSES = 16
+_FOUND_SIZE = re.compile(rf"({FOUND}\d+)")
 
 
 def encode(plan: Plan, fixed: Collection[int], scattered: Container[str] = ()) -> Bytecode:
@@ -106,6 +109,8 @@ class _Encoder:
         tensors.drop(variable for variable in tensors.variables if variable not in lasting)
         for port in () if plan.is_straight else filter(is_plain, plan.inputs):
             tensors.describe(port)
+        if not plan.is_straight:  # Pauses end a GPU's jobs, which recur only if each run pauses at the same places.
+            self._asm.move(self._iterations, self._asm.zero)
         self._block(plan.body)
         for storage in dict.fromkeys(port.storage for port in (*plan.outputs, *(x.next for x in plan.states))):
             if plan.storages[storage].kind == "variable" and storage not in lasting:
@@ -219,11 +224,15 @@ class _Encoder:
         self._where = outer
 
     def _check(self, check: Check, symbols: Sequence[str]) -> None:
-        asm, text = self._asm, f"{self._where}can't run with "
+        """Its message lists those symbols that have the user's names. The others give way to their values."""
+        asm = self._asm
         fails = asm.apply(Op.EQ, asm.size(check.condition), asm.zero)
-        sizes = [part for name in symbols for part in (", ", f"{name} = ", asm.symbols[name])][1:]
-        details = (text, *sizes, f": {check.message}") if sizes else ()
-        self._exits.fail_if(fails, f"{text}these sizes: {check.message}", details)
+        named = [name for name in symbols if not _FOUND_SIZE.fullmatch(name)]
+        sizes = [part for name in named for part in (", ", f"{name} = ", asm.symbols[name])][1:]
+        details = [self._where, "can't run with ", *(sizes or ["these sizes"]), ": "]
+        for part in _FOUND_SIZE.split(check.message):
+            details.append(asm.symbols.get(part, ANY_SIZE) if _FOUND_SIZE.fullmatch(part) else part)
+        self._exits.fail_if(fails, self._where + _FOUND_SIZE.sub(ANY_SIZE, check.message), details)
 
     def _define(self, define: Define) -> None:
         asm, text = self._asm, f"{self._at(define.node)}its inputs' values give"
