@@ -305,7 +305,7 @@ def test_an_integer_that_is_a_size_in_one_branch_may_be_negative_in_the_other():
         end=ints([99]),
     )
     compiled = agree(proto, *({"x": floats(6), "k": ints([k]), "c": np.array(k > 0)} for k in (2, -2)))
-    with pytest.raises(tw.Error, match="= -2"):
+    with pytest.raises(tw.Error, match="can't take -2 elements"):
         compiled(floats(6), [-2], True)
 
 
