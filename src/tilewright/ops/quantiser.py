@@ -38,17 +38,18 @@ def quantise_rows(rows: np.ndarray, form: PackedFormat) -> tuple[np.ndarray, np.
     It starts from the scales of GGUF's Q4_0 and Q8_0. The codes are then the nearest for those, and the scales the
     best for the codes, so no block has a larger squared error than there.
     """
+    floats = rows.astype(np.float32)  # in the order of its memory, so a transposed matrix is turned in the cache
     padding = -rows.shape[1] % form.block
-    padded = np.pad(rows, [(0, 0), (0, padding)]) if padding else rows
-    # With a block in each column, every step works on long runs.
-    x = np.ascontiguousarray(padded.reshape(-1, form.block).T).astype(np.float32, copy=False)
-    least, most = x.min(axis=0), x.max(axis=0)
+    steps = (np.pad(floats, [(0, 0), (0, padding)]) if padding else floats).reshape(-1, form.block)
+    scratch = steps.T.copy()  # NumPy compares long runs far faster than short ones
+    least, most = scratch.min(axis=0), scratch.max(axis=0)
     extreme = np.where(-least > most, least, most)
     # There is one more negative level than positive ones, which matters when they are few.
     scales = (extreme / -form.zero if form.bits < 8 else abs(extreme) / (form.zero - 1)).astype(form.scales.numpy)
-    steps = x / np.where(scales == 0, np.inf, scales.astype(np.float32))
-    levels = np.rint(steps).clip(-form.zero, form.zero - 1)
-    squares = np.einsum("ij,ij->j", levels, levels)
-    fitted = scales * (np.einsum("ij,ij->j", steps, levels) / np.maximum(squares, 1))
-    codes = np.ascontiguousarray((levels.astype(np.int8).view(np.uint8) + np.uint8(form.zero)).T)
+    scales = scales.astype(np.float32)
+    steps /= np.where(scales == 0, np.inf, scales)[:, None]
+    levels = np.rint(steps, out=scratch.reshape(steps.shape))
+    levels.clip(-form.zero, form.zero - 1, out=levels)
+    fitted = scales * (np.einsum("ij,ij->i", steps, levels) / np.maximum(np.einsum("ij,ij->i", levels, levels), 1))
+    codes = levels.astype(np.int8).view(np.uint8) + np.uint8(form.zero)
     return codes.reshape(len(rows), -1), fitted.astype(form.scales.numpy).reshape(len(rows), -1)
