@@ -1,4 +1,4 @@
-"""MiniLM with 4-bit weights from ONNX Runtime's quantiser: the size of the saved file, and the time beside that engine."""
+"""MiniLM with 4-bit weights from ONNX Runtime's quantiser: the saved size, and the time beside that engine."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def main() -> None:
                 inputs = {name: np.ascontiguousarray(array[:, :length]) for name, array in model.inputs().items()}
                 runs = functools.partial(ours.run, inputs), functools.partial(theirs.run, None, inputs)
                 if not (error := relative_error(*(run() for run in runs))) <= tolerance:
-                    raise SystemExit(f"at accuracy_level {level} and {length} tokens, the results differ by {error:.1e}")
+                    raise SystemExit(f"at accuracy_level {level} and {length} tokens, they differ by {error:.1e}")
                 rounds = np.array([[burst(run, clock) for run in runs] for _ in range(options.rounds)])
                 ratio = Spread.of((rounds[:, 1] / rounds[:, 0]).tolist())
                 gain = f"{ratio.median:.2f} ({ratio.lower_quartile:.2f}-{ratio.upper_quartile:.2f})"

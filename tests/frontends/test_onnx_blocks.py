@@ -1,11 +1,13 @@
 """ONNX's weight-only quantisation stays packed, and gives ONNX Runtime's values."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
 import tilewright as tw
-from nets import Net, assert_close, in_onnxruntime
+from nets import Net, assert_close, check, in_onnxruntime
+from packed_cases import gguf_bytes
 
 MICROSOFT = {"domain": "com.microsoft"}
 ROWS, COLUMNS = 45, 200
@@ -126,6 +128,7 @@ def test_weights_stay_packed(name):
     check_case(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["4 bits, zero points and a bias", "table of int4", "MatMul of int4"])
 def test_float16(name):
     check_case(name, "float16")
@@ -138,6 +141,7 @@ def test_weights_stay_packed_on_a_gpu(name, kind, require_gpu):
     check_case(name, target=require_gpu(kind))
 
 
+@pytest.mark.slow
 def test_what_cannot_stay_packed_is_still_right():
     net = Net()
     by_input = net.DequantizeLinear(codes(net, "int8", COLUMNS, ROWS), scales(net, COLUMNS), axis=0)
@@ -193,6 +197,16 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_results(level):
     (spoilt,) = compiled.run(feeds)
     np.testing.assert_array_equal(spoilt[[0, 3]], clean[[0, 3]])
     assert not np.isfinite(spoilt[1:3]).any()
+
+
+def test_gguf_blocks_stay_packed():
+    if not onnx.defs.has("DequantizePacked"):
+        pytest.skip("this release of onnx has no DequantizePacked")
+    net = Net(29)
+    data = gguf_bytes("q4_k", 48, 256, net.rng).reshape(-1)
+    table = net.DequantizePacked(data, format="gguf:q4_k", shape=[48, 256])
+    y = net.Gemm(net.Gather(table, net.feed([47, 0], "int64")), table, transB=1)
+    assert check(net, y)._plan.constants.nbytes < 1.1 * data.nbytes
 
 
 def test_a_tied_table_is_held_once():

@@ -1,5 +1,7 @@
 """Weights take no more room in a compiled model than they need, and give the values of their expanded form."""
 
+import platform
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import tilewright as tw
 from interpreted import Interpreted
 from nets import Net, assert_close, check, in_float64
 
+BASELINE = "llvm -mcpu=x86-64" if platform.machine() in ("x86_64", "AMD64") else "cpu"
 ROWS, WIDTH = 1045, 64
 TOKENS = [{"n": n} for n in (1, 2, 9, 50)]
 
@@ -75,6 +78,38 @@ def test_a_tied_embedding_is_read_within_its_bounds():
     net = Net()
     model, feeds = net.model(*tied(net, "float16")[:2]), net.feeds(n=1)
     assert_close(Interpreted(model).run(feeds), in_float64(model, feeds))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 5, 47, "n"])
+@pytest.mark.parametrize("target", ["cpu", BASELINE])
+def test_narrow_weights_give_the_bits_of_wide_ones(rows, target):
+    """With a sum that is long enough to be cut into blocks, a tied table, and a batch of matrices."""
+    results = []
+    for held_as in ("float16", "float32"):
+        net = Net(n=47)
+        deep, table, batch = (
+            net.Cast(net.random(*shape, dtype="float16").astype(held_as), to=1)
+            for shape in ((8300, 21), (ROWS, WIDTH), (2, WIDTH, 50))
+        )
+        x = net.input(rows, WIDTH)
+        products = net.MatMul(net.input(rows, 8300), deep), net.MatMul(x, net.Transpose(table)), net.MatMul(x, batch)
+        model, feeds = net.model(*products, net.Gather(table, ids(net))), net.feeds()
+        results.append(tw.compile(model, target, threads=2).run(feeds))
+    assert_close(results[0], in_float64(model, feeds))
+    for narrow, wide in zip(*results, strict=True):
+        np.testing.assert_array_equal(narrow, wide)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "float32"), ("float32", "float16")])
+def test_a_table_is_held_once_in_a_16_bit_model(dtype, precision):
+    net = Net(dtype=dtype)
+    table = net.weight(net.random(ROWS, WIDTH))
+    model, feeds = net.model(net.MatMul(net.Gather(table, ids(net)), net.Transpose(table))), net.feeds()
+    compiled = tw.compile(model, precision=precision)
+    assert_close([compiled.run(feeds)[0].astype("float16")], in_float64(model, feeds))
+    assert held(compiled) < 1.05 * ROWS * WIDTH * 2
 
 
 def test_matrices_that_differ_in_one_weight_are_not_tied():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright import ops
-from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32
+from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import Graph, Node, Value, typical
 from tilewright.graph.passes.matching import New
@@ -136,7 +136,7 @@ def _is_transpose(weights: Value, table: Value) -> bool:
     )
 
 
-def matrix_origin(matrix: Value) -> tuple[Value, list[str], bool]:
+def matrix_origin(matrix: Value) -> tuple[Value, list[DType], bool]:
     """What a matrix is made from, the types that it is cast to on the way, and whether it is transposed."""
     casts, is_flipped = [], False
     while (node := matrix.node) and node.op in (ops.cast, ops.transpose):

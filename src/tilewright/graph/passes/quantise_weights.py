@@ -14,9 +14,11 @@ from tilewright.graph.packed import PackedMatrix, can_pack
 from tilewright.graph.passes.compact import is_fixed, is_lookup, matrix_origin, narrow_form, tied_table
 from tilewright.graph.passes.matching import New
 from tilewright.ir.shapes import is_one
+from tilewright.ops.gguf import dequantize_blocks
 from tilewright.ops.packed import PANEL, UNIT, PackedFormat
 from tilewright.ops.quantiser import quantise_matrix
 from tilewright.ops.quantization import spread_blocks
+from tilewright.ops.repacking import GGUF_FORMATS
 
 _FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _LARGEST_WEIGHT = 65504.0
@@ -39,12 +41,12 @@ def quantise_weights(graph: Graph, bits: int) -> Graph:
     def rule(node: Node, new: New) -> Value | None:
         if is_lookup(node) and node.operands[0] in tables:
             matrix = packed(node.operands[0], False)
-            return matrix and _converted(matrix.take(new(node.operands[1])), node.output.dtype)
+            return _converted(matrix.take(new(node.operands[1])), node.output.dtype) if matrix else None
         if not _is_dense_layer(node):
             return None
         table = tied_table(node, tables)
         matrix = packed(table, False) if table else packed(node.operands[1], True)
-        return matrix and _product(node, new, matrix, may_quantise=True)
+        return _product(node, new, matrix, may_quantise=True) if matrix else None
 
     return graph.rewrite(rule)
 
@@ -106,7 +108,12 @@ def _largest_of_each_row(matrix: np.ndarray) -> np.ndarray:
 
 def keep_codes_packed(graph: Graph) -> Graph:
     """Weights that are dequantised by block, by output or as a whole keep their codes and scales."""
-    packed = functools.cache(_from_dequantised)
+
+    @functools.cache
+    def packed(source: Value, is_flipped: bool) -> PackedMatrix | None:
+        if source.node and source.node.op is ops.dequantize:
+            return _from_dequantised(source.node, is_flipped)
+        return None if is_flipped else _from_gguf(source)
 
     def rule(node: Node, new: New) -> Value | None:
         is_table = is_lookup(node) and _is_worth_packing(node.operands[0])
@@ -114,12 +121,12 @@ def keep_codes_packed(graph: Graph) -> Graph:
             return None
         weights = node.operands[0 if is_table else 1]
         source, casts, is_flipped = matrix_origin(weights)
-        if source.node is None or source.node.op is not ops.dequantize or len(casts) > 1:
+        if len(casts) > 1:
             return None
         # A float32 product would show that the weights were no longer rounded to 16 bits.
         if casts and weights.dtype is FLOAT32 and not is_table:
             return None
-        matrix = packed(source.node, is_flipped == is_table)
+        matrix = packed(source, is_flipped == is_table)
         if matrix is None:
             return None
         if is_table:
@@ -127,6 +134,15 @@ def keep_codes_packed(graph: Graph) -> Graph:
         return _product(node, new, matrix, may_quantise=False)
 
     return graph.rewrite(rule)
+
+
+def _from_gguf(matrix: Value) -> PackedMatrix | None:
+    node = matrix.node.operands[0].node if matrix.node and matrix.node.op is ops.reshape else None
+    if node is None or node.op is not dequantize_blocks or node.attrs["name"] not in GGUF_FORMATS:
+        return None
+    if typical(matrix.shape[1]) % typical(node.output.shape[-1]):
+        return None
+    return PackedMatrix.from_gguf(ops.reshape(node.operands[0], shape=(matrix.shape[0], -1)), node.attrs["name"])
 
 
 def _from_dequantised(node: Node, is_flipped: bool) -> PackedMatrix | None:

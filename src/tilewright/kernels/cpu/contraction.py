@@ -255,7 +255,7 @@ class Loops:
 
             sums = micro.spill(b, wide, micro.multiply(b, wide, problem.arithmetic, problem.steps, left_at, right_at))
             with b.loop(wide.vectors, "vector") as vector:
-                with self.spans.vector(b, panel(vector) * tile.vectors + vector % tile.vectors) as (column, lane):
+                with self.spans.vector(b, self._span(panel(vector), vector % tile.vectors)) as (column, lane):
                     problem.store(b, batch, as_index(0), column, sums[0, vector, lane])
 
     def _multiply(
@@ -284,7 +284,7 @@ class Loops:
                     b.store(widened[step, vector, lane], right_at(k, vector, lane))
 
             def finish(b: Builder, row: Expr, vector: Expr, total: Callable[[Expr], Expr]) -> None:
-                with self.spans.vector(b, panel * tile.vectors + vector) as (column, lane):
+                with self.spans.vector(b, self._span(panel, vector)) as (column, lane):
                     problem.store(b, batch, self._row(first_tile + number, row), column, total(lane))
 
             ahead, source = None, self._source_of(batch, panel) if self.weights is None else right[start]
@@ -312,12 +312,17 @@ class Loops:
             with b.loop(tile_count, "tile") as number, self._each_panel(b, batch, column_split) as columns:
                 compute_tile(number, *columns)
 
+    def _span(self, panel: Expr, vector: Expr) -> Expr:
+        """Which vector of the columns that is. Strips aren't padded to whole panels, so the last is moved back."""
+        if self.problem.strips:
+            return Spans(self.spans.count, self.tile.vectors).start(panel) + vector
+        return panel * self.tile.vectors + vector
+
     def _word(self, words: Buffer, start: Expr, panel: Expr, k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
         """Of the panel that begins at `start`, in the type of the sums."""
         problem, tile, step = self.problem, self.tile, ravel(k, self.problem.steps)
         if problem.strips:
-            strip = minimum(panel * tile.vectors + vector, self.spans.count - 1)
-            word = words[(strip * product(problem.steps) + step) * tile.lanes + lane]
+            word = words[(self._span(panel, vector) * product(problem.steps) + step) * tile.lanes + lane]
         else:
             word = words[start + step * tile.columns + vector * tile.lanes + lane]
         return word.astype(problem.arithmetic.sums)
