@@ -32,7 +32,7 @@ def check(kind, may_quantise, target="cpu", **sizes):
         assert_product(model(x), seen(x), floats)
 
 
-QUICK = ["q4_0", "q6_k", "int4 with zero points"]
+QUICK = ["q4_0", "int4 with zero points"]
 
 
 @pytest.mark.parametrize("kind", [kind if kind in QUICK else pytest.param(kind, marks=slow) for kind in KINDS])

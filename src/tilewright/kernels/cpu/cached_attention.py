@@ -203,8 +203,8 @@ class _Kernel(Attention):
             partial = b.allocate("partial", FLOAT32, [self.height, lanes, lanes])
             with b.loop(lanes, "key") as number:
                 key = block.start + minimum(across * lanes + number, block.count - 1)
-                for k in range(0, self.depth, _LINE):
-                    self._fetch(b, self.keys, [*block.head, k, key + self.splits * _KEYS])
+                for line in range(0, self.depth, _LINE):
+                    self._fetch(b, self.keys, [*block.head, line, key + self.splits * _KEYS])
                 with _sums(b, tile, self.depth // lanes, Loop.UNROLLED) as (sums, span):
                     with micro.each_sum(b, tile) as (row, _, lane):
                         k = span * lanes + lane

@@ -29,13 +29,12 @@ def integer_products(form: PackedFormat, machine: Machine) -> IntegerProducts | 
     target = machine.target
     usable = (8, 16) if "ssse3" in target.features else (8,)
     instruction = next((each for each in target.matrix_instructions if each.left.bits in usable), None)
-    return instruction and IntegerProducts(form, machine, instruction)
+    return IntegerProducts(form, machine, instruction) if instruction else None
 
 
 class IntegerProducts:
     """If the `instruction` takes 16 bits, bytes are first multiplied and summed in pairs."""
 
-    heights: tuple[int, ...] = (6, 2, 1)
     cycles = 10
 
     def __init__(self, form: PackedFormat, machine: Machine, instruction: MatrixInstruction) -> None:
@@ -46,6 +45,8 @@ class IntegerProducts:
         self._is_uniform = not (form.has_offsets or form.zero_points)
         """Whether a block's zero is all that its sum of activations is needed for, and is the same for all blocks."""
         self._vectors = 2 if machine.target.registers == 32 else 1
+        # With two parts to a unit, the taller tile runs out of registers.
+        self.heights: tuple[int, ...] = (6 if parts(form) == 1 else 4, 2, 1)
         self.record = _SUMS + parts(form)
         self.lanes = max(instruction.vector_bits) // 32
 
