@@ -117,3 +117,21 @@ def test_torch_compile_changes_the_modules_own_buffers(step):
         for n in range(3):
             torch.testing.assert_close(compiled(torch.full((2, 3), n + 1.0)), eager(torch.full((2, 3), n + 1.0)))
     torch.testing.assert_close(dict(module.named_buffers()), dict(eager.named_buffers()))
+
+
+@pytest.mark.slow
+def test_buffers_that_come_to_share_memory_are_not_changed_in_place():
+    def remembering(keep):
+        def step(self, x):
+            self.total.add_(x)
+            change, self.last = self.total - self.last, keep(self.total)
+            return change
+
+        module = Holder(step)
+        module.register_buffer("last", torch.zeros(2, 3))
+        return module
+
+    with pytest.raises(tw.Error, match="'last' and 'total' share memory"):
+        tw.compile(remembering(lambda x: x[:]), example_inputs=torch.ones(2, 3))
+    module = remembering(torch.clone)
+    follow(tw.compile(module, example_inputs=torch.ones(2, 3), threads=1), module)

@@ -24,6 +24,8 @@ class Change:
     is_assigned: bool = False
     """Whether the module puts another tensor in the buffer's place, rather than changing it in place."""
     resized_axes: frozenset[int] = frozenset()
+    follows: str = ""
+    """Another buffer whose memory it then shares, if a later call may change that in place."""
 
 
 class ChangesBuffers(Error):
@@ -122,25 +124,36 @@ def _buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
+
+
 @contextlib.contextmanager
 def noting_assignments(module: torch.nn.Module) -> Iterator[dict[str, Change]]:
     """Gives the buffers that get another tensor while the module is exported, which leaves nothing in the program."""
     before: dict[str, tuple[torch.Tensor, torch.UntypedStorage]] = {}
+    versions: dict[str, int] = {}
     changes: dict[str, Change] = {}
 
     def enter(*_: object) -> None:
         dense = {path: x for path, x in _buffers(module).items() if x.layout == torch.strided}
         before.update((path, (x, x.untyped_storage())) for path, x in dense.items())
+        versions.update((path, x._version) for path, x in dense.items() if not x.is_inference())
 
     def leave(*_: object) -> None:
         after = _buffers(module)
+        written = {path for path, version in versions.items() if before[path][0]._version != version}
+        passes_on_written = any(after.get(path) is not before[path][0] for path in written)
         for path, (old, storage) in before.items():
             name, new = path.rpartition(".")[2], after.get(path)
             if old.untyped_storage() is not storage:
                 raise Error(f"the model assigns to `{name}.data`, which can't be traced; use `{name}.copy_(...)`")
             if new is not None and new is not old:
                 sizes = zip(old.shape, map(text_of, new.shape), strict=False)
-                changes[path] = Change(True, frozenset(axis for axis, (a, b) in enumerate(sizes) if a != b))
+                resized = frozenset(axis for axis, (a, b) in enumerate(sizes) if a != b)
+                sharing = [other for other, x in after.items() if other != path and _share_memory(x, new)]
+                follows = next((other for other in sharing if other in written or passes_on_written), "")
+                changes[path] = Change(True, resized, follows)
 
     with module.register_forward_pre_hook(enter), module.register_forward_hook(leave):
         yield changes
@@ -152,5 +165,12 @@ def refuse_assignments(program: ExportedProgram, changes: Mapping[str, Change]) 
     stored = {**program.constants, **program.state_dict}
     read = {id(stored[spec.target]) for node, spec in pairs if node.users and spec.target in stored}
     found = {path: change for path, change in changes.items() if id(stored.get(path)) in read}
+    for path, change in found.items():
+        if change.follows:
+            name, other = (each.rpartition(".")[2] for each in (path, change.follows))
+            raise Error(
+                f"the model makes its buffers {name!r} and {other!r} share memory, and changes buffers in place; "
+                f"each state has its own memory, so assign a clone to {name!r}"
+            )
     if found:
         raise ChangesBuffers(found)
