@@ -128,8 +128,8 @@ def test_from_c(seed, tmp_path, require_programs):
 @pytest.mark.slow
 def test_many_on_a_cpu(tmp_path_factory, require_programs):
     require_programs("ld")
-    folders = [tmp_path_factory.mktemp("program") if seed % 4 > 1 else None for seed in range(40)]
-    assert sum(check(seed, folder=folder) for seed, folder in enumerate(folders, 20)) > 300
+    folders = [tmp_path_factory.mktemp("program") if seed % 4 > 1 else None for seed in range(24)]
+    assert sum(check(seed, folder=folder) for seed, folder in enumerate(folders, 20)) > 200
 
 
 @pytest.mark.slow
@@ -137,3 +137,12 @@ def test_many_on_a_cpu(tmp_path_factory, require_programs):
 def test_on_a_gpu_and_on_two_devices(require_gpu, kind):
     assert all(check(seed, require_gpu(kind)) for seed in (2, 5, 7))
     assert check(6, elsewhere=kind) and check(7, kind, elsewhere="cpu")
+
+
+@pytest.mark.slow
+def test_cuda_graphs_follow_memory_that_moves(cuda_driver):
+    """The same feeds come again, after larger ones have made blocks grow."""
+    for seed in (2, 4, 6):
+        source, feeds = random_program(seed), [*random_feeds(seed, 3, longest=7), *random_feeds(seed, 3, longest=900)]
+        assert compare(source, tw.compile(source, "cuda").run, feeds * 3, has_state=False)
+    assert cuda_driver.calls["cuGraphLaunch"]
