@@ -530,3 +530,15 @@ def test_an_optional_in_a_session_holds_all_of_its_tensor():
     )
     session, x = tw.compile(source, threads=1, state={"held": "next"}).session(), np.arange(300_000, dtype="float32")
     np.testing.assert_array_equal([session(x, True), session(x, False)], [-x, x])
+
+
+def test_an_input_with_a_default_becomes_state_once_it_is_an_input():
+    source = parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21]>
+        net (float[2] x, float[2] total = {5, 6}) => (float[2] next) { next = Add(x, total) }"""
+    )
+    with pytest.raises(tw.Error, match=r"'total' has a default.*name it in `shapes`"):
+        tw.compile(source, state={"total": "next"})
+    session = tw.compile(source, state={"total": "next"}, shapes={"total": (2,)}).session({"total": [5, 6]})
+    session([1, 2])
+    assert session.read()["total"].tolist() == [6, 8]

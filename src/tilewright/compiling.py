@@ -15,6 +15,7 @@ from tilewright.compiler.flow import compile_model
 from tilewright.compiler.packing import describe_packing, restore_packing
 from tilewright.compiler.placement import check_rules
 from tilewright.compiler.stages import Progress
+from tilewright.errors import Error
 from tilewright.frontends.arrays import WeightsFile
 from tilewright.frontends.onnx.importer import import_file
 from tilewright.frontends.onnx.reader import ModelFile, read_model
@@ -46,6 +47,11 @@ class Compilation:
         file = ModelFile(model) if isinstance(model, onnx.ModelProto) else read_model(model)
         shapes, pool = dict(self.options.shapes), ConstantPool()
         ranks = {name: rank for name, rank in defaults(file.model).items() if name not in shapes}
+        if folded := [name for name, _ in self.options.state if name in ranks]:
+            raise Error(
+                f"the input {folded[0]!r} has a default, which is compiled as a constant; to make it state, "
+                "name it in `shapes` too, and give its first value in session(initial=...)"
+            )
         snapshot = None
         if entry is not None:
             entry.depends_on(data_locations(file.model))
