@@ -141,3 +141,15 @@ def test_a_range_with_a_long_step_may_span_more_than_any_size():
     year = 365 * 86400 * 10**9
     text = f"net (int64 first, int64 last) => (int64[?] y) <int64 step = {{{year}}}> {{ y = Range(first, last, step) }}"
     assert tw.compile(parsed(text))(year, 9 * year).tolist() == list(range(year, 9 * year, year))
+
+
+def test_rows_of_different_shapes_are_not_stacked():
+    text = """net (int64 turns) => (int64[?, ?] y) <int64 zero = {0}, int64 one = {1}> {
+        y = Loop(turns, ) <body = b (int64 i, bool c) => (bool more, int64[?] row) {
+            more = Identity(c) row = Range(zero, i, one)
+        }>
+    }"""
+    model = tw.compile(parsed(text))
+    with pytest.raises(tw.Error, match=r"^node 'y': can't stack tensors of the shapes \(0,\) and \(1,\)"):
+        model(2)
+    assert model(1).shape == (1, 0)

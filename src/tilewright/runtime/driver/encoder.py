@@ -215,7 +215,9 @@ class _Encoder:
             asm.jump(top)
 
     def _at(self, node: str) -> str:
-        return f"{self._where}node {node!r}: " if node else self._where
+        """A loop's own stacking happens within it, but names it only once."""
+        label = f"node {node!r}: " if node else ""
+        return self._where.removesuffix(label) + label
 
     @contextlib.contextmanager
     def _within(self, node: str) -> Iterator[None]:
