@@ -272,7 +272,7 @@ def _open(kind: str, index: int, emulated: bool) -> Device:
 def host_address(array: np.ndarray) -> int:
     """`array.ctypes.data`, which takes five times as long as the buffer protocol does."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only or empty, or has a type that buffers can't describe
         return array.ctypes.data
 

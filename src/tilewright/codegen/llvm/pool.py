@@ -163,7 +163,7 @@ class _Job:
         self._b = b
         self.words = job = b.alias("job", INT64, [layout.JOB_WORDS], cast(address, HANDLE))
         self.count = b.let(job[layout.JOB_COUNT])
-        shape = [self.count, layout.LAUNCH_WORDS]
+        shape = (self.count, layout.LAUNCH_WORDS)
         self._launches = b.alias("launches", INT64, shape, cast(job[layout.JOB_LAUNCHES], HANDLE))
         self._scratch = b.let(cast(job[layout.JOB_SCRATCH] + thread * job[layout.JOB_SCRATCH_STRIDE], HANDLE))
 

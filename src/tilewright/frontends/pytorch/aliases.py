@@ -72,7 +72,7 @@ def refuse_changed_einsums(module: fx.GraphModule) -> None:
 
 def _sums_nothing(einsum: fx.Node) -> bool:
     equation, operands = einsum.args[:2]
-    if not isinstance(operands, list | tuple) or len(operands) != 1:
+    if not isinstance(operands, list | tuple) or len(operands) != 1 or not isinstance(operands[0], fx.Node):
         return False
     ones = torch.empty([1] * operands[0].meta["val"].ndim, device="meta")
     return torch.einsum(equation, ones)._is_view()

@@ -45,7 +45,8 @@ def _weighted(digits: Sequence[Digit]) -> Iterator[tuple[Digit, int]]:
 
 def _place(share: Share) -> str:
     """The row and the column of a lane's element."""
-    rows, columns = [], []
+    rows: list[str] = []
+    columns: list[str] = []
     for number, digits in (("lane", share.lane), ("element", share.element)):
         for digit, weight in _weighted(digits):
             (rows if digit.rows else columns).append(
