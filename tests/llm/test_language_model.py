@@ -241,3 +241,29 @@ def test_the_cache_gives_a_model_back_until_any_of_its_files_changes(tmp_path, m
     (tmp_path / "moved" / "tokenizer.json").unlink()
     with pytest.raises(tw.Error, match=r"only token ids.*no tokenizer\.json"):
         tw.compile_llm(tmp_path / "moved", threads=2).generate("Hello")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_on_cuda_each_token_is_one_launch_of_the_same_graph(lm, folder, cuda_driver, temperature):
+    options = {"max_tokens": 8, "temperature": temperature, "seed": 0, "stop_at_end": False}
+    tokens = tw.compile_llm(folder, "cuda", context=32).stream(PROMPT, **options)
+    first = [next(tokens) for _ in range(3)]
+    cuda_driver.calls.clear()
+    cuda_driver.waits = 0
+    assert [*first, *tokens] == lm.generate(PROMPT, **options)
+    assert cuda_driver.calls["cuGraphLaunch"] == cuda_driver.waits == 5
+    for call in ("cuGraphInstantiate", "cuGraphExecKernelNodeSetParams", "cuLaunchKernel", "cuMemAlloc"):
+        assert cuda_driver.calls[call] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "most_bytes", "most_error"), [("int8", 0.35, 0.05), ("int4", 0.25, 0.5)])
+def test_weights_are_packed_on_request(tmp_path, weights, most_bytes, most_error):
+    config = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    folder = write_folder(tmp_path, config, llama_weights(config))
+    plain, packed = (tw.compile_llm(folder, weights=each, context=8) for each in (None, weights))
+    assert packed._model._plan.constants.nbytes < most_bytes * plain._model._plan.constants.nbytes
+    assert {state.current.dtype for state in packed._model._plan.states} == {"float16"}
+    expected = plain.logits(PROMPT)
+    assert np.linalg.norm(packed.logits(PROMPT) - expected) < most_error * np.linalg.norm(expected)
