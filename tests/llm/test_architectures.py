@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 
@@ -158,7 +159,8 @@ def test_gguf_matches(name, tmp_path):
 def test_cuda_matches(name, tmp_path, require_gpu):
     model = seeded(name)
     model.save_pretrained(tmp_path)
-    assert_matches(tw.compile_llm(tmp_path, require_gpu("cuda")), model)
+    for source in (tmp_path, as_gguf(name, model, tmp_path / "model.gguf")):
+        assert_matches(tw.compile_llm(source, require_gpu("cuda")), model)
 
 
 def test_gemma_with_a_vision_tower_runs_its_text_part(tmp_path):
@@ -190,7 +192,7 @@ def test_blocks_of_mixed_types_match_their_values(target, tmp_path, require_gpu)
     """But for the rounding of the cache to float16, and on a CPU of the activations to int8."""
 
     def kind(name):
-        return "Q8_0" if "attn_v" in name or "embed" in name or "v_proj" in name or "embd" in name else "Q4_0"
+        return "Q8_0" if re.search("attn_v|v_proj|token_embd|embed_tokens", name) else "Q4_0"
 
     model = seeded("qwen2")
     path = as_gguf("qwen2", model, tmp_path / "model.gguf", kind)

@@ -92,9 +92,10 @@ def test_an_end_token_ends_the_ids_and_is_no_part_of_the_text(lm, folder, tmp_pa
     ids = lm.generate(lm.encode("Hello"), max_tokens=10)
     end = ids.index(ids[4])
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [257, {ids[4]}]}}')
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [{ids[4]}]}}')
     ending = tw.compile_llm(tmp_path, threads=2)
     assert ending.generate(lm.encode("Hello")) == ids[: end + 1]
+    assert ending._end_tokens(is_chat=True) == [ids[4], 257]
     assert ending.generate("Hello") == lm.decode(ids[:end])
     assert ending.generate(lm.encode("Hello"), max_tokens=10, stop_at_end=False) == ids
 

@@ -19,6 +19,7 @@ from tilewright.dtype import FLOAT16, FLOAT32, INT32, DType
 from tilewright.errors import Error
 from tilewright.frontends.arrays import WeightsFile
 from tilewright.graph import Graph, Symbol, Value, apply, graph_input
+from tilewright.graph.nodes import name_nodes
 from tilewright.llm import require_packages
 from tilewright.llm.architectures import ARCHITECTURES, logits
 from tilewright.llm.attention import Attention
@@ -127,6 +128,8 @@ def _graph(checkpoint: Checkpoint, options: Options, context: int) -> tuple[Grap
         ("logits", ops.take(scores, shown)),
         *((f"next {cache.name}", extended) for cache, extended in attention.caches.items()),
     ]
+    for name, value in outputs:
+        name_nodes([value], [name])
     state = tuple((cache.name, f"next {cache.name}") for cache in attention.caches)
     return Graph([ids, padding, scored, draws, shown, *attention.caches], outputs), state
 

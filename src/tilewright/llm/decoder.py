@@ -34,7 +34,7 @@ class Decoder:
     """One cache. One thread at a time may use it, and nobody once one of its methods has raised anything."""
 
     def __init__(self, executor: Executor) -> None:
-        self._state = executor.open_state({})
+        self._executor, self._state = executor, executor.open_state({})
         self._padding = _NONE
         self._held: list[int] = []
         """The tokens of the first sequence that are in the cache."""
@@ -42,8 +42,8 @@ class Decoder:
     def start(self, prompts: Sequence[Sequence[int]], reuse: bool = False) -> np.ndarray:
         """Gives the ids to feed next. With `reuse`, the cache keeps what it shares with the one prompt."""
         longest = max(map(len, prompts))
-        if len(prompts) != len(self._padding):
-            self._state.reset()
+        if len(self._padding) not in (0, len(prompts)):  # a reset would keep the memory of the largest batch
+            self._state = self._executor.open_state({})
             self._held.clear()
         kept = _shared_length(self._held, prompts[0][:-1]) if reuse else 0
         if self._held:

@@ -179,7 +179,7 @@ class LanguageModel:
             raise Error(f"max_tokens must be a whole number that is not negative, not {max_tokens!r}")
         (prompts, is_batch), (texts, ends) = as_batch(prompt), as_stops(stop, self.vocabulary_size)
         if stop_at_end:
-            ends += self._description.vocabulary.end_tokens
+            ends += self._end_tokens(is_chat)
         sequences = []
         for each in prompts:
             ids = as_ids(self.encode(each) if isinstance(each, str) else each, self.vocabulary_size)
@@ -189,6 +189,12 @@ class LanguageModel:
                 raise Error(f"a prompt of ids can stop only at ids, not at the text {texts[0]!r}")
             sequences.append(Continuation(ids, ends, TextStream(self._tokenizer, ids, texts) if is_text else None))
         return _Request(sequences, is_batch, sampling, max_tokens, reuses_cache=is_chat)
+
+    def _end_tokens(self, is_chat: bool) -> list[int]:
+        """A template may end each turn with the tokenizer's end token, though the model's settings name another."""
+        vocabulary = self._description.vocabulary
+        of_turns = self._tokenizer.special_ids([vocabulary.special_tokens.get("eos_token", "")]) if is_chat else ()
+        return [*vocabulary.end_tokens, *of_turns]
 
     def _require_room(self, prompt: Sequence[int], max_tokens: int | None) -> None:
         if not prompt:

@@ -31,7 +31,8 @@ from tilewright.runtime.mapping import map_on_huge_pages
 Kind = Literal["kernel", "model", "locations", "packing", "weights"]
 """The suffix of an entry's file."""
 _Record = TypeVar("_Record")
-_DEFAULT_MEGABYTES = 512
+_DEFAULT_MEGABYTES = 2048
+"""It holds a language model of a billion weights in 8 bits, which takes seconds to pack again."""
 _LARGEST_SHARE = 3 / 4
 """Of the limit, for one entry. The rest keeps what is slow to make and small."""
 _DIGEST_BYTES = 32
