@@ -66,7 +66,8 @@ def test_caches_are_appended_to_in_place_and_a_tied_embedding_is_held_once(tmp_p
     config = LLAMA | {"vocab_size": 4000}
     plan = tw.compile_llm(write_llama_gguf(tmp_path / "model.gguf", "Q4_0", config), context=8)._model._plan
     assert [(bool(state.capacity), state.current.dtype) for state in plan.states] == [(True, "float16")] * 4
-    assert plan.constants.nbytes < 1.1 * (tmp_path / "model.gguf").stat().st_size
+    list_of_ids = 4 * config["vocab_size"]  # with which the likeliest token is found
+    assert plan.constants.nbytes - list_of_ids < 1.1 * (tmp_path / "model.gguf").stat().st_size
 
 
 def test_a_batch_gives_what_each_prompt_gives_alone(lm, monkeypatch):

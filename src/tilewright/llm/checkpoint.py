@@ -27,7 +27,7 @@ def frequencies(base: float, size: int, divisors: float | Sequence[float] | np.n
     """Rounded as in training, since a late position multiplies any difference."""
     if size % 2 or np.shape(divisors) not in ((), (size // 2,)) or not np.all(np.greater(divisors, 0)):
         raise Error(f"rotary positions over {size} elements need that to be even, and a positive factor for each pair")
-    powers = (base ** (np.arange(0, size, 2, "float32") / np.float32(size)).astype("float64")).astype("float32")
+    powers = (base ** (np.arange(0, size, 2, dtype="float32") / np.float32(size)).astype("float64")).astype("float32")
     return tuple((1 / powers / np.asarray(divisors, "float32")).tolist())
 
 

@@ -139,23 +139,30 @@ def _vocabulary(files: Files, config: Mapping[str, object]) -> Vocabulary:
     def settings(name: str) -> Mapping[str, object]:
         return read_json(folder / name) if name in files.others else {}
 
-    ends = settings(sources.GENERATION_CONFIG).get("eos_token_id", config.get("eos_token_id"))
-    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
-    if not all(isinstance(token, int) for token in ends):
-        raise Error(f"the setting eos_token_id must be an id or a list of them, not {ends!r}")
+    ends = _end_tokens(settings(sources.GENERATION_CONFIG).get("eos_token_id", config.get("eos_token_id")))
     if sources.TOKENIZER not in files.others:
-        return Vocabulary(tuple(ends), problem=f"its folder has no {sources.TOKENIZER}")
+        return Vocabulary(ends, problem=f"its folder has no {sources.TOKENIZER}")
     options = settings(sources.TOKENIZER_CONFIG)
     named = {name: token.get("content") if isinstance(token, dict) else token for name, token in options.items()}
     has_template_file = sources.TEMPLATE in files.others
     return Vocabulary(
-        tuple(ends),
+        ends,
         _text(folder / sources.TOKENIZER).encode(),
         template=_text(folder / sources.TEMPLATE) if has_template_file else _template(options.get("chat_template")),
         special_tokens={
             name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)
         },
     )
+
+
+def _end_tokens(setting: object) -> tuple[int, ...]:
+    if setting is None:
+        return ()
+    if isinstance(setting, int):
+        return (setting,)
+    if not isinstance(setting, list) or not all(isinstance(token, int) for token in setting):
+        raise Error(f"the setting eos_token_id must be an id or a list of them, not {setting!r}")
+    return tuple(setting)
 
 
 def _template(setting: object) -> str:
