@@ -94,15 +94,17 @@ MODELS: dict[str, tuple[Callable[[int], Cost], float]] = {"detr": (detr, 8), "sm
 """Each with the most seconds that it may take on two cores."""
 
 
-def with_empty_cache(name: str, threads: int) -> Cost:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TILEWRIGHT_CACHE"] = folder
-        return MODELS[name][0](threads)
+def with_cache(folder: str, name: str, threads: int) -> Cost:
+    os.environ["TILEWRIGHT_CACHE"] = folder
+    return MODELS[name][0](threads)
 
 
 def measure(name: str, threads: int) -> Cost:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
-        return new_process.submit(with_empty_cache, name, threads).result()
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(with_cache, empty, name, threads).result()
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_con
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.distinct import Decomposed, decompose
 from tilewright.frontends.pytorch.importer import Importer
+from tilewright.frontends.pytorch.memory import noting_attributes, refuse_memory
 from tilewright.frontends.pytorch.questions import any_question, noting_questions
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
 from tilewright.frontends.pytorch.small_sizes import Trace, Tracer, for_all_sizes
@@ -260,10 +261,13 @@ def trace_module(module: torch.nn.Module, inputs: Sequence[Value], examples: Seq
         try:
             with noting_questions() as questions, torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(_UNLIKELY_SEED)
-                with noting_assignments(module) as assigned:
+                with noting_assignments(module) as assigned, noting_attributes(module) as changed:
                     program = export(strict=False)
                 refuse_assignments(program, assigned)
-                return Trace(program, _tensor_inputs(program), questions, torch.initial_seed() != _UNLIKELY_SEED)
+                trace = Trace(program, _tensor_inputs(program), questions, torch.initial_seed() != _UNLIKELY_SEED)
+            with torch.random.fork_rng(devices=[]):
+                refuse_memory(module, examples, changed)
+            return trace
         except GuardOnDataDependentSymNode:
             # If it was an `assert` that asked for a tensor's truth, Dynamo can make that a node.
             with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
