@@ -51,12 +51,12 @@ def read_config(document: dict[str, object]) -> tuple[Config, bool]:
 
 def _llama(s: Settings) -> Config:
     s.refuse("sliding_window")
-    config = _common(s, "llama", context=2048)
+    config = _with_rotary(s, _sizes(s, "llama", context=2048))
     return replace(config, biases=_attention_biases(s) | frozenset(_MLP if s.flag("mlp_bias") else ()))
 
 
 def _mistral(s: Settings) -> Config:
-    config = _common(s, "mistral", context=131072, key_heads=8)
+    config = _with_rotary(s, _sizes(s, "mistral", context=131072, key_heads=8))
     return _with_windows(s, config, _window(s), lambda layer: True)
 
 
@@ -69,7 +69,7 @@ def _qwen3(s: Settings) -> Config:
 
 
 def _qwen(s: Settings, architecture: str, head_size: int | None) -> Config:
-    config = _common(s, architecture, context=32768, key_heads=32, head_size=head_size)
+    config = _with_rotary(s, _sizes(s, architecture, context=32768, key_heads=32, head_size=head_size))
     if not s.flag("use_sliding_window"):
         return _with_windows(s, config, None, lambda layer: False)
     first = 0 if s.get("max_window_layers") == 0 else s.count("max_window_layers", 28)
@@ -77,7 +77,7 @@ def _qwen(s: Settings, architecture: str, head_size: int | None) -> Config:
 
 
 def _phi3(s: Settings) -> Config:
-    config = _common(s, "phi3", context=4096, epsilon=1e-5)
+    config = _with_rotary(s, _sizes(s, "phi3", context=4096, epsilon=1e-5))
     if _rope_type(_rope_settings(s)) in _LONGROPE:
         limit = "original_max_position_embeddings, beyond which longrope's long_factor is not implemented"
         config = replace(config, context=min(config.context, _original_context(s)), context_setting=limit)
@@ -169,17 +169,9 @@ def _sizes(
     )
 
 
-def _common(
-    s: Settings,
-    architecture: str,
-    context: int,
-    key_heads: int | None = None,
-    head_size: int | None = None,
-    epsilon: float = 1e-6,
-) -> Config:
+def _with_rotary(s: Settings, config: Config) -> Config:
     """With the same rotary positions in every layer."""
     s.refuse("final_logit_softcapping")
-    config = _sizes(s, architecture, context, key_heads, head_size, epsilon)
     rotary = _rotary(s, _rope_settings(s), s.number("rope_theta", 1e4), config)
     return replace(config, layers=tuple(replace(layer, rotary=rotary) for layer in config.layers))
 

@@ -10,9 +10,12 @@ import tokenizers
 
 from tilewright.errors import Error
 from tilewright.llm.gguf_tokenizer import describe_tokenizer
+from tilewright.runtime import memory
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character are decoded as."""
+_PARSING_BYTES = 16
+"""About how much the library uses and frees for each byte of a document."""
 
 
 class Tokenizer:
@@ -61,6 +64,7 @@ class Tokenizer:
         # Some files keep these from training, and would have a prompt cut or filled.
         parsed.no_truncation()
         parsed.no_padding()
+        memory.return_freed(_PARSING_BYTES * len(self._document))
         return parsed
 
 
