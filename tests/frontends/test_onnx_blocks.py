@@ -156,6 +156,20 @@ def test_what_cannot_stay_packed_is_still_right():
     )
 
 
+def test_huge_scales_leave_no_nan_in_the_padding():
+    net = Net()
+    x, huge = net.feed(net.random(2, 40) * 1e-9, "float32"), np.full(ROWS, 1e38, "float32")
+    ones = net.DequantizeLinear(np.ones((40, ROWS), "int8"), huge)
+    nines = np.full((ROWS, 3, 8), 0x99, "uint8"), huge.repeat(3)
+    compare(net, net.MatMul(x, ones), net.MatMulNBits(x, *nines, K=40, N=ROWS, block_size=16, **MICROSOFT))
+
+
+def test_negative_codes_wrap_around_in_a_cast_to_unsigned():
+    net = Net()
+    wrapped = net.Cast(codes(net, "int4", 32, ROWS), to=onnx.TensorProto.UINT8)
+    compare(net, net.MatMul(net.input(2, 32), net.DequantizeLinear(wrapped, scales(net, ROWS))))
+
+
 def test_reordered_columns_keep_their_packed_zero_points():
     """ONNX Runtime 1.32 drops these, so it is given the same numbers as floats."""
     net = Net()

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, UINT8
 from tilewright.errors import Error
+from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import Value, typical
 from tilewright.ir.shapes import format_shape
 from tilewright.ops.gguf import BLOCK_FORMATS
@@ -88,6 +91,14 @@ class PackedMatrix:
 
 def can_pack(block: int, columns: int) -> bool:
     return block > 0 and (block == UNIT // 2 or block % UNIT == 0 or block >= columns)
+
+
+def pads_finitely(scales: Value, columns: int) -> bool:
+    """Whether the codes that fill up a row's last unit stand for finite weights. Products multiply them by zeros."""
+    if columns % UNIT == 0:
+        return True
+    largest = np.abs(constant_array(scales).astype("float32")).max()
+    return bool(largest <= np.finfo("float32").max / 256)
 
 
 def _matrix_shape(value: Value) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from tilewright.frontends.onnx.rounding import converted, plus, unrounded_dot, w
 from tilewright.graph import Value, apply, constant
 from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import typical
-from tilewright.graph.packed import PackedMatrix, can_pack
+from tilewright.graph.packed import PackedMatrix, can_pack, pads_finitely
 from tilewright.ir.shapes import ceil_div, format_shape, is_empty, is_static, product
 from tilewright.ops.rules import normal_axis
 
@@ -66,7 +66,9 @@ class _Blocks:
         are_matrices = all(x.is_constant and x.ndim == 2 and not is_empty(x.shape) for x in parts)
         if not (are_matrices and can_pack(self.block, columns)) or self.scale.dtype is FLOAT64:
             return None
-        if self.scale.shape != (self.octets.shape[0], ceil_div(columns, self.block)):
+        if self.scale.shape != (self.octets.shape[0], ceil_div(columns, self.block)) or not pads_finitely(
+            self.scale, columns
+        ):
             return None
         zero = 1 << (self.bits - 1) if self.zero is None else self.zero_points
         per_byte = 1 if self.is_spread else 8 // self.bits

@@ -10,7 +10,7 @@ from tilewright import ops
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType, SmallInteger
 from tilewright.graph.constants import constant_array
 from tilewright.graph.nodes import Graph, Node, Value, typical
-from tilewright.graph.packed import PackedMatrix, can_pack
+from tilewright.graph.packed import PackedMatrix, can_pack, pads_finitely
 from tilewright.graph.passes.compact import is_fixed, is_lookup, matrix_origin, narrow_form, tied_table
 from tilewright.graph.passes.matching import New
 from tilewright.ir.shapes import is_one
@@ -148,20 +148,13 @@ def _from_gguf(matrix: Value) -> PackedMatrix | None:
 def _from_dequantised(node: Node, is_flipped: bool) -> PackedMatrix | None:
     """The matrix is the node's result, or if it `is_flipped`, the transpose of that."""
     integers, scale, zero = node.operands
-    if (
-        integers.node
-        and integers.node.op is ops.cast
-        and isinstance(integers.node.operands[0].dtype.coding, SmallInteger)
-    ):
-        kind = integers.node.operands[0].dtype
-    else:
-        kind = integers.dtype
+    kind = _narrowest_type(integers)
     bits, along = int(kind.highest - kind.lowest).bit_length(), 0 if is_flipped else 1
     if bits > 8 or integers.shape != node.output.shape or scale.dtype not in _FLOATS:
         return None
     rows, columns = typical(integers.shape[1 - along]), typical(integers.shape[along])
     (scale, block), (zero, zero_block) = (_by_block(x, along, columns) for x in (scale, zero))
-    if not can_pack(block, columns) or zero_block not in (block, columns):
+    if not can_pack(block, columns) or zero_block not in (block, columns) or not pads_finitely(scale, columns):
         return None
     zeros = constant_array(zero).astype(np.int64) - int(kind.lowest)
     if zeros.min() < 0 or zeros.max() > 255:
@@ -177,6 +170,15 @@ def _from_dequantised(node: Node, is_flipped: bool) -> PackedMatrix | None:
     zero_points = int(zeros.min()) if zeros.min() == zeros.max() else upright(unsigned(zero), blocks)
     codes, scales = upright(unsigned(integers), columns), upright(scale, blocks)
     return PackedMatrix.from_codes(codes, scales, zero_points, bits=bits, block=block, columns=columns)
+
+
+def _narrowest_type(integers: Value) -> DType:
+    """The one that they were widened from, unless that wrapped the negative ones around."""
+    if integers.node is None or integers.node.op is not ops.cast:
+        return integers.dtype
+    stored = integers.node.operands[0].dtype
+    is_kept = isinstance(stored.coding, SmallInteger) and integers.dtype.lowest <= stored.lowest
+    return stored if is_kept else integers.dtype
 
 
 def _by_block(parameter: Value, axis: int, size: int) -> tuple[Value, int]:
