@@ -205,11 +205,14 @@ def test_blocks_of_mixed_types_match_their_values(target, tmp_path, require_gpu)
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_published_models_give_the_same_100_greedy_tokens(name):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded: {error}")
     lm, prompt = tw.compile_llm(name, context=128), "The three laws of motion are"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(prompt)["input_ids"]
     new = lm.generate(ids, 100, stop_at_end=False)
     # Each is the likeliest after those before it, which is what a loop of 100 runs would find.
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert new == logits_of(model, ids + new)[len(ids) - 1 : -1].argmax(1).tolist() and len(new) == 100
     assert lm.generate(prompt, 10, stop_at_end=False) == tokenizer.decode(new[:10])
