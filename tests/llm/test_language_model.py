@@ -132,6 +132,11 @@ def test_chat_computes_only_what_is_new(lm, fed):
     assert fed[::6] == [24, 24, 13, 1]
 
 
+def test_a_narrow_max_tokens_does_not_wrap_around(lm):
+    with pytest.raises(tw.Error, match="and 255 more are beyond the context"):
+        lm.generate([1] * (lm.context - 1), max_tokens=np.uint8(255))
+
+
 def test_calls_that_overlap_do_not_disturb_each_other(lm):
     prompts = [[n, n + 1] for n in range(6)]
     alone = [lm.generate(prompt, max_tokens=8, stop_at_end=False) for prompt in prompts]

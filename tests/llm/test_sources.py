@@ -12,6 +12,7 @@ import pytest
 import tilewright as tw
 from checkpoints import LLAMA, llama_weights, write_folder, write_gguf, write_llama_gguf
 from tilewright.llm.gguf_file import _Reader
+from tilewright.llm.hf_folder import read_folder
 from tilewright.llm.sources import find_files
 
 
@@ -121,6 +122,17 @@ def test_arrays_of_metadata_are_read_as_the_library_reads_them(tmp_path):
     writer.close()
     for reader in (_Reader, gguf.GGUFReader):
         assert [field.contents() for field in reader(tmp_path / "x.gguf").fields.values()][-4:] == arrays
+
+
+def test_an_older_folder_names_its_special_tokens_in_a_file_of_their_own(tmp_path):
+    folder = write_folder(tmp_path)
+    (folder / "special_tokens_map.json").write_text('{"bos_token": {"content": "<s>"}, "eos_token": "</s>"}')
+    for options, expected in (
+        ('{"eos_token": "<pad>"}', {"bos_token": "<s>", "eos_token": "</s>"}),
+        ('{"eos_token": "<pad>", "added_tokens_decoder": {}}', {"eos_token": "<pad>"}),
+    ):
+        (folder / "tokenizer_config.json").write_text(options)
+        assert read_folder(find_files(folder)).vocabulary.special_tokens == expected
 
 
 def test_the_hub_is_asked_only_for_what_is_read_and_not_yet_here(tmp_path, monkeypatch):

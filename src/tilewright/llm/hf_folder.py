@@ -143,6 +143,8 @@ def _vocabulary(files: Files, config: Mapping[str, object]) -> Vocabulary:
     if sources.TOKENIZER not in files.others:
         return Vocabulary(ends, problem=f"its folder has no {sources.TOKENIZER}")
     options = settings(sources.TOKENIZER_CONFIG)
+    if "added_tokens_decoder" not in options:  # the mark by which `transformers` tells an older folder
+        options = {**options, **settings(sources.SPECIAL_TOKENS)}
     named = {name: token.get("content") if isinstance(token, dict) else token for name, token in options.items()}
     has_template_file = sources.TEMPLATE in files.others
     return Vocabulary(

@@ -177,6 +177,7 @@ class LanguageModel:
     ) -> _Request:
         if max_tokens is not None and (not is_whole(max_tokens) or max_tokens < 0):
             raise Error(f"max_tokens must be a whole number that is not negative, not {max_tokens!r}")
+        max_tokens = None if max_tokens is None else int(max_tokens)  # sums of NumPy's integers may wrap around
         (prompts, is_batch), (texts, ends) = as_batch(prompt), as_stops(stop, self.vocabulary_size)
         if stop_at_end:
             ends += self._end_tokens(is_chat)
@@ -234,7 +235,9 @@ class LanguageModel:
                     return
                 ids = tokens[:, None]
         if request.max_tokens is None:
-            warnings.warn(f"the continuation is unfinished: it has filled the context of {self.context}", stacklevel=4)
+            filler = "its batch" if request.is_batch else "it"
+            message = f"the continuation is unfinished: {filler} has filled the context of {self.context}"
+            warnings.warn(message, stacklevel=4)
 
     def _drawer(self, request: _Request) -> Callable[[], np.ndarray]:
         """Gives the `draws` of each step. A sequence's random numbers don't depend on how many others there are."""

@@ -14,7 +14,8 @@ from tilewright.parsing import parse_json
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_OPTIONAL = (GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG, TOKENIZER)
+SPECIAL_TOKENS = "special_tokens_map.json"
+_OPTIONAL = (GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TOKENIZER_CONFIG, TOKENIZER)
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^\\]+\.gguf))?")
 _REFUSALS = (403, 404)
 """What the Hub and its mirrors answer for a file that a repository lacks."""
