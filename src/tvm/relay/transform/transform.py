@@ -12,13 +12,12 @@ from typing import Any
 
 from tilewright.graph import Value
 from tvm._config import require_known
-from tvm._modules import missing_attribute
 from tvm.error import InvalidValue, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import op
 from tvm.relay._infer import infer_function
 from tvm.relay._lower import Lowering, leaves
-from tvm.relay._operator import Op, refused
+from tvm.relay._operator import Op
 from tvm.relay.expr import (
     Call,
     Constant,
@@ -224,8 +223,6 @@ Inline = _left_to_the_build("InlineGlobals", 1)
 Legalize = _left_to_the_build("Legalize", 1, "legalize_map_attr_name")
 SimplifyExpr = _left_to_the_build("SimplifyExpr", 0)
 
-gradient = FirstOrderGradient = refused("gradients are")
-
 
 def build_config(
     opt_level: int = 2,
@@ -238,6 +235,3 @@ def build_config(
     if isinstance(fallback_device, list | tuple | set):  # from 0.8 on, the passes came second and third
         fallback_device, required_pass, disabled_pass = None, fallback_device, required_pass
     return PassContext(opt_level, required_pass, disabled_pass, fallback_device=fallback_device)
-
-
-__getattr__ = missing_attribute(__name__)
