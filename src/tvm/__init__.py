@@ -3,11 +3,15 @@
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from tvm import _config, _modules, driver, error, ir, runtime, target, te, tir, transform
+from tvm import _modules  # First, since it imports the rest.
+
+# isort: split
+from tvm import _config, driver, error, ir, runtime, target, te, tir, transform
 from tvm.driver import build, lower
 from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.runtime import DataType, TVMContext, context, convert
+from tvm.runtime import ndarray as nd
 from tvm.runtime.devices import *
 from tvm.runtime.registry import PackedFunc as Function
 from tvm.runtime.registry import get_global_func, list_global_func_names, register_func
@@ -33,20 +37,5 @@ _modules.alias(_api_internal, "tvm._api_internal")
 _ffi = _ModuleType("tvm._ffi")
 vars(_ffi).update(register_func=register_func, get_global_func=get_global_func)
 _modules.alias(_ffi, "tvm._ffi")
-_modules.alias(error, "tvm._ffi.base")
-_modules.alias(runtime, "tvm._ffi.runtime_ctypes")
-_modules.alias(runtime.container, "tvm.container", "tvm.ir.container")
-_modules.alias(runtime.ndarray, "tvm.nd", "tvm.ndarray")
-_modules.alias(runtime.module, "tvm.module")
-_modules.alias(driver, "tvm.build_module")
-_modules.alias(tir.expr, "tvm.expr", "tvm.make")
-_modules.alias(tir.op, "tvm.intrin")
-_modules.alias(tir.ir_builder, "tvm.ir_builder")
-_modules.alias(te.schedule, "tvm.schedule")
-_modules.alias(te.tensor, "tvm.tensor")
-_modules.alias(transform, "tvm.ir.transform")
-_modules.alias(target, "tvm.codegen")
-_modules.spread("tvm.driver", "build_module")
-_modules.spread("tvm.ir", "base expr module op")
-_modules.spread("tvm.target", "codegen target")
+_modules.complete(_ffi)
 __getattr__ = _modules.missing_attribute(__name__)

@@ -1,76 +1,164 @@
-"""How the classic module tree is put together: several names for one module, and errors for what is left out."""
+"""How the classic module tree is put together: modules where TVM had them, and errors for what is left out.
+
+One finder imports every module of `tvm`, `topi` and `nnvm`. It follows the tables in `_places` and `_left_out`.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright.errors import Error
+from tvm._left_out import LEFT_OUT, LeftOut
+from tvm._places import ALIASES, PARTS
 
-_LEFT_OUT = {
-    "script": "TVMScript",
-    "hybrid": "Hybrid Script",
-    "relax": "Relax",
-    "dlight": "DLight",
-    "micro": "microTVM",
-    "graph_tuner": "tuning a model's layouts",
-    "register_topi_compute": "templates for a model's operators",
-    "register_topi_schedule": "templates for a model's operators",
-    "auto_scheduler": "the auto-scheduler",
-    "meta_schedule": "MetaSchedule",
-    "Schedule": "TensorIR's schedule",
-    "create_prim_func": "TensorIR",
-    "ir_pass": "TVM's own set of passes",
-    "vm": "the Relay virtual machine's own interface",
-}
+_HOMES = ALIASES | {f"{home}.{part}": home for home, parts in PARTS.items() for part in parts.split()}
+_PARENTS = {place.rpartition(".")[0] for place in _HOMES}
 
 
 class ModuleLeftOut(Error, ModuleNotFoundError):
-    pass
+    module = ""  # Not `name`, with which `from tvm import relax` would drop this error for a bare one.
 
 
 class NameLeftOut(Error, AttributeError):
     pass
 
 
-def _explanation(name: str) -> str:
-    feature = _LEFT_OUT.get(name.rpartition(".")[2])
-    what = f"{name} ({feature}) is left out of" if feature else f"{name} is not in"
-    return f"{what} Tilewright's classic TVM API; docs/classic-tvm.md lists what it has and what to use instead"
+@functools.cache
+def _patterns() -> tuple[dict[str, LeftOut], list[tuple[str, LeftOut]]]:
+    patterns = [
+        (f"{scope}.{name}", reason)
+        for reason in LEFT_OUT
+        for module, names in reason.names.items()
+        for scope in {module.removesuffix(".*"), module}
+        for name in names.split()
+    ]
+    return dict(patterns), [(pattern, reason) for pattern, reason in patterns if "*" in pattern]
 
 
-class _LastFinder:
-    """Asked only when every other finder has failed."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith(("tvm.", "topi.", "nnvm.")):
-            raise ModuleLeftOut(_explanation(name))
+def left_out(name: str) -> LeftOut | None:
+    """The reason that the table gives for a full name, whether or not it is absent."""
+    exact, wild = _patterns()
+    return exact.get(name) or next((reason for pattern, reason in wild if fnmatchcase(name, pattern)), None)
 
 
-sys.meta_path.append(_LastFinder())
+def _explanation(owner: str, attribute: str) -> str:
+    name = f"{owner}.{attribute}"
+    owners = [owner, *(place for place, home in _HOMES.items() if home == owner)]
+    reason = next(filter(None, (left_out(f"{each}.{attribute}") for each in owners)), None)
+    if reason is None:
+        return f"{name} is not in Tilewright's classic TVM API; docs/classic-tvm.md says what it has"
+    state = "is not supported yet by" if reason.planned else "is left out of"
+    return f"{name} ({reason.what}) {state} Tilewright's classic TVM API. {reason.instead}"
 
 
 def missing_attribute(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, which imports a submodule of that name or says that there is none."""
+    """Every module's `__getattr__`, which imports a submodule of that name or says why there is none."""
 
     def find(attribute: str) -> Any:
         name = f"{module}.{attribute}"
-        if "__path__" in vars(sys.modules[module]) and not attribute.startswith("__"):
+        if attribute.startswith("__"):
+            raise AttributeError(f"module '{module}' has no attribute '{attribute}'")
+        if "__path__" in vars(sys.modules[module]):
             try:
                 return importlib.import_module(name)
             except ModuleLeftOut as error:
-                if str(error) != _explanation(name):
+                if error.module != name:
                     raise
-        raise NameLeftOut(_explanation(name))
+        raise NameLeftOut(_explanation(module, attribute))
 
     return find
 
 
+def missing_member(classic_name: str) -> Callable[[object, str], NoReturn]:
+    """A class's `__getattr__`, for the members that the table lists under the class's full name in TVM."""
+
+    def refuse(self: object, attribute: str) -> NoReturn:
+        if left_out(f"{classic_name}.{attribute}"):
+            raise NameLeftOut(_explanation(classic_name, attribute))
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{attribute}'")
+
+    return refuse
+
+
+def complete(module: ModuleType) -> None:
+    """Gives a module its errors and its parts. Only one that is made without an import needs this called."""
+    name, members = module.__name__, vars(module)
+    members.setdefault("__getattr__", missing_attribute(name))
+    if name in _PARENTS:
+        members.setdefault("__path__", [])
+    for part in PARTS.get(name, "").split():
+        # Importing the part later would replace a function of its name, such as `topi.nn.pad`.
+        if part in members and not isinstance(members[part], ModuleType):
+            sys.modules.setdefault(f"{name}.{part}", module)
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        complete(module)
+
+
+class _Redirection:
+    """Loads a name as a module that has another."""
+
+    def __init__(self, home: str) -> None:
+        self.home = home
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        sys.modules[module.__name__] = importlib.import_module(self.home)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(("tvm.", "topi.", "nnvm.")):
+            return None
+        parent, _, child = name.rpartition(".")
+        owner = sys.modules[parent].__name__
+        if owner != parent and name not in _HOMES:
+            return self._through_alias(name, owner, child)
+        if owner == parent and (spec := PathFinder.find_spec(name, path)):
+            if isinstance(spec.loader, SourceFileLoader):
+                spec.loader = _Loader(name, spec.loader.path)
+            return spec
+        if name in _HOMES:
+            return self._redirect(name, _HOMES[name])
+        raise self._absent(name, owner, child)
+
+    def _through_alias(self, name: str, owner: str, child: str) -> ModuleSpec:
+        home = f"{owner}.{child}"
+        try:
+            importlib.import_module(home)
+        except ModuleLeftOut as error:
+            if error.module == home:
+                error.module = name
+            raise
+        return self._redirect(name, home)
+
+    def _redirect(self, name: str, home: str) -> ModuleSpec:
+        return ModuleSpec(name, _Redirection(home))  # type: ignore[arg-type]
+
+    def _absent(self, name: str, owner: str, child: str) -> ModuleLeftOut:
+        error = ModuleLeftOut(_explanation(owner, child))
+        error.module = name
+        return error
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+
+
 def alias(module: ModuleType, *names: str) -> None:
-    """Makes `module` importable under more names, as it was in other releases."""
+    """Makes a module that no file holds importable."""
     for name in names:
         parent, _, child = name.rpartition(".")
         sys.modules[name] = module
@@ -78,10 +166,7 @@ def alias(module: ModuleType, *names: str) -> None:
 
 
 def spread(name: str, parts: str) -> None:
-    """Lets programs import a module's names from the files, `parts`, that classic TVM spread them over.
-
-    A function that has the name of a part, as `topi.nn.pad` has, stays the attribute.
-    """
+    """As an entry of `PARTS`."""
     module = sys.modules[name]
     for part in parts.split():
         sys.modules[f"{name}.{part}"] = module

@@ -1,0 +1,52 @@
+"""Where classic TVM had its modules, when that is not where our files are. A real file of the name comes first."""
+
+# A module of ours, and the files that TVM spread its names over. Each of those is the module itself.
+PARTS = {
+    # The top level, runtime, target and the tools.
+    "tvm.driver": "build_module",
+    "tvm.target": "codegen target",
+    #
+    # tvm.ir and Relay's language.
+    "tvm.ir": "base expr module op",
+    #
+    # Relay's passes and patterns.
+    #
+    # Relay's operators.
+    #
+    # topi.
+    #
+    # relay.testing and relay.quantize.
+}
+
+# A name that TVM had in some release, and the module of ours that answers to it.
+ALIASES = {
+    # The top level, runtime, target and the tools.
+    "tvm._ffi.base": "tvm.error",
+    "tvm._ffi.runtime_ctypes": "tvm.runtime",
+    "tvm.build_module": "tvm.driver",
+    "tvm.codegen": "tvm.target",
+    "tvm.container": "tvm.runtime.container",
+    "tvm.contrib.debugger.debug_runtime": "tvm.contrib.debugger.debug_executor",
+    "tvm.contrib.util": "tvm.contrib.utils",
+    "tvm.expr": "tvm.tir.expr",
+    "tvm.intrin": "tvm.tir.op",
+    "tvm.ir_builder": "tvm.tir.ir_builder",
+    "tvm.make": "tvm.tir.expr",
+    "tvm.module": "tvm.runtime.module",
+    "tvm.nd": "tvm.runtime.ndarray",
+    "tvm.ndarray": "tvm.runtime.ndarray",
+    "tvm.schedule": "tvm.te.schedule",
+    "tvm.tensor": "tvm.te.tensor",
+    #
+    # tvm.ir and Relay's language.
+    "tvm.ir.container": "tvm.runtime.container",
+    #
+    # Relay's passes and patterns.
+    "tvm.ir.transform": "tvm.transform",
+    #
+    # Relay's operators.
+    #
+    # topi.
+    #
+    # relay.testing and relay.quantize.
+}

@@ -1,0 +1,54 @@
+"""Each public name of TVM 0.19 is here with its signature, or in the table of what is left out."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+import classic_names
+import tvm
+from classic_names import recorder, signature_fault
+
+
+def test_no_name_is_unexplained():
+    lists = Path(classic_names.__file__).with_name("missing").glob("*.txt")
+    pending = {name for path in lists for name in path.read_text().split()}
+    faults = classic_names.unexplained()
+    assert not {n: f for n, f in faults.items() if not any(recorder.is_under(n, each) for each in pending)}
+
+
+@pytest.mark.parametrize(
+    "theirs, ours, fits",
+    [
+        ("a b?", "a b? c?", True),
+        ("a b?", "* **", True),
+        ("a b?", "b? a?", False),
+        ("a b?", "a b", False),
+        ("a b?", "a =b?", False),
+        ("a b?", "a **", False),
+        ("a", "a b", False),
+        ("a =b?", "a", False),
+    ],
+)
+def test_signatures_are_compared_by_how_calls_bind(theirs, ours, fits):
+    assert (signature_fault(theirs.split(), ours.split()) is None) == fits
+
+
+def test_what_is_left_out_says_what_to_use():
+    assert not hasattr(tvm, "relax") and not hasattr(tvm.te.operation, "create_prim_func")
+    with pytest.raises(tvm.TVMError, match=r"TensorIR.*left out.*ir_builder"):
+        tvm.te.create_prim_func([])
+    with pytest.raises(ImportError, match=r"Relax.*Use Relay"):
+        importlib.import_module("tvm.relax.frontend")
+    with pytest.raises(ImportError, match=r"microTVM"):
+        exec("import tvm.micro")
+
+
+def test_a_module_is_one_object_under_all_its_names():
+    from topi.nn.pad import pad
+
+    import topi
+
+    assert importlib.import_module("tvm.ndarray") is tvm.nd is tvm.runtime.ndarray
+    assert importlib.import_module("tvm.relay.nn.layers") is importlib.import_module("tvm.relay.op.nn.layers")
+    assert topi.nn.pad is pad and callable(pad)
