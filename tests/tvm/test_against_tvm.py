@@ -10,6 +10,7 @@ GIVEN = read_table(TABLE)
 SHARES = 4
 NOT_IN_TVM = {"image.resize", "scatter", "scatter_add"}
 """Operators of releases before 0.19."""
+FULL_NAMES = {"reverse_reshape": "contrib_reverse_reshape"}
 PLACEMENTS = {"device_copy", "on_device"}
 SHAPED_BY_DATA = {"argwhere"}
 """`relay_dynamic_cases.py` has these."""
@@ -28,6 +29,6 @@ def test_values_and_types(share):
 
 
 def test_every_operator_takes_a_turn():
-    classic = {name for name in operator_names() if not name.startswith("tilewright.")}
-    assert classic - {name for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA
+    classic = {name for name in operator_names() if not name.startswith(("tilewright.", "dyn."))}
+    assert classic - {FULL_NAMES.get(name, name) for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA
     assert len(GIVEN) >= 3 * len(WRITERS)

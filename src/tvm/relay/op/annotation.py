@@ -10,9 +10,9 @@ from tvm.relay._operator import operator
 
 
 @operator()
-def on_device(data: Value, device: Any, constrain_result: bool = False, constrain_body: bool = True) -> Any:
-    """Places the call that gives `data`. The copies to and from its device are inserted."""
-    return data
+def on_device(body: Value, device: Any, constrain_result: bool = False, constrain_body: bool = True) -> Any:
+    """Places the call that gives `body`. The copies to and from its device are inserted."""
+    return body
 
 
 @operator()

@@ -33,7 +33,7 @@ def _resize(rank: int, default_layout: str) -> Callable[..., Any]:
         options = cubic_alpha, cubic_exclude, extrapolation_value, out_dtype
         return topi.image.resize_nd(data, roi, _dynamic.extents(size), *modes, *options)
 
-    call = define(f"image.resize{rank}d", definition)
+    call = define(f"image.resize{rank}d", definition, dynamic="data size roi" if rank == 2 else "")
 
     def resize(*args: Any, **named: Any) -> Any:
         """Also takes its arguments by position as in 0.8, which had no `roi`."""

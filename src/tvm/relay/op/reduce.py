@@ -12,7 +12,7 @@ from tilewright.ir.shapes import is_one, product
 from tilewright.ops.rules import normal_axes
 from tvm import topi
 from tvm._views import sizes
-from tvm.relay._operator import Sizes, Values, define, operator
+from tvm.relay._operator import Sizes, Values, define, lists, operator
 from tvm.relay.expr import Tuple, TupleWrapper
 from tvm.relay.op import _dynamic, tensor
 from tvm.relay.op.transform import squeeze
@@ -30,22 +30,21 @@ def _reduction(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         axes = _axes(data, axis, exclude)
         return function(data, axes, bool(keepdims)) if axes else data
 
-    return define(name, definition)
+    return define(name, definition, in_full=lists("axis"))
 
 
 def _mean(data: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     return ops.reduce_mean(data, axes=axes, keepdims=keepdims)
 
 
-def _log_sum_exp(data: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-    largest = topi.max(data, axes, True)
-    result = ops.add(ops.log(topi.sum(ops.exp(ops.subtract(data, largest)), axes, True)), largest)
-    return result if keepdims else ops.squeeze(result, axes)
-
-
 sum, prod, max, min, all, any = (_reduction(n, getattr(topi, n)) for n in ("sum", "prod", "max", "min", "all", "any"))
 mean = _reduction("mean", _mean)
-logsumexp = _reduction("logsumexp", _log_sum_exp)
+
+
+def logsumexp(data: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    largest = max(data, axis, True)
+    result = tensor.add(tensor.log(sum(tensor.exp(tensor.subtract(data, largest)), axis, True)), largest)
+    return result if keepdims else squeeze(result, axis)
 
 
 def _position(name: str) -> Callable[..., Any]:
@@ -56,28 +55,37 @@ def _position(name: str) -> Callable[..., Any]:
             return topi.full(data.shape, "int32", constant(0, "int32"))
         return getattr(topi, name)(data, axes, keepdims, select_last_index)
 
-    return define(name, definition)
+    return define(name, definition, in_full=lists("axis"))
 
 
 argmax, argmin = map(_position, ("argmax", "argmin"))
 
 
-@operator()
-def variance(
-    data: Value,
-    axis: Any = None,
-    keepdims: bool = False,
-    exclude: bool = False,
-    unbiased: bool = False,
-    with_mean: Value | None = None,
+def _spread(
+    data: Value, mean: Value, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False
 ) -> Any:
     axes = _axes(data, axis, exclude)
-    centered = ops.subtract(data, with_mean or _mean(data, axes, True))
+    centered = ops.subtract(data, mean)
     result = _mean(ops.multiply(centered, centered), axes, bool(keepdims))
     if not unbiased:
         return result
     count = as_type(ops.squeeze(apply(ops.sizes, values=(product(data.shape[n] for n in axes),))), data.dtype)
     return ops.multiply(result, ops.divide(count, ops.subtract(count, 1)))
+
+
+_variance = define("variance", _spread, in_full=lists("axis"))
+
+
+def variance(
+    data: Any,
+    axis: Any = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    unbiased: bool = False,
+    with_mean: Any = None,
+) -> Any:
+    center = mean(data, axis, True, exclude) if with_mean is None else with_mean
+    return _variance(data, center, axis, keepdims, exclude, unbiased)
 
 
 def std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False) -> Any:
@@ -143,7 +151,7 @@ def argsort(data: Value, axis: int = -1, is_ascend: Any = True, dtype: str = "in
     return topi.argsort(data, None, axis, is_ascend, dtype)
 
 
-@operator(outputs=lambda call: 2 if call.ret_type == "both" else None)
+@operator(outputs=lambda call: 2 if call.ret_type == "both" else None, dynamic="data k")
 def topk(
     data: Value, k: Sizes = 1, axis: int = -1, ret_type: str = "both", is_ascend: Any = False, dtype: str = "int32"
 ) -> Any:

@@ -11,7 +11,7 @@ from tilewright.ir.shapes import product
 from tilewright.ops.rules import same_dtype
 from tvm import topi
 from tvm._views import sizes
-from tvm.relay._operator import Numbers, Sizes, define, operator
+from tvm.relay._operator import Numbers, Sizes, define, lists, operator
 from tvm.relay.op import _dynamic
 from tvm.topi._adapt import as_type, range_plan
 
@@ -55,17 +55,17 @@ def _filled(fill: Any, shape: Any, dtype: str) -> Any:
     return topi.full(_dynamic.extents(shape), dtype, fill if isinstance(fill, Value) else constant(fill, dtype))
 
 
-@operator()
+@operator(dynamic="shape", in_full=lists("shape"))
 def zeros(shape: Sizes, dtype: str) -> Any:
     return _filled(0, shape, dtype)
 
 
-@operator()
+@operator(dynamic="shape", in_full=lists("shape"))
 def ones(shape: Sizes, dtype: str) -> Any:
     return _filled(1, shape, dtype)
 
 
-@operator()
+@operator(dynamic="fill_value shape", in_full=lists("shape"))
 def full(fill_value: Value, shape: Sizes = (), dtype: str = "") -> Any:
     return _filled(fill_value, shape, dtype or fill_value.dtype)
 

@@ -16,12 +16,12 @@ from tilewright.ops.rules import normal_axis, one_of
 from tvm import topi
 from tvm._views import sizes
 from tvm.error import TVMError
-from tvm.relay._operator import Sizes, Values, define, operator
+from tvm.relay._operator import Sizes, Values, define, lists, operator
 from tvm.relay.expr import Tuple, TupleWrapper
 from tvm.relay.op import _dynamic
 
 
-@operator()
+@operator(dynamic="data newshape", in_full=lists("newshape"))
 def reshape(data: Value, newshape: Sizes, allowzero: bool = False) -> Any:
     """0 copies a size, -1 infers one, -2 copies the rest, -3 merges two, and -4 splits one into the next two."""
     if comes_from_data(*sizes(newshape)):
@@ -29,9 +29,11 @@ def reshape(data: Value, newshape: Sizes, allowzero: bool = False) -> Any:
     return ops.reshape(data, shape=sizes(newshape) if allowzero else coded_shape(data.shape, sizes(newshape)))
 
 
-@operator()
-def reverse_reshape(data: Value, newshape: Any) -> Any:
+def _reshape_from_the_right(data: Value, newshape: Any) -> Any:
     return ops.reshape(data, shape=coded_shape(data.shape, sizes(newshape), reverse=True))
+
+
+reverse_reshape = define("contrib_reverse_reshape", _reshape_from_the_right, in_full=lists("newshape"))
 
 
 @operator()
@@ -43,14 +45,14 @@ def reshape_like(
     return ops.reshape(data, shape=tuple(shape))
 
 
-@operator()
+@operator(dynamic="data axis")
 def expand_dims(data: Value, axis: Sizes, num_newaxis: int = 1) -> Any:
     if comes_from_data(*sizes(axis)):
         return _dynamic.expand_dims(data, sizes(axis)[0], num_newaxis)
     return topi.expand_dims(data, sizes(axis)[0], num_newaxis)
 
 
-@operator()
+@operator(dynamic="data axis", in_full=lists("axis"))
 def squeeze(data: Value, axis: Sizes = None) -> Any:
     if comes_from_data(*sizes(axis)):
         return _dynamic.squeeze(data, sizes(axis))
@@ -67,7 +69,7 @@ def layout_transform(data: Value, src_layout: str, dst_layout: str) -> Any:
     return ops.change_layout(data, src_layout, dst_layout)
 
 
-@operator()
+@operator(dynamic="data shape", in_full=lists("shape"))
 def broadcast_to(data: Value, shape: Sizes) -> Any:
     if comes_from_data(*data.shape, *sizes(shape)):
         return _dynamic.broadcast_to(data, _dynamic.extents(shape))
@@ -87,7 +89,7 @@ def repeat(data: Value, repeats: Sizes, axis: int | None) -> Any:
     return ops.repeat(ops.reshape(data, shape=(-1,)) if axis is None else data, count, axis or 0)
 
 
-@operator()
+@operator(dynamic="data reps", in_full=lists("reps"))
 def tile(data: Value, reps: Sizes) -> Any:
     return topi.tile(data, _dynamic.extents(reps))
 
@@ -141,7 +143,7 @@ def meshgrid(data: Any, indexing: str = "ij") -> TupleWrapper:
     return TupleWrapper(_meshgrid(Tuple(data), indexing), len(data))
 
 
-@operator()
+@operator(dynamic="data begin end strides")
 def strided_slice(
     data: Value, begin: Sizes, end: Sizes, strides: Sizes = None, axes: Any = None, slice_mode: str = "end"
 ) -> Any:
@@ -167,9 +169,9 @@ def slice_like(data: Value, shape_like: Value, axes: Any = None) -> Any:
     return data
 
 
-@operator()
+@operator(inputs="data v begin end strides")
 def strided_set(data: Value, v: Value, begin: Value, end: Value, strides: Value | None = None) -> Any:
-    return ops.strided_set(data, v, begin, end, constant(strides) if isinstance(strides, tuple) else strides)
+    return ops.strided_set(data, v, begin, end, strides)
 
 
 @operator()
@@ -177,7 +179,7 @@ def take(data: Value, indices: Value, axis: int | None = None, batch_dims: Any =
     return topi.take(data, indices, axis, batch_dims, mode)
 
 
-@operator()
+@operator(inputs="data indices")
 def gather(data: Value, axis: int, indices: Value) -> Any:
     return topi.gather(data, axis, indices)
 
@@ -214,7 +216,10 @@ def scatter_nd(data: Value, indices: Value, updates: Value, mode: str = "update"
     return topi.scatter_nd(data, indices, updates, mode)
 
 
-@operator()
+@operator(
+    inputs="sparse_indices sparse_values default_value",
+    dynamic="sparse_indices sparse_values default_value output_shape",
+)
 def sparse_to_dense(
     sparse_indices: Value, output_shape: Sizes, sparse_values: Value, default_value: Value | float = 0
 ) -> Any:
@@ -224,7 +229,7 @@ def sparse_to_dense(
     return topi.sparse_to_dense(sparse_indices, _dynamic.extents(output_shape), sparse_values, default)
 
 
-@operator()
+@operator(dynamic="indices on_value off_value depth")
 def one_hot(indices: Value, on_value: Value, off_value: Value, depth: Sizes, axis: int, dtype: str) -> Any:
     return topi.one_hot(indices, on_value, off_value, _dynamic.extents(depth)[0], axis, dtype)
 
@@ -243,9 +248,19 @@ def unravel_index(indices: Value, shape: Value) -> Any:
     return ops.unravel_index(indices, shape)
 
 
-@operator()
-def matrix_set_diag(data: Value, diagonal: Value, k: Any = 0, align: str = "RIGHT_LEFT") -> Any:
-    return topi.matrix_set_diag(data, diagonal, k, align)
+def _with_diagonals(
+    data: Value, diagonal: Value, k1: int, k2: int, super_diag_right_align: bool, sub_diag_right_align: bool
+) -> Any:
+    right_aligned = super_diag_right_align, sub_diag_right_align
+    return ops.set_diagonals(data, diagonal, band=(k1, k2), right_aligned=right_aligned)
+
+
+_matrix_set_diag = define("matrix_set_diag", _with_diagonals)
+
+
+def matrix_set_diag(data: Any, diagonal: Any, k: Any = 0, align: str = "RIGHT_LEFT") -> Any:
+    one_of(align, ("RIGHT_LEFT", "LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT"), "alignment")
+    return _matrix_set_diag(data, diagonal, sizes(k)[0], sizes(k)[-1], *(side == "RIGHT" for side in align.split("_")))
 
 
 @operator()

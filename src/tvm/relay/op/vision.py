@@ -113,12 +113,16 @@ def multibox_transform_loc(
     return [*ops.kept_first(keep, rows, fill=-1), as_type(ops.count_true(keep), "int32")]
 
 
+def _exceeds(scores: Any, threshold: Any) -> Any:
+    return ops.greater(scores, as_type(threshold, scores.dtype) if isinstance(threshold, Value) else threshold)
+
+
 def _valid(data: Any, threshold: Any, id_index: int, score_index: int) -> Any:
-    scored = ops.greater(_column(data, score_index), threshold)
+    scored = _exceeds(_column(data, score_index), threshold)
     return scored if id_index < 0 else ops.bitwise_and(scored, ops.greater_equal(_column(data, id_index), 0))
 
 
-@operator("vision", outputs=lambda _: 3)
+@operator("vision", outputs=lambda _: 3, inputs="data score_threshold")
 def get_valid_counts(data: Value, score_threshold: Value | float, id_index: int = 0, score_index: int = 1) -> Any:
     """How many rows score above the threshold, those rows, and where they stood. The rest is -1."""
     keep = _valid(data, score_threshold, id_index, score_index)
@@ -134,7 +138,7 @@ def _at_most(keep: Any, limit: Any) -> Any:
 
 def _overlap_limit(given: Any) -> Any:
     """A threshold that is not positive turns suppression off."""
-    threshold = given if isinstance(given, Value) else constant(given, "float32")
+    threshold = as_type(given, "float32") if isinstance(given, Value) else constant(given, "float32")
     return ops.where(ops.greater(threshold, 0), threshold, constant(math.inf, threshold.dtype))
 
 
@@ -186,7 +190,12 @@ def _suppress(
     return ops.where(ops.expand_dims(keep, [-1]), rows, constant(-1, data.dtype))
 
 
-_suppression = define("vision.non_max_suppression", _suppress, outputs=lambda call: 2 if call.return_indices else None)
+_suppression = define(
+    "vision.non_max_suppression",
+    _suppress,
+    outputs=lambda call: 2 if call.return_indices else None,
+    inputs="data valid_count indices max_output_size iou_threshold",
+)
 
 
 def non_max_suppression(data: Any, valid_count: Any, *args: Any, **named: Any) -> Any:
@@ -197,7 +206,7 @@ def non_max_suppression(data: Any, valid_count: Any, *args: Any, **named: Any) -
     return result if isinstance(result, Expr) else result[0]
 
 
-@operator("vision", outputs=lambda _: 2)
+@operator("vision", outputs=lambda _: 2, inputs="boxes scores max_output_boxes_per_class iou_threshold score_threshold")
 def all_class_non_max_suppression(
     boxes: Value,
     scores: Value,
@@ -211,7 +220,7 @@ def all_class_non_max_suppression(
     boxes, order = _dynamic.assume(boxes, -1, 4), ops.argsort(scores, descending=True)
     lists = ops.reshape(order, shape=(-1, scores.shape[-1]))
     ranked = ops.pick_rows(ops.repeat(boxes, scores.shape[1], 0), lists)
-    counts = ops.reshape(ops.count_true(ops.greater(scores, score_threshold)), shape=(-1,))
+    counts = ops.reshape(ops.count_true(_exceeds(scores, score_threshold)), shape=(-1,))
     threshold = _overlap_limit(iou_threshold)
     keep = _at_most(_survivors(ranked, ops.multiply(lists, 0), counts, threshold), max_output_boxes_per_class)
     rows = ops.stack([_positions(order, 0, "int64"), _positions(order, 1, "int64"), order], -1)

@@ -12,6 +12,7 @@ from tvm import topi
 from tvm.error import TVMError
 from tvm.relay._operator import Sizes, define, operator
 from tvm.relay.op import _dynamic
+from tvm.topi._adapt import as_type
 
 
 def _one_for_each_channel(call: Any) -> list[Any]:
@@ -192,9 +193,10 @@ def batch_flatten(data: Value) -> Any:
     return topi.nn.flatten(data)
 
 
-@operator("nn")
+@operator("nn", inputs="data pad_value", dynamic="data pad_width pad_value")
 def pad(data: Value, pad_width: Sizes, pad_value: Value | float = 0, pad_mode: str = "constant") -> Any:
-    return ops.pad(data, pad_value, widths=pad_width, mode=pad_mode)
+    fill = as_type(pad_value, data.dtype) if isinstance(pad_value, Value) else pad_value
+    return ops.pad(data, fill, widths=pad_width, mode=pad_mode)
 
 
 @operator("nn")

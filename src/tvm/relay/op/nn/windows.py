@@ -213,7 +213,7 @@ global_max_pool1d, global_max_pool2d, global_max_pool3d = (_global_pool("max", r
 global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = (_global_pool("avg", rank) for rank in _AXES)
 
 
-@operator("nn")
+@operator("nn", dynamic="data scale_h scale_w")
 def upsampling(
     data: Value,
     scale_h: Numbers = 1,
@@ -230,7 +230,7 @@ def upsampling(
     return topi.nn.upsampling(data, *scales, layout, method, align_corners)
 
 
-@operator("nn")
+@operator("nn", dynamic="data scale_d scale_h scale_w")
 def upsampling3d(
     data: Value,
     scale_d: Numbers = 1,
