@@ -2,7 +2,8 @@
 
 from tvm import _modules
 from tvm.ir import IRModule as Module
-from tvm.relay import analysis, backend, build_module, expr, frontend, op, qnn, transform, ty
+from tvm.ir import SequentialSpan, SourceName, Span
+from tvm.relay import analysis, backend, build_module, expr, frontend, function, op, qnn, transform, ty
 from tvm.relay._operator import Op
 from tvm.relay._operator import refused as _refused
 from tvm.relay._text import format_definition
@@ -15,6 +16,9 @@ from tvm.relay.expr import (
     GlobalVar,
     If,
     Let,
+    RefCreate,
+    RefRead,
+    RefWrite,
     Tuple,
     TupleGetItem,
     TupleWrapper,
@@ -29,15 +33,25 @@ from tvm.relay.op import annotation, image, nn, vision
 from tvm.relay.prelude import Prelude
 from tvm.relay.scope_builder import ScopeBuilder
 from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass
-from tvm.relay.ty import Any, FuncType, IncompleteType, TensorType, TupleType, Type, scalar_type
+from tvm.relay.ty import (
+    Any,
+    FuncType,
+    IncompleteType,
+    RefType,
+    ShapeVar,
+    TensorType,
+    TupleType,
+    Type,
+    TypeKind,
+    TypeVar,
+    scalar_type,
+)
 from tvm.runtime.params import load_param_dict, save_param_dict
 
-RefCreate = RefRead = RefWrite = RefType = _refused("references are")
 Match = Clause = Constructor = TypeData = TypeCall = GlobalTypeVar = _refused("algebraic data types are")
 
 for _module in (annotation, image, nn, vision):
     _modules.alias(_module, _module.__name__.replace(".op.", "."))
-_modules.alias(expr, f"{__name__}.function")
 _modules.spread(__name__, "module param_dict")
 _modules.spread(nn.__name__, "nn")
 _modules.spread(frontend.__name__, "mxnet oneflow onnx")

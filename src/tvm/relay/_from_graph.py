@@ -19,7 +19,7 @@ from tilewright.graph.nodes import producers
 from tilewright.graph.statements import is_tensor, type_of
 from tilewright.ir.shapes import is_static, same_size
 from tvm.error import TVMError
-from tvm.ir import IRModule
+from tvm.ir import IRModule, SourceName, Span
 from tvm.relay import op
 from tvm.relay._operator import Op, Values, get
 from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, Var
@@ -52,7 +52,7 @@ def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str
 
     for node in producers(graph.outputs):
         call = _call(node, [expr_of(x) for x in node.operands])
-        call.span = next(iter(node.origin), None)
+        call.span = Span(SourceName(node.origin[0]), 0, 0, 0, 0) if node.origin else None
         exprs.update((y, TupleGetItem(call, y.index) if node.definition.gives_tuple else call) for y in node.outputs)
     results = [expr_of(y) for y in graph.outputs]
     return IRModule.from_expr(Function(variables, results[0] if len(results) == 1 else Tuple(results))), weights  # type: ignore[arg-type]

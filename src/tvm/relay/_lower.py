@@ -24,7 +24,21 @@ from tvm.error import TVMError
 from tvm.relay import ty
 from tvm.relay._operator import Op, out_of_scope
 from tvm.relay._sharing import computed_before
-from tvm.relay.expr import Call, Constant, Expr, Function, GlobalVar, If, Let, Tuple, TupleGetItem, Var
+from tvm.relay.expr import (
+    Call,
+    Constant,
+    Expr,
+    Function,
+    GlobalVar,
+    If,
+    Let,
+    RefCreate,
+    RefRead,
+    RefWrite,
+    Tuple,
+    TupleGetItem,
+    Var,
+)
 
 Scope: TypeAlias = "ChainMap[Expr, Any]"
 Steps: TypeAlias = Generator[tuple[Expr, Scope], Any, Any]
@@ -145,6 +159,8 @@ class Lowering:
                 return (yield expr.body, scope)
             case If():
                 return (yield from self._if(expr, scope))
+            case RefCreate() | RefRead() | RefWrite():
+                raise out_of_scope("references are")
             case Call():
                 callee, *args = yield from _each(expr.children, scope)
                 return (yield from self._invoke(callee, args, expr))
@@ -271,12 +287,13 @@ class Lowering:
             self._require_tensors(op, given)
             result = op.definition(**{name: settled(value) for name, value in given.items()})
         except (TVMError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-            where = f" at {call.span!r}" if isinstance(call.span, str) else ""
             kind = type(error) if isinstance(error, TVMError) else TVMError
-            raise kind(f"{op.name}({', '.join(str(self.type_of(arg)) for arg in args)}){where}: {error}") from error
+            raise kind(
+                f"{op.name}({', '.join(str(self.type_of(arg)) for arg in args)}){_where(call)}: {error}"
+            ) from error
         result = tuple(result) if isinstance(result, list) else result
         self._calls += 1
-        name = call.span if isinstance(call.span, str) else f"{op.name}_{self._calls}"
+        name = _layer(call) or f"{op.name}_{self._calls}"
         name_items(list(leaves(result)), name, op.name)
         if op.name in ("on_device", "device_copy"):
             device = given.get("device", given.get("dst_device"))
@@ -320,6 +337,17 @@ class Lowering:
         return ty.TensorType(
             [ty.Any() if hide else n for hide, n in zip(unknown, result.shape, strict=True)], result.dtype
         )
+
+
+def _layer(call: Call) -> str | None:
+    """The name that it had in an imported model."""
+    return call.span.source_name.name if call.span and call.span.source_name and not call.span.line else None
+
+
+def _where(call: Call) -> str:
+    if call.span and call.span.line:
+        return f" at line {call.span.line}, column {call.span.column}"
+    return f" at {_layer(call)!r}" if _layer(call) else ""
 
 
 def _one(expr: Expr, scope: Scope) -> Steps:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.graph import Value
+from tvm import ir
 from tvm._views import plain
 from tvm.error import OpNotImplemented, TVMError
 from tvm.relay._kinds import attrs_class, boxed, pattern_of, unboxed
@@ -37,7 +38,7 @@ class Argument:
     position: int
 
 
-class Op(Expr):
+class Op(ir.Op):
     """The parameters of `definition` that are annotated as `Value` or `Values` come first, and are the operands.
 
     A later one annotated with `Value` is an operand too if it is given an expression. Any other parameter is an

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.graph.constants import constant_array
 from tvm._modules import missing_attribute
+from tvm.ir import structural_equal
 from tvm.relay._operator import Op
-from tvm.relay._text import format_attribute
-from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, Var, bound_vars, free_vars, post_order
+from tvm.relay.expr import Call, Constant, Expr, Tuple, Var, bound_vars, free_vars, post_order
 
 __all__ = [
     "all_vars",
@@ -49,34 +48,8 @@ def list_op_freqs(mod: Any) -> dict[str, int]:
     return dict(Counter(call.op.name for call in calls))
 
 
-def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
-    """Whether two programs differ at most in their variables' names."""
-    if not map_free_vars and free_vars(lhs) != free_vars(rhs):
-        return False
-    parts = post_order(lhs), post_order(rhs)
-    if len(parts[0]) != len(parts[1]):
-        return False
-    partner = dict(zip(*parts, strict=True))
-    return all(
-        type(a) is type(b) and [partner[child] for child in a.children] == list(b.children) and _own(a) == _own(b)
-        for a, b in partner.items()
-    )
-
-
-def _own(expr: Expr) -> Any:
-    """All that an expression is, but for its parts."""
-    match expr:
-        case Var():
-            return expr.type_annotation
-        case Constant():
-            return expr.value.dtype, expr.value.shape, constant_array(expr.value).tobytes()
-        case Call() | Function():
-            return {name: format_attribute(value) for name, value in expr.attrs.items()}
-    return getattr(expr, "index", None), getattr(expr, "name_hint", None), getattr(expr, "name", None)
-
-
 def alpha_equal(lhs: Any, rhs: Any) -> bool:
-    return structural_equal(lhs, rhs) if isinstance(lhs, Expr) else lhs == rhs
+    return structural_equal(lhs, rhs)
 
 
 def graph_equal(lhs: Expr, rhs: Expr) -> bool:

@@ -2,81 +2,28 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilewright import graph
 from tilewright.graph.constants import constant_array
-from tvm.error import InvalidValue, TVMError, refuse_options
-from tvm.relay.ty import TensorType, Type
+from tvm.error import InvalidValue, TVMError
+from tvm.ir._node import Identity, Node
+from tvm.ir.attrs import Attrs as Attrs
+from tvm.ir.attrs import DictAttrs
+from tvm.ir.base import Span
+from tvm.ir.expr import GlobalVar as GlobalVar
+from tvm.ir.expr import RelayExpr
+from tvm.ir.function import BaseFunc
+from tvm.relay.ty import TensorType, Type, TypeVar
 from tvm.runtime.ndarray import NDArray, array, as_numpy
 
-
-class Expr:
-    """Expressions compare by identity."""
-
-    _checked_type_: Type | None = None
-    span: Any = None
-
-    @property
-    def children(self) -> Sequence[Expr]:
-        return ()
-
-    def with_children(self, children: Sequence[Any]) -> Expr:
-        """A copy without a type. What has no children stays itself."""
-        return self
-
-    @property
-    def checked_type(self) -> Any:
-        if self._checked_type_ is None:
-            raise InvalidValue("this expression has no type yet; run relay.transform.InferType on its module")
-        return self._checked_type_
-
-    def astext(self, show_meta_data: bool = True, annotate: Any = None) -> str:
-        from tvm.relay._text import format_expr
-
-        refuse_options("astext", annotate=annotate)
-        return format_expr(self)
-
-    def same_as(self, other: object) -> bool:
-        return self == other
-
-    def __repr__(self) -> str:
-        return self.astext()
-
-    def __call__(self, *args: Expr) -> Call:
-        return Call(self, args)
-
-    def astype(self, dtype: str) -> Call:
-        return _operator("cast")(self, dtype)
-
-    def __neg__(self) -> Call:
-        return _operator("negative")(self)
-
-
-def _operator(name: str) -> Any:
-    from tvm.relay._operator import get
-
-    return get(name).call
-
-
-def _infix(name: str, *, swapped: bool = False) -> Callable[[Expr, Any], Call]:
-    def method(self: Expr, other: Any) -> Call:
-        if not isinstance(other, Expr):
-            raise TypeError(f"can't {name} an expression and a {type(other).__name__}; wrap that in relay.const()")
-        return _operator(name)(other, self) if swapped else _operator(name)(self, other)
-
-    return method
-
-
-for _method, _name in {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}.items():
-    setattr(Expr, f"__{_method}__", _infix(_name))
-    setattr(Expr, f"__r{_method}__", _infix(_name, swapped=True))
-for _method, _name in {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}.items():
-    setattr(Expr, f"__{_method}__", _infix(_name))
+Expr = ExprWithOp = RelayExpr
+RelayNode = Node
 
 
 def require_expr(value: Any) -> Expr:
@@ -86,29 +33,31 @@ def require_expr(value: Any) -> Expr:
     return value
 
 
+@dataclass(eq=False)
+class Id:
+    name_hint: str
+
+
 class Var(Expr):
-    def __init__(self, name_hint: str, type_annotation: Type | None = None) -> None:
+    _fields = ("name_hint", "type_annotation")
+    _identity = Identity.VARIABLE
+
+    def __init__(self, name_hint: str, type_annotation: Type | None = None, span: Span | None = None) -> None:
         if not isinstance(type_annotation, Type | None):
             raise TVMError(f"the type of {name_hint!r} must be a Relay type, not {type_annotation!r}")
-        self.name_hint, self.type_annotation = name_hint, type_annotation
+        self.name_hint, self.type_annotation, self.span = name_hint, type_annotation, span
+        self.vid = Id(name_hint)
 
-
-class GlobalVar(Expr):
-    """It stands for a module's function of that name, so two of one name are equal."""
-
-    def __init__(self, name_hint: str) -> None:
-        self.name_hint = name_hint
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, GlobalVar) and other.name_hint == self.name_hint
-
-    def __hash__(self) -> int:
-        return hash(self.name_hint)
+    def _compared(self) -> Iterable[tuple[str, object]]:
+        return [("type_annotation", self.type_annotation)]
 
 
 class Constant(Expr):
-    def __init__(self, data: Any) -> None:
+    _fields = ("value",)
+
+    def __init__(self, data: Any, span: Span | None = None) -> None:
         self.value = data if isinstance(data, graph.Value) else graph.constant(np.array(data))
+        self.span = span
 
     @property
     def data(self) -> NDArray:
@@ -123,15 +72,18 @@ class Constant(Expr):
 
 
 class Tuple(Expr):
-    def __init__(self, fields: Iterable[Expr]) -> None:
-        self.fields = [require_expr(field) for field in fields]
+    _fields = ("fields",)
+    _identity = Identity.SHARED
+
+    def __init__(self, fields: Iterable[Expr], span: Span | None = None) -> None:
+        self.fields, self.span = [require_expr(field) for field in fields], span
 
     @property
     def children(self) -> Sequence[Expr]:
         return self.fields
 
     def with_children(self, children: Sequence[Any]) -> Expr:
-        return Tuple(children)
+        return Tuple(children, self.span)
 
     def __getitem__(self, index: int) -> Expr:
         return self.fields[index]
@@ -139,61 +91,43 @@ class Tuple(Expr):
     def __len__(self) -> int:
         return len(self.fields)
 
+    def astype(self, dtype: str) -> Call:
+        raise TypeError("a tuple has no dtype; cast its fields")
+
 
 class TupleGetItem(Expr):
-    def __init__(self, tuple_value: Expr, index: int) -> None:
-        self.tuple_value, self.index = require_expr(tuple_value), int(index)
+    _fields = ("tuple_value", "index")
+
+    def __init__(self, tuple_value: Expr, index: int, span: Span | None = None) -> None:
+        self.tuple_value, self.index, self.span = require_expr(tuple_value), int(index), span
 
     @property
     def children(self) -> Sequence[Expr]:
         return (self.tuple_value,)
 
     def with_children(self, children: Sequence[Any]) -> Expr:
-        return TupleGetItem(children[0], self.index)
-
-
-class Attrs(Mapping[str, Any]):
-    """A call's attributes, by item or by attribute. `given` leaves out those that took their default."""
-
-    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
-        self.given = dict(given)
-        self._all = {**(defaults or {}), **given}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._all[name]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_all", ()):
-            raise AttributeError(f"there is no attribute {name!r}")
-        return self._all[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._all)
-
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def get_int(self, key: str) -> int:
-        return int(self[key])
-
-    def get_int_tuple(self, key: str) -> tuple[int, ...]:
-        return tuple(map(int, self[key]))
-
-    def get_str(self, key: str) -> str:
-        return str(self[key])
-
-
-def _attrs(attrs: Mapping[str, Any] | None) -> Attrs:
-    return attrs if isinstance(attrs, Attrs) else Attrs(attrs or {})
+        return TupleGetItem(children[0], self.index, self.span)
 
 
 class Call(Expr):
-    """`span` is the name that the call had in an imported model."""
+    _fields = ("op", "args", "attrs", "type_args")
+    _identity = Identity.SHARED
 
-    def __init__(self, op: Any, args: Iterable[Expr], attrs: Any = None, type_args: Any = None, span: Any = None):
+    def __init__(
+        self,
+        op: Expr,
+        args: Iterable[Expr],
+        attrs: Mapping[str, object] | None = None,
+        type_args: Iterable[Type] | None = None,
+        span: Span | None = None,
+    ) -> None:
         self.op: Any = require_expr(op)
-        self.args, self.attrs = [require_expr(arg) for arg in args], _attrs(attrs)
+        self.args = [require_expr(arg) for arg in args]
+        self.attrs = attrs if isinstance(attrs, Attrs) else Attrs(attrs or {})
         self.type_args, self.span = list(type_args or ()), span
+
+    def _compared(self) -> Iterable[tuple[str, object]]:
+        return [("op", self.op), ("args", self.args), ("attrs", self.attrs)]
 
     @property
     def children(self) -> Sequence[Expr]:
@@ -203,51 +137,93 @@ class Call(Expr):
         return Call(children[0], children[1:], self.attrs, self.type_args, self.span)
 
 
-class Let(Expr):
-    def __init__(self, variable: Var, value: Expr, body: Expr) -> None:
-        self.var, self.value, self.body = variable, require_expr(value), require_expr(body)
+class _OfExpressions(Expr):
+    """All of its fields are expressions."""
+
+    _identity = Identity.SHARED
 
     @property
     def children(self) -> Sequence[Expr]:
-        return (self.var, self.value, self.body)
+        return [getattr(self, name) for name in self._fields]
 
     def with_children(self, children: Sequence[Any]) -> Expr:
-        return Let(*children)
+        made = type(self)(*children)
+        made.span = self.span
+        return made
 
 
-class If(Expr):
-    def __init__(self, cond: Expr, true_branch: Expr, false_branch: Expr) -> None:
+class Let(_OfExpressions):
+    """A function that it binds may call itself by the variable."""
+
+    _fields = ("var", "value", "body")
+    _binds = ("var",)
+
+    def __init__(self, variable: Var, value: Expr, body: Expr, span: Span | None = None) -> None:
+        if not isinstance(variable, Var):
+            raise TVMError(f"a let binds a variable, made with relay.var, not a {type(variable).__name__}")
+        self.var, self.value, self.body, self.span = variable, require_expr(value), require_expr(body), span
+
+
+class If(_OfExpressions):
+    _fields = ("cond", "true_branch", "false_branch")
+
+    def __init__(self, cond: Expr, true_branch: Expr, false_branch: Expr, span: Span | None = None) -> None:
         self.cond, self.true_branch, self.false_branch = map(require_expr, (cond, true_branch, false_branch))
-
-    @property
-    def children(self) -> Sequence[Expr]:
-        return (self.cond, self.true_branch, self.false_branch)
-
-    def with_children(self, children: Sequence[Any]) -> Expr:
-        return If(*children)
+        self.span = span
 
 
-class Function(Expr):
+class RefCreate(_OfExpressions):
+    _fields = ("value",)
+
+    def __init__(self, value: Expr, span: Span | None = None) -> None:
+        self.value, self.span = require_expr(value), span
+
+
+class RefRead(_OfExpressions):
+    _fields = ("ref",)
+
+    def __init__(self, ref: Expr, span: Span | None = None) -> None:
+        self.ref, self.span = require_expr(ref), span
+
+
+class RefWrite(_OfExpressions):
+    """Its own value is the empty tuple."""
+
+    _fields = ("ref", "value")
+
+    def __init__(self, ref: Expr, value: Expr, span: Span | None = None) -> None:
+        self.ref, self.value, self.span = require_expr(ref), require_expr(value), span
+
+
+class Function(BaseFunc):
+    _fields = ("params", "body", "ret_type", "type_params", "attrs")
+    _binds = ("params", "type_params")
+    _identity = Identity.SHARED
+
     def __init__(
-        self, params: Iterable[Var], body: Any, ret_type: Type | None = None, type_params: Any = None, attrs: Any = None
+        self,
+        params: Iterable[Var],
+        body: Expr | TupleWrapper,
+        ret_type: Type | None = None,
+        type_params: Iterable[TypeVar] | None = None,
+        attrs: Mapping[str, object] | None = None,
+        span: Span | None = None,
     ) -> None:
         self.params, self.body = list(params), require_expr(body.astuple() if isinstance(body, TupleWrapper) else body)
-        self.ret_type, self.type_params, self.attrs = ret_type, list(type_params or ()), _attrs(attrs)
+        self.ret_type, self.type_params, self.span = ret_type, list(type_params or ()), span
+        self.attrs = attrs if isinstance(attrs, DictAttrs) else DictAttrs(attrs)
         if not all(isinstance(param, Var) for param in self.params):
             raise TVMError("a function's parameters must be variables, made with relay.var")
+
+    def _compared(self) -> Iterable[tuple[str, object]]:
+        return ((name, getattr(self, name)) for name in ("type_params", "params", "ret_type", "attrs", "body"))
 
     @property
     def children(self) -> Sequence[Expr]:
         return (*self.params, self.body)
 
     def with_children(self, children: Sequence[Any]) -> Expr:
-        return Function(children[:-1], children[-1], self.ret_type, self.type_params, self.attrs)
-
-    def with_attr(self, attr_key_or_dict: Any, attr_value: Any = None) -> Function:
-        more = attr_key_or_dict if isinstance(attr_key_or_dict, Mapping) else {attr_key_or_dict: attr_value}
-        result = copy.copy(self)
-        result.attrs = Attrs({**self.attrs, **more})
-        return result
+        return Function(children[:-1], children[-1], self.ret_type, self.type_params, self.attrs, self.span)
 
 
 class TupleWrapper(Sequence[Expr]):
@@ -262,6 +238,9 @@ class TupleWrapper(Sequence[Expr]):
     def astext(self, show_meta_data: bool = True) -> str:
         return self.tuple_value.astext()
 
+    def astype(self, dtype: str) -> Call:
+        raise TypeError("a tuple has no dtype; cast its fields")
+
     def __getitem__(self, index: Any) -> Any:
         chosen = range(self.size)[index]
         return TupleGetItem(self.tuple_value, chosen) if isinstance(chosen, int) else [self[n] for n in chosen]
@@ -273,22 +252,37 @@ class TupleWrapper(Sequence[Expr]):
         return f"TupleWrapper({self.tuple_value}, {self.size})"
 
 
-def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: str = "float32") -> Var:
+def var(
+    name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: str = "float32", span: Span | None = None
+) -> Var:
     """With neither a type nor a shape, it takes the type that the operator which uses it needs."""
     if type_annotation is not None and shape is not None:
         raise InvalidValue(f"give the variable {name_hint!r} a type or a shape, not both")
     if shape is not None:
-        return Var(name_hint, TensorType(shape, dtype))
-    return Var(name_hint, TensorType((), type_annotation) if isinstance(type_annotation, str) else type_annotation)
+        return Var(name_hint, TensorType(shape, dtype), span)
+    return Var(
+        name_hint, TensorType((), type_annotation) if isinstance(type_annotation, str) else type_annotation, span
+    )
 
 
-def const(value: Any, dtype: str | None = None) -> Constant:
+def const(value: Any, dtype: str | None = None, span: Span | None = None) -> Constant:
     """With no `dtype`, 64-bit numbers become 32-bit ones, unless they come in an NDArray."""
     data = np.array(as_numpy(value))
     narrowed = None if isinstance(value, NDArray) else {"int64": "int32", "float64": "float32"}.get(data.dtype.name)
     if not dtype and narrowed == "int32" and (data != data.astype("int32")).any():
         raise InvalidValue(f'the constant {value!r} does not fit in int32; use relay.const(..., "int64")')
-    return Constant(graph.constant(data, dtype or narrowed))
+    return Constant(graph.constant(data, dtype or narrowed), span)
+
+
+_Kind = typing.TypeVar("_Kind", bound=Expr)
+
+
+def with_fields(expr: _Kind, *fields: object, span: Span | None = None) -> _Kind:
+    """A copy with those of the constructor's arguments that are not None. With nothing new, it is `expr` itself."""
+    old = [*(getattr(expr, name) for name in expr._fields), expr.span]
+    new = [own if given is None else given for own, given in zip(old, [*fields, span], strict=True)]
+    is_same = all(a is b or (isinstance(a, list) and a == list(b)) for a, b in zip(old, new, strict=True))
+    return expr if is_same else type(expr)(*new)
 
 
 def post_order(expr: Expr) -> list[Expr]:
@@ -317,7 +311,7 @@ def bind(expr: Expr, binds: Mapping[Var, Expr]) -> Any:
     """Puts expressions in the place of variables. A function loses the parameters that are bound."""
     if isinstance(expr, Function):
         params = [param for param in expr.params if param not in binds]
-        return Function(params, bind(expr.body, binds), expr.ret_type, expr.type_params, expr.attrs)
+        return Function(params, bind(expr.body, binds), expr.ret_type, expr.type_params, expr.attrs, expr.span)
     return rewrite(expr, lambda old, new: require_expr(binds.get(old, new)))
 
 
