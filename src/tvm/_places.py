@@ -7,7 +7,6 @@ PARTS = {
     "tvm.target": "codegen target",
     #
     # tvm.ir and Relay's language.
-    "tvm.ir": "base expr module op",
     #
     # Relay's passes and patterns.
     #

@@ -22,7 +22,8 @@ from tvm.ir.function import BaseFunc
 from tvm.relay.ty import TensorType, Type, TypeVar
 from tvm.runtime.ndarray import NDArray, array, as_numpy
 
-Expr = ExprWithOp = RelayExpr
+Expr = RelayExpr
+ExprWithOp = RelayExpr
 RelayNode = Node
 
 
