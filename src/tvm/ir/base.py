@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import ClassVar, ParamSpec, TypeVar
 
 from tvm.error import InvalidValue
 from tvm.ir import _structure
@@ -32,7 +32,7 @@ class Span(Node):
     end_line: int
     column: int
     end_column: int
-    _fields = ("source_name", "line", "end_line", "column", "end_column")
+    _fields: ClassVar[tuple[str, ...]] = ("source_name", "line", "end_line", "column", "end_column")
 
 
 class SequentialSpan(Span):

@@ -133,7 +133,7 @@ class IRModule(WithAttrs, Node):
 
 
 def _name(var: Name) -> str:
-    return getattr(var, "name_hint", var)  # type: ignore[return-value]
+    return var.name_hint if isinstance(var, GlobalVar) else var
 
 
 def _relay() -> ModuleType:

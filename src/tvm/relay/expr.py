@@ -282,7 +282,7 @@ def with_fields(expr: _Kind, *fields: object, span: Span | None = None) -> _Kind
     """A copy with those of the constructor's arguments that are not None. With nothing new, it is `expr` itself."""
     old = [*(getattr(expr, name) for name in expr._fields), expr.span]
     new = [own if given is None else given for own, given in zip(old, [*fields, span], strict=True)]
-    is_same = all(a is b or (isinstance(a, list) and a == list(b)) for a, b in zip(old, new, strict=True))
+    is_same = all(a is b or (isinstance(b, list | tuple) and a == list(b)) for a, b in zip(old, new, strict=True))
     return expr if is_same else type(expr)(*new)
 
 
