@@ -88,7 +88,7 @@ def test_a_saved_model_that_refers_to_nothing_is_refused(scaling, tmp_path):
     plan = tw.compile(scaling[0])._plan
 
     def launching(launch):
-        return {"steps": (dataclasses.replace(plan.steps[0], launches=(launch,)),)}
+        return {"body": (dataclasses.replace(plan.steps[0], launches=(launch,)),)}
 
     for change in (
         launching(Launch(len(plan.kernels), ())),
