@@ -20,6 +20,13 @@ Declared: TypeAlias = Sequence[int | str | None]
 _MOST_ELEMENTS = 2**56
 
 
+def typical_size(axis: int, rank: int) -> int:
+    """A guess at an input's open size: a batch, an image's side, or a length."""
+    if axis == 0 and rank > 1:
+        return 1
+    return 224 if rank == 4 else 128
+
+
 def make_inputs(
     declared: Mapping[str, tuple[DType, Declared | None]], shapes: Mapping[str, Declared] | None
 ) -> list[Value]:
@@ -37,7 +44,7 @@ def make_inputs(
             return given
         label = _label(given) or f"{name}[{axis}]"
         if label not in fixed and label not in symbols:
-            symbols[label] = Symbol(label, typical=1 if axis == 0 and rank > 1 else 224 if rank == 4 else 128)
+            symbols[label] = Symbol(label, typical_size(axis, rank))
         return fixed[label] if label in fixed else symbols[label]
 
     inputs = []

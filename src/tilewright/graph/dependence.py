@@ -48,6 +48,14 @@ def in_order(values: Iterable[Value], done: Container[Any] = ()) -> list[Item]:
     return _walk(_makers(values, done), lambda item: sources(item, done))
 
 
+def used_from(outer: set[Value], results: Sequence[Value]) -> list[Value]:
+    """Those of the `outer` values that the results are computed from."""
+    used = list(results)
+    for item in in_order(results, outer):
+        used += item.operands if isinstance(item, Node) else (*item.inputs, *item.captured)
+    return [value for value in dict.fromkeys(used) if value in outer]
+
+
 def everything(values: Iterable[Value], stop: Callable[[Item], bool] = lambda _: False) -> Iterator[Item]:
     """All that the values need, within regions too, not looking past what is to `stop`."""
 

@@ -31,15 +31,13 @@ def _module(mod: Any) -> IRModule:
 
 
 def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
-    """The function with constants for its parameters of these names. Other names are ignored."""
+    """The function with constants for its parameters of these names. Other names are ignored, as are their types."""
     if not isinstance(params, Mapping):
         raise TVMError(f"params must be a dictionary from names to arrays, not a {type(params).__name__}")
     bound = [param for param in require_function(func, "a model").params if param.name_hint in params]
     if len({param.name_hint for param in bound}) < len(bound):
         raise TVMError("can't bind parameters by name, since several have the same one")
     values = {param: constant(np.asarray(params[param.name_hint]), name=param.name_hint) for param in bound}
-    for param, value in values.items():
-        Lowering({}).require(value, param.type_annotation, f"the parameter {param.name_hint!r}")
     return bind(func, {param: Constant(value) for param, value in values.items()})
 
 

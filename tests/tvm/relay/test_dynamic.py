@@ -9,23 +9,9 @@ from nets import Net
 from relay_cases import GROUPS, several
 from relay_dynamic_cases import BRANCHES, CUBE, IMAGE, NO, ROW, SHAPES, YES, chain, check, compiled, first, ints, one
 from tvm import relay
-from tvm.relay.backend import interpreter
 from tvm.relay.testing import run_infer_type
 
 CASES = SHAPES | BRANCHES
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """What each compilation gave."""
-    made, compile_model = [], interpreter.compile_model
-
-    def noting(*args):
-        made.append(compile_model(*args))
-        return made[-1]
-
-    monkeypatch.setattr(interpreter, "compile_model", noting)
-    return made
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,0 +1,153 @@
+"""Between Relay's types and the results of lowering, in both directions."""
+
+from __future__ import annotations
+
+from tilewright import ir, ops
+from tilewright.frontends.inputs import typical_size
+from tilewright.graph import Value, effects, graph_input
+from tilewright.graph.statements import Found
+from tilewright.ir.shapes import same_size, size_vars
+from tvm.error import TVMError
+from tvm.relay import ty
+from tvm.relay._calls import with_sizes
+from tvm.relay._values import Abstract, Cell, Choice, Closure, Path, Result, Unknown, Unshaped, settled
+from tvm.relay.expr import Expr, Function, Var
+
+
+class Typing:
+    def __init__(self, *, finds_only_types: bool) -> None:
+        self.finds_only_types = finds_only_types
+        self.path = Path()
+        self.results: dict[Expr, Result] = {}
+        self.returns: dict[Function, Result] = {}
+        """What each function gave when it was last called."""
+        self.sizes: dict[ir.Var, ir.Dim] = {}
+        """What the variables in the parameters' shapes stand for."""
+        self.first_contents: dict[Cell, Result] = {}
+        self._names: set[str] = set()
+
+    def parameter(self, var: Var) -> Result:
+        """New inputs of the graph, of the variable's type."""
+        return self.inputs(var.name_hint, var.type_annotation)
+
+    def inputs(self, name: str, kind: ty.Type | None) -> Result:
+        if isinstance(kind, ty.TupleType):
+            return tuple(self.inputs(f"{name}.{n}", field) for n, field in enumerate(kind.fields))
+        if isinstance(kind, ty.TensorType):
+            shape = [self._unknown(name, n, kind) if isinstance(x, ty.Any) else x for n, x in enumerate(kind.dims)]
+            return graph_input(name, kind.dtype, shape)
+        if kind is None or isinstance(kind, ty.IncompleteType):
+            return Unshaped(name)
+        if not self.finds_only_types:
+            raise TVMError(f"the parameter {name!r} is {kind}, but a compiled program takes tensors and tuples")
+        return self.new_cell(self.inputs(name, kind.value)) if isinstance(kind, ty.RefType) else Abstract(kind)
+
+    def _unknown(self, name: str, axis: int, kind: ty.TensorType) -> Unknown:
+        """A Plan tells sizes apart by their names."""
+        label = f"{name}[{axis}]"
+        label += f"_{len(self._names)}" if label in self._names else ""
+        self._names.add(label)
+        return Unknown(label, typical_size(axis, len(kind.dims)))
+
+    def new_cell(self, contents: Result) -> Cell:
+        cell = Cell()
+        self.first_contents[cell] = contents
+        self.path.store = self.path.store | {cell: contents}
+        return cell
+
+    def conformed(self, result: Result, declared: ty.Type | None, what: str) -> Result:
+        """The result as one of the declared type. If only a run can tell whether it has those sizes, that checks."""
+        if isinstance(result, Unshaped) and result.value is None and isinstance(declared, ty.TensorType):
+            result.value = self.inputs(result.name, declared)
+        if not self._fits(result, declared):
+            raise TVMError(f"{what} is declared as {declared}, but is {self.type_of(result)}")
+        return self._resized(result, declared, f"{what} doesn't have the sizes of its type, {declared}")
+
+    def _fits(self, result: Result, declared: ty.Type | None) -> bool:
+        if isinstance(declared, ty.TupleType):
+            same_length = isinstance(result, tuple) and len(result) == len(declared.fields)
+            return same_length and all(map(self._fits, result, declared.fields))
+        if isinstance(declared, ty.FuncType | ty.RefType):
+            return not isinstance(result, Value | tuple)
+        if not isinstance(declared, ty.TensorType):
+            return True
+        value = settled(result)
+        if not isinstance(value, Value) or (value.dtype, value.ndim) != (declared.dtype, len(declared.dims)):
+            return False
+        for size, wanted in zip(value.shape, declared.dims, strict=True):
+            named = size_vars([wanted])
+            if len(named) == 1 and same_size(ir.as_dim(named[0]), wanted):  # type: ignore[arg-type]
+                self.sizes.setdefault(named[0], size)
+            expected = wanted if isinstance(wanted, ty.Any) else with_sizes(wanted, self.sizes)
+            if isinstance(size, int) and isinstance(expected, int) and size != expected:
+                return False
+        return True
+
+    def _resized(self, result: Result, declared: ty.Type | None, message: str) -> Result:
+        if isinstance(declared, ty.TupleType):
+            return tuple(self._resized(*pair, message) for pair in zip(result, declared.fields, strict=True))
+        if not isinstance(declared, ty.TensorType):
+            return result
+        value = settled(result)
+        shape, conditions = list(value.shape), []
+        for axis, (size, wanted) in enumerate(zip(value.shape, declared.dims, strict=True)):
+            if isinstance(wanted, int) and not isinstance(size, int):
+                shape[axis] = wanted
+                conditions.append(ir.equal(size, wanted))
+            elif isinstance(wanted, ty.Any) and self.finds_only_types and not _is_unknown(size):
+                shape[axis] = self._unknown("", axis, declared)
+        if all(map(same_size, shape, value.shape)):
+            return value
+        if self.finds_only_types:
+            return graph_input(value.name, value.dtype, shape)
+        return ops.reshape(effects.checked(value, ir.all_of(*conditions), message), shape=tuple(shape))
+
+    def type_of(self, result: Result, within: tuple[Function, ...] = ()) -> ty.Type:
+        match result:
+            case Unshaped():
+                return self.type_of(result.value)
+            case tuple():
+                return ty.TupleType(self.type_of(field, within) for field in result)
+            case Choice():
+                return self.type_of(result.then, within)
+            case Abstract():
+                return result.type
+            case Cell():
+                return ty.RefType(self.type_of(self.first_contents[result], within))
+            case Closure(function) if function not in within:
+                return self.function_type(function, (*within, function))
+            case Value():
+                return ty.TensorType([ty.Any() if _is_unknown(n) else n for n in result.shape], result.dtype)
+        return ty.IncompleteType()
+
+    def function_type(self, function: Function, within: tuple[Function, ...] = ()) -> ty.FuncType:
+        def found(declared: ty.Type | None, result: Result) -> ty.Type:
+            return declared if declared is not None and is_complete(declared) else self.type_of(result, within)
+
+        params = [found(param.type_annotation, self.results.get(param)) for param in function.params]
+        return ty.FuncType(params, found(function.ret_type, self.returns.get(function)), function.type_params)
+
+
+def is_complete(kind: ty.Type | None) -> bool:
+    match kind:
+        case ty.TupleType():
+            return all(map(is_complete, kind.fields))
+        case ty.FuncType():
+            return all(map(is_complete, (*kind.arg_types, kind.ret_type)))
+        case ty.RefType():
+            return is_complete(kind.value)
+    return not isinstance(kind, ty.IncompleteType | None)
+
+
+def _is_unknown(size: ir.Dim) -> bool:
+    return any(isinstance(var, Unknown | Found) for var in size_vars([size]))
+
+
+def alike(a: ty.Type, b: ty.Type, *, sizes_may_differ: bool) -> bool:
+    if isinstance(a, ty.TupleType) and isinstance(b, ty.TupleType) and len(a.fields) == len(b.fields):
+        return all(alike(x, y, sizes_may_differ=sizes_may_differ) for x, y in zip(a.fields, b.fields, strict=True))
+    if isinstance(a, ty.TensorType) and isinstance(b, ty.TensorType):
+        fixed = [(x, y) for x, y in zip(a.dims, b.dims, strict=False) if isinstance(x, int) and isinstance(y, int)]
+        sizes_fit = sizes_may_differ or all(x == y for x, y in fixed)
+        return (a.dtype, len(a.dims)) == (b.dtype, len(b.dims)) and sizes_fit
+    return not any(isinstance(kind, ty.TupleType | ty.TensorType) for kind in (a, b))
