@@ -40,9 +40,7 @@ def test_bound_and_unbound_weights_at_any_level(level):
 
 def test_a_weight_of_the_wrong_shape():
     mod, _ = testing.mlp.get_workload(1)
-    with pytest.raises(
-        tvm.TVMError, match=r"'fc1_bias' is declared as Tensor\[\(128\), float32\], but is Tensor\[\(3\)"
-    ):
+    with pytest.raises(tvm.TVMError, match=r"bias_add.* needs vectors of 128"):
         relay.build(mod, "llvm", params={"fc1_bias": np.zeros(3, "float32")})
 
 

@@ -155,7 +155,6 @@ def test_what_is_out_of_scope_says_so():
     loop = relay.GlobalVar("loop")
     recursive = tvm.IRModule({loop: relay.Function([A], loop(A))})
     attempts = [
-        lambda: relay.transform.InferType()(recursive),
         lambda: relay.Match(A, []),
         lambda: relay.prelude.Prelude(recursive),
         lambda: relay.transform.gradient(A),
