@@ -83,6 +83,9 @@ _SCALARS = {
     "handle": ("handle", 64),
     "void": ("void", 0),
 }
+# C's names, and classic TVM's.
+_SYNONYMS = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool", "handle64": "handle"}
+_SYNONYMS |= {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 
 
 class DType(str):
@@ -167,6 +170,8 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType:
 @functools.cache
 def _parse(name: str) -> DType:
     match = re.fullmatch(r"(\w+?)(?:x([1-9]\d{0,3}))?", name)
+    if match and match[1] in _SYNONYMS:
+        return _parse(name.replace(match[1], _SYNONYMS[match[1]], 1))
     if match is None or match[1] not in _SCALARS:
         known = ", ".join(scalar for scalar in _SCALARS if scalar not in ("handle", "void"))
         raise Error(f"the element type {name!r} is not supported; use one of {known}")

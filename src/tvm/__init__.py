@@ -1,8 +1,5 @@
 """The classic API of Apache TVM, 0.6 to 0.19 in any mix, on top of Tilewright. See docs/classic-tvm.md."""
 
-import sys as _sys
-from types import ModuleType as _ModuleType
-
 from tvm import _modules  # First, since it imports the rest.
 
 # isort: split
@@ -10,13 +7,14 @@ from tvm import _config, driver, error, ir, runtime, target, te, tir, transform
 from tvm.driver import build, lower
 from tvm.error import TVMError
 from tvm.ir import IRModule
-from tvm.runtime import DataType, TVMContext, context, convert
+from tvm.runtime import DataType, DataTypeCode, Object, TVMContext, context, convert
 from tvm.runtime import ndarray as nd
 from tvm.runtime.devices import *
 from tvm.runtime.registry import PackedFunc as Function
 from tvm.runtime.registry import get_global_func, list_global_func_names, register_func
 from tvm.te import *
 from tvm.tir import decl_buffer, trace
+from tvm.tir.intrinsic_rules import register_intrin_rule
 
 __version__ = "0.19.0"
 """The last release whose programs run here."""
@@ -30,12 +28,4 @@ def build_config(**options: object) -> transform.PassContext:
     return transform.PassContext(config=_config.from_early_options(options))
 
 
-_api_internal = _ModuleType("tvm._api_internal")
-vars(_api_internal)["_context_test"] = lambda *args: _sys.modules[__name__].testing.device_test(*args)
-
-_modules.alias(_api_internal, "tvm._api_internal")
-_ffi = _ModuleType("tvm._ffi")
-vars(_ffi).update(register_func=register_func, get_global_func=get_global_func)
-_modules.alias(_ffi, "tvm._ffi")
-_modules.complete(_ffi)
 __getattr__ = _modules.missing_attribute(__name__)

@@ -4,7 +4,9 @@
 PARTS = {
     # The top level, runtime, target and the tools.
     "tvm.driver": "build_module",
-    "tvm.target": "codegen target",
+    "tvm._ffi": "base function registry runtime_ctypes",
+    "tvm.runtime": "object object_generic packed_func",
+    "tvm.target": "detect_target intrin tag target virtual_device x86",
     #
     # tvm.ir and Relay's language.
     #
@@ -20,10 +22,8 @@ PARTS = {
 # A name that TVM had in some release, and the module of ours that answers to it.
 ALIASES = {
     # The top level, runtime, target and the tools.
-    "tvm._ffi.base": "tvm.error",
-    "tvm._ffi.runtime_ctypes": "tvm.runtime",
     "tvm.build_module": "tvm.driver",
-    "tvm.codegen": "tvm.target",
+    "tvm.codegen": "tvm.target.codegen",
     "tvm.container": "tvm.runtime.container",
     "tvm.contrib.debugger.debug_runtime": "tvm.contrib.debugger.debug_executor",
     "tvm.contrib.util": "tvm.contrib.utils",
@@ -35,6 +35,10 @@ ALIASES = {
     "tvm.nd": "tvm.runtime.ndarray",
     "tvm.ndarray": "tvm.runtime.ndarray",
     "tvm.schedule": "tvm.te.schedule",
+    "tvm.tag": "tvm.te.operation",
+    "tvm.te.tag": "tvm.te.operation",
+    "tvm.te.tensor_intrin": "tvm.te.operation",
+    "tvm.tir.generic": "tvm.tir.op",
     "tvm.tensor": "tvm.te.tensor",
     #
     # tvm.ir and Relay's language.

@@ -11,11 +11,22 @@ import numpy as np
 from tilewright.dtype import INT32, INT64
 from tilewright.ir import Const, Dim, Expr, cast, const
 from tilewright.ir.expr import Arithmetic
+from tvm._modules import missing_member
 
 _VIEWS: dict[type, type[View]] = {}
 
 
-class View:
+class Object:
+    """The base of the classic API's objects."""
+
+    def same_as(self, other: object) -> bool:
+        return other is self
+
+    def legacy_repr(self) -> str:
+        return repr(self)
+
+
+class View(Object):
     """Two views of one object are equal. A subclass says with `of=` which class it shows."""
 
     native: Any
@@ -31,7 +42,7 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.forwarded:
-            raise AttributeError(f"'{type(self).__name__}' has no attribute {name!r} in Tilewright's classic TVM API")
+            missing_member(f"{type(self).__module__}.{type(self).__name__}")(self, name)
         found = getattr(self.native, name)
         return translated(found) if callable(found) else classic(found)
 

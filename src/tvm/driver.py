@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler import build as compiler
@@ -13,7 +14,11 @@ from tvm.ir import IRModule
 from tvm.runtime.kernels import KernelModule
 from tvm.runtime.module import Module, system_lib
 from tvm.target import Target
-from tvm.te import Schedule
+from tvm.te import Schedule, Tensor
+from tvm.tir import Buffer, decl_buffer
+from tvm.tir.intrinsic_rules import with_rules_applied
+
+OperatorModule = KernelModule
 
 
 def lower(
@@ -32,6 +37,23 @@ def lower(
     if not isinstance(inp, Schedule) or not isinstance(args, list | tuple):
         raise InvalidValue(f"expected a schedule and a list of its arguments, but got {inp!r} and {args!r}")
     return IRModule({name: compiler.lower(inp.native, native(args), name, native(binds))})
+
+
+def schedule_to_module(sch: Schedule, args: Any = None, name: str = "main", binds: Any = None) -> IRModule:
+    return lower(sch, args or [], name, binds)
+
+
+def get_binds(
+    args: Sequence[object], compact: bool = False, binds: Mapping[Tensor, Buffer] | None = None
+) -> tuple[dict[Tensor, Buffer], list[object]]:
+    """A buffer for each tensor, and the arguments with those in place. Unless `compact`, symbolic ones broadcast."""
+    buffers = dict(binds or {})
+    for tensor in args:
+        if isinstance(tensor, Tensor) and tensor not in buffers:
+            is_symbolic = not all(isinstance(size, int) for size in tensor.native.shape)
+            kind = "auto_broadcast" if is_symbolic and not compact else ""
+            buffers[tensor] = decl_buffer(tensor.shape, tensor.dtype, tensor.name, buffer_type=kind)
+    return buffers, [buffers[arg] if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _functions(inputs: Any) -> Iterator[tuple[str, Any]]:
@@ -76,9 +98,14 @@ def build(
         for own_name, function in [(name, lowered.native)] if is_schedule else _functions(lowered):
             if own_name in built:
                 raise InvalidValue(f"two functions are named {own_name!r}; give tvm.lower a name for each")
+            if is_schedule:
+                ready = with_rules_applied(function, spec.kind)
+            else:
+                ready = replace(function, schedule=with_rules_applied(function.schedule, spec.kind))
             with registered_callbacks():
-                built[own_name] = compiler.build(function, native(args), spec, own_name, native(binds))
+                built[own_name] = compiler.build(ready, native(args), spec, own_name, native(binds))
     module = KernelModule(built, triple)
+    module.name = name
     if is_system:
         system_lib().functions.update(module.functions)
     return module

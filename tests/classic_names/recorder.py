@@ -5,12 +5,16 @@ A name is public if it has no leading underscore and is not merely imported:
 - a function or class counts in the module that defines it, and in the packages above that module;
 - one from elsewhere in TVM counts only in `GATHERING`, whose purpose is to gather names;
 - a module counts in the packages above it, and a constant wherever it is seen;
-- nothing counts that is defined outside TVM, nor does a logger, nor what a class inherits from Python's own.
+- nothing counts that is defined outside TVM, nor does a logger, nor what a class inherits from Python's own, nor
+  `string_types` and its kin, which only `tvm._ffi.base` defines.
+
+A constructor's parameters don't count if it takes only a handle of C++, or nothing: a program can't call it.
 
 Each line is a name and what it is: `module`, `value`, `class(parameters)`, `(parameters)`, or `=` and its first name.
 An optional parameter ends in `?`. Members follow their module or class, indented.
 """
 
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -80,6 +84,11 @@ def parameters(function):
     return words
 
 
+def constructor_parameters(cls):
+    words = parameters(cls)
+    return ["*", "**"] if words[:1] in ([], ["handle"], ["sess"]) or issubclass(cls, enum.Enum) else words
+
+
 def member_parameters(cls, name):
     """As an instance's caller sees them. None for what is no method."""
     member = getattr(cls, name, None)
@@ -111,7 +120,7 @@ def is_definition(value):
 
 
 def counts(module, name, value):
-    if name.startswith("_") or name == "TYPE_CHECKING":
+    if name.startswith("_") or name in ("TYPE_CHECKING", "string_types", "integer_types", "numeric_types"):
         return False
     if inspect.ismodule(value):
         return value.__name__ != module and is_under(value.__name__, module)
@@ -154,7 +163,7 @@ def main():
             lines[module].append(f" {name} ={first_names[id(value)]}")
         elif inspect.isclass(value):
             sample = SAMPLES.get(f"{value.__module__}.{value.__name__}")
-            lines[module].append(f" {name} class({' '.join(parameters(value))})")
+            lines[module].append(f" {name} class({' '.join(constructor_parameters(value))})")
             lines[module] += class_lines(value, sample and eval(sample, scope))
         else:
             lines[module].append(f" {name} ({' '.join(parameters(value))})")

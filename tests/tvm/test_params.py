@@ -32,7 +32,7 @@ def test_every_type_and_shape_comes_back(tmp_path):
     assert list(loaded) == [*params, "nd"]
     for name, expected in {**params, "nd": params["w5"]}.items():
         assert (loaded[name].dtype, loaded[name].shape) == (expected.dtype.name, expected.shape)
-        assert loaded[name].numpy().tolist() == expected.tolist()
+        assert np.asarray(loaded[name]).tolist() == expected.tolist()
 
 
 def test_a_file_cut_anywhere_is_refused():

@@ -100,7 +100,7 @@ def _precompute(symbol: Symbol, params: dict[str, NDArray]) -> Symbol:
     if not wanted:
         return symbol
     part, taken, new = Symbol(wanted), set(symbol.list_input_names()), {}
-    constants = {name: constant(params[name].numpy()) for name in part.list_input_names()}
+    constants = {name: constant(params[name].native.numpy()) for name in part.list_input_names()}
     for output, (name, value) in zip(wanted, Lowered(part, {}, given=constants).outputs, strict=True):
         while name in taken:
             name += "_"

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from tilewright.errors import Error
 from tilewright.target.cpu import CpuTarget, cpu_target, host_cpu
 from tilewright.target.gpu import GpuTarget, gpu_target
-from tilewright.target.spec import parse_spec
+from tilewright.target.spec import FOREIGN_KINDS, parse_spec
 
 Target: TypeAlias = CpuTarget | GpuTarget
 
@@ -22,8 +22,8 @@ def parse_target(spec: Any, host: Any = None) -> Target:
     if parsed.device == "cpu":
         target = cpu_target(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         return replace(target, libs=options.get("libs", ()))
-    if parsed.device == "ext_dev":
-        raise Error("there is no code generator for the target ext_dev")
+    if parsed.kind in FOREIGN_KINDS:
+        raise Error(f"there is no code generator for the target {parsed.kind}")
     host = host or options.get("host")
     cpu = host_cpu() if host is None else parse_target(host)
     if not isinstance(cpu, CpuTarget):

@@ -44,6 +44,7 @@ _LLVM = {
     "cl-opt": list,
 }
 _CUDA = {**_MACHINE, "arch": str, **_typed(int, "registers_per_block l2_cache_size_bytes")}
+_HEXAGON = {**_MACHINE, **_RUNTIME, **_typed(int, "num-cores vtcm-capacity"), "llvm-options": list}
 _VULKAN = {**_typed(str, "device_type device_name driver_name"), "mattr": list}
 
 KINDS = {
@@ -58,9 +59,21 @@ KINDS = {
     ),
     "metal": _gpu("metal", {}, 256, 16, max_shared_memory_per_block=32768, max_function_args=31),
     "vulkan": _gpu("vulkan", _VULKAN, 256, 1),
-    "ext_dev": Kind("ext_dev", (), {}),
 }
-_TAGS = {
+# Classic programs may name these, but nothing can be built for them.
+FOREIGN_KINDS = {
+    "aocl": Kind("aocl", ("aocl", "hls"), {}),
+    "aocl_sw_emu": Kind("aocl", ("aocl", "hls"), {}),
+    "ext_dev": Kind("ext_dev", (), {}),
+    "hexagon": Kind("hexagon", ("hexagon", "cpu"), _HEXAGON),
+    "micro_dev": Kind("microdev", ("micro_dev",), {}),
+    "opengl": Kind("opengl", ("opengl",), {}),
+    "sdaccel": Kind("sdaccel", ("sdaccel", "hls"), {}),
+    "vpi": Kind("vpi", (), {}),
+    "webgpu": Kind("webgpu", ("webgpu", "gpu"), {"max_num_threads": int}, {"max_num_threads": 256}),
+}
+KINDS |= FOREIGN_KINDS
+TAGS = {
     "nvidia/nvidia-t4": "cuda -arch=sm_75",
     "nvidia/nvidia-a100": "cuda -arch=sm_80",
     "nvidia/nvidia-a10": "cuda -arch=sm_86",
@@ -116,8 +129,8 @@ def parse_spec(spec: Any) -> TargetSpec:
     try:
         if isinstance(spec, Mapping):
             return _from_mapping(spec)
-        if spec in _TAGS:
-            return parse_spec(f"{_TAGS[spec]} -tag={spec}")
+        if spec in TAGS:
+            return parse_spec(f"{TAGS[spec]} -tag={spec}")
         if spec.lstrip().startswith("{"):
             return _from_mapping(parse_json(spec))
         kind, *words = shlex.split(spec) or [""]
@@ -130,7 +143,7 @@ def parse_spec(spec: Any) -> TargetSpec:
 
 def _from_mapping(members: Mapping[str, Any]) -> TargetSpec:
     options = {key: value for key, value in members.items() if key not in ("kind", "features") and value is not None}
-    if "kind" not in members and str(members.get("tag")) in _TAGS:
+    if "kind" not in members and str(members.get("tag")) in TAGS:
         tagged = parse_spec(members["tag"])
         return _checked(tagged.kind, {**tagged.options, **options}.items())
     return _checked(str(members.get("kind", "")), options.items())
@@ -150,7 +163,8 @@ def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:
 def _checked(kind: str, pairs: Iterable[tuple[str, Any]]) -> TargetSpec:
     kind = "llvm" if kind == "cpu" else kind
     if kind not in KINDS:
-        raise ValueError(f"{kind!r} is no kind of target; use cpu, {', '.join(KINDS)}")
+        usable = ", ".join(each for each in KINDS if each not in FOREIGN_KINDS)
+        raise ValueError(f"{kind!r} is no kind of target; use cpu, {usable}")
     known, options = {**KINDS[kind].options, **_COMMON}, {}
     for key, value in pairs:
         key = "mtriple" if key == "target" else key

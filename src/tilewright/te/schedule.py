@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tilewright.ir import all_of, as_dim, as_index, if_then_else, simplify
-from tilewright.ir.traverse import rewriter, substituter
+from tilewright.ir import Expr, all_of, as_dim, as_index, if_then_else, simplify
+from tilewright.ir.traverse import map_expressions, rewriter, substituter
 from tilewright.te.external import ExternOp
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import principal_reduction, reduce, replace_reduction
@@ -214,6 +215,26 @@ def inline_injective(schedule: Schedule) -> None:
         op = stage.op
         if untouched and isinstance(op, ComputeOp) and not any(map(has_reductions, op.body)):
             stage.compute_inline()
+
+
+def rewritten(schedule: Schedule, change: Callable[[Expr], Expr]) -> Schedule:
+    """A copy whose stages compute `change` of each of their expressions."""
+    result = schedule.snapshot()
+    for stage in result.stages:
+        op = stage.op
+        if isinstance(op, ComputeOp):
+            body = list(map(change, op.body))
+            if any(new is not old for new, old in zip(body, op.body, strict=True)):
+                result._redefine(stage, ComputeOp(op.name, op.axis, body, op.requires))
+        elif isinstance(op, ExternOp):
+            block = map_expressions(op.body, change)
+            result._redefine(stage, ExternOp(op.name, op.inputs, op.in_buffers, op.out_buffers, block))
+        if stage.tensorized:
+            axis, intrinsic = stage.tensorized
+            parts = {part: getattr(intrinsic, part) for part in ("body", "reset", "update")}
+            blocks = {part: block and map_expressions(block, change) for part, block in parts.items()}
+            stage.tensorized = axis, replace(intrinsic, **blocks)
+    return result
 
 
 def _as_list(things: Any) -> list[Any]:

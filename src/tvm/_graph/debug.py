@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import json
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ir.shapes import format_shape
@@ -15,40 +11,7 @@ from tvm._graph.executor import GraphExecutor
 from tvm.error import InvalidValue
 from tvm.runtime.devices import cpu
 from tvm.runtime.ndarray import NDArray
-
-_DECIMALS = {"Time (us)": 2, "Time (%)": 1, "GFLOP/s": 1}
-
-
-class Report:
-    """`calls` has a row for each node that is no input."""
-
-    def __init__(self, calls: Sequence[dict[str, Any]]) -> None:
-        self.calls = list(calls)
-
-    def table(self, sort: bool = True, aggregate: bool = True, col_sums: bool = True) -> str:
-        calls = sorted(self.calls, key=lambda call: -call["Time (us)"]) if sort else self.calls
-        columns = list(calls[0]) if calls else []
-        sums = {key: sum(call[key] for call in calls) for key in ("Time (us)", "Time (%)")}
-        rows = [columns, *([_cell(key, call[key]) for key in columns] for call in calls)]
-        if col_sums:
-            rows.append([_cell(key, {"Name": "Total", **sums}.get(key)) for key in columns])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligned = [f"{'>' if key in _DECIMALS else '<'}{width}" for key, width in zip(columns, widths, strict=True)]
-        return "\n".join("  ".join(map(format, row, aligned)).rstrip() for row in rows)
-
-    def csv(self) -> str:
-        text = io.StringIO()
-        csv.writer(text).writerows([*self.calls[:1], *(call.values() for call in self.calls)])
-        return text.getvalue()
-
-    def json(self) -> str:
-        return json.dumps({"calls": self.calls})
-
-    __str__ = table
-
-
-def _cell(column: str, value: Any) -> str:
-    return "" if value is None else f"{value:.{_DECIMALS[column]}f}" if column in _DECIMALS else value
+from tvm.runtime.profiling import Duration, Percent, Ratio, Report
 
 
 class DebugExecutor(GraphExecutor):
@@ -75,7 +38,7 @@ class DebugExecutor(GraphExecutor):
     def profile(self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0) -> Report:
         times = list(map(statistics.fmean, self.run_individual(number, repeat, min_repeat_ms)))
         timed = [(node, seconds) for node, seconds in zip(self.graph.nodes, times, strict=True) if node.function]
-        return Report([self._row(node, seconds, sum(times)) for node, seconds in timed])
+        return Report([self._row(node, seconds, sum(times)) for node, seconds in timed], {}, {})
 
     def debug_get_output(self, node: str | int, out: NDArray | None = None) -> NDArray:
         """Runs the graph as far as a node, and gives a copy of its first result, shaped as it lies in memory."""
@@ -108,9 +71,9 @@ class DebugExecutor(GraphExecutor):
         return {
             "Name": node.name,
             "Function": node.function,
-            "Time (us)": seconds * 1e6,
-            "Time (%)": 100 * seconds / (total or 1),
-            "GFLOP/s": int(flops) / seconds / 1e9 if flops.isdecimal() and int(flops) and seconds else None,
+            "Time (us)": Duration(seconds * 1e6),
+            "Time (%)": Percent(100 * seconds / (total or 1)),
+            "GFLOP/s": Ratio(int(flops) / seconds / 1e9) if flops.isdecimal() and int(flops) and seconds else None,
             "Results": ", ".join(f"{entry.dtype}{format_shape(entry.shape)}" for entry in entries),
             "Operators": str(node.attrs.get("nodes", "")),
         }

@@ -64,7 +64,7 @@ class RemoteRunner:
         arrays = [ndarray.array(value, device) for value in values]
         if experiment.expected is not None:
             loaded[module.name](*arrays)
-            if failure := compare(module, [array.numpy() for array in arrays], experiment.expected):
+            if failure := compare(module, [array.native.numpy() for array in arrays], experiment.expected):
                 return failure
         batches = experiment.number, experiment.repeat, experiment.min_repeat_ms
         return loaded.time_evaluator(module.name, device, *batches)(*arrays).results

@@ -33,5 +33,6 @@ from tvm.ir.type import (
     TypeVar,
 )
 from tvm.runtime.container import Array, Map
+from tvm.tir.intrinsic_rules import register_intrin_lowering
 
 __getattr__ = _missing_attribute(__name__)

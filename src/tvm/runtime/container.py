@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from tvm._views import Object
 
-class ADT(tuple[Any, ...]):
+
+class ADT(tuple[Any, ...], Object):
     """Fields, and the tag of the constructor that made them."""
 
     tag: int
@@ -21,7 +23,11 @@ def tuple_object(fields: Iterable[Any] | None = None) -> ADT:
     return ADT(0, () if fields is None else fields)
 
 
+class ShapeTuple(tuple[int, ...], Object):
+    def __new__(cls, shape: Iterable[int]) -> ShapeTuple:
+        return super().__new__(cls, map(int, shape))
+
+
 String = str
-ShapeTuple = tuple
 Array = list
 Map = dict

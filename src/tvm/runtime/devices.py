@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.rpc import client
 from tilewright.runtime import device as back_ends
-from tilewright.runtime.device import DEVICE_CODES as _CODES
+from tilewright.runtime.device import DEVICE_CODES
 from tvm.error import InvalidValue
 
 _SESSION_STEP = 128
-_SYNONYMS = {"llvm": "cpu", "c": "cpu", "stackvm": "cpu", "gpu": "cuda", "nvptx": "cuda", "cl": "opencl"}
+_CODES = DEVICE_CODES | {"cuda_host": 3, "rocm_host": 11, "cuda_managed": 13, "oneapi": 14, "hexagon": 16}
+_CODES |= {"aocl": 32, "sdaccel": 33, "opengl": 34, "microdev": 35}
+_SYNONYMS = dict.fromkeys(["llvm", "c", "stackvm", "test", "hybrid", "composite"], "cpu")
+_SYNONYMS |= {"gpu": "cuda", "nvptx": "cuda", "cl": "opencl", "aocl_sw_emu": "aocl", "micro_dev": "microdev"}
 
 
 def _limit(read: Callable[[back_ends.Limits], Any]) -> Any:
@@ -35,6 +39,11 @@ class Device:
     MASK2STR: ClassVar[dict[int, str]] = {code: name for name, code in _CODES.items()}
     STR2MASK: ClassVar[dict[str, int]] = _CODES | {name: _CODES[kind] for name, kind in _SYNONYMS.items()}
 
+    kDLCPU, kDLCUDA, kDLCUDAHost, kDLOpenCL = range(1, 5)
+    kDLVulkan, kDLMetal, kDLVPI, kDLROCM, kDLROCMHost, kDLExtDev = range(7, 13)
+    kDLCUDAManaged, kDLOneAPI, kDLWebGPU, kDLHexagon = range(13, 17)
+    kDLAOCL, kDLSDAccel, kOpenGL, kDLMicroDev = range(32, 36)
+
     @property
     def kind(self) -> str:
         return self.MASK2STR.get(self.device_type, f"device_type_{self.device_type}")
@@ -55,8 +64,25 @@ class Device:
     multi_processor_count = _limit(lambda limits: limits.multiprocessors)
     total_global_memory = _limit(lambda limits: limits.memory_bytes)
     warp_size = _limit(lambda limits: limits.warp_size)
+    # As in TVM, None stands for what a back end doesn't report.
+    api_version = driver_version = max_clock_rate = l2_cache_size_bytes = available_global_memory = None
 
-    def sync(self, stream: Any = None) -> None:
+    def texture_spatial_limit(self) -> int | None:
+        return self.native.limits.max_image or None if self.exist else None
+
+    def create_raw_stream(self) -> ctypes.c_void_p:
+        """The null stream: all of a device's work runs in the order in which it was asked for."""
+        self.native.require()
+        return ctypes.c_void_p()
+
+    def set_raw_stream(self, stream: ctypes.c_void_p | int | None) -> None:
+        if stream:
+            raise InvalidValue(f"{self} has only the stream that create_raw_stream gives; DLPack orders others' work")
+
+    free_raw_stream = set_raw_stream
+
+    def sync(self, stream: ctypes.c_void_p | int | None = None) -> None:
+        self.set_raw_stream(stream)
         self.native.synchronize()
 
     def __repr__(self) -> str:
@@ -111,6 +137,9 @@ vulkan = _constructor("vulkan")
 vpi = _constructor("vpi")
 ext_dev = _constructor("ext_dev")
 webgpu = _constructor("webgpu")
+hexagon = _constructor("hexagon")
+opengl = _constructor("opengl")
+micro_dev = _constructor("micro_dev")
 
 
 def either_device(device: Any, ctx: Any = None, dev: Any = None) -> Device:
@@ -132,4 +161,4 @@ def enabled(target: Any) -> bool:
 
 
 __all__ = ["Device", "cl", "cpu", "cuda", "device", "ext_dev", "gpu", "metal", "mtl", "opencl", "rocm", "vpi"]
-__all__ += ["vulkan", "webgpu"]
+__all__ += ["hexagon", "micro_dev", "opengl", "vulkan", "webgpu"]

@@ -20,9 +20,14 @@ class KernelFunction(PackedFunc):
     def __init__(self, built: Built) -> None:
         self.built = built
         built.threads = requested_threads()
+        self._bfloats = [n for n, port in enumerate(built.plan.inputs) if port.dtype == "bfloat16"]
 
     def _arguments(self, args: Sequence[Any]) -> list[Any]:
-        return [arg.native if type(arg) is NDArray else self._scalar(arg) for arg in args]
+        arguments = [arg.native if type(arg) is NDArray else self._scalar(arg) for arg in args]
+        for position in self._bfloats:  # which programs keep in arrays of uint16
+            if position < len(args) and type(args[position]) is NDArray and args[position].dtype == "uint16":
+                arguments[position] = arguments[position].view(args[position].shape, "bfloat16")
+        return arguments
 
     def _scalar(self, arg: Any) -> Any:
         if isinstance(arg, np.ndarray):
@@ -38,6 +43,7 @@ class KernelFunction(PackedFunc):
 
 class KernelModule(Module):
     type_key = "llvm"
+    name: str | None = None
 
     def __init__(self, built: Mapping[str, Built], triple: str | None = None) -> None:
         self.built, self.triple = dict(built), triple

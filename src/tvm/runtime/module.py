@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.files import as_path, atomic_write, scratch_folder
+from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.timing import time_batches
 from tvm.contrib import cc, tar
 from tvm.error import InvalidValue, TVMError
@@ -18,6 +19,7 @@ from tvm.runtime.devices import Device, either_device
 from tvm.runtime.devices import enabled as enabled
 from tvm.runtime.pauses import Pauses
 from tvm.runtime.registry import register_libraries
+from tvm.runtime.threads import requested_threads
 
 # The classes that a file may ask for, each with the Python module that defines it.
 _SAVED_CLASSES = {
@@ -47,6 +49,10 @@ class BenchmarkResult:
         return f"Execution time summary:\n{names}\n" + "".join(f"{s * 1e3:13.4f}" for s in self._figures().values())
 
 
+class ModulePropertyMask:
+    BINARY_SERIALIZABLE, RUNNABLE, DSO_EXPORTABLE = 1, 2, 4
+
+
 class Module:
     """A subclass that can be exported has `state` and `from_state`, and a line in `_SAVED_CLASSES`."""
 
@@ -67,6 +73,31 @@ class Module:
     def from_state(cls, state: Any, imported: list[Module]) -> Module:
         """The module, given those that it imported; they are put into `imported_modules` afterwards."""
         raise NotImplementedError
+
+    @property
+    def is_binary_serializable(self) -> bool:
+        return type(self).__name__ in _SAVED_CLASSES
+
+    @property
+    def is_dso_exportable(self) -> bool:
+        return hasattr(self, "built")
+
+    @property
+    def is_device_module(self) -> bool:
+        return isinstance(self, SourceModule)
+
+    @property
+    def is_runnable(self) -> bool:
+        return not self.is_device_module
+
+    def get_property_mask(self) -> int:
+        flags = self.is_binary_serializable, self.is_runnable, self.is_dso_exportable
+        return sum(flag << bit for bit, flag in enumerate(flags))
+
+    @property
+    def format(self) -> str:
+        """The suffix for a file of its source."""
+        return next((suffix for suffix, kind in _SOURCE_KINDS.items() if kind == self.type_key), "ll")
 
     def _find(self, name: str, query_imports: bool) -> Callable[..., Any] | None:
         if name == self.entry_name and self.functions:
@@ -99,6 +130,9 @@ class Module:
         if module._reaches(self):
             raise TVMError("a module can't import itself, or one that imports it")
         self.imported_modules.append(module)
+
+    def clear_imports(self) -> None:
+        self.imported_modules.clear()
 
     def _reaches(self, other: Module) -> bool:
         return self is other or any(each._reaches(other) for each in self.imported_modules)
@@ -221,6 +255,16 @@ load = load_module
 _system_library = Module()
 
 
-def system_lib() -> Module:
-    """The functions that this process has built for a target with --system-lib."""
-    return _system_library
+def system_lib(symbol_prefix: str = "") -> Module:
+    """The functions that this process has built for a target with --system-lib. Their prefix may be left off."""
+    if not symbol_prefix:
+        return _system_library
+    functions = _system_library.functions
+    prefixed = {
+        name.removeprefix(symbol_prefix): functions[name] for name in functions if name.startswith(symbol_prefix)
+    }
+    return Module(functions | prefixed)
+
+
+def num_threads() -> int:
+    return thread_count(requested_threads())

@@ -36,16 +36,20 @@ class NDArray(View, of=Array):
     ctx = context = device
 
     def numpy(self) -> np.ndarray:
-        return self.native.numpy()
+        """A copy. As in TVM, bfloat16 comes as its bits, in uint16; `np.asarray` gives its values."""
+        values = self.native.numpy()
+        return values.view(np.uint16) if self.native.dtype.scalar == "bfloat16" else values
 
     asnumpy = numpy
 
     def copyfrom(self, source_array: Any) -> NDArray:
-        """Anything but another NDArray is converted to this one's type."""
+        """Anything but another NDArray is converted to this one's type, but uint16 holds the bits of bfloat16."""
         if isinstance(source_array, NDArray):
             self.native.copy_from(source_array.native)
             return self
-        source = as_numpy(source_array).astype(self.native.dtype.numpy, copy=False)
+        source, dtype = as_numpy(source_array), self.native.dtype
+        holds_bits = source.dtype == np.uint16 and dtype.scalar == "bfloat16"
+        source = source.view(dtype.numpy) if holds_bits else source.astype(dtype.numpy, copy=False)
         if source.shape != self.native.numpy_shape:
             shapes = format_shape(source.shape), format_shape(self.native.numpy_shape)
             raise InvalidValue("can't copy an array of shape {} into one of shape {}".format(*shapes))
@@ -87,10 +91,10 @@ class NDArray(View, of=Array):
         return _restored, (self.shape, self.dtype, self.device, self.numpy())
 
     def __repr__(self) -> str:
-        return f"<tvm.nd.NDArray shape={self.shape}, {self.device}>\n{self.numpy()!r}"
+        return f"<tvm.nd.NDArray shape={self.shape}, {self.device}>\n{self.native.numpy()!r}"
 
     def __str__(self) -> str:
-        return str(self.numpy())
+        return str(self.native.numpy())
 
 
 def from_native(value: Any) -> Any:

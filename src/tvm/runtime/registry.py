@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.runtime.array import Array
 from tilewright.runtime.callbacks import FUNCTIONS
+from tvm._views import Object
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime.ndarray import NDArray
 from tvm.tir.arithmetic import const
@@ -26,8 +27,20 @@ class PackedFunc:
         return self.function(*[NDArray(arg) if isinstance(arg, Array) else arg for arg in args])
 
 
+class ObjectGeneric:
+    """A subclass stands for what its `asobject` gives."""
+
+    def asobject(self) -> object:
+        raise NotImplementedError
+
+
+ObjectTypes = (Object, PackedFunc)
+
+
 def convert(value: Any) -> Any:
     """Numbers become constants and functions packed ones, inside lists and dictionaries too."""
+    if isinstance(value, ObjectGeneric):
+        return value.asobject()
     if isinstance(value, numbers.Real | np.bool_):
         return const(value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
@@ -36,6 +49,9 @@ def convert(value: Any) -> Any:
         return {key: convert(item) for key, item in value.items()}
     is_python_function = callable(value) and not type(value).__module__.startswith("tvm.")
     return PackedFunc(value) if is_python_function else value
+
+
+convert_to_object = convert
 
 
 def register_func(func_name: Any, f: Callable[..., Any] | None = None, override: bool = False) -> Any:
@@ -64,6 +80,10 @@ def get_global_func(name: str, allow_missing: bool = False) -> Any:
     if name not in FUNCTIONS and not allow_missing:
         raise InvalidValue(f"no function is registered as {name!r}")
     return FUNCTIONS.get(name)
+
+
+def remove_global_func(name: str) -> None:
+    FUNCTIONS.pop(name, None)
 
 
 def list_global_func_names() -> list[str]:

@@ -1,6 +1,5 @@
 """Tensor expressions and schedules."""
 
-from tvm._modules import missing_attribute
 from tvm.te.operation import (
     compute,
     decl_tensor_intrin,
@@ -13,10 +12,11 @@ from tvm.te.operation import (
     thread_axis,
     var,
 )
-from tvm.te.schedule import Schedule, Stage, create_schedule
+from tvm.te.schedule import Schedule, SpecializedCondition, Stage, create_schedule
 from tvm.te.tensor import ComputeOp, ExternOp, PlaceholderOp, ScanOp, Tensor, TensorSlice
 from tvm.tir import op as _op
 from tvm.tir.op import *
+from tvm.tir.tracing import trace
 
 __all__ = [
     *("ComputeOp", "ExternOp", "PlaceholderOp", "ScanOp", "Schedule", "Stage", "Tensor", "TensorSlice", "compute"),
@@ -24,4 +24,3 @@ __all__ = [
     *("tag_scope", "thread_axis", "var"),
 ]
 __all__ += _op.__all__
-__getattr__ = missing_attribute(__name__)

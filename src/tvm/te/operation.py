@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import INT32, INT64, DType
+from tilewright.te import intrinsic
 from tilewright.te.tensor import compute_many
-from tvm._views import classic, native, sizes
-from tvm.error import InvalidValue
+from tvm._scopes import Scope, innermost
+from tvm._views import View, classic, native, sizes
+from tvm.error import InvalidValue, refuse_options
 from tvm.te.tensor import Tensor
+from tvm.tir.arithmetic import const as const
+from tvm.tir.buffer import Buffer, decl_buffer
 from tvm.tir.expr import IterVar, PrimExpr, Range
 from tvm.tir.ir_builder import native_body
 
-_scope_tag = contextvars.ContextVar("tag", default="")
 
-
-@contextlib.contextmanager
-def tag_scope(tag: str) -> Iterator[None]:
+class TagScope(Scope, contextlib.ContextDecorator):
     """Tags the operations that are made inside it. It is a decorator too."""
-    token = _scope_tag.set(tag)
-    try:
-        yield
-    finally:
-        _scope_tag.reset(token)
+
+    def __init__(self, tag: str) -> None:
+        self.tag = tag
+
+    @classmethod
+    def get_current(cls) -> TagScope | None:
+        return innermost(cls)
+
+
+tag_scope = TagScope
 
 
 def _finished(outputs: Any, tag: str, attrs: Mapping[str, Any] | None) -> Any:
     tensors = (outputs,) if isinstance(outputs, te.Tensor) else outputs
-    tensors[0].op.tag, tensors[0].op.attrs = tag or _scope_tag.get(), dict(attrs or {})
+    scope = TagScope.get_current()
+    tensors[0].op.tag, tensors[0].op.attrs = tag or (scope.tag if scope else ""), dict(attrs or {})
     return Tensor(tensors[0]) if len(tensors) == 1 else tuple(map(Tensor, tensors))
 
 
@@ -46,12 +52,12 @@ def _listed(shape: Any) -> list[Any]:
     return [int(size) if isinstance(size, float) and size.is_integer() else size for size in given]
 
 
-def var(name: str = "tindex", dtype: Any = "int32") -> PrimExpr:
-    return PrimExpr(te.var(name, dtype))
+def var(name: str = "tindex", dtype: Any = "int32", span: object = None) -> PrimExpr:
+    return PrimExpr(te.var(name, dtype), span=span)
 
 
-def size_var(name: str = "size", dtype: Any = "int32") -> PrimExpr:
-    return PrimExpr(te.size_var(name, dtype))
+def size_var(name: str = "size", dtype: Any = "int32", span: object = None) -> PrimExpr:
+    return PrimExpr(te.size_var(name, dtype), span=span)
 
 
 def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Tensor:
@@ -96,16 +102,16 @@ def _bounds(dom: Any) -> tuple[Any, Any]:
     return begin, end - begin
 
 
-def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "") -> IterVar:
+def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "", span: object = None) -> IterVar:
     if thread_tag:
         raise InvalidValue(f"a reduction axis takes no thread_tag; bind it to te.thread_axis({thread_tag!r})")
     begin, extent = _bounds(dom)
-    return IterVar(te.reduce_axis(extent, name, begin, _index_type([begin, extent])))
+    return IterVar(te.reduce_axis(extent, name, begin, _index_type([begin, extent])), span)
 
 
-def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> IterVar:
+def thread_axis(dom: Any = None, tag: str = "", name: str = "", span: object = None) -> IterVar:
     dom, tag = (None, dom) if isinstance(dom, str) else (dom, tag)
-    return IterVar(te.thread_axis(tag, name, None if dom is None else _bounds(dom)[1]))
+    return IterVar(te.thread_axis(tag, name, None if dom is None else _bounds(dom)[1]), span)
 
 
 def scan(
@@ -144,16 +150,35 @@ def extern(
     return _finished(te.extern(shapes, native(inputs), _on_buffers(fcompute), name, dtypes, ins, outs), tag, attrs)
 
 
+class TensorIntrin(View, of=intrinsic.TensorIntrin):
+    forwarded = ("name", "op")
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.op.input_tensors
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return classic([*self.native.inputs, *self.native.outputs])
+
+
 def decl_tensor_intrin(
     op: Any,
     fcompute: Callable[..., Any],
     name: str = "tensor_intrin",
     binds: Any = None,
+    scalar_params: Any = None,
     default_buffer_params: Any = None,
-) -> Any:
+) -> TensorIntrin:
+    refuse_options("decl_tensor_intrin", scalar_params=scalar_params)
+    if default_buffer_params:
+        tensors = [*op.input_tensors, *map(op.output, range(op.num_outputs))]
+        defaults = {x: decl_buffer(x.shape, x.dtype, x.name, **default_buffer_params) for x in tensors}
+        binds = defaults | dict(binds or {})
+
     def parts(ins: Any, outs: Any) -> Any:
         given = _on_buffers(fcompute)(ins, outs)
         is_one_block = isinstance(given, tuple) and all(isinstance(part, ir.stmt.Stmt) for part in given)
         return [given] if is_one_block else given
 
-    return te.decl_tensor_intrin(native(op), parts, name, native(binds))
+    return TensorIntrin(te.decl_tensor_intrin(native(op), parts, name, native(binds)))

@@ -8,15 +8,21 @@ from typing import Any, ClassVar
 from tilewright import ir
 from tilewright.ir.expr import Arithmetic
 from tilewright.te import external, recurrence, tensor
-from tvm._views import View, native, size_expr
+from tvm._views import View, classic, native, size_expr
 from tvm.tir.arithmetic import ExprOp, PrimExpr
+
+
+def _has_axis(value: Arithmetic) -> bool:
+    return any(isinstance(var, tensor.Axis) for var in value.as_expr().free_vars)
 
 
 def _by_topi(name: str, *, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Tensor, other: Any) -> Any:
         from tvm import topi
 
-        own = self() if self.ndim == 0 and isinstance(other, Arithmetic) else self
+        # What is made of an axis belongs inside that axis's compute, and a condition can't be a tensor.
+        is_element = isinstance(other, Arithmetic) and (name.startswith(("less", "greater")) or _has_axis(other))
+        own = self() if self.ndim == 0 and is_element else self
         return getattr(topi, name)(*((other, own) if swapped else (own, other)))
 
     return method
@@ -45,10 +51,17 @@ class Tensor(View, of=tensor.Tensor):
 
         return topi.negative(self)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, span: object = None) -> Any:
         from tvm import topi
 
-        return topi.cast(self, dtype)
+        return topi.cast(self, dtype) if span is None else topi.cast(self, dtype, span)  # type: ignore
+
+    def equal(self, other: Any, span: object = None) -> PrimExpr:
+        return self().equal(other, span)
+
+    @property
+    def axis(self) -> list[Any]:
+        return self.op.axis
 
     @property
     def shape(self) -> list[PrimExpr]:
@@ -68,18 +81,29 @@ class Tensor(View, of=tensor.Tensor):
 class TensorSlice(ExprOp):
     """A tensor with only its first indices, as `A[i]` is in `A[i][j]`."""
 
-    def __init__(self, whole: Tensor, indices: tuple[Any, ...]) -> None:
-        self.tensor, self.indices, self.dtype = whole, indices, whole.dtype
+    def __init__(self, tensor: Tensor, indices: Any) -> None:
+        self.tensor, self.dtype = tensor, tensor.dtype
+        self.indices = indices if isinstance(indices, tuple) else (indices,)
+
+    def asobject(self) -> PrimExpr:
+        return self.tensor(*self.indices)
 
     def __getitem__(self, indices: Any) -> Any:
         return self.tensor[(*self.indices, *(indices if isinstance(indices, tuple) else (indices,)))]
 
     def as_expr(self) -> ir.Expr:
-        return self.tensor(*self.indices).native
+        return self.asobject().native
 
 
 class Operation(View, of=tensor.Operation):
-    forwarded: ClassVar[tuple[str, ...]] = ("attrs", "input_tensors", "name", "output", "tag")
+    forwarded: ClassVar[tuple[str, ...]] = ("attrs", "name", "tag")
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return classic(self.native.input_tensors)
+
+    def output(self, index: int) -> Tensor:
+        return Tensor(self.native.output(index))
 
     @property
     def num_outputs(self) -> int:
@@ -98,14 +122,37 @@ class PlaceholderOp(Operation, of=tensor.PlaceholderOp):
     def dtype(self) -> str:
         return self.output(0).dtype
 
+    @property
+    def axis(self) -> list[Any]:
+        """It has no loops."""
+        return []
 
-class ComputeOp(Operation, of=tensor.ComputeOp):
-    forwarded = (*Operation.forwarded, "axis", "body", "reduce_axis")
+
+class BaseComputeOp(Operation):
+    axis = property(lambda self: classic(self.native.axis))
+    reduce_axis = property(lambda self: classic(self.native.reduce_axis))
+
+
+class ComputeOp(BaseComputeOp, of=tensor.ComputeOp):
+    forwarded = (*Operation.forwarded, "body")
 
 
 class ScanOp(Operation, of=recurrence.ScanOp):
     forwarded = (*Operation.forwarded, "init", "scan_axis", "update")
+    state_placeholder = property(lambda self: classic(self.native.state))
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """What the steps read that doesn't depend on the state."""
+        inside, found = set(self.native.state), {}
+        for op in tensor.operations(self.native.update):
+            if not inside.isdisjoint(op.input_tensors):
+                inside.update(op.outputs)
+                found.update(dict.fromkeys(x for x in op.input_tensors if x not in inside))
+        return classic(list(found))
 
 
 class ExternOp(Operation, of=external.ExternOp):
-    forwarded = (*Operation.forwarded, "inputs")
+    forwarded = (*Operation.forwarded, "body", "inputs")
+    input_placeholders = property(lambda self: classic(self.native.in_buffers))
+    output_placeholders = property(lambda self: classic(self.native.out_buffers))

@@ -1,11 +1,8 @@
 """Expressions, buffers and hand-written statements."""
 
-from tvm._modules import missing_attribute
 from tvm.tir import ir_builder as ir_builder
 from tvm.tir.buffer import Buffer as Buffer
 from tvm.tir.buffer import decl_buffer as decl_buffer
 from tvm.tir.expr import *
 from tvm.tir.op import *
 from tvm.tir.tracing import trace
-
-__getattr__ = missing_attribute(__name__)

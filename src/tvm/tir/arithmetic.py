@@ -13,7 +13,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -21,26 +21,41 @@ import numpy as np
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT64, DType, as_dtype
 from tilewright.ir import Expr, ExprLike, intrinsics
-from tilewright.ir.expr import Arithmetic, Select, broadcast, constant_value, greater, unify
-from tvm._views import View
+from tilewright.ir.expr import Arithmetic, Call, Select, broadcast, constant_value, greater, unify
+from tilewright.te.reduction import Reduce
+from tilewright.te.tensor import Read
+from tvm._views import View, classic
 from tvm.error import InvalidValue, TVMError
 
 Rule: TypeAlias = Callable[[Expr, Expr], Expr]
 """An operation on two expressions of one type."""
+
+_Node = TypeVar("_Node", bound=Expr)
+CLASSIC_NAMES = {"rint": "nearbyint"}
+"""Of the intrinsics that TVM calls something else."""
+
+
+class Callee(NamedTuple):
+    name: str
 
 
 def _largest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else dtype.highest
 
 
-def max_value(dtype: str) -> PrimExpr:
+def located(value: PrimExpr, span: object) -> PrimExpr:
+    """The value, with the place in a user's source that it says it is from."""
+    return value if span is None else PrimExpr(value.native, value.written, span)
+
+
+def max_value(dtype: str, span: object = None) -> PrimExpr:
     """The largest finite value."""
-    return const(_largest(as_dtype(dtype)), dtype)
+    return const(_largest(as_dtype(dtype)), dtype, span)
 
 
-def min_value(dtype: str) -> PrimExpr:
+def min_value(dtype: str, span: object = None) -> PrimExpr:
     kind = as_dtype(dtype)
-    return const(-_largest(kind) if kind.is_float else kind.lowest, kind)
+    return const(-_largest(kind) if kind.is_float else kind.lowest, kind, span)
 
 
 def _holds(dtype: DType, number: float) -> bool:
@@ -55,7 +70,7 @@ def _type_of(number: float) -> DType:
     return as_dtype("uint64") if number > INT64.highest else ir.const(number).dtype
 
 
-def const(value: ExprLike | np.generic, dtype: str | None = None) -> PrimExpr:
+def const(value: ExprLike | np.generic, dtype: str | None = None, span: object = None) -> PrimExpr:
     """With no type, a NumPy scalar keeps its own, and a Python number is an int32 or a float32 if that can hold it."""
     if isinstance(value, np.generic):
         value, dtype = value.item(), dtype or value.dtype
@@ -66,7 +81,7 @@ def const(value: ExprLike | np.generic, dtype: str | None = None) -> PrimExpr:
     kind = _type_of(number) if dtype is None else as_dtype(dtype)
     if not _holds(kind, number):
         raise InvalidValue(f"the number {number} doesn't fit in {kind.scalar}")
-    return PrimExpr(ir.const(number, kind), float(number) if kind.is_float else None)
+    return PrimExpr(ir.const(number, kind), float(number) if kind.is_float else None, span)
 
 
 def operand(value: ExprLike) -> PrimExpr:
@@ -227,21 +242,47 @@ class ExprOp(Arithmetic):
         value = self.as_expr()
         return logical_not(value) if value.dtype.is_bool else PrimExpr(~value)
 
-    def equal(self, other: ExprLike) -> PrimExpr:
-        return equal(self, other)
+    def equal(self, other: ExprLike, span: object = None) -> PrimExpr:
+        return located(equal(self, other), span)
 
-    def astype(self, dtype: str) -> PrimExpr:
-        return cast(self, dtype)
+    def astype(self, dtype: str, span: object = None) -> PrimExpr:
+        return located(cast(self, dtype), span)
 
 
 class PrimExpr(ExprOp, View, of=Expr):
     """`written` is the number that a float constant was made of, before it was rounded to its type."""
 
     native: Expr
-    forwarded = ("a", "b", "base", "name", "stride")
+    forwarded = ("a", "b", "base", "condition", "stride", "value_index")
 
-    def __init__(self, shown: Expr, written: float | None = None) -> None:
-        self.native, self.dtype, self.written = shown, shown.dtype, written
+    def __init__(self, shown: Expr, written: float | None = None, span: object = None) -> None:
+        self.native, self.dtype, self.written, self.span = shown, shown.dtype, written, span
+
+    def _part(self, kind: type[_Node]) -> _Node:
+        if not isinstance(self.native, kind):
+            raise AttributeError
+        return self.native
+
+    @property
+    def name(self) -> str:
+        """A variable's, or that of the function that a call calls."""
+        if not isinstance(self.native, Call):
+            return self._part(ir.Var).name
+        return CLASSIC_NAMES.get(self.native.intrinsic.name, self.native.intrinsic.name)
+
+    @property
+    def op(self) -> Callee:
+        self._part(Call)
+        return Callee(f"tir.{self.name}")
+
+    # The operands, under the names that they have in each class.
+    args = property(lambda self: classic(self._part(Call).operands))
+    producer = property(lambda self: classic(self._part(Read).tensor))
+    indices = property(lambda self: classic(self._part(Read).operands))
+    true_value = property(lambda self: classic(self._part(Select).operands[1]))
+    false_value = property(lambda self: classic(self._part(Select).operands[2]))
+    source = property(lambda self: classic(self._part(Reduce).sources))
+    axis = property(lambda self: classic(self._part(Reduce).axes))
 
     def as_expr(self) -> Expr:
         return self.native

@@ -8,12 +8,13 @@ from tilewright import ir, te
 from tilewright.ir.expr import Address, address, load
 from tilewright.ir.stmt import Store
 from tvm._views import View, native, size_expr, sizes
-from tvm.error import TVMError
+from tvm.error import TVMError, refuse_options
 from tvm.tir.arithmetic import PrimExpr
 
 
 class Buffer(View, of=ir.Buffer):
     READ, WRITE = 1, 2
+    span: object = None
     forwarded = ("dtype", "name")
 
     @property
@@ -65,11 +66,16 @@ def decl_buffer(
     data_alignment: int = -1,
     offset_factor: int = 0,
     buffer_type: str = "",
+    axis_separators: Any = None,
+    span: object = None,
 ) -> Buffer:
     """Alignments are found from the schedule, so those given here change nothing."""
     if isinstance(data, Address):
         raise TVMError(f"buffer {name!r} can't share the data of {data.buffer.name!r}; index that buffer itself")
+    refuse_options("decl_buffer", axis_separators=axis_separators)
     broadcast = buffer_type == "auto_broadcast"
-    return Buffer(
+    buffer = Buffer(
         te.decl_buffer(sizes(shape), dtype or "float32", name, native(strides), native(elem_offset), scope, broadcast)
     )
+    buffer.span = span
+    return buffer

@@ -10,9 +10,11 @@ from typing import Any
 
 from tilewright import ir
 from tilewright.ir import expr as nodes
+from tilewright.te import reduction
 from tilewright.te.stage import ThreadAxis
-from tilewright.te.tensor import Axis
-from tvm._views import View, size_expr
+from tilewright.te.tensor import Axis, Read
+from tvm._views import Object, View, size_expr
+from tvm.error import TVMError
 from tvm.tir import arithmetic
 from tvm.tir.arithmetic import ExprOp as ExprOp
 from tvm.tir.arithmetic import PrimExpr as PrimExpr
@@ -25,7 +27,7 @@ class _NodeClass(type):
     recognises: Callable[[nodes.Expr], bool]
 
     def __call__(cls, *args: Any, span: Any = None, **kwargs: Any) -> PrimExpr:
-        return arithmetic.operand(cls.make(*args, **kwargs))
+        return arithmetic.located(arithmetic.operand(cls.make(*args, **kwargs)), span)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, PrimExpr) and cls.recognises(value.native)
@@ -57,10 +59,24 @@ def _constant(dtype: str, value: Any) -> PrimExpr:
     return arithmetic.const(value, dtype)
 
 
+def _no_constructor(*args: object) -> None:
+    raise TVMError("a reduction is made by te.sum, te.max, te.min or a te.comm_reducer")
+
+
 def _select(condition: Any, true_value: Any, false_value: Any) -> nodes.Expr:
     return ir.select(condition, true_value, false_value)
 
 
+def _call(dtype: str, op: Any, args: Any) -> PrimExpr:
+    from tvm.tir.op import call_intrin
+
+    return call_intrin(dtype, getattr(op, "name", op), *args)
+
+
+Call = _node("Call", _call, nodes.Call)
+ProducerLoad = _node("ProducerLoad", lambda producer, indices: producer(*indices), Read)
+Reduce = _node("Reduce", _no_constructor, reduction.Reduce)
+StringImm = str
 Var = _node("Var", lambda name, dtype: nodes.Var(name, dtype), nodes.Var)
 SizeVar = _node("SizeVar", lambda name, dtype: nodes.Var(name, dtype, is_size=True), nodes.Var, lambda var: var.is_size)
 IntImm = UIntImm = _node("IntImm", _constant, ir.Const, lambda node: not node.dtype.is_float)
@@ -79,7 +95,12 @@ EQ, NE, LT, LE = _operator("EQ", "eq"), _operator("NE", "ne"), _operator("LT", "
 GT, GE = _greater("GT", "lt"), _greater("GE", "le")
 
 
-class Range:
+class CallEffectKind:
+    ExprAnnotation, Pure, ReadState, UpdateState = range(4)
+    Opaque = UpdateState
+
+
+class Range(Object):
     def __init__(self, begin: Any, end: Any = None) -> None:
         begin, end = (0, begin) if end is None else (begin, end)
         self.min, self.extent = arithmetic.operand(begin), PrimExpr(ir.simplify(ir.as_expr(end - begin)))
@@ -95,8 +116,11 @@ class Range:
 class IterVar(ExprOp, View, of=Axis):  # type: ignore[misc]
     """An axis, as schedules name it. In arithmetic it stands for its variable."""
 
-    DataPar, ThreadIndex, CommReduce = range(3)
+    DataPar, ThreadIndex, CommReduce, Ordered, DimInfo, Unrolled, Vectorized, Parallelized, Tensorized = range(9)
     forwarded = ("dtype", "name")
+
+    def __init__(self, shown: Axis, span: object = None) -> None:
+        self.native, self.span = shown, span
 
     def as_expr(self) -> ir.Expr:
         return self.native

@@ -14,9 +14,9 @@ from tilewright.ir import Expr, intrinsics
 from tilewright.ir.expr import unify
 from tilewright.te.reduction import Reducer, operator_reducer, reduce
 from tvm._views import classic, native, translated
-from tvm.error import InvalidValue, TVMError
-from tvm.tir import arithmetic
-from tvm.tir.arithmetic import PrimExpr, cast, const, max_value, min_value, operand, promoted
+from tvm.error import InvalidValue
+from tvm.tir import arithmetic, intrinsic_rules
+from tvm.tir.arithmetic import PrimExpr, cast, const, located, max_value, min_value, operand, promoted
 from tvm.tir.expr import IterVar
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     *("isinf", "isnan", "ldexp", "likely", "log", "log1p", "log2", "log10", "max", "max_value", "min", "min_value"),
     *("nearbyint", "popcount", "pow", "power", "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid"),
     *("sin", "sinh", "sqrt", "sum", "tan", "tanh", "trunc", "truncdiv", "truncmod"),
+    *("add", "clz", "dp4a", "multiply", "q_multiply_shift", "subtract"),
 ]
 
 
@@ -41,33 +42,98 @@ def _shown(function: Callable[..., Expr]) -> Callable[..., PrimExpr]:
     return call
 
 
-abs, popcount, copysign = map(_shown, (intrinsics.absolute, intrinsics.popcount, intrinsics.copysign))
-acos, acosh, asin, asinh = map(_shown, (intrinsics.acos, intrinsics.acosh, intrinsics.asin, intrinsics.asinh))
-atan, atan2, atanh = map(_shown, (intrinsics.atan, intrinsics.atan2, intrinsics.atanh))
-cos, cosh, sin, sinh = map(_shown, (intrinsics.cos, intrinsics.cosh, intrinsics.sin, intrinsics.sinh))
-tan, tanh, erf, sigmoid = map(_shown, (intrinsics.tan, intrinsics.tanh, intrinsics.erf, intrinsics.sigmoid))
-exp, exp2, sqrt, rsqrt = map(_shown, (intrinsics.exp, intrinsics.exp2, intrinsics.sqrt, intrinsics.rsqrt))
-log, log1p, log2, log10 = map(_shown, (intrinsics.log, intrinsics.log1p, intrinsics.log2, intrinsics.log10))
-ceil, floor, trunc = map(_shown, (intrinsics.ceil, intrinsics.floor, intrinsics.trunc))
-round, nearbyint = map(_shown, (intrinsics.round_away, intrinsics.round_even))
-isinf, isnan = map(_shown, (intrinsics.isinf, intrinsics.isnan))
+def _unary(function: Callable[[Any], Expr]) -> Callable[..., PrimExpr]:
+    def call(x: Any, span: object = None) -> PrimExpr:
+        return PrimExpr(function(x.as_expr() if hasattr(x, "as_expr") else x), span=span)
 
-pow = power = arithmetic.power
-div = truncdiv = arithmetic.div
-truncmod = arithmetic.truncmod
-floordiv = indexdiv = arithmetic.floordiv
-floormod = indexmod = arithmetic.floormod
-bitwise_and, bitwise_or, bitwise_xor = arithmetic.bitwise_and, arithmetic.bitwise_or, arithmetic.bitwise_xor
-shift_left, shift_right = arithmetic.shift_left, arithmetic.shift_right
+    call.__name__ = call.__qualname__ = function.__name__
+    return call
+
+
+def _binary(function: Callable[[Any, Any], PrimExpr]) -> Callable[..., PrimExpr]:
+    return lambda a, b, span=None: located(function(a, b), span)
+
+
+def _arithmetic(function: Callable[[Any, Any], PrimExpr]) -> Callable[..., PrimExpr]:
+    return lambda lhs, rhs, span=None: located(function(lhs, rhs), span)
+
+
+abs, popcount = map(_unary, (intrinsics.absolute, intrinsics.popcount))
+acos, acosh, asin, asinh = map(_unary, (intrinsics.acos, intrinsics.acosh, intrinsics.asin, intrinsics.asinh))
+atan, atanh = map(_unary, (intrinsics.atan, intrinsics.atanh))
+cos, cosh, sin, sinh = map(_unary, (intrinsics.cos, intrinsics.cosh, intrinsics.sin, intrinsics.sinh))
+tan, tanh, erf, sigmoid = map(_unary, (intrinsics.tan, intrinsics.tanh, intrinsics.erf, intrinsics.sigmoid))
+exp, exp2, sqrt, rsqrt = map(_unary, (intrinsics.exp, intrinsics.exp2, intrinsics.sqrt, intrinsics.rsqrt))
+log, log1p, log2, log10 = map(_unary, (intrinsics.log, intrinsics.log1p, intrinsics.log2, intrinsics.log10))
+ceil, floor, trunc = map(_unary, (intrinsics.ceil, intrinsics.floor, intrinsics.trunc))
+round, nearbyint = map(_unary, (intrinsics.round_away, intrinsics.round_even))
+isinf, isnan = map(_unary, (intrinsics.isinf, intrinsics.isnan))
+atan2, copysign = map(_shown, (intrinsics.atan2, intrinsics.copysign))
+
+add, subtract, multiply = map(_arithmetic, (arithmetic.add, arithmetic.subtract, arithmetic.multiply))
+div = truncdiv = _binary(arithmetic.div)
+truncmod = _binary(arithmetic.truncmod)
+floordiv = indexdiv = _binary(arithmetic.floordiv)
+floormod = indexmod = _binary(arithmetic.floormod)
+bitwise_and, bitwise_or = _binary(arithmetic.bitwise_and), _binary(arithmetic.bitwise_or)
+bitwise_xor = _binary(arithmetic.bitwise_xor)
+shift_left, shift_right = _binary(arithmetic.shift_left), _binary(arithmetic.shift_right)
 call_packed = translated(te.call_packed)
 
 
-def bitwise_not(x: Any) -> PrimExpr:
-    return ~operand(x)
+def power(x: Any, y: Any, span: object = None) -> PrimExpr:
+    return located(arithmetic.power(x, y), span)
 
 
-def ceildiv(lhs: Any, rhs: Any) -> PrimExpr:
-    return floordiv(operand(lhs) + rhs - 1, rhs)
+pow = power
+
+
+def bitwise_not(x: Any, span: object = None) -> PrimExpr:
+    return located(~operand(x), span)
+
+
+def ceildiv(lhs: Any, rhs: Any, span: object = None) -> PrimExpr:
+    return floordiv(operand(lhs) + rhs - 1, rhs, span)
+
+
+def clz(x: Any) -> PrimExpr:
+    """The zeros above the highest one, found by filling all bits below that."""
+    bits = operand(x).dtype.bits
+    filled = cast(x, f"uint{bits}")
+    for step in range(bits.bit_length() - 1):
+        filled |= filled >> (1 << step)
+    return bits - cast(popcount(filled), "int32")
+
+
+def q_multiply_shift(x: Any, y: Any, q: Any, s: Any) -> PrimExpr:
+    """x * y * 2 ** (s - q), with halves rounded up."""
+    s = cast(s, "int64")
+    right = arithmetic.maximum(-s, 0) + q
+    product = (cast(x, "int64") << arithmetic.maximum(s, 0)) * cast(y, "int64")
+    return cast((product + (const(1, "int64") << (right - 1))) >> right, "int32")
+
+
+def _bytes(vector: Any) -> list[Expr]:
+    value = ir.as_expr(vector)
+    if value.dtype not in ("int8x4", "uint8x4"):
+        raise InvalidValue(f"dp4a multiplies vectors of type int8x4 or uint8x4, not {value.dtype}")
+    return [ir.cast(intrinsics.extract(value, lane), "int32") for lane in range(4)]
+
+
+def dp4a(vec1: Any, vec2: Any, acc: Any = 0) -> PrimExpr:
+    products = [PrimExpr(a * b) for a, b in zip(_bytes(vec1), _bytes(vec2), strict=True)]
+    return functools.reduce(arithmetic.add, products, operand(acc))
+
+
+def _extern_arguments(name: str, args: Any) -> list[Any]:
+    """CUDA's `__dp4a` takes each vector of four bytes as one word."""
+    values = native(args)
+    for position, value in enumerate(values[:2] if name == "__dp4a" else ()):
+        if isinstance(value, Expr) and value.dtype.lanes > 1:
+            shifted = [(byte & 0xFF) << (8 * lane) for lane, byte in enumerate(_bytes(value))]
+            word = functools.reduce(lambda a, b: a | b, shifted)
+            values[position] = ir.cast(word, "int32" if value.dtype.kind == "int" else "uint32")
+    return values
 
 
 @_shown
@@ -94,36 +160,36 @@ def ldexp(x1: Any, x2: Any) -> Expr:
     return x1 * intrinsics.exp2(ir.cast(x2, ir.as_expr(x1).dtype))
 
 
-def isfinite(x: Any) -> PrimExpr:
-    return ~(isnan(x) | isinf(x))
+def isfinite(x: Any, span: object = None) -> PrimExpr:
+    return located(~(isnan(x) | isinf(x)), span)
 
 
-def reinterpret(dtype: Any, value: Any) -> PrimExpr:
-    return PrimExpr(intrinsics.reinterpret(value, dtype))
+def reinterpret(dtype: Any, value: Any, span: object = None) -> PrimExpr:
+    return PrimExpr(intrinsics.reinterpret(value, dtype), span=span)
 
 
-def likely(cond: Any) -> PrimExpr:
-    return operand(cond)
+def likely(cond: Any, span: object = None) -> PrimExpr:
+    return located(operand(cond), span)
 
 
-def if_then_else(cond: Any, t: Any, f: Any) -> PrimExpr:
-    return PrimExpr(ir.if_then_else(cond, *promoted(t, f)))
+def if_then_else(cond: Any, t: Any, f: Any, span: object = None) -> PrimExpr:
+    return PrimExpr(ir.if_then_else(cond, *promoted(t, f)), span=span)
 
 
-def all(*args: Any) -> PrimExpr:
+def all(*args: Any, span: object = None) -> PrimExpr:
     if not args:
         raise InvalidValue("all() needs at least one condition")
-    return PrimExpr(ir.all_of(*args))
+    return PrimExpr(ir.all_of(*args), span=span)
 
 
-def any(*args: Any) -> PrimExpr:
+def any(*args: Any, span: object = None) -> PrimExpr:
     if not args:
         raise InvalidValue("any() needs at least one condition")
-    return PrimExpr(ir.any_of(*args))
+    return PrimExpr(ir.any_of(*args), span=span)
 
 
-def infinity(dtype: Any) -> PrimExpr:
-    return const(math.inf, dtype)
+def infinity(dtype: Any, span: object = None) -> PrimExpr:
+    return const(math.inf, dtype, span)
 
 
 def _reducer(reduction: Callable[..., Any], combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -165,23 +231,24 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
     return _reducer(te.comm_reducer(lambda x, y: fcombine(classic(x), classic(y)), fidentity, name), fcombine)
 
 
-def call_extern(dtype: Any, func_name: str, *args: Any) -> PrimExpr:
-    return PrimExpr(intrinsics.call_extern(func_name, dtype or "void", *native(args)))
+def call_extern(dtype: Any, func_name: str, *args: Any, span: object = None) -> PrimExpr:
+    return PrimExpr(intrinsics.call_extern(func_name, dtype or "void", *_extern_arguments(func_name, args)), span=span)
 
 
-def call_pure_extern(dtype: Any, func_name: str, *args: Any) -> PrimExpr:
-    return PrimExpr(intrinsics.call_extern(func_name, dtype, *native(args), pure=True))
+def call_pure_extern(dtype: Any, func_name: str, *args: Any, span: object = None) -> PrimExpr:
+    call = intrinsics.call_extern(func_name, dtype, *_extern_arguments(func_name, args), pure=True)
+    return PrimExpr(call, span=span)
 
 
-def call_intrin(dtype: Any, func_name: str, *args: Any) -> PrimExpr:
-    """Calls one of this module's functions by its name, with or without "tir." before it."""
+def call_intrin(dtype: Any, func_name: str, *args: Any, span: object = None) -> PrimExpr:
+    """Calls one of this module's functions, or one that a program has registered, with or without "tir." before it."""
     name = func_name.removeprefix("tir.").removeprefix("tvm_")
     name = {"fabs": "abs"}.get(name, name)
     if name == "storage_sync":
-        return PrimExpr(intrinsics.barrier())
+        return PrimExpr(intrinsics.barrier(), span=span)
     if name not in __all__:
-        raise TVMError(f"there is no intrinsic {func_name!r}; call a function of the platform with call_pure_extern")
-    return cast(reinterpret(dtype, *args) if name == "reinterpret" else globals()[name](*args), dtype)
+        return located(intrinsic_rules.call_declared(dtype, func_name, native(args)), span)
+    return located(cast(reinterpret(dtype, *args) if name == "reinterpret" else globals()[name](*args), dtype), span)
 
 
 call_pure_intrin = call_intrin

@@ -113,6 +113,11 @@ extern "C" double fma(double, double, double) noexcept; extern "C" float fmaf(fl
 #define __logf logf
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
+template <class Word, class Sum> inline Word __dp4a(Word a, Word b, Sum start) {
+  unsigned sum = start;
+  for (int left = 0; left < 32; left += 8) sum += (Word(unsigned(a) << left) >> 24) * (Word(unsigned(b) << left) >> 24);
+  return sum;
+}
 template <class T> TW_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> TW_INLINE T max(T a, T b) { return a > b ? a : b; }
 
