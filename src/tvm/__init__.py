@@ -3,7 +3,7 @@
 from tvm import _modules  # First, since it imports the rest.
 
 # isort: split
-from tvm import _config, driver, error, ir, runtime, target, te, tir, transform
+from tvm import _config, driver, error, instrument, ir, runtime, target, te, tir, transform
 from tvm.driver import build, lower
 from tvm.error import TVMError
 from tvm.ir import IRModule

@@ -30,6 +30,7 @@ _OPTIONS = (
     *_FIELDS,
     "ir.enable_si_builder", "te.keep_schedule_record", "relay.frontend.fill_span", "relay.fallback_device_type",
     "relay.FuseOps.link_params", "relay.FuseOps.max_depth", "relay.remove_standalone_reshapes.enable",
+    "relay.ToMixedPrecision.keep_orig_output_dtype",
     "relay.backend.disable_compile_engine_cache", "relay.backend.tir_converter", "relay.backend.use_auto_scheduler",
     "relay.backend.use_meta_schedule", "relay.backend.use_meta_schedule_dispatch",
     "tir.add_lower_pass", "tir.debug_keep_trivial_loop", "tir.detect_global_barrier", "tir.disable_assert",
@@ -55,6 +56,13 @@ def require_known(names: Collection[str], known: Collection[str], owner: str) ->
         if name not in known:
             nearest = difflib.get_close_matches(str(name), known, 1)
             raise InvalidValue(f"{owner} has no option {name!r}" + (f"; is it {nearest[0]!r}?" if nearest else ""))
+
+
+def option_types() -> dict[str, str]:
+    """By TVM's names for them. Its switches are integers."""
+    others = {"tir.add_lower_pass": "Array"}
+    others |= dict.fromkeys(("relay.backend.tir_converter", "tir.usmp.algorithm"), "runtime.String")
+    return dict.fromkeys(_OPTIONS, "IntImm") | {name: f"{name}Config" for name in _FIELDS} | others
 
 
 def check_config(config: Mapping[str, object]) -> None:

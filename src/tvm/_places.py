@@ -11,6 +11,7 @@ PARTS = {
     # tvm.ir and Relay's language.
     #
     # Relay's passes and patterns.
+    "tvm.relay.transform": "transform",
     #
     # Relay's operators.
     #
@@ -45,6 +46,7 @@ ALIASES = {
     "tvm.ir.container": "tvm.runtime.container",
     #
     # Relay's passes and patterns.
+    "tvm.ir.instrument": "tvm.instrument",
     "tvm.ir.transform": "tvm.transform",
     #
     # Relay's operators.

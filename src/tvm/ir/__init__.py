@@ -1,6 +1,6 @@
 """What Relay and lowered functions share: nodes, types, operators' attributes, and modules."""
 
-from tvm import transform
+from tvm import instrument, transform
 from tvm._modules import missing_attribute as _missing_attribute
 from tvm.ir import affine_type, analysis, attrs, base, expr, function, module, op, supply, tensor_type, type
 from tvm.ir.affine_type import TensorAffineType, TupleAffineType

@@ -20,6 +20,7 @@ from tvm.relay._lower import Lowering, Purpose, as_graph
 from tvm.relay.backend.interpreter import Executor
 from tvm.relay.expr import Constant, Expr, Function, TupleWrapper, bind, require_function
 from tvm.relay.transform import build_config as build_config
+from tvm.relay.transform._pipeline import optimized
 from tvm.runtime.devices import either_device
 from tvm.transform import PassContext
 
@@ -39,6 +40,12 @@ def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
         raise TVMError("can't bind parameters by name, since several have the same one")
     values = {param: constant(np.asarray(params[param.name_hint]), name=param.name_hint) for param in bound}
     return bind(func, {param: Constant(value) for param, value in values.items()})
+
+
+def _with_params(mod: Any, params: Mapping[str, Any] | None) -> IRModule:
+    module = _module(mod).clone()
+    module["main"] = bind_params_by_name(module["main"], params or {})
+    return module
 
 
 def build(
@@ -68,8 +75,8 @@ def build_with(
     params: Mapping[str, Any] | None,
     mod_name: str = "default",
 ) -> Any:
-    module, context = _module(mod), PassContext.current()
-    main = bind_params_by_name(module["main"], params or {})
+    module, context = transform.before_build(_with_params(mod, params), target), PassContext.current()
+    main = module["main"]
     lowering = Lowering(module.by_name, Purpose.GRAPH_EXECUTOR)
     args = [lowering.parameter(param) for param in main.params]
     graph = as_graph(args, lowering.apply(main, args))
@@ -87,10 +94,8 @@ def build_with(
 
 
 def optimize(mod: Any, target: Any = None, params: Mapping[str, Any] | None = None) -> tuple[IRModule, dict[str, Any]]:
-    """The module with its parameters bound and folded, and the parameters that remain: none."""
-    module = IRModule(_module(mod).by_name)
-    module["main"] = bind_params_by_name(module["main"], params or {})
-    return transform.FoldConstant(fold_qnn=True)(transform.SimplifyInference()(module)), {}
+    """The module with its parameters bound, simplified and fused, and the parameters that remain: none."""
+    return optimized(_with_params(mod, params), target), {}
 
 
 def create_executor(

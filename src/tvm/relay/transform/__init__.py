@@ -1,9 +1,47 @@
-"""Passes over Relay modules. See docs/relay.md."""
+"""Passes over Relay modules. See docs/relay-passes.md."""
 
-from tvm._modules import missing_attribute
 from tvm.relay._operator import refused as _refused
-from tvm.relay.transform.transform import *
+from tvm.relay.transform._constants import DivToMul, DynamicToStatic, FoldConstant, FoldConstantExpr
+from tvm.relay.transform._functions import EtaExpand, Inline, LambdaLift, PartialEvaluate, RemoveUnusedFunctions
+from tvm.relay.transform._fusion import DefuseOps, FuseOps
+from tvm.relay.transform._hooks import Legalize, MergeComposite
+from tvm.relay.transform._layouts import AlterOpLayout, ConvertLayout, LayoutConfig
+from tvm.relay.transform._lets import (
+    DeadCodeElimination,
+    ToANormalForm,
+    ToANormalFormExpr,
+    ToBasicBlockNormalForm,
+    ToGraphNormalForm,
+)
+from tvm.relay.transform._passes import (
+    FunctionPass,
+    InferType,
+    InferTypeLocal,
+    build_config,
+    function_pass,
+    mangle_module_name,
+)
+from tvm.relay.transform._pipeline import CanonicalizeCast, LazyGradientInit, ManifestLifetimes, before_build
+from tvm.relay.transform._simplify import (
+    CanonicalizeOps,
+    EliminateCommonSubexpr,
+    FastMath,
+    FlattenAtrousConv,
+    FoldExplicitPadding,
+    SimplifyExpr,
+    SimplifyInference,
+    SplitArgs,
+)
+from tvm.relay.transform._weights import (
+    BackwardFoldScaleAxis,
+    BatchingOps,
+    CombineParallelBatchMatmul,
+    CombineParallelConv2D,
+    CombineParallelDense,
+    FoldScaleAxis,
+    ForwardFoldScaleAxis,
+)
+from tvm.relay.transform.mixed_precision import ToMixedPrecision
+from tvm.transform import ModulePass, Pass, PassContext, PassInfo, Sequential, module_pass
 
 gradient = FirstOrderGradient = _refused("gradients are")
-
-__getattr__ = missing_attribute(__name__)
