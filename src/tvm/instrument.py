@@ -7,12 +7,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tvm._views import Object
+
 if TYPE_CHECKING:
     from tvm.ir import IRModule
     from tvm.transform import PassInfo
 
 
-class PassInstrument:
+class PassInstrument(Object):
     """Override any of its methods, in a subclass or in a class marked with `pass_instrument`."""
 
     @property
@@ -102,13 +104,13 @@ class PassPrintingInstrument(PassInstrument):
     def __init__(self, print_before_pass_names: Collection[str], print_after_pass_names: Collection[str]) -> None:
         self.print_before_pass_names, self.print_after_pass_names = print_before_pass_names, print_after_pass_names
 
-    def run_before_pass(self, mod: IRModule, info: PassInfo) -> None:
-        if info.name in self.print_before_pass_names:
-            print(f"Print IR before: {info.name}\n{mod}\n")
+    def run_before_pass(self, mod: IRModule, pass_info: PassInfo) -> None:
+        if pass_info.name in self.print_before_pass_names:
+            print(f"Print IR before: {pass_info.name}\n{mod}\n")
 
-    def run_after_pass(self, mod: IRModule, info: PassInfo) -> None:
-        if info.name in self.print_after_pass_names:
-            print(f"Print IR after: {info.name}\n{mod}\n")
+    def run_after_pass(self, mod: IRModule, pass_info: PassInfo) -> None:
+        if pass_info.name in self.print_after_pass_names:
+            print(f"Print IR after: {pass_info.name}\n{mod}\n")
 
 
 class PrintBeforeAll(PassInstrument):

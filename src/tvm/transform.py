@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tvm._config import check_config, option_types
 from tvm._scopes import Scope, innermost
+from tvm._views import Object
 from tvm.error import InvalidValue, refuse_options
 from tvm.instrument import PassInstrument
 
@@ -22,7 +23,7 @@ Transform: TypeAlias = "Callable[[IRModule, PassContext], IRModule]"
 Trace: TypeAlias = "Callable[[IRModule, PassInfo, bool], object]"
 
 
-class PassContext(Scope):
+class PassContext(Scope, Object):
     """It chooses the passes of a `Sequential`. A model is optimised in full at every level but 0.
 
     `trace(module, info, is_before)` is called around each pass. Anything else given as `trace` starts the trace stack,
@@ -128,9 +129,6 @@ class PassContext(Scope):
     def get_tuning_api_database(self) -> object:
         return self._database
 
-    def same_as(self, other: object) -> bool:
-        return self is other
-
     def __repr__(self) -> str:
         fields = ("opt_level", "required_pass", "disabled_pass", "instruments", "config")
         return f"PassContext({', '.join(f'{name}={getattr(self, name)}' for name in fields)})"
@@ -154,7 +152,7 @@ _OUTERMOST = PassContext()
 
 
 @dataclass
-class PassInfo:
+class PassInfo(Object):
     """A `Sequential` runs the passes named in `required` before this one."""
 
     opt_level: int
@@ -169,7 +167,7 @@ class PassInfo:
         return f"pass name: {self.name}, opt_level: {self.opt_level}, required passes: {self.required}"
 
 
-class Pass:
+class Pass(Object):
     """`transform(module, context)` gives the new module."""
 
     def __init__(self, transform: Transform, info: PassInfo) -> None:

@@ -83,12 +83,17 @@ def simplified(expr: Expr, rule: Callable[[Call], Expr | None]) -> Any:
     def keeping_types(old: Expr, new: Expr) -> Expr:
         if not isinstance(new, Function):
             new._checked_type_ = old._checked_type_
-        result = rule(new) if is_call(new) else None
+        result = rule(new) if is_call(new) and has_types(new) else None
         if result is not None and result._checked_type_ is None:
             result._checked_type_ = old._checked_type_
         return new if result is None else result
 
     return replaced(expr, keeping_types)
+
+
+def has_types(call: Call) -> bool:
+    """Inference passes over a branch that is never taken."""
+    return all(part._checked_type_ is not None for part in (call, *call.args))
 
 
 def is_primitive(expr: Expr) -> bool:

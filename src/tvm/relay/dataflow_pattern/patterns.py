@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tvm._views import Object
 from tvm.error import TVMError
 from tvm.relay._operator import get
 from tvm.relay.expr import Expr, require_expr
@@ -19,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class DFPattern:
+class DFPattern(Object):
     """Patterns compare by identity. One that is used twice within another must match the same expression twice."""
 
     _parts: ClassVar[tuple[str, ...]] = ()
@@ -85,9 +86,6 @@ class DFPattern:
         from tvm.relay.dataflow_pattern.rewriting import partition
 
         return partition(self, expr, attrs, check)
-
-    def same_as(self, other: object) -> bool:
-        return self is other
 
     def astext(self, show_meta_data: bool = True, annotate: Callable[[DFPattern], str] | None = None) -> str:
         """A line for each part. `annotate` gives what to add to it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm.error import TVMError
 from tvm.ir import IRModule
-from tvm.relay._rewriting import is_call, replaced, with_types
+from tvm.relay._rewriting import has_types, is_call, replaced, with_types
 from tvm.relay.dataflow_pattern import DFPattern
 from tvm.relay.dataflow_pattern.rewriting import partition_among
 from tvm.relay.expr import Expr, Function, TupleWrapper
@@ -23,7 +23,7 @@ def hook_result(result: object, key: str, name: str) -> Expr | None:
 
 def legalizing(name: str, key: str, otherwise: Callable[[Any, Any], Expr] = lambda old, new: new) -> Pass:
     def rule(old: Expr, new: Any) -> Expr:
-        if not is_call(old):
+        if not (is_call(old) and has_types(old)):
             return new
         hook = old.op.get_attr(key)
         types = hook and [part.checked_type for part in (*old.args, old)]

@@ -10,7 +10,17 @@ from typing import Any, ClassVar, TypeAlias
 from tvm import te
 from tvm.error import InvalidValue
 from tvm.relay._operator import get
-from tvm.relay._rewriting import attrs_of, call_of, fixed_shape, is_call, open_parts, rank_of, rebuilt, remade
+from tvm.relay._rewriting import (
+    attrs_of,
+    call_of,
+    fixed_shape,
+    has_types,
+    is_call,
+    open_parts,
+    rank_of,
+    rebuilt,
+    remade,
+)
 from tvm.relay.expr import Call, Expr, Function, Tuple, TupleGetItem
 from tvm.relay.transform._hooks import hook_result
 from tvm.relay.transform._layout_rules import Layouts, Move, axes_of, declared, move
@@ -54,7 +64,7 @@ class _Rewriter:
             return tuple(states)
         if isinstance(old, TupleGetItem) and isinstance(states[0], tuple):
             return states[0][old.index]
-        moved = self._call(old) if is_call(old) and old.args and old._checked_type_ else None
+        moved = self._call(old) if is_call(old) and old.args and has_types(old) else None
         return _Held(rebuilt(old, [self._restored(state) for state in states])) if moved is None else moved
 
     def _transformed(self, expr: Expr, source: str, target: str) -> Expr:

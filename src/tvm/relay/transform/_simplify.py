@@ -15,6 +15,7 @@ from tvm.relay._rewriting import (
     attrs_of,
     call_of,
     fixed_shape,
+    has_types,
     is_call,
     rank_of,
     remade,
@@ -74,7 +75,7 @@ def _simplify_inference(function: Function) -> Function:
         if not isinstance(new, Function):
             new._checked_type_ = old._checked_type_
         call = new.tuple_value if isinstance(new, TupleGetItem) and new.index == 0 else None
-        if not is_call(call, "nn.dropout", "nn.batch_norm"):
+        if not (is_call(call, "nn.dropout", "nn.batch_norm") and has_types(call)):
             return new
         result = call.args[0] if is_call(call, "nn.dropout") else _batch_norm(call)
         result._checked_type_ = old._checked_type_

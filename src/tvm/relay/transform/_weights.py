@@ -27,6 +27,8 @@ from tvm.transform import Pass, Sequential
 
 def _layouts(call: Expr) -> tuple[str, str, str] | None:
     """Those of the data, the weight and the result."""
+    if call._checked_type_ is None:
+        return None
     if is_call(call, "nn.dense"):
         return ("NC", "OI", "NC") if rank_of(call) == 2 else None
     if not is_call(call, "nn.conv1d", "nn.conv2d", "nn.conv3d"):
