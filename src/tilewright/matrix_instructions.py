@@ -81,6 +81,10 @@ class MatrixInstruction:
     """If not, its products pass through a register of their own, and another instruction adds them."""
     ignored_bits: int = 0
     """The last of each factor's, which it takes to be zero."""
+    flushes_subnormals: bool = False
+    """Whether it takes a factor or a sum below the least normal number to be zero."""
+    has_tile_registers: bool = False
+    """Whether each of the three matrices is one register of a CPU, which is loaded and stored row by row."""
     spelling: str = ""
     """LLVM's intrinsic or PTX's opcode, unless LLVM finds it by itself."""
     vector_bits: tuple[int, ...] = ()
@@ -101,13 +105,16 @@ class MatrixInstruction:
         left_matrix = self._matrix(left, self.left, self.factor_shares[0], (self.rows, self.depth))
         right_matrix = self._matrix(right, self.right, self.factor_shares[1], (self.depth, self.columns))
         products = (left_matrix @ right_matrix)[(..., *self.sums_share.places)]
-        return (sums + products).astype(self.sums.numpy)
+        return self._flushed((self._flushed(sums) + products).astype(self.sums.numpy))
+
+    def _flushed(self, x: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * 0, x) if self.flushes_subnormals else x
 
     def _matrix(self, registers: np.ndarray, dtype: DType, share: Share, shape: tuple[int, int]) -> np.ndarray:
         words = np.ascontiguousarray(registers).view(np.uint32) >> self.ignored_bits << self.ignored_bits
         matrix = np.zeros((*words.shape[:-2], *shape), np.float64 if dtype.is_float else np.int64)
         matrix[(..., *share.places)] = words.view(dtype.numpy)
-        return matrix
+        return self._flushed(matrix)
 
 
 def _needs(features: str) -> frozenset[str]:
@@ -130,12 +137,37 @@ def _dot_product(
         needs=_needs(needs),
         left=factors[0],
         right=factors[1],
-        sums=INT32,
+        sums=FLOAT32 if factors[0].is_float else INT32,
         depth=depth,
         factor_shares=(Share(element=(Digit(depth, columns=1),)), Share(element=(Digit(depth, rows=1),))),
         accumulates=accumulates,
+        flushes_subnormals=factors[0].is_float,
         spelling=spelling,
         vector_bits=vector_bits,
+    )
+
+
+def _tile_product(name: str, needs: str, left: DType, right: DType) -> MatrixInstruction:
+    """Intel's AMX. A register is 16 rows of 16 words, and a word of the right factor runs down a column."""
+    word = 32 // left.bits
+    return MatrixInstruction(
+        name=name,
+        needs=_needs(f"x86_64 avx512bw amx-tile {needs}"),
+        left=left,
+        right=right,
+        sums=FLOAT32 if left.is_float else INT32,
+        rows=16,
+        columns=16,
+        depth=16 * word,
+        sums_share=Share(element=(Digit(16, columns=1), Digit(16, rows=1))),
+        factor_shares=(
+            Share(element=(Digit(16 * word, columns=1), Digit(16, rows=1))),
+            Share(element=(Digit(word, rows=1), Digit(16, columns=1), Digit(16, rows=word))),
+        ),
+        rate=1 / 16,
+        flushes_subnormals=left.is_float,
+        has_tile_registers=True,
+        spelling=f"llvm.x86.{name}",
     )
 
 
@@ -189,7 +221,13 @@ def _wgmma(kind: str, dtype: DType) -> MatrixInstruction:
 
 _INT8, _SHORTS = as_dtype("int8"), (as_dtype("int16"), as_dtype("int16"))
 
+_BRAIN_FLOATS = (BFLOAT16, BFLOAT16)
+
 INSTRUCTIONS = (
+    _tile_product("tdpbf16ps", "amx-bf16", *_BRAIN_FLOATS),
+    _tile_product("tdpbusd", "amx-int8", UINT8, _INT8),
+    _tile_product("tdpbssd", "amx-int8", _INT8, _INT8),
+    _dot_product("vdpbf16ps", "x86_64 avx512bf16", _BRAIN_FLOATS, "llvm.x86.avx512bf16.dpbf16ps.{bits}", 512),
     _dot_product("vpdpbusd", "x86_64 avx512vnni", (UINT8, _INT8), "llvm.x86.avx512.vpdpbusd.{bits}", 128, 256, 512),
     _dot_product("vpdpbusd", "x86_64 avxvnni", (UINT8, _INT8), "llvm.x86.avx512.vpdpbusd.{bits}", 128, 256),
     _dot_product("sdot", "aarch64 dotprod", (_INT8, _INT8), "llvm.aarch64.neon.sdot.v4i32.v16i8", 128),

@@ -8,7 +8,17 @@ from tilewright.errors import Error
 from tilewright.ir import Expr, all_of, as_index, cast, const
 from tilewright.ir.intrinsics import call_extern, call_pointer
 from tilewright.runtime.cpu import host
-from tilewright.runtime.cpu.features import CPUID_BITS, EAX, ECX, EXTENDED_LEAVES, hardware_capabilities
+from tilewright.runtime.cpu.features import (
+    ARCH_PRCTL,
+    CPUID_BITS,
+    EAX,
+    ECX,
+    EXTENDED_LEAVES,
+    REQUEST_STATE,
+    TILE_DATA,
+    hardware_capabilities,
+    uses_tiles,
+)
 from tilewright.runtime.plan import Host
 
 # LLVM has no intrinsic for cpuid, and llvmlite can assemble only for the machine that it runs on.
@@ -18,6 +28,7 @@ _CPUID = bytes.fromhex(
     "5b c3"  # pop rbx; ret
 )
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
+_SYSCALL = bytes.fromhex("89f8 89f7 89d6 0f05 c3")  # mov eax, edi; mov edi, esi; mov esi, edx; syscall; ret
 _SYSTEM_SAVES_REGISTERS = 1 << 27
 # For the features whose names begin so, the registers that the system must save.
 _SAVED_REGISTERS = {("avx", "fma", "f16c", "vaes", "vpclmulqdq", "xop"): 0x06, ("avx512",): 0xE6, ("amx",): 0x60000}
@@ -35,7 +46,8 @@ def has_features(b: Native, needed: Host) -> Expr:
         raise Error(f"a library can't find out whether a CPU has {', '.join(unknown)}; leave that out of -mattr")
     architecture, features = host.architecture(needed.triple), needed.features
     if architecture == "x86_64":
-        return _x86_has(b, features)
+        found = _x86_has(b, features)
+        return found & _may_use_tiles(b) if uses_tiles(features) and "linux" in needed.triple else found
     # Every 64-bit Arm processor has NEON, and only Linux and Android can be asked for the rest.
     capabilities = hardware_capabilities(architecture)
     asked = [capabilities[name] for name in features if name != "neon" and "linux" in needed.triple]
@@ -47,6 +59,12 @@ def has_features(b: Native, needed: Host) -> Expr:
             if mask
         )
     )
+
+
+def _may_use_tiles(b: Native) -> Expr:
+    """Asks Linux, whose leave holds for all threads of the process."""
+    code = b.unit.machine_code("x86.syscall", _SYSCALL)
+    return b.let(call_pointer(code, INT32, ARCH_PRCTL, REQUEST_STATE, TILE_DATA)).equal(0)
 
 
 def _has_bits(word: Expr, mask: int) -> Expr:

@@ -1,4 +1,4 @@
-"""Sums of products of the narrow integers that are packed into 32-bit words."""
+"""Sums of products of the narrow numbers that are packed into 32-bit words."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.dtype import INT32, as_dtype
+from tilewright.dtype import FLOAT32, INT32, DType, as_dtype
 from tilewright.ir.expr import Expr, Intrinsic, call, cast
+from tilewright.ir.intrinsics import reinterpret
 from tilewright.matrix_instructions import MatrixInstruction
 
 AS_WORD = Intrinsic("as_word", lambda vector: np.ascontiguousarray(vector).view(np.int32)[0], lanewise=False)
@@ -17,7 +18,7 @@ AS_WORD = Intrinsic("as_word", lambda vector: np.ascontiguousarray(vector).view(
 
 @dataclass(frozen=True)
 class DotProduct(Intrinsic):
-    """total + the sum of the products of the parts of two words, exactly."""
+    """total + the sum of the products of the parts of two words. For integers it is exact."""
 
     left: str = ""
     right: str = ""
@@ -26,15 +27,24 @@ class DotProduct(Intrinsic):
         """The same with ordinary operators."""
         kinds = as_dtype(self.left), as_dtype(self.right)
         for shift in range(0, 32, kinds[0].bits):
-            a, b = (cast(cast(word >> shift, kind), INT32) for word, kind in zip((left, right), kinds, strict=True))
+            a, b = (
+                cast(_part(word >> shift, kind), total.dtype.scalar)
+                for word, kind in zip((left, right), kinds, strict=True)
+            )
             total = total + a * b
         return total
 
 
+def _part(word: Expr, dtype: DType) -> Expr:
+    """The lowest. A bfloat16 is the upper half of the float32 of the same value."""
+    return reinterpret(word << 16, FLOAT32) if dtype.is_float else cast(word, dtype)
+
+
 @functools.cache
 def _intrinsic(instruction: MatrixInstruction) -> DotProduct:
-    def meaning(*words: ArrayLike) -> np.ndarray:
-        return instruction.apply(*(np.array(word, np.int32)[..., None, None] for word in words))[..., 0, 0][()]
+    def meaning(total: ArrayLike, *words: ArrayLike) -> np.ndarray:
+        registers = np.array(total, instruction.sums.numpy), *(np.array(word, np.int32) for word in words)
+        return instruction.apply(*(each[..., None, None] for each in registers))[..., 0, 0][()]
 
     left, right = instruction.left, instruction.right
     return DotProduct(f"dot_{left}_{right}", meaning, left=left, right=right)
@@ -42,7 +52,7 @@ def _intrinsic(instruction: MatrixInstruction) -> DotProduct:
 
 def dot_product(instruction: MatrixInstruction, total: Expr, left: Expr, right: Expr) -> Expr:
     """One lane of the instruction. Once its loop is vectorized, the back end takes the form of that width."""
-    return call(_intrinsic(instruction), INT32, total, left, right)
+    return call(_intrinsic(instruction), instruction.sums, total, left, right)
 
 
 def as_word(vector: Expr) -> Expr:

@@ -17,6 +17,7 @@ from tilewright.runtime.cpu import host
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AMX = ("amx-tile", "amx-bf16", "amx-int8")
 
 # The instructions that we use of each named processor. Code is generated for these alone, so that a saved model asks
 # for no more than it needs.
@@ -30,8 +31,9 @@ _X86_PROCESSORS = {
         "x86-64-v3 haswell core-avx2 broadwell skylake znver1 znver2 znver3": _V3,
         "alderlake raptorlake meteorlake arrowlake lunarlake sierraforest": (*_V3, "avxvnni"),
         "x86-64-v4 skylake-avx512 skx cannonlake": _V4,
-        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake": (*_V4, "avx512vnni"),
-        "sapphirerapids emeraldrapids graniterapids znver4 znver5": (*_V4, "avx512vnni"),
+        "cascadelake icelake-client icelake-server tigerlake rocketlake": (*_V4, "avx512vnni"),
+        "cooperlake znver4 znver5": (*_V4, "avx512vnni", "avx512bf16"),
+        "sapphirerapids emeraldrapids graniterapids": (*_V4, "avx512vnni", "avx512bf16", *_AMX),
     }.items()
     for name in names.split()
 }
@@ -49,7 +51,7 @@ _NEWER_ARM = (
     r"cortex-(a55|a7[5-8](ae|c)?|a[57][12]\d(ae)?|x\d+c?)|neoverse-\w+|apple-(m\d|a1[3-9])|ampere1\w?|grace|oryon-1"
 )
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic", "riscv64": "generic-rv64"}
-_X86_FEATURES = (*_V4, "avxvnni", "avx512vnni")
+_X86_FEATURES = (*_V4, "avxvnni", "avx512vnni", "avx512bf16", *_AMX)
 _ARM_FEATURES = ("neon", "dotprod", "fullfp16")
 _IMPLIED = {
     "avx": _V2,
@@ -58,6 +60,8 @@ _IMPLIED = {
     "f16c": (*_V2, "avx"),
     "avxvnni": (*_V2, "avx", "avx2"),
     **dict.fromkeys((*_V4[len(_V3) :], "avx512vnni"), (*_V2, "avx", "avx2", "f16c", "fma", "avx512f")),
+    "avx512bf16": (*_V2, "avx", "avx2", "f16c", "fma", "avx512f", "avx512bw"),
+    **dict.fromkeys(_AMX[1:], ("amx-tile",)),
 }
 
 
@@ -94,6 +98,15 @@ class CpuTarget:
     @property
     def matrix_instructions(self) -> tuple[MatrixInstruction, ...]:
         return _matrix_instructions(self.triple, self.features)
+
+    @property
+    def dot_products(self) -> tuple[MatrixInstruction, ...]:
+        """Those whose lanes each take a word of both factors."""
+        return tuple(each for each in self.matrix_instructions if each.vector_bits)
+
+    @property
+    def tile_products(self) -> tuple[MatrixInstruction, ...]:
+        return tuple(each for each in self.matrix_instructions if each.has_tile_registers)
 
     @property
     def multiply_add(self) -> MatrixInstruction:

@@ -1,10 +1,10 @@
-"""The instructions that multiply packed integers, and look them up."""
+"""The instructions that multiply packed numbers, and look them up."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilewright.codegen.llvm.writer import Value, Writer
+from tilewright.codegen.llvm.writer import Value, Writer, register_type
 from tilewright.errors import Error
 from tilewright.ir.dot_products import ByteTable, DotProduct
 from tilewright.target import CpuTarget
@@ -15,15 +15,16 @@ _BYTE_FEATURES = {4: "ssse3", 8: "avx2", 16: "avx512bw"}
 def emit_dot_product(out: Writer, target: CpuTarget, dot: DotProduct, lanes: int, values: list[Value]) -> Value | None:
     """None if the target has no instruction for it."""
     words, bits = f"<{lanes} x i32>", 32 * lanes
-    alike = (each for each in target.matrix_instructions if (each.left, each.right) == (dot.left, dot.right))
+    alike = (each for each in target.dot_products if (each.left, each.right) == (dot.left, dot.right))
     instruction = next((each for each in alike if bits in each.vector_bits), None)
     if instruction is None:
         return None
     (total, *factors), name = values, instruction.spelling.format(bits=bits)
-    parts = f"<{lanes * instruction.depth} x i{instruction.left.bits}>"
+    part = "bfloat" if instruction.left.is_float else f"i{instruction.left.bits}"
+    parts, sums = f"<{lanes * instruction.depth} x {part}>", register_type(instruction.sums.with_lanes(lanes))
     operands = [(parts, out.pure(f"bitcast {words} {factor} to {parts}")) for factor in factors]
     if instruction.accumulates:
-        return out.call(name, words, [(words, total), *operands], pure=True)
+        return out.call(name, sums, [(sums, total), *operands], pure=True)
     return out.pure(f"add {words} {total}, {out.call(name, words, operands, pure=True)}")
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright.codegen.llvm.dot_products import emit_add_pairs, emit_dot_product, emit_look_up
 from tilewright.codegen.llvm.memory import Memory
 from tilewright.codegen.llvm.writer import Value, Writer, literal, overload, register_type
-from tilewright.dtype import BOOL, INT64, DType
+from tilewright.dtype import BFLOAT16, BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import intrinsics, semantics
 from tilewright.ir.dot_products import ADD_PAIRS, AS_WORD, ByteTable, DotProduct
@@ -30,6 +32,8 @@ from tilewright.ir.expr import (
     pack,
     select,
 )
+from tilewright.ir.passes.narrow_floats import from_bfloat16, to_bfloat16
+from tilewright.ir.tile_registers import TileInstruction, register_number
 from tilewright.target import CpuTarget
 
 # Each operator's instruction for floats, signed integers and unsigned ones.
@@ -50,6 +54,7 @@ _INSTRUCTIONS = {
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _VECTOR_MATHS = frozenset({"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint", "fma"})
+_NAN_OR_SUBNORMAL = 0b1010_0001
 _ACROSS_LANES = {intrinsic: op for op, intrinsic in intrinsics.ACROSS_LANES.items()}
 
 
@@ -137,6 +142,10 @@ class Expressions:
     def _cast(self, source: Expr, dtype: DType) -> Value:
         if dtype.is_bool:
             return self.value(not_equal(source, 0))
+        if source.dtype.scalar is BFLOAT16:
+            return self.value(from_bfloat16(source))
+        if dtype.scalar is BFLOAT16:
+            return self._to_bfloat16(source)
         value, old, new = self.value(source), source.dtype, register_type(dtype)
         if isinstance(value, int) and dtype.is_integer:
             return semantics.represent(value, dtype)
@@ -159,6 +168,25 @@ class Expressions:
         else:
             instruction = "trunc" if dtype.bits < old.bits else "bitcast"
         return self.out.pure(f"{instruction} {self._operand(source)} to {new}")
+
+    def _to_bfloat16(self, source: Expr) -> Value:
+        """The instruction flushes subnormals and keeps a NaN's bits, so a vector with either takes the plain way."""
+        if "avx512bf16" not in self.target.features or source.dtype.lanes != 16:
+            return self.value(to_bfloat16(source))
+        out, given = self.out, self.typed(source)
+        native = out.call("llvm.x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", [given], pure=True)
+        native = out.pure(f"bitcast <16 x bfloat> {native} to <16 x i16>")
+        special = out.call("llvm.x86.avx512.fpclass.ps.512", "<16 x i1>", [given, ("i32", _NAN_OR_SUBNORMAL)], pure=True)
+        rarely = out.call("llvm.expect.i1", "i1", [("i1", self._any(special, BOOL.with_lanes(16))), ("i1", 0)])
+        before, taken, after, known = out.label, out.fresh("special"), out.fresh("rounded"), self._known
+        out.branch(rarely, taken, after)
+        self._known = dict(known)
+        with out.region(taken):
+            plain, last = self.value(to_bfloat16(source)), out.label
+            out.jump(after)
+        self._known = known
+        out.start(after)
+        return out.effect(f"phi <16 x i16> [{plain}, %{last}], [{native}, %{before}]")
 
     def _select(self, node: Select) -> Value:
         condition, if_true, if_false = node.operands
@@ -267,6 +295,13 @@ class Expressions:
             op = f"f{op}imum" if dtype.is_float else f"{'s' if dtype.kind == 'int' else 'u'}{op}"
         return self.out.call(f"llvm.vector.reduce.{op}.{overload(dtype)}", scalar, arguments, pure=True)
 
+    def _tile_instruction(self, instruction: TileInstruction, operands: Sequence[Expr]) -> Value:
+        if "amx-tile" not in self.target.features:
+            raise Error(f"{self.target} has no tile registers")
+        numbers = [self.value(register_number(x)) for x in operands[: instruction.registers]]
+        rest = map(self.typed, operands[instruction.registers :])
+        return self.out.call(instruction.name, "void", [*(("i8", number) for number in numbers), *rest])
+
     def _effect(self, node: Call) -> Value:
         out, intrinsic, operands = self.out, node.intrinsic, node.operands
         if intrinsic is intrinsics.PREFETCH:
@@ -274,6 +309,8 @@ class Expressions:
             return out.call(
                 "llvm.prefetch.p0", "void", [self.typed(operands[0]), ("i32", 0), ("i32", locality), ("i32", 1)]
             )
+        if isinstance(intrinsic, TileInstruction):
+            return self._tile_instruction(intrinsic, operands)
         if intrinsic is intrinsics.CALL_POINTER:
             return out.call(self.value(operands[0]), register_type(node.dtype), list(map(self.typed, operands[1:])))
         if intrinsic is intrinsics.RETURN:

@@ -42,8 +42,7 @@ def lower(function: Function, target: CpuTarget) -> Function:
     function = vectorize_loops(function)
     function = guard_accesses(function)
     function = lower_divisions(function)
-    unconvertible = [BFLOAT16] if target.converts_float16 else [BFLOAT16, FLOAT16]
-    function = widen_narrow_floats(function, [BFLOAT16, FLOAT16], unconvertible)
+    function = widen_narrow_floats(function, [BFLOAT16, FLOAT16], [] if target.converts_float16 else [FLOAT16])
     return approximate_maths(function)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.ir.coded import round_to_odd
+from tilewright.ir.dot_products import AS_WORD
 from tilewright.ir.expr import Binary, Call, Cast, Expr, cast, constant_value, select
 from tilewright.ir.gpu import Instruction
 from tilewright.ir.intrinsics import EXTRACT, REINTERPRET, isnan, reinterpret
@@ -38,7 +39,7 @@ def widen_narrow_floats(function: Function, dtypes: Collection[DType], unconvert
         computes = isinstance(node, Binary) or (
             isinstance(node, Call) and node.intrinsic.meaning is not None and node.intrinsic is not REINTERPRET
         )
-        if isinstance(node, Call) and (node.intrinsic is EXTRACT or isinstance(node.intrinsic, Instruction)):
+        if isinstance(node, Call) and (node.intrinsic in (EXTRACT, AS_WORD) or isinstance(node.intrinsic, Instruction)):
             return node
         if not computes or not any(operand.dtype.scalar in dtypes for operand in node.operands):
             return node
@@ -56,11 +57,11 @@ def _bits(value: Expr) -> Expr:
     return cast(reinterpret(value, f"uint{value.dtype.bits}"), "uint32")
 
 
-def _from_bfloat16(value: Expr) -> Expr:
+def from_bfloat16(value: Expr) -> Expr:
     return reinterpret(_bits(value) << 16, FLOAT32)
 
 
-def _to_bfloat16(value: Expr) -> Expr:
+def to_bfloat16(value: Expr) -> Expr:
     bits = _bits(value)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return reinterpret(cast(select(isnan(value), 0x7FC0, nearest_even), "uint16"), BFLOAT16)
@@ -87,8 +88,8 @@ def _to_float16(value: Expr) -> Expr:
 
 
 _CONVERSIONS = {
-    (BFLOAT16, FLOAT32): _from_bfloat16,
-    (FLOAT32, BFLOAT16): _to_bfloat16,
+    (BFLOAT16, FLOAT32): from_bfloat16,
+    (FLOAT32, BFLOAT16): to_bfloat16,
     (FLOAT16, FLOAT32): _from_float16,
     (FLOAT32, FLOAT16): _to_float16,
 }

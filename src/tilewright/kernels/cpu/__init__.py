@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright import ops
 from tilewright.kernels import along
 from tilewright.kernels.cpu import (
+    amx,
     attention,
     blocks,
     cached_attention,
@@ -37,6 +38,7 @@ FAMILIES: tuple[Family[Machine], ...] = (
     Family(lambda fused, _: fused.dtype.is_bool, nest.build),
     Family(lambda fused, _: window.applies(fused.anchor), window.build),
     Family(blocks.applies, blocks.build),
+    Family(amx.applies, amx.build),
     Family(matmul.applies, matmul.build),
     Family(conv.applies, conv.build),
     Family(cached_attention.applies, cached_attention.build),

@@ -1,4 +1,4 @@
-"""What one step of a contraction multiplies: two numbers, or two words of narrow integers."""
+"""What one step of a contraction multiplies: two numbers, or two words of narrow ones."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tilewright.dtype import INT32, DType
 from tilewright.ir import Expr, Load, cast, ramp
 from tilewright.ir.dot_products import as_word, dot_product
 from tilewright.ir.expr import load
+from tilewright.ir.intrinsics import reinterpret
 from tilewright.kernels.gemm import Gemm
 from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import accumulator
@@ -25,7 +26,7 @@ class Arithmetic:
     left: DType
     right: DType
     instruction: MatrixInstruction | None = None
-    """The dot product, if a step takes words."""
+    """The dot product or the product of tiles, if a step takes words."""
 
     @staticmethod
     def plain(dtype: DType) -> Arithmetic:
@@ -35,24 +36,34 @@ class Arithmetic:
     def of(gemm: Gemm, target: CpuTarget) -> Arithmetic:
         """The target's fastest dot product whose types hold the factors, or else plain multiplications."""
         left, right = gemm.left.operand, gemm.right.operand
-        whole_words = not gemm.window and isinstance(gemm.inner, int) and gemm.inner % 4 == 0
-        if right.is_constant or whole_words:
-            for each in target.matrix_instructions:
-                if each.sums is gemm.dtype and _holds(each.left, left.dtype) and _holds(each.right, right.dtype):
-                    return Arithmetic(each.sums, each.left, each.right, each)
+        for each in target.dot_products:
+            has_whole_words = isinstance(gemm.inner, int) and gemm.inner % each.depth == 0
+            # A last word reaches past the end, where the weights are zero. A float there could be a NaN.
+            may_overrun = right.is_constant and left.dtype.is_integer
+            if suits(each, gemm) and (has_whole_words or may_overrun) and (right.is_constant or not gemm.window):
+                return Arithmetic.by(each)
         return Arithmetic.plain(accumulator(gemm.dtype))
+
+    @staticmethod
+    def by(instruction: MatrixInstruction) -> Arithmetic:
+        return Arithmetic(instruction.sums, instruction.left, instruction.right, instruction)
 
     @property
     def terms(self) -> int:
         """How many products one step adds."""
-        return self.instruction.depth if self.instruction else 1
+        return 32 // self.left.bits if self.instruction else 1
+
+    @property
+    def words(self) -> DType:
+        """The type of what a step takes of the right operand."""
+        return INT32 if self.instruction else self.sums
 
     def word(self, parts: Sequence[Expr]) -> Expr:
         """Neighbours of the right operand, as a step takes them."""
         if self.terms == 1:
             return parts[0]
         bits = self.right.bits
-        unsigned = [cast(cast(cast(part, self.right), f"uint{bits}"), INT32) for part in parts]
+        unsigned = [cast(reinterpret(cast(part, self.right), f"uint{bits}"), INT32) for part in parts]
         return functools.reduce(operator.or_, [part << bits * n for n, part in enumerate(unsigned)])
 
     def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
@@ -64,5 +75,15 @@ class Arithmetic:
         return dot_product(self.instruction, total, word, right)
 
 
+def suits(instruction: MatrixInstruction, gemm: Gemm) -> bool:
+    """Whether its types are right. Floats that are decoded keep to the layout that their operator has."""
+    fits = _holds(instruction.left, gemm.left.operand.dtype) and _holds(instruction.right, gemm.right.operand.dtype)
+    if instruction.sums.is_float:
+        return fits and accumulator(gemm.dtype) is instruction.sums and gemm.loops.decode is None
+    return fits and gemm.dtype is instruction.sums
+
+
 def _holds(wide: DType, narrow: DType) -> bool:
-    return wide.is_integer and narrow.is_integer and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+    if not (wide.is_integer and narrow.is_integer):
+        return wide is narrow
+    return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewright.kernels.cpu.machine import Machine
@@ -77,7 +77,12 @@ def candidates(problem: Problem, machine: Machine) -> list[Blocking]:
     """Best first."""
     options = tiles(machine.target, problem.rows, problem.vectors, problem.lanes, problem.most_rows, problem.dot)
     best = sorted(options, key=lambda tile: _arithmetic(problem, tile, machine))[:_TILES_CONSIDERED]
-    return sorted((found for tile in best for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
+    return ranked(problem, best, machine)
+
+
+def ranked(problem: Problem, options: Iterable[Tile], machine: Machine) -> list[Blocking]:
+    """The blockings of these tiles, best first."""
+    return sorted((found for tile in options for found in _blockings(problem, tile, machine)), key=lambda b: b.cycles)
 
 
 def packs_first(problem: Problem, tile: Tile, block_tiles: int) -> bool:

@@ -51,6 +51,7 @@ def pays(lead: Group, follower: Group, machine: Machine) -> bool:
         and all(node.op.kind is ops.Kind.ELEMENTWISE for node in lead.epilogue)
         and typical(product(weights.shape)) * 4 <= target.l2_bytes / 16
         and not winograd.applies(conv, machine)
+        and not any(each.left is conv.operands[0].dtype for each in target.tile_products)
         and lines * line_bytes > target.l2_bytes / 2 > slide.reach * line_bytes
         and lines >= _LINES_PER_REPEAT * (slide.reach - slide.stride)
     )

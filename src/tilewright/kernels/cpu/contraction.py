@@ -71,8 +71,8 @@ class TiledGemm(abc.ABC):
     strips: Operand | None = None
     """The weights, if the graph has packed them already (`ops/strips.py`)."""
 
-    def __init__(self, gemm: Gemm, machine: Machine) -> None:
-        self.gemm, self.machine, self.arithmetic = gemm, machine, Arithmetic.of(gemm, machine.target)
+    def __init__(self, gemm: Gemm, machine: Machine, arithmetic: Arithmetic | None = None) -> None:
+        self.gemm, self.machine, self.arithmetic = gemm, machine, arithmetic or Arithmetic.of(gemm, machine.target)
         self.x, self.w, self.columns = gemm.left.operand, gemm.right.operand, gemm.columns
 
     @abc.abstractmethod
@@ -111,12 +111,12 @@ class TiledGemm(abc.ABC):
                 [gemm.right_element(matrix, step * terms + n, taps, column) for n in range(terms)]
             )
 
-        dtype = self.arithmetic.sums if terms > 1 else self.w.dtype
+        dtype = self.arithmetic.words if terms > 1 else self.w.dtype
         return Operand(dtype, (self.columns, ceil_div(gemm.inner, terms), *gemm.taps), word)
 
     def step_of(self, point: Sequence[Expr]) -> Expr:
         """The number of the step that takes the words of `right` at (step, *taps)."""
-        inner, taps = self.gemm.inner, self.gemm.taps
+        inner, taps = ceil_div(self.gemm.inner, self.arithmetic.terms), self.gemm.taps
         return ravel(point, [inner, *taps]) if self.planar else ravel([*point[1:], point[0]], [*taps, inner])
 
     def arrange(self, weights: Value) -> Value:
@@ -181,7 +181,11 @@ class TiledGemm(abc.ABC):
 
 
 def build(problem: TiledGemm, recorder: Recorder, blocking: Blocking) -> None:
-    b, loops = Builder(), Loops(problem, recorder, blocking)
+    launch(Loops(problem, recorder, blocking), recorder)
+
+
+def launch(loops: Loops, recorder: Recorder) -> None:
+    b, problem, blocking = Builder(), loops.problem, loops.blocking
     grid = [*problem.batch, loops.row_splits]
     grid.insert(0 if blocking.columns_first else len(grid), blocking.column_splits)
     with b.parallel(product(grid)) as task:
@@ -325,7 +329,7 @@ class Loops:
             word = words[(self._span(panel, vector) * product(problem.steps) + step) * tile.lanes + lane]
         else:
             word = words[start + step * tile.columns + vector * tile.lanes + lane]
-        return word.astype(problem.arithmetic.sums)
+        return word.astype(problem.arithmetic.words)
 
     def _row(self, number: Expr, row: Dim) -> Expr:
         """The last tile is moved back to fit if it can be; else its spare rows repeat the last."""
@@ -339,7 +343,7 @@ class Loops:
         first, count = share(self.panels, self.blocking.column_splits, column_split)
         with b.loop(count, "panel") as offset:
             if self.weights is None:
-                packed = b.allocate("panel", self.problem.arithmetic.sums, [self.panel_words])
+                packed = b.allocate("panel", self.problem.arithmetic.words, [self.panel_words])
                 self._pack_panel(
                     b,
                     self.problem.right_batch(batch),
@@ -362,7 +366,7 @@ class Loops:
 
         buffer = recorder.prepared(problem.w, pack)
         counts = buffer.shape[: -3 - len(problem.depth)]
-        buffer.dtype = problem.narrow or arithmetic.sums
+        buffer.dtype = problem.narrow or arithmetic.words
         buffer.shape, buffer.strides = (product([*counts, self.panel_words]),), (1,)
         return Panels(buffer, counts)
 
@@ -370,7 +374,7 @@ class Loops:
         b, problem = Builder(), self.problem
         assert problem.matrices is not None
         counts = (*problem.matrices, self.panels)
-        packed = recorder.temporary("panels", problem.arithmetic.sums, [product([*counts, self.panel_words])])
+        packed = recorder.temporary("panels", problem.arithmetic.words, [product([*counts, self.panel_words])])
         cycles = product([*problem.steps, self.tile.vectors, math.ceil(problem.sizes.packing_cycles)])
         with parallel_loops(b, counts, problem.machine, cycles) as at:
             self._pack_panel(b, at[:-1], at[-1], packed, ravel(at, counts) * self.panel_words)

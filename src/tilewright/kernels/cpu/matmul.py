@@ -42,7 +42,7 @@ class Matmul(TiledGemm):
     def __init__(self, gemm: Gemm, machine: Machine, strips: Operand | None = None) -> None:
         super().__init__(gemm, machine)
         self.strips, weights = strips, strips or self.w
-        if weights.is_constant and weights.dtype in (FLOAT16, BFLOAT16) and self.arithmetic.sums is FLOAT32:
+        if weights.is_constant and weights.dtype in (FLOAT16, BFLOAT16) and self.arithmetic.words is FLOAT32:
             self.narrow = weights.dtype
         self.depth, self.matrices = (gemm.inner,), None if gemm.batch else ()
         is_one_load = gemm.left.strides is not None and is_one(gemm.inner)

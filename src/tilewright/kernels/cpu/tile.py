@@ -22,6 +22,7 @@ CACHE_LINE = 64
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
+_L2_TILE_BYTES_PER_CYCLE = 40
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Tile:
 
     def cycles(self, target: CpuTarget, dot: MatrixInstruction | None = None) -> float:
         """For one step of the sum, with the right operand coming from the second cache."""
+        if dot is not None and dot.has_tile_registers:  # both operands come from there, and that is the limit
+            return (self.rows + self.columns) * 4 / _L2_TILE_BYTES_PER_CYCLE
         arithmetic = self.rows * self.vectors / (dot or target.multiply_add).rate
         loads = (self.rows + self.vectors) / _LOADS_PER_CYCLE
         stream = self.vectors * target.vector_bits / 8 / _L2_BYTES_PER_CYCLE

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 EAX, EBX, ECX, EDX = range(4)
 EXTENDED_LEAVES = 0x8000_0000
 CPUID_BITS = {
@@ -19,6 +21,9 @@ CPUID_BITS = {
     (EXTENDED_LEAVES + 1, 0, EDX): {"64bit": 29},
 }
 """On x86: by the leaf, subleaf and register of `cpuid`, the bit of each feature."""
+
+# Linux lets a process use AMX's registers only once it has asked, by a call of `arch_prctl`.
+ARCH_PRCTL, GET_SUPPORTED_STATE, REQUEST_STATE, TILE_DATA = 158, 0x1021, 0x1023, 18
 
 AT_HWCAP, AT_HWCAP2 = 16, 26
 _HWCAP_BITS = {
@@ -39,6 +44,10 @@ _ARM_GROUPS["v8.5a"] = (*_ARM_GROUPS["v8.4a"], "fptoint")
 _ARM_GROUPS["v8.6a"] = _ARM_GROUPS["v8.7a"] = (*_ARM_GROUPS["v8.5a"], "bf16", "i8mm")
 _ARM_GROUPS["v9a"] = (*_ARM_GROUPS["v8.5a"], "sve2")
 _ARM_GROUPS["v9.1a"] = _ARM_GROUPS["v9.2a"] = (*_ARM_GROUPS["v8.6a"], "sve2")
+
+
+def uses_tiles(features: Iterable[str]) -> bool:
+    return any(name.startswith("amx") for name in features)
 
 
 def hardware_capabilities(architecture: str) -> dict[str, dict[int, int]]:

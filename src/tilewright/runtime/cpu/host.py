@@ -6,13 +6,20 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tilewright.errors import Error
-from tilewright.runtime.cpu.features import hardware_capabilities
+from tilewright.runtime.cpu.features import (
+    ARCH_PRCTL,
+    GET_SUPPORTED_STATE,
+    REQUEST_STATE,
+    TILE_DATA,
+    hardware_capabilities,
+    uses_tiles,
+)
 
 _MOST_THREADS = 1024
 
@@ -40,6 +47,8 @@ def features() -> frozenset[str]:
         for name, masks in hardware_capabilities(architecture(triple())).items():
             if all(_auxiliary_value(entry) & mask == mask for entry, mask in masks.items()):
                 found.add(name)
+        if uses_tiles(found) and not _linux_saves_tiles():
+            found = {name for name in found if not uses_tiles([name])}
     return frozenset(found | {"neon"} if architecture(triple()) == "aarch64" else found)
 
 
@@ -47,8 +56,17 @@ def _auxiliary_value(entry: int) -> int:
     return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))(entry)
 
 
-def require(wanted_triple: str, wanted_features: Iterable[str]) -> None:
-    """Refuses code that this machine can't run."""
+def _arch_prctl(code: int, argument: int) -> bool:
+    return ctypes.CFUNCTYPE(*[ctypes.c_long] * 4)(("syscall", ctypes.CDLL(None)))(ARCH_PRCTL, code, argument) == 0
+
+
+def _linux_saves_tiles() -> bool:
+    state = ctypes.c_uint64()
+    return _arch_prctl(GET_SUPPORTED_STATE, ctypes.addressof(state)) and bool(state.value >> TILE_DATA & 1)
+
+
+def require(wanted_triple: str, wanted_features: Collection[str]) -> None:
+    """Refuses code that this machine can't run, and gets the system's leave for code that needs it."""
     if _platform(wanted_triple) != _platform(triple()):
         raise Error(f"this code was compiled for {wanted_triple}, but this machine is {triple()}; compile it here")
     missing = sorted(set(wanted_features) - features())
@@ -57,6 +75,11 @@ def require(wanted_triple: str, wanted_features: Iterable[str]) -> None:
         raise Error(
             f"this code uses instructions that this CPU ({cpu_name()}) lacks: {', '.join(missing)}; "
             f"compile it here, or for a target that both machines can run, such as 'llvm {plain}'"
+        )
+    if uses_tiles(wanted_features) and "linux" in triple() and not _arch_prctl(REQUEST_STATE, TILE_DATA):
+        raise Error(
+            "this code uses AMX, which Linux refuses to this process, as it does if a thread's signal stack is too "
+            "small; compile it for the target 'llvm -mattr=-amx-tile'"
         )
 
 

@@ -28,7 +28,7 @@ def integer_products(form: PackedFormat, machine: Machine) -> IntegerProducts | 
     """None if the target multiplies no bytes."""
     target = machine.target
     usable = (8, 16) if "ssse3" in target.features else (8,)
-    instruction = next((each for each in target.matrix_instructions if each.left.bits in usable), None)
+    instruction = next((x for x in target.dot_products if x.sums is INT32 and x.left.bits in usable), None)
     return IntegerProducts(form, machine, instruction) if instruction else None
 
 
