@@ -12,6 +12,8 @@ from benchmarks.reference import float64_outputs
 
 TOLERANCE = 1e-5
 QUANTISED_MARGIN = 1.25
+BFLOAT16_TOLERANCE = 0.05
+"""From the float32 result, for every engine. The errors themselves are printed side by side."""
 
 
 def relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:

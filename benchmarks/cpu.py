@@ -16,6 +16,7 @@ from tilewright.compiler.roofline import peak_flops
 from tilewright.target import host_cpu
 
 MEANINGFUL_ROUNDS = 9
+PRECISIONS = ("float32", "bfloat16")
 
 
 def print_engines(title: str, races: list[Race], engines: list[str], cell: Callable[[Race, Entry], str]) -> None:
@@ -77,7 +78,10 @@ def main() -> None:
     console.add_names(parser, "--models", NAMES)
     console.add_names(parser, "--engines", ENGINES, default=list(ENGINES))
     parser.add_argument("--rounds", type=console.positive, default=MEANINGFUL_ROUNDS, help="default: %(default)s")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="default: %(default)s")
     options = parser.parse_args()
+    if options.precision != "float32":
+        options.engines = [name for name in options.engines if name in (OURS, "openvino")]
 
     # ONNX Runtime always takes part, since its outputs are the ones to match.
     versions = {name: ENGINES[name].version for name in ENGINES if name in (*options.engines, BASELINE)}
@@ -85,7 +89,7 @@ def main() -> None:
         if name in versions and not versions[name]:
             sys.exit(f"{name} is not installed: pip install -e '.[bench]'")
     engines = [name for name, version in versions.items() if version]
-    models = [Model(name) for name in options.models or SUITES[options.suite]]
+    models = [Model(name, options.precision) for name in options.models or SUITES[options.suite]]
     export_missing(models)
 
     # Measured before each model, because a shared machine's speed comes and goes.

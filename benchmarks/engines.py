@@ -1,4 +1,4 @@
-"""Each engine behind one interface. All compute in float32 and are told the inputs' shapes beforehand."""
+"""Each engine behind one interface. All compute in the model's precision and are told the inputs' shapes beforehand."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ class Engine:
 def compile_tilewright(model: Model, inputs: Inputs, threads: int) -> Any:
     import tilewright as tw
 
-    return tw.compile(model.onnx, threads=threads, shapes={name: array.shape for name, array in inputs.items()})
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return tw.compile(model.onnx, threads=threads, shapes=shapes, precision=model.precision)
 
 
 def load_tilewright(model: Model, inputs: Inputs, threads: int) -> Run:
@@ -84,7 +85,9 @@ def load_openvino(model: Model, inputs: Inputs, threads: int) -> Run:
     core = openvino.Core()
     network = core.read_model(model.onnx)
     network.reshape({name: list(array.shape) for name, array in inputs.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if not model.unquantised:  # around integer products, it may pick what it likes
+        settings["INFERENCE_PRECISION_HINT"] = {"float32": "f32", "bfloat16": "bf16"}[model.precision]
     request = core.compile_model(network, "CPU", settings).create_infer_request()
     return lambda inputs: list(request.infer(inputs, share_inputs=True).to_tuple())
 

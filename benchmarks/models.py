@@ -51,6 +51,7 @@ class Facts:
 @dataclass(frozen=True)
 class Model:
     name: str
+    precision: str = "float32"  # What the engines that can are asked to compute in.
 
     def file(self, suffix: str) -> Path:
         return cache_folder() / f"{self.name}{suffix}"

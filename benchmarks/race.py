@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import judge, judge_quantised, relative_error
+from benchmarks.accuracy import BFLOAT16_TOLERANCE, judge, judge_quantised, relative_error
 from benchmarks.engines import BASELINE, OURS
 from benchmarks.models import Facts, Model
 from benchmarks.remote import EngineError, FirstResult, Worker
@@ -81,12 +81,13 @@ def admit(race: Race, model: Model, results: dict[str, FirstResult]) -> None:
             continue
         expected = results[BASELINE].outputs
         error = relative_error(result.outputs, expected)
-        if name == OURS or model.unquantised:
+        is_narrow = model.precision == "bfloat16"
+        if model.unquantised or (name == OURS and not is_narrow):
             rule, source = (judge_quantised, model.unquantised) if model.unquantised else (judge, model)
             verdict = rule(source.onnx, model.inputs(), result.outputs, expected)
             passed, remark = verdict.passed, verdict.remark
         else:
-            passed = error <= PEER_TOLERANCE
+            passed = error <= (BFLOAT16_TOLERANCE if is_narrow else PEER_TOLERANCE)
             remark = "" if passed else f"{error:.1e} from ONNX Runtime" if math.isfinite(error) else "shape or NaN"
         if passed:
             race.entries[name] = Entry(result.load_seconds, result.peak_bytes, error)
@@ -119,5 +120,7 @@ def run_race(model: Model, engines: list[str], threads: int, rounds: int) -> Rac
             except EngineError as error:
                 race.remarks[name] = str(error)
         admit(race, model, results)
+        if model.precision != "float32":
+            race.entries.pop(BASELINE, None)  # it has no such precision, and only gives the outputs to match
         take_turns(race, workers, rounds)
     return race

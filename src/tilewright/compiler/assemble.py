@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from tilewright.codegen.llvm import compile_host
+from tilewright.codegen.llvm import host_for
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.arena import Life, share_slots
 from tilewright.compiler.bounds import DeviceSizes
@@ -71,7 +71,7 @@ def assemble(
     numbers = [Port(name, "int64", (), -1, name) for name in parts.symbols if name not in shown]
     return Plan(
         target=str(placement),
-        host=compile_host(placement.host),
+        host=host_for(placement.host, [function for device, function in compiled if device == "cpu"]),
         inputs=(*inputs, *numbers),
         outputs=outputs,
         checks=checks,

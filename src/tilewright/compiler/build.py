@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.codegen import compile_kernels
-from tilewright.codegen.llvm import compile_host
+from tilewright.codegen.llvm import host_for
 from tilewright.codegen.llvm.kernel import kernel_source
 from tilewright.codegen.sizes import to_size
 from tilewright.errors import Error
@@ -124,7 +124,7 @@ class _Assembler:
                 fits = ("and", ("le", 0, self.symbols[var]), ("le", self.symbols[var], var.dtype.highest))
                 checks.append(Check(fits, f"the size '{var.name}' must be from 0 to the largest {var.dtype}"))
         kernels = tuple(compile_kernels(self.functions, target))
-        host = compile_host(target.host if isinstance(target, GpuTarget) else target)
+        host = host_for(target.host, []) if isinstance(target, GpuTarget) else host_for(target, self.functions)
         plan = Plan(str(target), host, ports, (), tuple(checks), storages, kernels, steps, np.empty(0, np.uint8))
         written = written_buffers(as_statements(program.parts))
         numbers = [number for number, buffer in enumerate(self.buffers) if buffer in written]

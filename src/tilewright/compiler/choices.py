@@ -13,6 +13,7 @@ from tilewright.graph.fusion import Group
 from tilewright.graph.layout import Layout, order_of
 from tilewright.kernels.recorder import Candidate, Chooser
 from tilewright.target import CpuTarget, Target
+from tilewright.target.cpu import NARROW_FEATURES
 
 
 class Key(NamedTuple):
@@ -70,6 +71,7 @@ class Choices:
 
 def _machine(target: Target, threads: int) -> str:
     if isinstance(target, CpuTarget):
+        target = replace(target, features=target.features - NARROW_FEATURES)  # candidates' names tell those apart
         return f"{target}, {threads} thread{'s' * (threads != 1)}"
     target = replace(target, index=0)  # like GPUs share their records
     return f"{target}, {target.multiprocessors} multiprocessors{', tf32' * target.tf32}{', emulated' * target.emulated}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.codegen.llvm import compile_host
+from tilewright.codegen.llvm import host_for
 from tilewright.codegen.sizes import to_size
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.constants import ConstantPool
@@ -72,12 +72,19 @@ def compile_model(
 def _linked(graph: Graph, options: Options, compile_straight: Callable[[Graph], Plan]) -> Plan:
     linker = Linker(options.placement.fallback)
     inputs = tuple(linker.input(_port(x.name, x)) for x in graph.inputs)
-    splitter = _Splitter(graph, linker, compile_straight, [port.storage for port in inputs])
+    hosts = [host_for(options.placement.host, [])]
+
+    def compile_and_note(subgraph: Graph) -> Plan:
+        plan = compile_straight(subgraph)
+        hosts.append(plan.host)
+        return plan
+
+    splitter = _Splitter(graph, linker, compile_and_note, [port.storage for port in inputs])
     body = splitter.block(graph.inputs, graph.outputs, set())
     named = zip(graph.output_names, graph.outputs, splitter.storages(graph.outputs), strict=True)
     return Plan(
         target=str(options.placement),
-        host=compile_host(options.placement.host),
+        host=max(hosts, key=lambda host: len(host.features)),
         inputs=inputs,
         outputs=tuple(_port(*each) for each in named),
         checks=tuple(Check(_size(x.condition), x.message) for x in graph.requires if _is_given(x.condition)),

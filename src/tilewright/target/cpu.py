@@ -18,6 +18,8 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _AMX = ("amx-tile", "amx-bf16", "amx-int8")
+NARROW_FEATURES = frozenset({*_AMX, "avx512bf16"})
+"""Those that only some kernels of narrow types use."""
 
 # The instructions that we use of each named processor. Code is generated for these alone, so that a saved model asks
 # for no more than it needs.

@@ -176,7 +176,9 @@ class Expressions:
         out, given = self.out, self.typed(source)
         native = out.call("llvm.x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", [given], pure=True)
         native = out.pure(f"bitcast <16 x bfloat> {native} to <16 x i16>")
-        special = out.call("llvm.x86.avx512.fpclass.ps.512", "<16 x i1>", [given, ("i32", _NAN_OR_SUBNORMAL)], pure=True)
+        special = out.call(
+            "llvm.x86.avx512.fpclass.ps.512", "<16 x i1>", [given, ("i32", _NAN_OR_SUBNORMAL)], pure=True
+        )
         rarely = out.call("llvm.expect.i1", "i1", [("i1", self._any(special, BOOL.with_lanes(16))), ("i1", 0)])
         before, taken, after, known = out.label, out.fresh("special"), out.fresh("rounded"), self._known
         out.branch(rarely, taken, after)

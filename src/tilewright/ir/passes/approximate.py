@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.dtype import FLOAT32, INT32
-from tilewright.ir.expr import Binary, Call, Expr, clamp, const, constant_value, maximum, select
+from tilewright.ir.expr import Binary, Call, Expr, cast, clamp, const, constant_value, maximum, select
 from tilewright.ir.intrinsics import Extern, absolute, copysign, multiply_add, reinterpret
 from tilewright.ir.stmt import Function
 from tilewright.ir.traverse import map_expressions, rewriter
 
 _EXP = (1.0, 1.0, 0.499999935, 0.166665207, 0.0416683874, 0.00836870996, 0.00138146131)
+_ROUGH_EXP2 = (1.0, 0.69328293, 0.24221096, 0.05500893)
 _ERF_NUMERATOR = (1.12837915, 0.190407039, 0.0527488041, 0.00376564295, 0.000284883555, 2.05008605e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076586, 0.114109353, 0.0149692684, 0.00116254227, 3.80917457e-05)
 _LOG_ERFC: tuple[float, ...] = (
@@ -97,6 +98,15 @@ def exp_of_nonpositive(x: Expr) -> Expr:
     """A cheaper exp for softmax. It gives zero for results below 2**-126, which would be slow as denormals."""
     fraction, n = _split_exp(maximum(x, -87.0))
     return select(x < -87.0, 0.0, fraction * _power_of_two(n))
+
+
+def rough_exp_of_nonpositive(x: Expr, halvings: Expr) -> Expr:
+    """exp(x) / 2**halvings to within 0.011%, for results that become bfloat16. It too gives zero for denormals."""
+    rounder = _ROUNDER + cast(127 - halvings, FLOAT32)  # so that the low bits are the exponent's field
+    shifted = multiply_add(x, math.log2(math.e), rounder)
+    fraction = _horner(multiply_add(x, math.log2(math.e), rounder - shifted), _ROUGH_EXP2)
+    least = cast(halvings, FLOAT32) * math.log(2) - 87.0
+    return select(x < least, 0.0, fraction * reinterpret(reinterpret(shifted, INT32) << 23, FLOAT32))
 
 
 def _saturating(x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Expr:

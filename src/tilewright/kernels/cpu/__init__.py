@@ -20,6 +20,7 @@ from tilewright.kernels.cpu import (
     suppression,
     window,
 )
+from tilewright.kernels.cpu.amx import attention as tile_attention
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.family import Family, always, has_empty_tensor, is_one_of
 from tilewright.ops.recurrent import recur
@@ -42,6 +43,7 @@ FAMILIES: tuple[Family[Machine], ...] = (
     Family(matmul.applies, matmul.build),
     Family(conv.applies, conv.build),
     Family(cached_attention.applies, cached_attention.build),
+    Family(tile_attention.applies, tile_attention.build),
     Family(lambda fused, _: fused.op is ops.attention and attention.applies(fused), attention.build),
     Family(always, nest.build),
 )

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.dtype import INT32, DType
-from tilewright.ir import Expr, Load, cast, ramp
+from tilewright.ir import Dim, Expr, Load, as_dim, cast, ramp
 from tilewright.ir.dot_products import as_word, dot_product
 from tilewright.ir.expr import load
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.kernels.gemm import Gemm
+from tilewright.kernels.operand import Operand
 from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import accumulator
 from tilewright.target import CpuTarget
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Words(Operand):
+    """Each element is made of so many narrow `terms`."""
+
+    terms: int
+    part: Callable[[Sequence[Expr], Dim], Expr]
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,20 @@ class Arithmetic:
         bits = self.right.bits
         unsigned = [cast(reinterpret(cast(part, self.right), f"uint{bits}"), INT32) for part in parts]
         return functools.reduce(operator.or_, [part << bits * n for n, part in enumerate(unsigned)])
+
+    def in_words(self, elements: Operand) -> Operand:
+        """An operand of the shape (columns, depth, ...), whose depth is a whole number of words, as steps take it."""
+        if self.terms == 1:
+            return elements
+
+        def part(at: Sequence[Expr], number: Dim) -> Expr:
+            return cast(elements[(at[0], at[1] * self.terms + number, *at[2:])], self.right)
+
+        def word(at: Sequence[Expr]) -> Expr:
+            return self.word([part(at, number) for number in range(self.terms)])
+
+        columns, depth, *rest = elements.shape
+        return Words(INT32, (columns, as_dim(depth // self.terms), *rest), word, terms=self.terms, part=part)
 
     def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
         """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""

@@ -6,6 +6,7 @@ Keys before the first and after the last that a block of queries sees are skippe
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import math
 from collections.abc import Callable, Sequence
@@ -57,7 +58,11 @@ def applies(fused: Fused) -> bool:
 
 
 def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
-    b, kernel = Builder(), _Attention(fused, recorder, machine)
+    launch(_Attention(fused, recorder, machine), recorder, machine)
+
+
+def launch(kernel: QueryBlocks, recorder: Recorder, machine: Machine) -> None:
+    b, fused = Builder(), kernel.fused
     heads, blocks = fused.shape[:-2], ceil_div(fused.shape[-2], kernel.block)
     parts = smaller(blocks, _parts(typical(product(heads)), typical(blocks), machine.threads))
     with b.parallel(product([*heads, parts])) as task:
@@ -82,7 +87,11 @@ def _parts(heads: int, blocks: int, threads: int) -> int:
     return min(range(1, max(1, min(blocks, 4 * threads)) + 1), key=longest)
 
 
-class _Attention(Attention):
+class QueryBlocks(Attention, abc.ABC):
+    """A kernel that takes a `block` of queries at a time."""
+
+    block: int
+
     def __init__(self, fused: Fused, recorder: Recorder, machine: Machine) -> None:
         super().__init__(fused)
         self.fused, self.lanes = fused, machine.lanes(FLOAT32)
@@ -93,6 +102,39 @@ class _Attention(Attention):
         varies = self.seen is not None and len(self.seen.shape) > 1 and not any(map(is_one, self.seen.shape[-2:]))
         self.skips_keys = varies and self.bias is None and self.fill == -math.inf
         """Whether the mask differs between queries, as a causal one does, and what it hides weighs nothing."""
+
+    @abc.abstractmethod
+    def attend(self, b: Builder, head: Sequence[Expr], first: Expr, count: Expr) -> None:
+        """For `count` blocks of queries."""
+
+    def _query(self, block: Expr, position: Expr) -> Expr:
+        """Positions past the last query repeat it."""
+        return minimum(block * self.block + position, self.query_count - 1)
+
+    def seen_run(self, b: Builder, head: Sequence[Expr], block: Expr, may_skip: Expr) -> _Run:
+        """From the first key that any of the block's queries sees to the last."""
+        assert self.seen is not None
+        spans = Spans.of(self.key_count, self.lanes)
+        viewers = b.allocate("viewers", INT32, [self.key_count])
+        with b.loop(spans.count, "span") as span:
+            counts = b.allocate("counts", INT32, [spans.width])
+            with b.vectorize(spans.width) as lane:
+                b.store(counts[lane], 0)
+            with b.loop(self.block, "position") as position, spans.vector(b, span) as (key, lane):
+                is_seen = element(self.seen, head, self._query(block, position), key)
+                b.store(counts[lane], counts[lane] + cast(is_seen, INT32))
+            with spans.vector(b, span) as (key, lane):
+                b.store(viewers[key], counts[lane])
+        start, stop = b.variable("start", as_index(self.key_count)), b.variable("stop", as_index(0))
+        with b.loop(self.key_count, "key") as key, b.if_((viewers[key] > 0) | ~may_skip):
+            b.store(start, minimum(start, key))
+            b.store(stop, key + 1)
+        return _Run(b.let(start), b.let(maximum(stop - start, 0)), viewers)
+
+
+class _Attention(QueryBlocks):
+    def __init__(self, fused: Fused, recorder: Recorder, machine: Machine) -> None:
+        super().__init__(fused, recorder, machine)
         chosen = recorder.choose(self._candidates(machine))
         self.score_tile, self.value_tile = chosen.scores, chosen.values
         self.block, self.panels = self.score_tile.columns, ceil_div(self.columns.count, self.value_tile.vectors)
@@ -118,18 +160,13 @@ class _Attention(Attention):
         return sorted(pairs, key=cycles)
 
     def attend(self, b: Builder, head: Sequence[Expr], first: Expr, count: Expr) -> None:
-        """For `count` blocks of queries."""
         values, key = self.pack_values(b, head), self.key_reader(b, head)
         are_finite = self._are_finite(b, values) if self.skips_keys else None
         with b.loop(count, "block") as offset:
             block = first + offset
-            run = _Run(0, self.key_count) if are_finite is None else self._seen_run(b, head, block, are_finite)
+            run = _Run(0, self.key_count) if are_finite is None else self.seen_run(b, head, block, are_finite)
             weights, inverse = self.softmax(b, run, *self.scores(b, head, block, run, key))
             self.weigh_values(b, head, block, run, weights, inverse, values)
-
-    def _query(self, block: Expr, position: Expr) -> Expr:
-        """Positions past the last query repeat it."""
-        return minimum(block * self.block + position, self.query_count - 1)
 
     def pack_values(self, b: Builder, head: Sequence[Expr]) -> Buffer:
         """One head's rows lie far apart, where they would crowd a few sets of the cache."""
@@ -163,26 +200,6 @@ class _Attention(Attention):
         with b.loops(zeros.shape) as at:
             b.store(are_finite, are_finite & ~isnan(zeros[tuple(at)]))
         return are_finite
-
-    def _seen_run(self, b: Builder, head: Sequence[Expr], block: Expr, may_skip: Expr) -> _Run:
-        """From the first key that any of the block's queries sees to the last."""
-        assert self.seen is not None
-        spans = Spans.of(self.key_count, self.lanes)
-        viewers = b.allocate("viewers", INT32, [self.key_count])
-        with b.loop(spans.count, "span") as span:
-            counts = b.allocate("counts", INT32, [spans.width])
-            with b.vectorize(spans.width) as lane:
-                b.store(counts[lane], 0)
-            with b.loop(self.block, "position") as position, spans.vector(b, span) as (key, lane):
-                is_seen = element(self.seen, head, self._query(block, position), key)
-                b.store(counts[lane], counts[lane] + cast(is_seen, INT32))
-            with spans.vector(b, span) as (key, lane):
-                b.store(viewers[key], counts[lane])
-        start, stop = b.variable("start", as_index(self.key_count)), b.variable("stop", as_index(0))
-        with b.loop(self.key_count, "key") as key, b.if_((viewers[key] > 0) | ~may_skip):
-            b.store(start, minimum(start, key))
-            b.store(stop, key + 1)
-        return _Run(b.let(start), b.let(maximum(stop - start, 0)), viewers)
 
     def _pack_queries(self, b: Builder, head: Sequence[Expr], block: Expr) -> Buffer:
         """Transposed. Queries that are computed, as by rotary positions, go through a row for the sake of vectors."""

@@ -14,8 +14,22 @@ from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Load, as_index, cast, equal, minimum, select
-from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, unravel
+from tilewright.ir import (
+    Analyzer,
+    Buffer,
+    Builder,
+    Dim,
+    Expr,
+    Load,
+    as_index,
+    cast,
+    const,
+    equal,
+    if_then_else,
+    minimum,
+    select,
+)
+from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, same_size, unravel
 from tilewright.kernels.cpu import blocking as costs
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
@@ -74,6 +88,8 @@ class TiledGemm(abc.ABC):
     def __init__(self, gemm: Gemm, machine: Machine, arithmetic: Arithmetic | None = None) -> None:
         self.gemm, self.machine, self.arithmetic = gemm, machine, arithmetic or Arithmetic.of(gemm, machine.target)
         self.x, self.w, self.columns = gemm.left.operand, gemm.right.operand, gemm.columns
+        self.channels = gemm.inner
+        """The inner extent, with any padding that both factors are given."""
 
     @abc.abstractmethod
     def left(self, b: Builder, rows: Rows) -> Left:
@@ -103,20 +119,18 @@ class TiledGemm(abc.ABC):
 
     def right(self, matrix: Indices) -> Operand:
         """One matrix of a right factor that is not constant, as words of the shape (columns, steps, *taps)."""
-        gemm, terms = self.gemm, self.arithmetic.terms
+        gemm = self.gemm
 
-        def word(at: Sequence[Expr]) -> Expr:
-            column, step, *taps = at
-            return self.arithmetic.word(
-                [gemm.right_element(matrix, step * terms + n, taps, column) for n in range(terms)]
-            )
+        def element(at: Sequence[Expr]) -> Expr:
+            column, inner, *taps = at
+            exists = const(True) if same_size(self.channels, gemm.inner) else inner < gemm.inner
+            return if_then_else(exists, gemm.right_element(matrix, inner, taps, column), const(0, self.w.dtype))
 
-        dtype = self.arithmetic.words if terms > 1 else self.w.dtype
-        return Operand(dtype, (self.columns, ceil_div(gemm.inner, terms), *gemm.taps), word)
+        return self.arithmetic.in_words(Operand(self.w.dtype, (self.columns, self.channels, *gemm.taps), element))
 
     def step_of(self, point: Sequence[Expr]) -> Expr:
         """The number of the step that takes the words of `right` at (step, *taps)."""
-        inner, taps = ceil_div(self.gemm.inner, self.arithmetic.terms), self.gemm.taps
+        inner, taps = ceil_div(self.channels, self.arithmetic.terms), self.gemm.taps
         return ravel(point, [inner, *taps]) if self.planar else ravel([*point[1:], point[0]], [*taps, inner])
 
     def arrange(self, weights: Value) -> Value:
@@ -152,7 +166,7 @@ class TiledGemm(abc.ABC):
 
     def live_columns(self, matrix: Indices) -> LiveColumns:
         lanes = Spans.of(self.columns, self.machine.lanes(self.arithmetic.sums)).width
-        return LiveColumns(self.right(matrix), lanes, self.arithmetic.terms)
+        return LiveColumns(self.right(matrix), lanes)
 
     @functools.cached_property
     def sizes(self) -> Problem:
@@ -292,7 +306,8 @@ class Loops:
                     problem.store(b, batch, self._row(first_tile + number, row), column, total(lane))
 
             ahead, source = None, self._source_of(batch, panel) if self.weights is None else right[start]
-            if isinstance(source, Load) and blocking.rows_inside:
+            is_in_words = self.weights is not None or problem.arithmetic.terms == 1
+            if isinstance(source, Load) and blocking.rows_inside and is_in_words:
                 here = source.buffer, source.index, product(problem.steps), tile, number
                 if isinstance(problem.rows, int) and not (problem.narrow and blocking.block_tiles == 1):
                     ahead = micro.stream(*here, blocking.block_tiles)

@@ -12,6 +12,7 @@ from tilewright.ir.expr import address
 from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ceil_div, is_one, product, round_up, unravel
 from tilewright.kernels.cpu import nest
+from tilewright.kernels.cpu.arithmetic import Words
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.cpu.tile import CACHE_LINE
 from tilewright.kernels.operand import Arrange, Array, Operand
@@ -64,10 +65,11 @@ class LiveColumns:
     """Reads an operand of the shape (columns, *depth) as vectors of `lanes` columns, in the order of its memory.
 
     PyTorch's weights lie column by column. They are read along the depth, and transposed in registers.
-    An element may be a word of several `terms`.
+    An element may be a word of several terms.
     """
 
-    def __init__(self, source: Operand, lanes: int, terms: int = 1) -> None:
+    def __init__(self, source: Operand, lanes: int) -> None:
+        self._terms = terms = source.terms if isinstance(source, Words) else 1
         self._source, self._spans = source, Spans(source.shape[0], lanes)
         axes = [Var(f"i{n}") for n in range(len(source.shape))]
         found = load_steps([source[axes]], dict(zip(axes, source.shape, strict=True)))
@@ -83,7 +85,7 @@ class LiveColumns:
             self._run, length = [self._outer.pop(), *self._run], length * size
         is_power_of_two = lanes & (lanes - 1) == 0
         self.transposes = is_power_of_two and 1 < lanes <= length
-        self.is_dense = not self._outer and self._column_step == length
+        self.is_dense = not self._outer and self._column_step == length * terms
         """Whether the columns follow each other in memory."""
 
     @property
@@ -125,18 +127,30 @@ class LiveColumns:
                 return [indices[[*self._outer, *self._run].index(axis)] for axis in range(len(indices))]
 
             if ahead is not None:
-                line = CACHE_LINE // ahead.dtype.bytes
-                with b.unroll(math.ceil(lanes * lanes / line), "line") as offset:
-                    b.evaluate(prefetch(address(ahead.buffer, ahead.index + number * lanes * lanes + offset * line), 2))
+                line, size = CACHE_LINE // ahead.dtype.bytes, lanes * lanes * self._terms
+                with b.unroll(math.ceil(size / line), "line") as offset:
+                    b.evaluate(prefetch(address(ahead.buffer, ahead.index + number * size + offset * line), 2))
             dtype = place(point(as_index(0)), as_index(0)).dtype
             block = b.allocate("block", dtype, [lanes, lanes])
-            with b.unroll(lanes, "row") as row, b.vectorize(lanes) as lane:
+            with b.unroll(lanes, "row") as row:
                 column = spans.start(span) + row
                 column = column if isinstance(spans.extent, int) else minimum(column, spans.extent - 1)
-                b.store(block[row, lane], source[(column, *point(lane))].astype(dtype))
+                self._read_run(b, block, row, lambda lane: (column, *point(lane)))
             block = transposed(b, block, lanes)
             with b.unroll(lanes, "row") as row, b.vectorize(lanes) as lane:
                 b.store(place(point(row), lane), block[row, lane])
+
+    def _read_run(self, b: Builder, block: Buffer, row: Expr, indices: Callable[[Expr], Sequence[Expr]]) -> None:
+        """The terms of words are moved as they lie, rather than being parted and joined again."""
+        source, lanes = self._source, self._spans.width
+        if not isinstance(source, Words):
+            with b.vectorize(lanes) as lane:
+                b.store(block[row, lane], source[indices(lane)].astype(block.dtype))
+            return
+        dtype = source.part(indices(as_index(0)), 0).dtype
+        parts = b.alias("parts", dtype, [lanes * source.terms], block.address(row, 0))
+        with b.vectorize(lanes * source.terms) as lane:
+            b.store(parts[lane], source.part(indices(lane // source.terms), lane % source.terms))
 
     def start(self, span: Expr) -> Load | None:
         """The first element of a vector of columns, if the later ones follow it in memory."""
@@ -144,7 +158,8 @@ class LiveColumns:
 
     def _fetchable(self, *indices: Dim) -> Load | None:
         """An element that may lie past the end, unless finding its address would itself read memory."""
-        element = self._source[indices]
+        source = self._source
+        element = source.part(list(map(as_index, indices)), 0) if isinstance(source, Words) else source[indices]
         return element if isinstance(element, Load) and not element.index.is_data else None
 
 

@@ -6,13 +6,13 @@ Both factors are padded with zeros to that depth. Nothing else is ever multiplie
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tilewright import ops
 from tilewright.graph import Value
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Expr, as_dim, cast, const, if_then_else
-from tilewright.ir.shapes import Shape, ravel, round_up, same_size
+from tilewright.ir import Builder, Dim, Expr, as_dim, cast, const
+from tilewright.ir.shapes import Shape, round_up, same_size
 from tilewright.ir.tile_registers import WORDS
 from tilewright.kernels.cpu import blocking
 from tilewright.kernels.cpu.amx.tile import tile_height
@@ -22,7 +22,7 @@ from tilewright.kernels.cpu.contraction import Left, Rows, TiledGemm
 from tilewright.kernels.cpu.machine import Machine, Spans
 from tilewright.kernels.cpu.tile import Tile, uncrowded
 from tilewright.kernels.gemm import Gemm, reshaped
-from tilewright.kernels.operand import Indices, Operand
+from tilewright.kernels.operand import Operand
 from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.products import IndexMap
 
@@ -86,22 +86,6 @@ class TileGemm(TiledGemm):
         if not same_size(self.channels, gemm.inner):
             ordered = ops.pad(ordered, widths=[*[(0, 0)] * (ordered.ndim - 2), (0, self.channels - gemm.inner), (0, 0)])
         return reshaped(ordered, [*gemm.matrices, *self.depth, self.columns])
-
-    def right(self, matrix: Indices) -> Operand:
-        gemm, terms = self.gemm, self.arithmetic.terms
-
-        def element(inner: Expr, taps: Indices, column: Expr) -> Expr:
-            exists = const(True) if same_size(self.channels, gemm.inner) else inner < gemm.inner
-            return if_then_else(exists, gemm.right_element(matrix, inner, taps, column), const(0, self.w.dtype))
-
-        def word(at: Sequence[Expr]) -> Expr:
-            column, step, *taps = at
-            return self.arithmetic.word([element(step * terms + n, taps, column) for n in range(terms)])
-
-        return Operand(self.arithmetic.words, (self.columns, as_dim(self.channels // terms), *gemm.taps), word)
-
-    def step_of(self, point: Sequence[Expr]) -> Expr:
-        return ravel([*point[1:], point[0]], [*self.gemm.taps, self.channels // self.arithmetic.terms])
 
     def copy_channels(self, b: Builder, place: Callable[[Expr], Expr], element: Callable[[Expr], Expr] | None) -> None:
         """One row or pixel, with its padding. Without an `element` it is all zeros."""
