@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -141,9 +141,31 @@ def _dot_product(
         depth=depth,
         factor_shares=(Share(element=(Digit(depth, columns=1),)), Share(element=(Digit(depth, rows=1),))),
         accumulates=accumulates,
-        flushes_subnormals=factors[0].is_float,
+        flushes_subnormals=factors[0] is BFLOAT16,
         spelling=spelling,
         vector_bits=vector_bits,
+    )
+
+
+def _block_product(name: str, needs: str, dtype: DType, spelling: str) -> MatrixInstruction:
+    """Arm's, on two rows and two columns of 64 bits each."""
+    depth = 64 // dtype.bits
+    return MatrixInstruction(
+        name=name,
+        needs=_needs(needs),
+        left=dtype,
+        right=dtype,
+        sums=FLOAT32 if dtype.is_float else INT32,
+        rows=2,
+        columns=2,
+        depth=depth,
+        sums_share=Share(element=(Digit(2, columns=1), Digit(2, rows=1))),
+        factor_shares=(
+            Share(element=(Digit(depth, columns=1), Digit(2, rows=1))),
+            Share(element=(Digit(depth, rows=1), Digit(2, columns=1))),
+        ),
+        flushes_subnormals=dtype.is_float,
+        spelling=spelling,
     )
 
 
@@ -230,6 +252,13 @@ INSTRUCTIONS = (
     _dot_product("vdpbf16ps", "x86_64 avx512bf16", _BRAIN_FLOATS, "llvm.x86.avx512bf16.dpbf16ps.{bits}", 512),
     _dot_product("vpdpbusd", "x86_64 avx512vnni", (UINT8, _INT8), "llvm.x86.avx512.vpdpbusd.{bits}", 128, 256, 512),
     _dot_product("vpdpbusd", "x86_64 avxvnni", (UINT8, _INT8), "llvm.x86.avx512.vpdpbusd.{bits}", 128, 256),
+    _block_product("smmla", "aarch64 i8mm", _INT8, "llvm.aarch64.neon.smmla.v4i32.v16i8"),
+    _block_product("bfmmla", "aarch64 bf16", BFLOAT16, "llvm.aarch64.neon.bfmmla"),
+    # Two instructions, each of which multiplies half of a vector.
+    replace(
+        _dot_product("fmlal", "aarch64 fp16fml", (FLOAT16, FLOAT16), "llvm.aarch64.neon.fmlal{half}.v4f32.v8f16", 128),
+        rate=1,
+    ),
     _dot_product("sdot", "aarch64 dotprod", (_INT8, _INT8), "llvm.aarch64.neon.sdot.v4i32.v16i8", 128),
     # With VNNI, LLVM joins the addition to these by itself.
     _dot_product("pmaddwd", "x86_64 avx512bw", _SHORTS, "llvm.x86.avx512.pmaddw.d.512", 512, accumulates=False),

@@ -2,6 +2,7 @@
 
 import itertools
 import subprocess
+import types
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import tilewright as tw
 from kernel_cases import CASES, MODELS
+from narrow_cases import Whole, assert_exact, convolutions, integers, products, small
 from nets import assert_close
 from packed_cases import assert_product, matrix_of, plan_of, rounded
 from tilewright.graph import graph_input
@@ -19,7 +21,7 @@ from tilewright.runtime.plan import Pointer
 from tilewright.runtime.sizes import evaluate_size
 
 TARGET = "llvm -mtriple=aarch64-linux-gnu"
-LINKER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+LINKER, DISASSEMBLER, EMULATOR = "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump", "qemu-aarch64"
 THREADS = 2
 EVERYTHING = {name: (case, TARGET) for name, case in (CASES | MODELS).items()}
 EVERYTHING |= {f"{name} by sdot": (MODELS[name], f"{TARGET} -mattr=+dotprod") for name in MODELS if "integer" in name}
@@ -94,3 +96,24 @@ def test_packed_weights_under_qemu(target, seen, tmp_path, require_programs):
     plan = plan_of([given], [matrix.linear(given, may_quantise=True) for matrix, _ in cases], target, THREADS)
     for ours, (_, floats) in zip(emulate(*link([plan], tmp_path), plan, {"x": x}), cases, strict=True):
         assert_product(ours, seen(x), floats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "makes", "opcode"),
+    [
+        ("bfloat16", [products, convolutions, small], "bfmmla"),
+        ("float16", [small], "fmlal2"),
+        ("int8", [integers], "smmla"),
+    ],
+)
+def test_matrix_instructions_under_qemu(dtype, makes, opcode, tmp_path, require_programs):
+    require_programs(LINKER, EMULATOR, DISASSEMBLER)
+    net = Whole(dtype)
+    model = net.model(*(y for make in makes for y in make(net)))
+    plan = tw.compile(model, f"{TARGET} -mcpu=neoverse-v1", threads=THREADS)._plan
+    program, names = link([plan], tmp_path)
+    assert opcode in subprocess.check_output([DISASSEMBLER, "-d", *tmp_path.glob("tw_*.o")], text=True)
+    emulated = types.SimpleNamespace(run=lambda feeds: emulate(program, names, plan, feeds))
+    for n in (1, 5):
+        assert_exact([emulated], model, net.feeds(n=n))

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.dtype import FLOAT32, INT32, DType, as_dtype
+from tilewright.dtype import INT32, DType, as_dtype
 from tilewright.ir.expr import Expr, Intrinsic, call, cast
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.matrix_instructions import MatrixInstruction
 
-AS_WORD = Intrinsic("as_word", lambda vector: np.ascontiguousarray(vector).view(np.int32)[0], lanewise=False)
+AS_WORD = Intrinsic("as_word", lambda vector: np.ascontiguousarray(vector).view(f"i{vector.nbytes}")[0], lanewise=False)
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class DotProduct(Intrinsic):
 
 
 def _part(word: Expr, dtype: DType) -> Expr:
-    """The lowest. A bfloat16 is the upper half of the float32 of the same value."""
-    return reinterpret(word << 16, FLOAT32) if dtype.is_float else cast(word, dtype)
+    """The lowest."""
+    return reinterpret(cast(word, f"uint{dtype.bits}"), dtype)
 
 
 @functools.cache
@@ -56,8 +56,27 @@ def dot_product(instruction: MatrixInstruction, total: Expr, left: Expr, right: 
 
 
 def as_word(vector: Expr) -> Expr:
-    """A vector of 32 bits as one int32."""
-    return call(AS_WORD, INT32, vector)
+    """A vector of 32 or 64 bits as one integer."""
+    return call(AS_WORD, f"int{vector.dtype.bits * vector.dtype.lanes}", vector)
+
+
+@dataclass(frozen=True)
+class BlockProduct(Intrinsic):
+    """Adds to two by two sums the product of two rows and two columns, each an int64. It is named as in LLVM."""
+
+    factors: str = ""
+
+
+@functools.cache
+def _block_intrinsic(instruction: MatrixInstruction) -> BlockProduct:
+    def meaning(*vectors: np.ndarray) -> np.ndarray:
+        return instruction.apply(*(vector[None] for vector in vectors))[0]
+
+    return BlockProduct(instruction.spelling, meaning, lanewise=False, factors=instruction.left)
+
+
+def block_product(instruction: MatrixInstruction, sums: Expr, rows: Expr, columns: Expr) -> Expr:
+    return call(_block_intrinsic(instruction), sums.dtype, sums, rows, columns)
 
 
 def _parts(word: ArrayLike, dtype: str) -> np.ndarray:

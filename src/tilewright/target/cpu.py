@@ -18,7 +18,7 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _AMX = ("amx-tile", "amx-bf16", "amx-int8")
-NARROW_FEATURES = frozenset({*_AMX, "avx512bf16"})
+NARROW_FEATURES = frozenset({*_AMX, "avx512bf16", "fp16fml", "i8mm", "bf16"})
 """Those that only some kernels of narrow types use."""
 
 # The instructions that we use of each named processor. Code is generated for these alone, so that a saved model asks
@@ -52,9 +52,13 @@ _RISCV_PROCESSORS = {
 _NEWER_ARM = (
     r"cortex-(a55|a7[5-8](ae|c)?|a[57][12]\d(ae)?|x\d+c?)|neoverse-\w+|apple-(m\d|a1[3-9])|ampere1\w?|grace|oryon-1"
 )
+# Those of them that have fp16fml, i8mm and bf16 too.
+_ARM_WITH_MATRICES = (
+    r"cortex-(a[57][12]\d(ae)?|x([2-9]|\d{3}))|neoverse-(v\d\w*|n[2-9])|apple-m[2-9]|ampere1\w?|grace|oryon-1"
+)
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic", "riscv64": "generic-rv64"}
 _X86_FEATURES = (*_V4, "avxvnni", "avx512vnni", "avx512bf16", *_AMX)
-_ARM_FEATURES = ("neon", "dotprod", "fullfp16")
+_ARM_FEATURES = ("neon", "dotprod", "fullfp16", "fp16fml", "i8mm", "bf16")
 _IMPLIED = {
     "avx": _V2,
     "avx2": (*_V2, "avx"),
@@ -105,6 +109,11 @@ class CpuTarget:
     def dot_products(self) -> tuple[MatrixInstruction, ...]:
         """Those whose lanes each take a word of both factors."""
         return tuple(each for each in self.matrix_instructions if each.vector_bits)
+
+    @property
+    def block_products(self) -> tuple[MatrixInstruction, ...]:
+        """Those whose vector of sums is two rows by two columns."""
+        return tuple(each for each in self.matrix_instructions if each.rows == 2)
 
     @property
     def tile_products(self) -> tuple[MatrixInstruction, ...]:
@@ -184,7 +193,10 @@ def _named_cpu(triple: str, name: str) -> CpuTarget:
     if name not in known:
         raise Error(f"unknown processor -mcpu={name}; use native, or one of {', '.join(known)}")
     if architecture == "aarch64":
-        return CpuTarget(triple, name, frozenset(_ARM_FEATURES if re.fullmatch(_NEWER_ARM, name) else ["neon"]))
+        if re.fullmatch(_ARM_WITH_MATRICES, name):
+            return CpuTarget(triple, name, frozenset(_ARM_FEATURES))
+        newer = ["dotprod", "fullfp16"] if re.fullmatch(_NEWER_ARM, name) else []
+        return CpuTarget(triple, name, frozenset(["neon", *newer]))
     if architecture in _RISCV_PROCESSORS:
         return CpuTarget(triple, name, frozenset(_RISCV_PROCESSORS[architecture][name]))
     if architecture != "x86_64":

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilewright.codegen.llvm.writer import Value, Writer, register_type
+from tilewright.codegen.llvm.writer import Value, Writer, index_vector, register_type
+from tilewright.dtype import BFLOAT16, DType, as_dtype
 from tilewright.errors import Error
-from tilewright.ir.dot_products import ByteTable, DotProduct
+from tilewright.ir.dot_products import BlockProduct, ByteTable, DotProduct
 from tilewright.target import CpuTarget
 
 _BYTE_FEATURES = {4: "ssse3", 8: "avx2", 16: "avx512bw"}
@@ -19,13 +20,30 @@ def emit_dot_product(out: Writer, target: CpuTarget, dot: DotProduct, lanes: int
     instruction = next((each for each in alike if bits in each.vector_bits), None)
     if instruction is None:
         return None
-    (total, *factors), name = values, instruction.spelling.format(bits=bits)
-    part = "bfloat" if instruction.left.is_float else f"i{instruction.left.bits}"
+    (total, *factors), name = values, instruction.spelling.replace("{bits}", str(bits))
+    part = _part_type(instruction.left)
     parts, sums = f"<{lanes * instruction.depth} x {part}>", register_type(instruction.sums.with_lanes(lanes))
     operands = [(parts, out.pure(f"bitcast {words} {factor} to {parts}")) for factor in factors]
+    if "{half}" in name:  # the first terms of all words go to one half, and the second to the other
+        order = index_vector([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
+        operands = [(parts, out.pure(f"shufflevector {parts} {x}, {parts} poison, {order}")) for _, x in operands]
+        for half in ("", "2"):
+            total = out.call(name.format(half=half), sums, [(sums, total), *operands], pure=True)
+        return total
     if instruction.accumulates:
         return out.call(name, sums, [(sums, total), *operands], pure=True)
     return out.pure(f"add {words} {total}, {out.call(name, words, operands, pure=True)}")
+
+
+def emit_block_product(out: Writer, product: BlockProduct, sums: str, values: list[Value]) -> Value:
+    (total, *factors), dtype = values, as_dtype(product.factors)
+    parts = f"<{128 // dtype.bits} x {_part_type(dtype)}>"
+    operands = [(parts, out.pure(f"bitcast <2 x i64> {factor} to {parts}")) for factor in factors]
+    return out.call(product.name, sums, [(sums, total), *operands], pure=True)
+
+
+def _part_type(dtype: DType) -> str:
+    return "bfloat" if dtype is BFLOAT16 else register_type(dtype)
 
 
 def emit_add_pairs(out: Writer, target: CpuTarget, lanes: int, values: list[Value]) -> Value:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.codegen.llvm.dot_products import emit_add_pairs, emit_dot_product, emit_look_up
+from tilewright.codegen.llvm.dot_products import emit_add_pairs, emit_block_product, emit_dot_product, emit_look_up
 from tilewright.codegen.llvm.memory import Memory
 from tilewright.codegen.llvm.writer import Value, Writer, literal, overload, register_type
 from tilewright.dtype import BFLOAT16, BOOL, INT64, DType
 from tilewright.errors import Error
 from tilewright.ir import intrinsics, semantics
-from tilewright.ir.dot_products import ADD_PAIRS, AS_WORD, ByteTable, DotProduct
+from tilewright.ir.dot_products import ADD_PAIRS, AS_WORD, BlockProduct, ByteTable, DotProduct
 from tilewright.ir.expr import (
     Address,
     Binary,
@@ -241,6 +241,8 @@ class Expressions:
         if isinstance(intrinsic, DotProduct):
             native = emit_dot_product(out, self.target, intrinsic, node.dtype.lanes, list(map(self.value, operands)))
             return native or self.value(intrinsic.expand(*operands))
+        if isinstance(intrinsic, BlockProduct):
+            return emit_block_product(out, intrinsic, result, list(map(self.value, operands)))
         if intrinsic is ADD_PAIRS:
             return emit_add_pairs(out, self.target, node.dtype.lanes, list(map(self.value, operands)))
         if isinstance(intrinsic, ByteTable):

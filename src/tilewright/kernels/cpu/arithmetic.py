@@ -7,16 +7,21 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.dtype import INT32, DType
+from tilewright.dtype import INT32, INT64, DType
+from tilewright.graph.nodes import typical
 from tilewright.ir import Dim, Expr, Load, as_dim, cast, ramp
-from tilewright.ir.dot_products import as_word, dot_product
-from tilewright.ir.expr import load
+from tilewright.ir.dot_products import as_word, block_product, dot_product
+from tilewright.ir.expr import load, pack
 from tilewright.ir.intrinsics import reinterpret
+from tilewright.ir.shapes import product
 from tilewright.kernels.gemm import Gemm
 from tilewright.kernels.operand import Operand
 from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import accumulator
 from tilewright.target import CpuTarget
+
+BLOCK_LANES = 4
+"""A vector of so many columns is two blocks."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,7 +50,8 @@ class Arithmetic:
     def of(gemm: Gemm, target: CpuTarget) -> Arithmetic:
         """The target's fastest dot product whose types hold the factors, or else plain multiplications."""
         left, right = gemm.left.operand, gemm.right.operand
-        for each in target.dot_products:
+        has_blocks = typical(product(gemm.rows)) > 1 and isinstance(gemm.columns, int) and gemm.columns >= BLOCK_LANES
+        for each in (*(target.block_products if has_blocks else ()), *target.dot_products):
             has_whole_words = isinstance(gemm.inner, int) and gemm.inner % each.depth == 0
             # A last word reaches past the end, where the weights are zero. A float there could be a NaN.
             may_overrun = right.is_constant and left.dtype.is_integer
@@ -60,19 +66,26 @@ class Arithmetic:
     @property
     def terms(self) -> int:
         """How many products one step adds."""
-        return 32 // self.left.bits if self.instruction else 1
+        return self.words.bits // self.left.bits if self.instruction else 1
+
+    @property
+    def takes_blocks(self) -> bool:
+        """Whether an instruction takes two rows and two columns."""
+        return self.instruction is not None and self.instruction.rows == 2
 
     @property
     def words(self) -> DType:
         """The type of what a step takes of the right operand."""
-        return INT32 if self.instruction else self.sums
+        if self.instruction is None:
+            return self.sums
+        return INT64 if self.takes_blocks else INT32
 
     def word(self, parts: Sequence[Expr]) -> Expr:
         """Neighbours of the right operand, as a step takes them."""
         if self.terms == 1:
             return parts[0]
         bits = self.right.bits
-        unsigned = [cast(reinterpret(cast(part, self.right), f"uint{bits}"), INT32) for part in parts]
+        unsigned = [cast(reinterpret(cast(part, self.right), f"uint{bits}"), self.words) for part in parts]
         return functools.reduce(operator.or_, [part << bits * n for n, part in enumerate(unsigned)])
 
     def in_words(self, elements: Operand) -> Operand:
@@ -87,15 +100,27 @@ class Arithmetic:
             return self.word([part(at, number) for number in range(self.terms)])
 
         columns, depth, *rest = elements.shape
-        return Words(INT32, (columns, as_dim(depth // self.terms), *rest), word, terms=self.terms, part=part)
+        return Words(self.words, (columns, as_dim(depth // self.terms), *rest), word, terms=self.terms, part=part)
 
     def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
         """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""
         if self.instruction is None:
             return left * right + total
-        assert isinstance(left, Load)
-        word = as_word(load(left.buffer, ramp(left.index, 1, self.terms)))
-        return dot_product(self.instruction, total, word, right)
+        return dot_product(self.instruction, total, self._word_at(left), right)
+
+    def block_step(self, sums: Expr, rows: Sequence[Expr], column: Expr) -> Expr:
+        """Like `step`, for two rows, and for the word of a column with the one after it in memory."""
+        assert self.instruction is not None
+        return block_product(self.instruction, sums, pack(list(map(self._word_at, rows))), vector_at(column, 2))
+
+    def _word_at(self, first: Expr) -> Expr:
+        return as_word(vector_at(first, self.terms))
+
+
+def vector_at(first: Expr, lanes: int) -> Expr:
+    """What `first` loads, and its neighbours in memory."""
+    assert isinstance(first, Load)
+    return load(first.buffer, ramp(first.index, 1, lanes))
 
 
 def suits(instruction: MatrixInstruction, gemm: Gemm) -> bool:

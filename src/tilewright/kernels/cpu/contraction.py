@@ -177,7 +177,7 @@ class TiledGemm(abc.ABC):
             depth=max(1, typical(product(self.steps))),
             vectors=max(1, typical(spans.count)),
             lanes=spans.width,
-            element_bytes=self.arithmetic.sums.bytes,
+            element_bytes=self.arithmetic.words.bytes,
             left=self.left_costs,
             most_rows=14 if self.linear_rows and isinstance(self.rows, int) else 8,
             rows_vary=not isinstance(self.rows, int),
@@ -249,6 +249,7 @@ class Loops:
     def _may_be_one_row(self) -> bool:
         """Whether a dense layer has a symbolic number of rows, which is no multiple of anything."""
         rows, dense = self.problem.rows, not self.problem.gemm.window and self.weights is not None
+        dense = dense and not self.problem.arithmetic.takes_blocks
         return dense and isinstance(rows, Expr) and math.gcd(*Analyzer().polynomial(rows).terms.values()) == 1
 
     def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Dim) -> None:
@@ -348,7 +349,7 @@ class Loops:
 
     def _row(self, number: Expr, row: Dim) -> Expr:
         """The last tile is moved back to fit if it can be; else its spare rows repeat the last."""
-        if self.problem.linear_rows and isinstance(self.problem.rows, int):
+        if self.problem.linear_rows and isinstance(self.problem.rows, int) and self.problem.rows >= self.tile.rows:
             return Spans(self.problem.rows, self.tile.rows).start(number) + row
         return minimum(number * self.tile.rows + row, self.problem.rows - 1)
 

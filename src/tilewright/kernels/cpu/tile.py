@@ -14,7 +14,7 @@ from tilewright.ir.intrinsics import prefetch
 from tilewright.ir.shapes import ceil_div, product, ravel
 from tilewright.ir.summation import CONTRACTION, carry
 from tilewright.ir.traverse import block_nodes
-from tilewright.kernels.cpu.arithmetic import Arithmetic
+from tilewright.kernels.cpu.arithmetic import Arithmetic, vector_at
 from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.target import CpuTarget
 
@@ -53,11 +53,12 @@ def tiles(
 ) -> list[Tile]:
     """The tiles that fit both the registers and a problem of `rows` by `vectors`."""
     spare = 1 if (dot or target.multiply_add).accumulates else 2
+    step = dot.rows if dot else 1
     return [
         Tile(height, width, lanes)
-        for height in range(1, min(rows, most_rows) + 1)
+        for height in range(step, max(min(rows, most_rows), step) + 1, step)
         for width in range(1, min(vectors, 12) + 1)
-        if height * width + (width if height > 1 else 1) + spare <= target.registers
+        if height * width + (step * width if height > 1 else 1) + spare <= target.registers
     ]
 
 
@@ -115,12 +116,26 @@ def multiply(
             for line in range(ahead.lines):
                 offset = line * CACHE_LINE // ahead.buffer.dtype.bytes
                 b.evaluate(prefetch(address(ahead.buffer, ahead.start + ravel(k, depth) * ahead.stride + offset), 2))
-        with each_sum(b, tile) as (row, vector, lane):
-            b.store(
-                sums[row, vector, lane], arithmetic.step(sums[row, vector, lane], left(row, k), right(k, vector, lane))
-            )
+        if arithmetic.takes_blocks:
+            with b.unroll(tile.rows // 2, "pair") as pair, b.unroll(tile.vectors) as vector, b.unroll(2) as half:
+                block = vector_at(sums[2 * pair + half, vector, 0], tile.lanes)
+                rows = [left(2 * pair + n, k) for n in range(2)]
+                b.store(block, arithmetic.block_step(block, rows, right(k, vector, 2 * half)))
+        else:
+            with each_sum(b, tile) as (row, vector, lane):
+                total = sums[row, vector, lane]
+                b.store(total, arithmetic.step(total, left(row, k), right(k, vector, lane)))
         if after_step is not None:
             after_step(k)
+    return _in_rows(b, tile, sums) if arithmetic.takes_blocks else sums
+
+
+def _in_rows(b: Builder, tile: Tile, blocks: Buffer) -> Buffer:
+    """In place of two rows, `blocks` has their first two columns, and then their last two."""
+    sums = b.allocate("sums", blocks.dtype, blocks.shape)
+    with each_sum(b, tile) as (row, vector, lane):
+        halves = (blocks[row - row % 2 + half, vector, row % 2 * 2 + lane % 2] for half in range(2))
+        b.store(sums[row, vector, lane], select(lane < 2, *halves))
     return sums
 
 

@@ -35,6 +35,8 @@ class TileLoops(Loops):
 
     def emit(self, b: Builder, batch: Sequence[Expr], row_split: Dim, column_split: Dim) -> None:
         problem, blocking, tile = self.problem, self.blocking, self.tile
+        if X("V"):
+            print(problem.rows, problem.depth, problem.columns, problem.in_place, blocking)
         first, count = share(self.row_tiles, self.row_splits, row_split)
         first_row, end_row = first * tile.rows, minimum((first + count) * tile.rows, problem.rows)
         left = problem.left(b, Rows(batch, first_row, end_row - first_row, blocking.block_tiles * tile.rows))
