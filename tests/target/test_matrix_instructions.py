@@ -22,6 +22,8 @@ NAMED = {instruction.name: instruction for instruction in INSTRUCTIONS}
         ("llvm -mtriple=x86_64-linux-gnu -mcpu=alderlake", "vpdpbusd pmaddwd fma multiply"),
         ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", "fmla multiply"),
         ("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1", "sdot fmla multiply"),
+        ("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v2", "smmla bfmmla fmlal sdot fmla multiply"),
+        ("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4", "vdpbf16ps vpdpbusd pmaddwd fma multiply"),
         ("llvm -mtriple=riscv64-linux-gnu", "multiply"),
         ("cuda -arch=sm_75", ""),
         ("cuda -arch=sm_90", "multiply_f16 multiply_bf16"),

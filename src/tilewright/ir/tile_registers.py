@@ -1,6 +1,6 @@
 """The eight tile registers of Intel's AMX, each of up to 16 rows of 16 words.
 
-To the interpreter they are a buffer, and an instruction takes a register's address in that. The back end takes its number.
+To the interpreter they are a buffer, in which a register has an address. The back end takes its number from that.
 """
 
 from __future__ import annotations

@@ -1,9 +1,8 @@
-"""The loops around the micro-kernel. A tile's epilogue runs between the steps of the next, on units that those leave idle."""
+"""The loops around the micro-kernel. A tile's epilogue runs between the next one's steps, on units that they spare."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +15,6 @@ from tilewright.kernels.cpu.amx.tile import Factor, Multiplier, Step, multiplier
 from tilewright.kernels.cpu.contraction import Left, Loops, Rows
 from tilewright.kernels.cpu.machine import Spans, share
 from tilewright.kernels.cpu.tile import CACHE_LINE
-
-X = lambda k, d=0: int(os.environ.get("X_" + k, d))
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,6 @@ class TileLoops(Loops):
 
     def emit(self, b: Builder, batch: Sequence[Expr], row_split: Dim, column_split: Dim) -> None:
         problem, blocking, tile = self.problem, self.blocking, self.tile
-        if X("V"):
-            print(problem.rows, problem.depth, problem.columns, problem.in_place, blocking)
         first, count = share(self.row_tiles, self.row_splits, row_split)
         first_row, end_row = first * tile.rows, minimum((first + count) * tile.rows, problem.rows)
         left = problem.left(b, Rows(batch, first_row, end_row - first_row, blocking.block_tiles * tile.rows))
@@ -63,14 +58,6 @@ class TileLoops(Loops):
         b, problem, tile = unit.b, self.problem, self.tile
         steps = problem.tile_steps
         sums = b.allocate("sums", problem.arithmetic.sums, [tile.rows, tile.columns])
-        if X("NOPIPE"):
-            with b.loop(count) as n:
-                with unit.summing(steps, sums) as at:
-                    unit.step(at, *self._factors(left, place(n)))
-                    self._prefetch(b, batch, place(n), n, count, ravel(at, steps))
-                with b.loop(tile.rows) as row:
-                    self._finish(b, batch, place(n), sums, row)
-            return
         each = ceil_div(tile.rows, product(steps))
         with b.loop(count + 1, "tile") as n, unit.summing(steps, sums) as at:
             step = ravel(at, steps)
@@ -100,12 +87,14 @@ class TileLoops(Loops):
             word = ravel(at, problem.tile_steps) * problem.step_words
             return place.words[place.start + word * tile.columns + vector * tile.lanes]
 
-        return Factor(left_at, problem.row_stride, bool(X("LS"))), Factor(right_at, tile.columns, bool(X("RS")))
+        # Rows that no other tap reads pass by the panel, which can then stay in the first cache.
+        streams_rows = self.blocking.rows_inside and len(problem.depth) == 1
+        return Factor(left_at, problem.row_stride, streams_rows), Factor(right_at, tile.columns)
 
     def _prefetch(self, b: Builder, batch: Sequence[Expr], place: _Place, n: Expr, count: Expr, step: Expr) -> None:
         """Each of the tiles that use a panel fetches a part of the next."""
         source = self._source_of(batch, place.panel) if self.weights is None else place.words[place.start]
-        if not (self.blocking.rows_inside and isinstance(source, Load)) or X("NOPF"):
+        if not (self.blocking.rows_inside and isinstance(source, Load)):
             return
         line = CACHE_LINE // source.dtype.bytes
         panel = self.panel_words * 4 // source.dtype.bytes

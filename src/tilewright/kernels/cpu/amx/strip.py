@@ -115,7 +115,7 @@ class TileConvolution(TileGemm):
         whole = as_dtype(f"uint{typical(self.channels) * bits}")
         integers = b.alias("pixels", whole, [as_dim(strip.span // self.channels)], strip.address())
         spans = Spans(stop - first, self.machine.target.vector_bits // whole.bits)
-        with b.loop(spans.count, "span") as span, spans.vector(b, span) as (pixel, _):
-            parts = [cast(element(first + pixel, n), self.arithmetic.left) for n in range(typical(gemm.inner))]
+        with b.loop(spans.count, "span") as span, spans.vector(b, span) as (along, _):
+            parts = [cast(element(first + along, n), self.arithmetic.left) for n in range(typical(gemm.inner))]
             shifted = [cast(reinterpret(part, f"uint{bits}"), whole) << bits * n for n, part in enumerate(parts)]
-            b.store(integers[start // self.channels + first + pixel], functools.reduce(operator.or_, shifted))
+            b.store(integers[start // self.channels + first + along], functools.reduce(operator.or_, shifted))
