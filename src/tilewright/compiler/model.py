@@ -23,12 +23,14 @@ from tilewright.graph.effects import expose_effects
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.compact import narrow_weights, share_tables, unfold_expansions
+from tilewright.graph.passes.decoding import prepare_decoding
 from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.quantise_weights import quantise_weights
 from tilewright.graph.passes.siblings import merge_siblings
 from tilewright.graph.state import Tie
 from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
+from tilewright.kernels import nvidia
 from tilewright.kernels.cpu import Machine
 from tilewright.options import WEIGHT_BITS, Options
 from tilewright.runtime.plan import Kernel, Plan
@@ -81,6 +83,9 @@ def compile_subgraph(
         graph = merge_siblings(graph)
     graph = lower_precision(graph, narrow) if narrow else graph
     graph = _keep_compact(graph, placement) if level > 0 else graph
+    gpu = placement.targets[placement.fallback]
+    if level > 0 and not placement.rules and isinstance(gpu, GpuTarget) and nvidia.serves(gpu):
+        graph = prepare_decoding(graph, functools.partial(nvidia.streamed.serves, target=gpu))
     graph, caches = append_in_place(graph, ties, [bound for _, bound in options.max_sizes], narrow)
     graph = separate_storage(graph)
     devices = find_devices(graph, homes) if placement.rules else {}

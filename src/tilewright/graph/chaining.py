@@ -15,11 +15,12 @@ def chain(graph: Graph, groups: Sequence[Group], pays: Callable[[Group, Group], 
     for group in groups:
         link = next(iter(group.anchor.operands), None)
         lead = makers.get(link) if link and graph.use_count(link) == 1 else None
-        if lead is not None and lead not in joined and pays(lead, group):
-            inputs = dict.fromkeys(x for x in lead.inputs + group.inputs if x is not link)
-            nodes = dict.fromkeys(lead.nodes + group.nodes)
+        whole = lead and joined.get(lead, lead)
+        if lead is not None and whole is not None and pays(whole, group):
+            inputs = dict.fromkeys(x for x in whole.inputs + group.inputs if x is not link)
+            nodes = dict.fromkeys(whole.nodes + group.nodes)
             joined[lead], joined[group] = (
                 None,
-                Group(group.anchor, group.epilogue, [*nodes], [*inputs], group.outputs, lead),
+                Group(group.anchor, group.epilogue, [*nodes], [*inputs], group.outputs, whole),
             )
     return [kept for group in groups if (kept := joined.get(group, group))]

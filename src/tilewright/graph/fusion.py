@@ -23,6 +23,7 @@ from tilewright.ir.shapes import same_shape
 from tilewright.ir.traverse import nodes
 from tilewright.ops import Kind
 from tilewright.ops.rules import normal_axis
+from tilewright.ops.transformer import rotate_heads
 from tilewright.te.tensor import ComputeOp
 
 _LONGEST_CHAIN = 24
@@ -41,6 +42,11 @@ class Group:
     outputs: list[Value] = field(default_factory=list)
     lead: Group | None = None
     """A group inside this one, whose result is the anchor's first operand and is never stored whole."""
+
+    @property
+    def parts(self) -> list[Group]:
+        """Itself, its lead, and any lead of that."""
+        return [self, *(self.lead.parts if self.lead else ())]
 
 
 def separate_storage(graph: Graph) -> Graph:
@@ -140,8 +146,8 @@ def _attach_epilogues(graph: Graph, cuts: set[Node]) -> list[Group]:
         elif node.op.kind is Kind.HEAVY:
             number = len(groups)
             groups.append(Group(node))
-            if len(node.outputs) == 1:
-                frame[node.output] = node.output
+            if len(node.outputs) == 1 or node.op is rotate_heads:  # its kernels store each result by itself
+                frame.update((y, y) for y in node.outputs)
         elif number >= 0 and node not in cuts and sum(map(_weight, groups[number].epilogue)) < _LONGEST_CHAIN:
             fresh = [x for x in node.operands if latest[x] == number]
             if all(x in frame and frame[x] is frame[fresh[0]] for x in fresh):

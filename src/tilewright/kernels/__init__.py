@@ -18,7 +18,9 @@ from tilewright.target import CpuTarget, Target
 
 def chains(lead: Group, follower: Group, target: Target, threads: int) -> bool:
     """Whether two groups, the second of which reads the first's result, are faster as one."""
-    return isinstance(target, CpuTarget) and cpu.chain.pays(lead, follower, cpu.Machine(target, threads))
+    if isinstance(target, CpuTarget):
+        return lead.lead is None and cpu.chain.pays(lead, follower, cpu.Machine(target, threads))
+    return nvidia.serves(target) and nvidia.streamed.chains(lead, follower, target)
 
 
 def recipe_for(group: Group, layout: Layout, target: Target, threads: int, chooser: Chooser | None = None) -> Recipe:

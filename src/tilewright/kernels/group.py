@@ -21,7 +21,7 @@ def group_key(group: Group, layout: Layout) -> Hashable:
     numbers = {value: n for n, value in enumerate([*group.inputs, *(y for node in group.nodes for y in node.outputs)])}
     return (
         tuple((node.definition, *(numbers[x] for x in node.operands)) for node in group.nodes),
-        tuple(numbers[node.output] for part in (group, group.lead) if part for node in (part.anchor, *part.epilogue)),
+        tuple(numbers[node.output] for part in group.parts for node in (part.anchor, *part.epilogue)),
         tuple(
             (numbers[x], x.is_constant, x.is_late, repr(scalar_value(x)), layout.place(x).strides) for x in group.inputs
         ),
@@ -63,7 +63,8 @@ class _Inliner:
         return _Inliner(lead, self._layout, {**self._memory, lead.outputs[0]: place}).fused()
 
     def _result(self, value: Value) -> Result:
-        is_wanted = len(self._group.anchor.outputs) == 1 or value in self._memory
+        is_read = value in self._memory or any(value in node.operands for node in self._group.epilogue)
+        is_wanted = len(self._group.anchor.outputs) == 1 or is_read
         memory = None if self._group.epilogue else self._memory.get(value)
         return Result(self._layout.order(value), functools.partial(self._store, value), is_wanted, memory)
 
@@ -71,7 +72,9 @@ class _Inliner:
         at = {result: indices}
         known = {result: b.let(element.astype(result.dtype))}
         for node in self._group.epilogue:
-            x, y = next(x for x in node.operands if x in known), node.output
+            x, y = next((x for x in node.operands if x in known), None), node.output
+            if x is None:  # it follows another of the anchor's results
+                continue
             if move := node.op.properties.destination:
                 at[y], known[y] = move(node, at[x]), known[x]
             else:

@@ -233,9 +233,16 @@ def _describe_packed_matmul(call: Application) -> Contraction:
     Properties(contraction=_describe_packed_matmul, arrangement=Arrangement.ROW_MAJOR, magnitude=Magnitude.GROWS),
 )
 def packed_matmul(
-    x: Tensor, words: Tensor, *, form: PackedFormat, rows: int, columns: int, may_quantise: bool = False
+    x: Tensor,
+    words: Tensor,
+    *,
+    form: PackedFormat,
+    rows: int,
+    columns: int,
+    may_quantise: bool = False,
+    out_dtype: DType | None = None,
 ) -> Tensor:
-    """`x` times the transposed matrix, in the type of `x`.
+    """`x` times the transposed matrix, by default in the type of `x`.
 
     If it `may_quantise`, a kernel is free to round each 32 elements of `x` to int8 with a scale of their own.
     """
@@ -247,6 +254,6 @@ def packed_matmul(
 
     def element(*i: Expr) -> Expr:
         k = te.reduce_axis(columns)
-        return ir.cast(te.sum(left[(*i[:-1], k)] * right[i[-1], k], k), x.dtype)
+        return ir.cast(te.sum(left[(*i[:-1], k)] * right[i[-1], k], k), out_dtype or x.dtype)
 
     return compute((*x.shape[:-1], rows), element, "packed_matmul", requires)

@@ -1,18 +1,29 @@
-"""What surrounds attention in a transformer: heads, rotary positions, and a cache of fixed length."""
+"""What surrounds attention in a transformer: heads, rotary positions, gates, and a cache of fixed length."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.errors import Error
 from tilewright.ir import Expr, ExprLike
 from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape, same_size
+from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import AnyTensor, Kind, operator
-from tilewright.ops.movement import reshape, transpose
+from tilewright.ops.movement import reshape, split, transpose
+from tilewright.ops.properties import Arrangement, Properties
 from tilewright.ops.rules import Requirements, broadcast_indices, normal_axis, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 
 __all__ = ["join_heads", "rotate_pairs", "split_heads", "write_cache"]
+
+GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": pw.gelu,
+    "gelu_tanh": lambda x: pw.gelu(x, approximate=True),
+    "relu": pw.relu,
+    "silu": lambda x: pw.multiply(x, pw.sigmoid(x)),
+}
 
 
 def split_heads(x: AnyTensor, heads: int) -> AnyTensor:
@@ -56,6 +67,24 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> T
         return ir.cast(value, x.dtype)
 
     return compute((*outer, x.shape[-1]), element, "rotate_pairs", requires)
+
+
+@operator(Kind.HEAVY, Properties(arrangement=Arrangement.ROW_MAJOR))
+def rotate_heads(
+    x: Tensor, cos: Tensor, sin: Tensor, *, heads: Sequence[int], rotated: int, interleaved: bool
+) -> tuple[Tensor, ...]:
+    """Cuts the last axis into parts of so many heads, and turns the first `rotated` parts as `rotate_pairs` does."""
+    size = x.shape[-1] // sum(heads)
+    parts = split(x, -1, [count * size for count in heads])
+    parts = [reshape(part, shape=(*x.shape[:-1], count, size)) for part, count in zip(parts, heads, strict=True)]
+    return (*(rotate_pairs(part, cos, sin, interleaved=interleaved) for part in parts[:rotated]), *parts[rotated:])
+
+
+@operator(Kind.HEAVY, Properties(arrangement=Arrangement.ROW_MAJOR))
+def gate_halves(x: Tensor, *, activation: str) -> Tensor:
+    """One of `GATES` of the first half of the last axis, times the second half."""
+    gate, up = split(x, -1, [x.shape[-1] // 2] * 2)
+    return pw.multiply(GATES[activation](gate), up)
 
 
 @operator(Kind.MOVEMENT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright import ops
 from tilewright.kernels import along
 from tilewright.kernels.family import Family, always, has_empty_tensor, is_one_of
-from tilewright.kernels.gpu import attention, contraction, depthwise, nest, recurrent, scan, sort, suppression
+from tilewright.kernels.gpu import attention, contraction, depthwise, nest, packed, recurrent, scan, sort, suppression
 from tilewright.ops.recurrent import recur
 from tilewright.ops.rules import accumulator
 from tilewright.target import GpuTarget
@@ -20,6 +20,7 @@ FAMILIES: tuple[Family[GpuTarget], ...] = (
     Family(is_one_of(ops.searchsorted), sort.build_search),
     Family(lambda fused, _: accumulator(fused.dtype).bits < 32, nest.build),
     Family(depthwise.applies, depthwise.build),
+    Family(packed.applies, packed.build),
     Family(contraction.applies, contraction.build),
     Family(attention.applies, attention.build),
     Family(always, nest.build),

@@ -41,7 +41,8 @@ def candidates(gemm: Gemm, factors: Factors, target: GpuTarget) -> list[Tile]:
     return tiles.candidates(problem, target, _TILES_OFFERED)
 
 
-def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
+def build(fused: Fused, recorder: Recorder, target: GpuTarget, launches: Dim = 1) -> None:
+    """`launches` is 0 in a run that another kernel serves. It can vary only where the result's shape does."""
     gemm, dtype = Gemm(fused), accumulator(fused.dtype)
     factors = Factors(gemm)
     tile, shape = recorder.choose(candidates(gemm, factors, target)), (*gemm.batch, factors.rows, gemm.columns)
@@ -50,10 +51,10 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         gemm.store(b, at[:-2], unravel(at[-2], gemm.rows), at[-1], total)
 
     if tile.splits == 1:
-        _multiply(recorder, target, gemm, factors, tile, lambda b, at, total: store(b, at[1:], total))
+        _multiply(recorder, target, gemm, factors, tile, lambda b, at, total: store(b, at[1:], total), launches)
         return
     partials = recorder.temporary("partials", dtype, (tile.splits, *shape))
-    _multiply(recorder, target, gemm, factors, tile, functools.partial(store_into, partials))
+    _multiply(recorder, target, gemm, factors, tile, functools.partial(store_into, partials), launches)
     b, width = Builder(), grid.vector_width(gemm.columns, dtype, LANES)
     with grid.each_thread(b, target, as_dim(product(shape) // width)) as number, b.vectorize(width) as lane:
         at = unravel(number * width + lane, shape)
@@ -65,12 +66,14 @@ def _sum(count: int, term: Callable[[int], Expr]) -> Expr:
     return functools.reduce(lambda total, n: total + term(n), range(1, count), term(0))
 
 
-def _multiply(recorder: Recorder, target: GpuTarget, gemm: Gemm, factors: Factors, tile: Tile, store: Store) -> None:
+def _multiply(
+    recorder: Recorder, target: GpuTarget, gemm: Gemm, factors: Factors, tile: Tile, store: Store, launches: Dim
+) -> None:
     """`store` takes the indices (split, *batch, row, column)."""
     dtype = accumulator(gemm.dtype)
     b, steps = Builder(), as_dim(ceil_div(factors.depth, tile.depth * tile.splits))
     counts = [*gemm.batch, tile.splits, ceil_div(factors.rows, tile.rows), ceil_div(gemm.columns, tile.columns)]
-    with grid.blocks(b, target, product(counts), tile.threads) as (block, thread):
+    with grid.blocks(b, target, product([*counts, launches]), tile.threads) as (block, thread):
         *batch, split, row_tile, column_tile = unravel(block, counts)
         first_row, first_column = row_tile * tile.rows, column_tile * tile.columns
         number, member = unravel(thread, [tile.slices, tile.down * tile.across])

@@ -13,7 +13,7 @@ from tilewright.ir.gpu import shuffle_xor
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.target import GpuTarget
-from tilewright.te.reduction import Reducer
+from tilewright.te.reduction import Reducer, operator_reducer
 
 WIDEST_BYTES = 16
 """Of one load or store."""
@@ -104,6 +104,10 @@ class Team:
         with b.loop(turns, "turn", Loop.UNROLLED if few else Loop.SERIAL) as turn:
             with b.if_(turn * self.size + self.member < items):
                 yield turn * self.size + self.member
+
+    def sum(self, b: Builder, value: Expr) -> Expr:
+        """As `combine` does."""
+        return self.combine(b, operator_reducer("add", value.dtype), [b.let(value)])[0]
 
     def combine(self, b: Builder, reducer: Reducer, values: Sequence[Expr]) -> Sequence[Expr]:
         """Gives every member the reduction of all their `values`. The whole block must come here together.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from tilewright.kernels import gpu
 from tilewright.kernels.family import Family
-from tilewright.kernels.nvidia import attention, contraction, norm
+from tilewright.kernels.nvidia import attention, contraction, norm, streamed
 from tilewright.target import GpuTarget
 
 _THREADS = 384
 FAMILIES: tuple[Family[GpuTarget], ...] = (
+    Family(streamed.applies, streamed.build),
     Family(lambda fused, _: norm.applies(fused), norm.build),
     Family(attention.applies, attention.build),
     Family(contraction.applies, contraction.build),

@@ -1,4 +1,4 @@
-"""Attention in one launch: scores never leave the registers, as the softmax is updated for each block of keys.
+"""Attention on tensor cores: scores never leave the registers, as the softmax is updated for each block of keys.
 
 A warp has 16 queries. When there are few, several warps share them and divide the keys, and their results are merged.
 """
@@ -23,6 +23,8 @@ from tilewright.ir import (
     Expr,
     Loop,
     Scope,
+    as_dim,
+    as_index,
     cast,
     const,
     gpu,
@@ -34,13 +36,14 @@ from tilewright.ir.expr import address, pack
 from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
 from tilewright.ir.summation import Blocks
-from tilewright.kernels.attention import Attention, halvings, shift
+from tilewright.kernels.attention import halvings
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu.online import RunningSums, filled, weigh_by_zero
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
 from tilewright.kernels.nvidia.operands import Strided, with_runs
+from tilewright.kernels.nvidia.splits import Grouped, Splits
 from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.matrix_instructions import MatrixInstruction
@@ -68,20 +71,29 @@ class Blocking:
         return self.query_warps * self.key_warps
 
 
+_DECODING = (Blocking(1, 4, 32), Blocking(1, 4, 16), Blocking(1, 2, 16))
+_DECODING_BYTES = 112 << 10
+
+
+def _shared_bytes(fused: Fused, blocking: Blocking) -> int:
+    queries, _, values = fused.operands[:3]
+    depth, width = (int(round_up(x.shape[-1], 16)) + _LANES for x in (queries, values))
+    keys = blocking.keys * blocking.key_warps
+    stages = 1 if same_size(ceil_div(values.shape[-2], keys), 1) else 2
+    inputs = blocking.query_warps * _QUERIES * depth + stages * keys * (depth + width)
+    return 2 * inputs + 4 * blocking.warps * _QUERIES * (width + 2)
+
+
 def candidates(fused: Fused, target: GpuTarget) -> list[Blocking]:
     """The quickest first; none if this family can't do the job."""
     queries, _, values = fused.operands[:3]
     heads = (queries.shape[-1], values.shape[-1])
     if not is_static(heads) or any(size % _LANES or size > _WIDEST_HEAD for size in heads):
         return []
-    batch, rows, columns = typical(product(fused.shape[:-2])), typical(fused.shape[-2]), typical(values.shape[-2])
+    problem = Grouped(fused)
+    batch, rows, columns = typical(product(problem.heads)), typical(problem.rows), typical(problem.key_count)
     depth, width = (round_up(size, 16) + _LANES for size in heads)
-
-    def shared_bytes(blocking: Blocking) -> int:
-        keys = blocking.keys * blocking.key_warps
-        stages = 1 if same_size(ceil_div(values.shape[-2], keys), 1) else 2
-        inputs = blocking.query_warps * _QUERIES * depth + stages * keys * (depth + width)
-        return 2 * inputs + 4 * blocking.warps * _QUERIES * (width + 2)
+    shared_bytes = functools.partial(_shared_bytes, fused)
 
     def cycles(blocking: Blocking) -> float:
         steps = ceil_div(columns, blocking.keys * blocking.key_warps)
@@ -104,18 +116,41 @@ def applies(fused: Fused, target: GpuTarget) -> bool:
 
 
 def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
-    blocking, instruction = recorder.choose(candidates(fused, target)), ptx.find_multiply(target, fused.dtype, WARP)
+    """A decoder gets a kernel for few rows beside the other. In a run, one of their grids is empty."""
+    problem, instruction = Grouped(fused), ptx.find_multiply(target, fused.dtype, WARP)
     assert instruction is not None
     queries, keys, values = fused.operands[:3]
     sources = [with_runs(recorder, target, x, transposed=x is keys) for x in (queries, keys, values)]
-    b, tiles = Builder(), (*fused.shape[:-2], ceil_div(fused.shape[-2], blocking.query_warps * _QUERIES))
-    with b.threads(product(tiles), "blockIdx.x") as block, b.threads(blocking.warps * WARP, "threadIdx.x") as thread:
-        overlap.wait(b, target)
-        _Block(b, fused, instruction, blocking, tiles, block, thread).run(recorder, *sources)
-    recorder.launch(b, "attention", Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target)))
+
+    def launch(blocking: Blocking, splits: Splits | None, launches: Dim) -> None:
+        row_tiles = 1 if splits else ceil_div(problem.rows, blocking.query_warps * _QUERIES)
+        b, tiles = Builder(), (splits.count if splits else 1, *problem.heads, row_tiles)
+        count, threads = product([*tiles, launches]), blocking.warps * WARP
+        with b.threads(count, "blockIdx.x") as block, b.threads(threads, "threadIdx.x") as thread:
+            overlap.wait(b, target)
+            _Block(b, fused, instruction, blocking, splits, tiles, block, thread).run(recorder, *sources)
+        attributes = Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
+        recorder.launch(b, "attention", attributes)
+
+    few = _for_few_rows(fused, target)
+    decodes = problem.decodes if few else 0
+    if few and not same_size(decodes, 0):
+        splits = Splits(problem, ceil_div(problem.key_count, few.keys * few.key_warps), recorder, target)
+        launch(few, splits, decodes)
+        splits.join()
+    if not same_size(decodes, 1):
+        others = as_dim(select(as_index(decodes).equal(0), as_index(1), 0))
+        launch(recorder.choose(candidates(fused, target)), None, others)
 
 
-class _Block(Attention):
+def _for_few_rows(fused: Fused, target: GpuTarget) -> Blocking | None:
+    """It leaves room in shared memory for the weights of the next kernel, if it can."""
+    most = min(_DECODING_BYTES, target.max_shared_bytes)
+    fitting = (each for each in _DECODING if _shared_bytes(fused, each) <= most)
+    return next(fitting, None)
+
+
+class _Block(Grouped):
     """A thread holds a pair of columns of every 8, in two rows that are 8 apart."""
 
     def __init__(
@@ -124,24 +159,21 @@ class _Block(Attention):
         fused: Fused,
         instruction: MatrixInstruction,
         blocking: Blocking,
+        splits: Splits | None,
         tiles: Sequence[Dim],
         block: Expr,
         thread: Expr,
     ) -> None:
         super().__init__(fused)
-        self.b, self.fused, self.blocking, self.block, self.thread = b, fused, blocking, block, thread
+        self.b, self.splits, self.blocking, self.block, self.thread = b, splits, blocking, block, thread
         self.instruction = instruction
-        *self.batch, tile = unravel(block, tiles)
+        self.split, *self.batch, tile = unravel(block, tiles)
         self.grid = (product(tiles), blocking.warps * WARP)
         self.dtype, self.first_query = self.queries.dtype, tile * blocking.query_warps * _QUERIES
         self.depth, self.width = round_up(self.queries.shape[-1], 16), round_up(self.values.shape[-1], 16)
         self.lane, self.key_warp = thread % WARP, thread // WARP // blocking.query_warps
         self.own_query = thread // WARP % blocking.query_warps * _QUERIES
         self.own_key = self.key_warp * blocking.keys
-        # A positive scale can wait for the exponential, unless it is extreme or a mask brings numbers before that.
-        can_wait = 2.0**-64 < self.scale < 2.0**64 and self.bias is None and self.fill == -math.inf
-        self.early_scale = 1.0 if can_wait else self.scale
-        self.exponent_scale = math.log2(math.e) * (self.scale if can_wait else 1)
         doublings = const(_FLOAT16_DOUBLINGS) if self.dtype is FLOAT16 else -halvings(self.key_count)
         self.doublings = b.let(cast(doublings, FLOAT32), "doublings")
 
@@ -152,7 +184,8 @@ class _Block(Attention):
         with b.unroll(ceil_div(rows * chunks, threads)) as turn:
             row, chunk = unravel(turn * threads + self.thread, (rows, chunks))
             exists = (first + row < count) & (chunk * _LANES < shape[-2 if number == 1 else -1])
-            offset = source.offset([*broadcast_indices(shape[:-2], self.batch), first + row, chunk * _LANES])
+            *head, line = self.query(self.batch, first + row) if number == 0 else (*self.batch, first + row)
+            offset = source.offset([*broadcast_indices(shape[:-2], head), line, chunk * _LANES])
             with b.if_(row < rows):
                 destination = tiles.address(stage, row, chunk * _LANES)
                 ptx.copy_chunk(b, destination, address(source.buffer, offset), select(exists, CHUNK, 0))
@@ -160,7 +193,8 @@ class _Block(Attention):
     def run(self, recorder: Recorder, queries: Strided, keys: Strided, values: Strided) -> None:
         b, blocking = self.b, self.blocking
         stride = blocking.keys * blocking.key_warps
-        steps = ceil_div(self.key_count, stride)
+        steps = ceil_div(ceil_div(self.key_count, stride), self.splits.count if self.splits else 1)
+        start = b.let(self.split * steps, "start") * stride
         stages = 1 if same_size(steps, 1) else 2
 
         def shared(name: str, count: int, rows: int, columns: int) -> Buffer:
@@ -174,21 +208,21 @@ class _Block(Attention):
         )
 
         def copy_step(step: Dim) -> None:
-            self.copy(key_tiles, step % stages, 1, keys, step * stride, self.key_count)
-            self.copy(value_tiles, step % stages, 2, values, step * stride, self.key_count)
+            self.copy(key_tiles, step % stages, 1, keys, start + step * stride, self.key_count)
+            self.copy(value_tiles, step % stages, 2, values, start + step * stride, self.key_count)
             ptx.commit_copies(b)
 
-        self.copy(query_tile, 0, 0, queries, self.first_query, self.fused.shape[-2])
+        self.copy(query_tile, 0, 0, queries, self.first_query, self.rows)
         copy_step(0)
         running = RunningSums(b, (self.width // 8, 4), 2, lambda at: at[1] // 2)
         with b.loop(steps, "step", Loop.ROLLED) as step:
-            first_key = step * stride + self.own_key
+            first_key = start + step * stride + self.own_key
             masks = [None if x is None else self.fetch_mask(x, first_key) for x in (self.seen, self.bias)]
             ptx.wait_for_copies(b, 0)
             b.evaluate(barrier())
             with b.if_(step + 1 < steps):
                 copy_step(step + 1)
-            has_work = (self.first_query + self.own_query < self.fused.shape[-2]) & (first_key < self.key_count)
+            has_work = (self.first_query + self.own_query < self.rows) & (first_key < self.key_count)
             with b.if_(has_work):
                 scores = filled(b, "scores", (blocking.keys // 8, 4), 0.0)
                 self.multiply(scores, query_tile, key_tiles, step % stages)
@@ -235,9 +269,9 @@ class _Block(Attention):
     def fetch_mask(self, mask: Operand, first_key: Expr) -> Buffer:
         held = self.b.allocate("mask", mask.dtype, (self.blocking.keys // 8, 4))
         with self.b.loops(held.shape, kind=Loop.UNROLLED) as (matrix, n):
-            query = minimum(self.first_query + self.own_query + n // 2 * 8 + self.lane // 4, self.query_count - 1)
+            row = minimum(self.first_query + self.own_query + n // 2 * 8 + self.lane // 4, self.rows - 1)
             key = minimum(self.key(first_key, matrix, n), self.key_count - 1)
-            self.b.store(held[matrix, n], mask[broadcast_indices(mask.shape, [*self.batch, query, key])])
+            self.b.store(held[matrix, n], mask[broadcast_indices(mask.shape, [*self.query(self.batch, row), key])])
         return held
 
     def adjust(self, scores: Buffer, masks: Sequence[Buffer | None], first_key: Expr) -> None:
@@ -247,10 +281,6 @@ class _Block(Attention):
             b.store(scores[at], self.score(scores[at], self.early_scale, seen, bias))
         with b.if_(first_key + self.blocking.keys > self.key_count), b.loops(scores.shape, kind=Loop.UNROLLED) as at:
             b.store(scores[at], select(self.key(first_key, *at) < self.key_count, scores[at], -math.inf))
-
-    def weight(self, score: Expr, peak: Expr, doublings: Expr | float = 0.0) -> Expr:
-        """exp(score - peak) * 2**doublings, and zero while all scores are minus infinity."""
-        return ptx.quick_exp2(multiply_add(score - shift(peak), self.exponent_scale, doublings))
 
     def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> None:
         for mask in (1, 2):
@@ -289,10 +319,10 @@ class _Block(Attention):
         b.evaluate(barrier())
         with b.unroll(ceil_div(rows * chunks, self.blocking.warps * WARP)) as turn:
             row, chunk = unravel(turn * self.blocking.warps * WARP + self.thread, (rows, chunks))
-            with b.if_((row < rows) & (self.first_query + row < fused.shape[-2])):
+            with b.if_((row < rows) & (self.first_query + row < self.rows)):
+                peak = b.let(functools.reduce(maximum, [parts[n, row, self.width] for n in shares]))
                 weights = [const(1.0)]
                 if len(shares) > 1:
-                    peak = b.let(functools.reduce(maximum, [parts[n, row, self.width] for n in shares]))
                     weights = [b.let(self.weight(parts[n, row, self.width], peak)) for n in shares]
 
                 def merged(column: Dim) -> Expr:
@@ -301,10 +331,19 @@ class _Block(Attention):
                         total = multiply_add(parts[n, row, column], weights[n], total)
                     return total
 
-                total = b.let(merged(self.width + 1), "total")
-                inverse, results = b.let(1.0 / self.divisor(total), "inverse"), b.allocate("results", FLOAT32, [_LANES])
+                total, results = b.let(merged(self.width + 1), "total"), b.allocate("results", FLOAT32, [_LANES])
                 with b.vectorize(_LANES) as lane:
-                    b.store(results[lane], merged(chunk * _LANES + lane) * inverse)
-                weigh_by_zero(b, self, self.batch, total, results, chunk * _LANES)
-                with b.vectorize(_LANES) as lane:
-                    fused.store(b, [*self.batch, self.first_query + row, chunk * _LANES + lane], results[lane])
+                    b.store(results[lane], merged(chunk * _LANES + lane))
+                if self.splits:
+                    self.splits.store(b, self.block, row, chunk * _LANES, results, peak, total)
+                with b.if_(as_index(self.splits.count if self.splits else 1).equal(1)):
+                    self.finish(self.first_query + row, chunk * _LANES, results, total)
+
+    def finish(self, row: Expr, first: Expr, results: Buffer, total: Expr) -> None:
+        b, (*head, query) = self.b, self.query(self.batch, row)
+        inverse = b.let(1.0 / self.divisor(total), "inverse")
+        with b.vectorize(_LANES) as lane:
+            b.store(results[lane], results[lane] * inverse)
+        weigh_by_zero(b, self, head, total, results, first)
+        with b.vectorize(_LANES) as lane:
+            self.fused.store(b, [*head, query, first + lane], results[lane])

@@ -179,6 +179,19 @@ def pack_pair(dtype: DType, low: Expr, high: Expr) -> Expr:
     return call(Instruction(f"pack_{kind}", ptx=f"cvt.rn.{kind}x2.f32 $r, $1, $0;", has_effects=False), WORD, low, high)
 
 
+def permute_bytes(low: Expr, high: Expr, order: ExprLike) -> Expr:
+    """Four of the eight bytes of two words. Each of the lowest four hexadecimal digits of `order` picks one."""
+    instruction = Instruction("permute_bytes", ptx="prmt.b32 $r, $0, $1, $2;", has_effects=False)
+    return call(instruction, WORD, low, high, cast(order, WORD))
+
+
+def subtract_pairs(dtype: DType, a: Expr, b: Expr) -> Expr:
+    """Of words that each hold two 16-bit floats. Before sm_90, bfloat16 has only a multiply-add."""
+    kind, minus_one = _PTX_TYPES[dtype], int(np.array(-1, dtype.numpy).view("uint16")) * 0x10001
+    ptx = f"{{ .reg .b32 b, sign; mov.b32 b, $1; mov.b32 sign, {minus_one}; fma.rn.{kind}x2 $r, b, sign, $0; }}"
+    return call(Instruction(f"subtract_{kind}", ptx=ptx, has_effects=False), WORD, a, b)
+
+
 def quick_exp2(x: Expr) -> Expr:
     """Within two units in the last place; denormal results are zero."""
     return call(

@@ -129,6 +129,22 @@ static void pack_f16(unsigned* const (&word)[1], float low, float high) {
 static void pack_bf16(unsigned* const (&word)[1], float low, float high) {
   *word[0] = tw_float32_to_bfloat16(low) | (unsigned)tw_float32_to_bfloat16(high) << 16;
 }
+static void subtract_f16(unsigned* const (&word)[1], unsigned a, unsigned b) {
+  auto value = tw_float16_to_float32;
+  pack_f16(word, value(a) - value(b), value(a >> 16) - value(b >> 16));
+}
+static void subtract_bf16(unsigned* const (&word)[1], unsigned a, unsigned b) {
+  auto value = [](unsigned short x) { return tw_bfloat16_to_float32(x); };
+  pack_bf16(word, value(a) - value(b), value(a >> 16) - value(b >> 16));
+}
+// A digit's top bit asks for its byte's sign in every bit.
+static void permute_bytes(unsigned* const (&word)[1], unsigned low, unsigned high, unsigned order) {
+  *word[0] = 0;
+  for (int n = 0; n < 4; ++n, order >>= 4) {
+    signed char byte = (order & 4 ? high : low) >> order % 4 * 8;
+    *word[0] |= (unsigned)(unsigned char)(order & 8 ? byte >> 7 : byte) << n * 8;
+  }
+}
 static void round_to_tf32(unsigned* const (&word)[1], unsigned x) {
   *word[0] = (x >> 23 & 255) == 255 ? x : (x + 0x1000) & ~0x1fffu;
 }

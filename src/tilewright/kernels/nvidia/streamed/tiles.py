@@ -1,0 +1,136 @@
+"""How much of a layer a block takes, and how much of that is on its way at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.ir.shapes import ceil_div
+from tilewright.kernels.nvidia.instructions import CHUNK, WARP
+from tilewright.kernels.nvidia.streamed.layer import Layer
+from tilewright.ops.packed import PANEL, UNIT
+from tilewright.target import GpuTarget
+
+ROWS = (1, 16, 64)
+"""Of a tile. Each has a kernel, and a run launches the first that holds its rows, or else the last."""
+FRAGMENT_ROWS = 8
+_TYPICAL_PROMPT = 256
+_MOST_STAGES, _MOST_SUMS = 8, 64
+_SYSTEM_BYTES = 1024
+"""Of shared memory, which the GPU takes for each block."""
+_SHORTEST_RUN = 256
+"""Bytes of one row of 16-bit weights in a step. Shorter runs waste the pages of the memory."""
+
+# An H100's bytes in a cycle for each multiprocessor, and its latencies in cycles. They are estimates, not fitted.
+_MEMORY_RATE, _CACHE_RATE = 13, 26
+_MEMORY_LATENCY, _STEP_LATENCY, _BLOCK_LATENCY = 1200, 100, 2000
+_MULTIPLY_CYCLES = 7
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a layer's kernels may take of a multiprocessor."""
+
+    shared_kib: int
+    warps: int
+
+
+BUDGETS = (Budget(113, 16), Budget(113, 8), Budget(75, 16), Budget(113, 32), Budget(226, 16), Budget(226, 32))
+"""The first leaves half of an H100's shared memory to the next kernel, whose weights then load while this one runs."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A warp takes so many `panels` of 16 columns, and in each step so many `units` of the depth."""
+
+    rows: int
+    panels: int
+    units: int
+    column_warps: int
+    depth_warps: int
+    stages: int = 2
+
+    @property
+    def threads(self) -> int:
+        return self.column_warps * self.depth_warps * WARP
+
+    @property
+    def columns(self) -> int:
+        return self.column_warps * self.panels * PANEL
+
+    @property
+    def depth(self) -> int:
+        """Of a step."""
+        return self.depth_warps * self.units * UNIT
+
+    @property
+    def fragments(self) -> int:
+        return ceil_div(self.rows, FRAGMENT_ROWS)
+
+    @property
+    def sum_pitch(self) -> int:
+        return self.columns + 4
+
+    def weight_bytes(self, layer: Layer) -> int:
+        """Of a stage. A spare chunk in each row of 16-bit weights puts the rows into different banks."""
+        return self.columns // PANEL * layer.panel_bytes(self.depth) + (0 if layer.form else self.columns * CHUNK)
+
+    def activation_pitch(self, layer: Layer) -> int:
+        """In elements. Against packed weights, four lanes read two chunks of a row."""
+        return self.depth + (2 if layer.form else 1) * CHUNK // layer.dtype.bytes
+
+    def stage_bytes(self, layer: Layer) -> int:
+        return self.weight_bytes(layer) + self.rows * self.activation_pitch(layer) * layer.dtype.bytes
+
+    @property
+    def sum_bytes(self) -> int:
+        """The warps' sums, and their totals. They take the place of the stages."""
+        return (self.depth_warps + 1) * self.rows * self.sum_pitch * 4
+
+
+def choose_tile(layer: Layer, rows: int, target: GpuTarget, budget: Budget, *, is_paired: bool, reserved: int) -> Tile:
+    """`reserved` bytes of a block's shared memory are taken."""
+    shared_bytes = min(budget.shared_kib << 10, target.max_shared_bytes)
+    if rows == ROWS[-1]:  # bound by arithmetic, so the next kernel has no need to start early
+        shared_bytes = min(2 * shared_bytes, target.max_shared_bytes)
+    ranked = []
+    for tile in _tiles(layer, rows, target, is_paired):
+        row_tiles = ceil_div(_TYPICAL_PROMPT, rows) if rows == ROWS[-1] else 1
+        turns = ceil_div(row_tiles * ceil_div(layer.columns, tile.columns), target.multiprocessors)
+        for resident in range(1, min(turns, budget.warps * WARP // tile.threads) + 1):
+            room = shared_bytes // resident - reserved - _SYSTEM_BYTES
+            stages = min(room // tile.stage_bytes(layer), ceil_div(layer.depth, tile.depth) + 1, _MOST_STAGES)
+            if stages >= 2 and tile.sum_bytes <= room:
+                staged = replace(tile, stages=stages)
+                ranked.append((_cycles(layer, staged, turns, resident, target), staged))
+    return min(ranked, key=lambda pair: pair[0])[1]
+
+
+def _tiles(layer: Layer, rows: int, target: GpuTarget, is_paired: bool) -> Iterator[Tile]:
+    for sizes in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8, 16)):
+        tile = Tile(rows, *sizes)
+        most_threads = min(target.max_threads, 256 if rows == ROWS[-1] else 512)
+        if not 4 * WARP <= tile.threads <= most_threads or tile.panels * tile.fragments * 4 > _MOST_SUMS:
+            continue
+        if tile.panels * tile.units > 8 or (is_paired and tile.columns % (2 * PANEL)):
+            continue
+        if tile.depth % layer.form.group == 0 if layer.form else tile.depth * layer.dtype.bytes >= _SHORTEST_RUN:
+            yield tile
+
+
+def _cycles(layer: Layer, tile: Tile, turns: int, resident: int, target: GpuTarget) -> float:
+    """Each multiprocessor runs `turns` blocks, so many at a time."""
+    steps, waves = ceil_div(layer.depth, tile.depth), ceil_div(turns, resident)
+    warps = resident * tile.threads // WARP
+    decoding = (36 if layer.form.factors else 18) if layer.form else 2
+    for_a_fragment = tile.panels * (2 * _MULTIPLY_CYCLES if tile.rows > 1 else 4) + 6
+    copying = tile.stage_bytes(layer) / CHUNK / tile.threads * 4
+    issued = tile.units * (tile.panels * decoding + tile.fragments * for_a_fragment) + copying + 16
+    limits = (
+        ceil_div(layer.columns, PANEL) * layer.panel_bytes(layer.depth) / target.multiprocessors / _MEMORY_RATE,
+        turns * steps * tile.stage_bytes(layer) / _CACHE_RATE,
+        waves * steps * (_MEMORY_LATENCY + tile.stage_bytes(layer) / _CACHE_RATE) / (tile.stages - 1),
+        waves * steps * (issued * max(warps / 4, 2) + _STEP_LATENCY),
+    )
+    return float(max(limits) + sum(limits) / 4 + waves * _BLOCK_LATENCY)
