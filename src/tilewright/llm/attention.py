@@ -7,11 +7,12 @@ import functools
 import numpy as np
 
 from tilewright import ops
-from tilewright.dtype import FLOAT32, INT32, DType
-from tilewright.graph import Symbol, Value, apply, graph_input, lazy_constant
+from tilewright.dtype import FLOAT32, DType
+from tilewright.graph import Symbol, Value, graph_input, lazy_constant
 from tilewright.graph.nodes import name_nodes
 from tilewright.llm.checkpoint import Config, Rotary
 from tilewright.llm.weights import as_type
+from tilewright.ops.transformer import causal_mask, token_positions
 
 
 class Attention:
@@ -20,11 +21,8 @@ class Attention:
     def __init__(self, config: Config, context: int, dtype: DType, ids: Value, padding: Value, past: Symbol) -> None:
         self._config, self._context, self._dtype, self._past = config, context, dtype, past
         self._batch, self._length = ids.shape
-        self._padding = ops.reshape(padding, shape=(self._batch, 1))
-        self._slots = ops.cast(
-            ops.add(apply(ops.arange, size=self._length), apply(ops.sizes, values=[past])), dtype=INT32
-        )
-        self.positions = ops.maximum(ops.subtract(self._slots, self._padding), 0)
+        self._padding = padding
+        self.positions = token_positions(padding, past=past, length=self._length)
         self.caches: dict[Value, Value] = {}
         """Each input, and what replaces it."""
         self._angles, self._seen = functools.cache(self._find_angles), functools.cache(self._find_seen)
@@ -61,13 +59,8 @@ class Attention:
         return ops.split(ops.take(table, self.positions), 2, [1, 1])
 
     def _find_seen(self, window: int | None) -> Value:
-        """A token of padding sees only itself, which keeps its results finite."""
-        keys = ops.cast(apply(ops.arange, size=self._past + self._length), dtype=INT32)
-        own = ops.expand_dims(self._slots, [1])
-        first = ops.minimum(ops.expand_dims(self._padding, [2]), own)
-        if window is not None and window < self._context:
-            first = ops.maximum(first, ops.subtract(own, window - 1))
-        seen = ops.bitwise_and(ops.less_equal(first, keys), ops.less_equal(keys, own))
+        window = window if window is not None and window < self._context else None
+        seen = causal_mask(self._padding, past=self._past, length=self._length, window=window)
         return ops.expand_dims(seen, [1, 2])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import ir
 from tilewright.errors import Error
-from tilewright.ir import Expr, ExprLike
+from tilewright.ir import Dim, Expr, ExprLike
 from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape, same_size
 from tilewright.ops import pointwise as pw
@@ -85,6 +85,28 @@ def gate_halves(x: Tensor, *, activation: str) -> Tensor:
     """One of `GATES` of the first half of the last axis, times the second half."""
     gate, up = split(x, -1, [x.shape[-1] // 2] * 2)
     return pw.multiply(GATES[activation](gate), up)
+
+
+@operator(Kind.MOVEMENT)
+def token_positions(padding: Tensor, *, past: Dim, length: Dim) -> Tensor:
+    """Of `length` tokens that follow `past` others, in sequences that each begin with so many tokens of padding."""
+
+    def element(row: Expr, token: Expr) -> Expr:
+        return ir.maximum(ir.cast(past + token, padding.dtype) - padding[row], 0)
+
+    return compute((padding.shape[0], length), element, "token_positions")
+
+
+@operator(Kind.HEAVY, Properties(arrangement=Arrangement.ROW_MAJOR))
+def causal_mask(padding: Tensor, *, past: Dim, length: Dim, window: int | None) -> Tensor:
+    """Which keys each of those tokens sees. One of padding sees only itself, which keeps its results finite."""
+
+    def element(row: Expr, token: Expr, key: Expr) -> Expr:
+        own, other = ir.cast(past + token, padding.dtype), ir.cast(key, padding.dtype)
+        first = ir.minimum(padding[row], own)
+        return ((first if window is None else ir.maximum(first, own - (window - 1))) <= other) & (other <= own)
+
+    return compute((padding.shape[0], length, past + length), element, "causal_mask")
 
 
 @operator(Kind.MOVEMENT)

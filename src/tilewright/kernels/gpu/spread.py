@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright import te
 from tilewright.graph.nodes import Symbol, typical
 from tilewright.ir import Dim, Expr, Var, as_dim, if_then_else, substitute
-from tilewright.ir.shapes import Shape, ceil_div, is_one, product, round_up, unravel
+from tilewright.ir.shapes import Shape, ceil_div, is_one, product, round_up, same_size, unravel
 from tilewright.ir.traverse import rewriter
 from tilewright.kernels.fused import Piece, store_into
 from tilewright.kernels.recorder import Recorder
@@ -53,9 +53,9 @@ def spread(
         part, count = Var("part"), ceil_div(length, size)
         partials = [stored([part, *rows], (count, *shape), x) for x in _partial(node, length, part, size)]
         k = te.reduce_axis(count)
-        return stored(
-            rows, shape, reduce(node.reducer, [substitute(x, {part: k}) for x in partials], k)[node.value_index]
-        )
+        whole = reduce(node.reducer, [substitute(x, {part: k}) for x in partials], k)[node.value_index]
+        is_used_once = node is value and same_size(product(shape), product(piece.shape))
+        return whole if is_used_once else stored(rows, shape, whole)
 
     rest = rewriter(rule)(value)
     return None if rest is value else replace(piece, element=functools.partial(_at, rest, axes))
