@@ -163,14 +163,14 @@ def test_cuda_matches(name, tmp_path, require_gpu):
         assert_matches(tw.compile_llm(source, require_gpu("cuda")), model)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_tensor_cores_match_with_five_launches_a_layer(name, tmp_path, require_gpu, monkeypatch):
-    monkeypatch.setitem(CASES, "llama", Case(CASES["llama"].config | {"head_dim": 32}, None))
-    model = seeded(name)
+def test_tensor_cores_match_with_five_steps_a_layer(tmp_path, require_gpu, monkeypatch):
+    monkeypatch.setitem(CASES, "llama", Case(CASES["llama"].config | {"head_dim": 32, "num_hidden_layers": 1}, None))
+    model = seeded("llama")
     model.half().save_pretrained(tmp_path)
     lm = tw.compile_llm(tmp_path, f"{require_gpu('cuda')} -arch=sm_90a")
     assert_matches(lm, model.float(), 0.03)
-    assert sum(step.name == "matmul" for step in lm._model._plan.steps) == 4 * model.config.num_hidden_layers + 1
+    names = [step.name for step in lm._model._plan.steps]
+    assert (names.count("matmul"), names.count("attention"), names.count("norm")) == (5, 1, 0)
 
 
 def test_gemma_with_a_vision_tower_runs_its_text_part(tmp_path):

@@ -84,8 +84,8 @@ def _multiply(gemm: Gemm, recorder: Recorder, target: GpuTarget, height: int, ro
             end_step(step)
 
         parts = b.allocate("parts", FLOAT32, (threads // (PANEL // LANES), height, PANEL), Scope.SHARED)
-        with b.unroll(height) as row, b.vectorize(LANES) as lane:
-            b.store(parts[own_slice * 4 + word, row, across * LANES + lane], sums[row, lane])
+        with b.unroll(height) as line, b.vectorize(LANES) as lane:
+            b.store(parts[own_slice * 4 + word, line, across * LANES + lane], sums[line, lane])
         b.evaluate(barrier())
         own, column = thread // PANEL, first_column + thread % PANEL
         with b.if_((own < height) & (first_row + own < rows) & (column < gemm.columns)):

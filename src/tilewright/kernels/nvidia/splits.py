@@ -32,8 +32,8 @@ class Grouped(Attention):
         super().__init__(fused)
         self.fused, self.heads, self.group = fused, fused.shape[:-2], 1
         is_shared = all(len(x.shape) < 3 or is_one(x.shape[-3]) for x in (self.keys, self.values))
-        if self.heads and isinstance(self.heads[-1], int) and is_shared:
-            self.heads, self.group = (*self.heads[:-1], 1), self.heads[-1]
+        if self.heads and isinstance(last := self.heads[-1], int) and is_shared:
+            self.heads, self.group = (*self.heads[:-1], 1), last
         self.rows = as_dim(self.group * self.query_count)
         # A positive scale can wait for the exponential, unless it is extreme or a mask brings numbers before that.
         can_wait = 2.0**-64 < self.scale < 2.0**64 and self.bias is None and self.fill == -math.inf
