@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilewright.llm.model import LanguageModel
     from tilewright.loading import load
     from tilewright.model import Model
+    from tilewright.quantisation import Quantisation
     from tilewright.session import Session
     from tilewright.signature import TensorSpec
     from tilewright.tuner import tune
@@ -29,6 +30,7 @@ __all__ = [
     "Error",
     "LanguageModel",
     "Model",
+    "Quantisation",
     "Session",
     "TensorSpec",
     "Tuning",
@@ -47,6 +49,7 @@ _HOMES = {
     "lower": "compiler.build",
     "compile": "api",
     "Model": "model",
+    "Quantisation": "quantisation",
     "Session": "session",
     "TensorSpec": "signature",
     "load": "loading",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.collector import seldom_collecting
@@ -21,6 +21,7 @@ from tilewright.options import (
     log_content,
     parse_max_sizes,
     parse_precision,
+    parse_quantise,
     parse_shapes,
     parse_state,
     parse_weights,
@@ -46,6 +47,8 @@ def compile(
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     precision: str = "float32",
+    calibration: Iterable[Mapping[str, object]] | None = None,
+    max_error: float | None = None,
     weights: str | None = None,
     placement: Mapping[str, str] | None = None,
     state: Mapping[str, str] | None = None,
@@ -59,6 +62,8 @@ def compile(
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
     `precision` lets a float32 model compute with less: "float16", "bfloat16", or on NVIDIA's GPUs "tf32".
+    "int8", or from sm_89 on "float8", quantises it on `calibration`: typical inputs, each as `Model.run` takes them.
+    Layers then stay wide as needed to keep the outputs' relative error on those within `max_error`, by default 0.1.
     `weights` quantises dense layers and embeddings by block: "int8" or "int4".
     `placement` gives other targets for some nodes, by their names or their operators: {"Conv": "cuda"}.
     `state` ties inputs to the outputs that replace them at each run of a session: {"past": "present"}.
@@ -66,12 +71,15 @@ def compile(
     `log` is what `tune` wrote for this model, target and number of threads.
     `progress` is told the name of each stage, how much of it is done, and how much there is.
     """
-    parsed, narrow = parse_precision(precision, parse_target(target))
+    parsed = parse_target(target)
+    quantise = parse_quantise(precision, calibration, max_error, weights, parsed)
+    parsed, narrow = (parsed, None) if quantise else parse_precision(precision, parsed)
     options = Options(
         parse_placement(parsed, placement or {}),
         thread_count(threads),
         narrow=narrow,
         weights=parse_weights(weights),
+        quantise=quantise,
         state=parse_state(state),
         max_sizes=parse_max_sizes(max_sizes),
         shapes=parse_shapes(shapes),
@@ -86,8 +94,9 @@ def compile(
             compiled = _compilation(options, log_name, progress).of_graph(graph)
     if compiled.complaint:
         warnings.warn(f"the log '{log}' {compiled.complaint}", stacklevel=2)
-    if not compiled.defaults or compiled.snapshot is None:
-        return Model(compiled.plan, options.threads)
+    # Scales that were calibrated with an input's default don't hold for other values of it.
+    if quantise or not compiled.defaults or compiled.snapshot is None:
+        return Model(compiled.plan, options.threads, quantisation=compiled.quantisation)
     again = functools.partial(
         compile,
         target=target,

@@ -25,6 +25,7 @@ from tilewright.frontends.snapshot import Snapshot, as_source
 from tilewright.graph import Graph
 from tilewright.model_cache import Compiled, Entry
 from tilewright.options import Options
+from tilewright.quantising.pipeline import quantise
 from tilewright.tuning import log
 from tilewright.tuning.ledger import LoggedChoices
 
@@ -40,8 +41,9 @@ class Compilation:
         if options.log is not None:
             choices = LoggedChoices(log.parse(options.log.splitlines(keepends=True), self.log_name))
         check_rules(options.placement, graph)
+        graph, report = quantise(graph, options, self.progress) if options.quantise else (graph, None)
         plan = compile_model(graph, options, self.progress, choices=choices, pool=pool)
-        return Compiled(plan, choices.complaint() if choices else None)
+        return Compiled(plan, choices.complaint() if choices else None, quantisation=report)
 
     def of_onnx(self, model: str | os.PathLike[str] | onnx.ModelProto, entry: Entry | None) -> Compiled:
         file = ModelFile(model) if isinstance(model, onnx.ModelProto) else read_model(model)

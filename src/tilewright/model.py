@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from tilewright.errors import Error
 from tilewright.files import as_path
+from tilewright.quantisation import Quantisation
 from tilewright.runtime.array import Array
 from tilewright.runtime.executor import Executor
 from tilewright.runtime.inputs import describe, in_order
@@ -25,8 +26,10 @@ _Overrides: TypeAlias = Callable[[Mapping[str, Any]], "Model | None"]
 class Model:
     """Made by `compile` and `load`. Any number of threads may run one model at once."""
 
-    def __init__(self, plan: Plan, threads: int, overrides: _Overrides | None = None) -> None:
-        self._plan, self._threads, self._overrides = plan, threads, overrides
+    def __init__(
+        self, plan: Plan, threads: int, overrides: _Overrides | None = None, quantisation: Quantisation | None = None
+    ) -> None:
+        self._plan, self._threads, self._overrides, self._quantisation = plan, threads, overrides, quantisation
         self._inputs = all_inputs(plan)
         self._loaded: Executor | None = None
 
@@ -45,6 +48,11 @@ class Model:
     @property
     def threads(self) -> int:
         return self._threads
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        """What `compile` chose on calibration data, and the error that remains. A saved file doesn't keep it."""
+        return self._quantisation
 
     @property
     def _executor(self) -> Executor:
@@ -102,12 +110,14 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded code can't be copied or sent to another process, so the copy loads its own."""
-        return _restore, (self._plan, self._threads, self._overrides)
+        return _restore, (self._plan, self._threads, self._overrides, self._quantisation)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(describe, ports)) for ports in (self._inputs, all_outputs(self._plan)))
         return f"<tilewright.Model {inputs} -> {outputs}>"
 
 
-def _restore(plan: Plan, threads: int, overrides: _Overrides | None = None) -> Model:
-    return Model(replace(plan, constants=aligned_copy(plan.constants)), threads, overrides)
+def _restore(
+    plan: Plan, threads: int, overrides: _Overrides | None = None, quantisation: Quantisation | None = None
+) -> Model:
+    return Model(replace(plan, constants=aligned_copy(plan.constants)), threads, overrides, quantisation)

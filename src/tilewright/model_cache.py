@@ -24,6 +24,7 @@ from tilewright.errors import Error
 from tilewright.frontends.arrays import WeightsFile
 from tilewright.frontends.snapshot import Snapshot, Source
 from tilewright.options import Options
+from tilewright.quantisation import Quantisation, from_json, to_json
 from tilewright.runtime import memory, records
 from tilewright.runtime.cache import Cache, open_cache
 from tilewright.runtime.digests import digest_memory
@@ -46,6 +47,7 @@ class Compiled:
     """The rank of each input whose default was folded."""
     snapshot: Snapshot | None = None
     """Of the model, at least if it has such inputs."""
+    quantisation: Quantisation | None = None
 
 
 def find_entry(source: Source, options: Options) -> Entry | None:
@@ -99,7 +101,8 @@ class Entry:
         if constants is None:
             return None
         plan = Plan(**record["plan"], constants=constants)
-        return Compiled(plan, record["complaint"], dict(record["defaults"]), self.snapshot)
+        report = record["quantisation"] and from_json(record["quantisation"])
+        return Compiled(plan, record["complaint"], dict(record["defaults"]), self.snapshot, report)
 
     def _weights(self, digest: str, nbytes: int, pack_again: _PackAgain) -> np.ndarray | None:
         if (weights := self._cache.read_weights(digest, nbytes)) is not None:
@@ -122,6 +125,7 @@ class Entry:
             "plan": {name: value for name, value in records.fields_of(compiled.plan).items() if name != "constants"},
             "complaint": compiled.complaint,
             "defaults": list(compiled.defaults.items()),
+            "quantisation": compiled.quantisation and to_json(compiled.quantisation),
         }
         if constants.nbytes <= _FEW_BYTES:
             record["constants"] = constants.tobytes()

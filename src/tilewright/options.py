@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import TypeAlias
 
+from tilewright.calibration import Calibration
 from tilewright.dtype import DType, as_dtype
 from tilewright.environment import Environment
 from tilewright.errors import Error
@@ -19,9 +20,19 @@ from tilewright.target import GpuTarget, Target
 from tilewright.target.placement import Placement
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+QUANTISED = ("int8", "float8")
+"""The precisions that need calibration data."""
+DEFAULT_MAX_ERROR = 0.1
 WEIGHT_BITS = {"int8": 8, "int4": 4}
 Shapes: TypeAlias = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 """Inputs' names and shapes. A name in a shape is a symbolic size, and None one that stays as the model has it."""
+
+
+@dataclass(frozen=True)
+class Quantise:
+    precision: str
+    calibration: Calibration
+    max_error: float
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class Options:
     """The 16-bit type that stands in for float32 where it safely can."""
     weights: str | None = None
     """The type, one of `WEIGHT_BITS`, to which dense layers and embeddings are quantised."""
+    quantise: Quantise | None = None
+    """What `quantising.pipeline` does to the graph before it is compiled."""
     state: tuple[tuple[str, str], ...] = ()
     """The name of each input that is state, with the name of the output that replaces it."""
     max_sizes: tuple[tuple[str, int], ...] = ()
@@ -57,6 +70,8 @@ class Options:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Calibration):
+        return value.digest
     if is_dataclass(value):
         return [type(value).__qualname__, {each.name: getattr(value, each.name) for each in fields(value)}]
     if isinstance(value, frozenset):
@@ -109,13 +124,39 @@ def log_content(path: str | os.PathLike[str]) -> bytes:
 
 def parse_precision(precision: object, target: Target) -> tuple[Target, DType | None]:
     """The target to compile for, and the 16-bit type, if any, to which float32 values are narrowed."""
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise Error(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
+    if not isinstance(precision, str) or precision not in PRECISIONS + QUANTISED:
+        raise Error(f"precision must be one of {', '.join(map(repr, PRECISIONS + QUANTISED))}, not {precision!r}")
+    if precision in QUANTISED:
+        raise Error(f"the precision {precision!r} needs calibration data, which only tilewright.compile takes")
     if precision != "tf32":
         return target, None if precision == "float32" else as_dtype(precision)
     if not isinstance(target, GpuTarget) or target.capability < 80:
         raise Error(f"the precision 'tf32' needs an NVIDIA GPU from sm_80 on, but the target is '{target}'")
     return replace(target, tf32=True), None
+
+
+def parse_quantise(
+    precision: object, calibration: object, max_error: object, weights: object, target: Target
+) -> Quantise | None:
+    """None for a precision that needs no calibration. The data is read last, so a mistake doesn't use it up."""
+    if not isinstance(precision, str) or precision not in QUANTISED:
+        if calibration is not None or max_error is not None:
+            given = "max_error" if calibration is None else "calibration"
+            raise Error(f"{given} is for the precisions 'int8' and 'float8', but the precision is {precision!r}")
+        return None
+    if precision == "float8" and not (isinstance(target, GpuTarget) and target.capability >= 89):
+        raise Error(f"the precision 'float8' needs an NVIDIA GPU from sm_89 on, but the target is '{target}'")
+    if weights is not None:
+        raise Error(f"the precision {precision!r} quantises the weights itself, so weights={weights!r} can't apply")
+    if calibration is None:
+        raise Error(
+            f"the precision {precision!r} needs calibration data: some typical inputs, as calibration=[{{name: array}}, "
+            "...] or --calibration FILE.npz"
+        )
+    limit = DEFAULT_MAX_ERROR if max_error is None else max_error
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
+        raise Error(f"max_error must be a positive number, such as 0.02 for 2%, not {max_error!r}")
+    return Quantise(precision, Calibration.read(calibration), float(limit))
 
 
 def parse_weights(weights: object) -> str | None:

@@ -37,7 +37,14 @@ Target = Annotated[
     typer.Option("--target", metavar="NAME", help="What to compile for; by default 'cpu', which is this machine."),
 ]
 Precision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Let a float32 model compute in float16, bfloat16 or tf32.")
+    str | None,
+    typer.Option(metavar="NAME", help="Let a float32 model compute in float16, bfloat16, tf32, int8 or float8."),
+]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FILE.npz", help="Typical inputs, on which to quantise to int8 or float8.")
+]
+MaxError = Annotated[
+    float | None, typer.Option(metavar="X", help="The most relative error that quantising may leave; by default 0.1.")
 ]
 Weights = Annotated[
     str | None, typer.Option(metavar="NAME", help="Quantise dense layers and embeddings to int8 or int4.")
@@ -91,6 +98,8 @@ def compile_model(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     weights: Weights = None,
     context: Context = None,
     state: Annotated[
@@ -108,7 +117,17 @@ def compile_model(
     from tilewright.cli import commands
 
     settings = commands.Settings(
-        target, threads, shapes, precision, log=log, state=state, max_sizes=max_sizes, weights=weights, context=context
+        target,
+        threads,
+        shapes,
+        precision,
+        log=log,
+        state=state,
+        max_sizes=max_sizes,
+        weights=weights,
+        context=context,
+        calibration=calibration,
+        max_error=max_error,
     )
     commands.compile_model(model, output, settings, as_json)
 
@@ -129,6 +148,8 @@ def run(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     weights: Weights = None,
     log: Log = None,
     threads: Threads = None,
@@ -142,7 +163,17 @@ def run(
         model,
         inputs or [],
         output,
-        commands.Settings(target, threads, shapes, precision, remote, log, weights=weights),
+        commands.Settings(
+            target,
+            threads,
+            shapes,
+            precision,
+            remote,
+            log,
+            weights=weights,
+            calibration=calibration,
+            max_error=max_error,
+        ),
         as_json,
         check=check,
         tolerance=tolerance,
@@ -181,6 +212,8 @@ def bench(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     weights: Weights = None,
     context: Context = None,
     prompt_tokens: PromptTokens = None,
@@ -196,7 +229,18 @@ def bench(
     """Time a model. Inputs that aren't given are made up."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes, precision, remote, log, weights=weights, context=context)
+    settings = commands.Settings(
+        target,
+        threads,
+        shapes,
+        precision,
+        remote,
+        log,
+        weights=weights,
+        context=context,
+        calibration=calibration,
+        max_error=max_error,
+    )
     commands.bench(model, inputs or [], runs, settings, commands.Tokens(prompt_tokens, new_tokens, batch), as_json)
 
 
@@ -215,6 +259,8 @@ def profile(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     weights: Weights = None,
     context: Context = None,
     prompt_tokens: PromptTokens = None,
@@ -229,7 +275,17 @@ def profile(
     """Time each kernel of a model against the measured roofline."""
     from tilewright.cli import commands
 
-    settings = commands.Settings(target, threads, shapes, precision, log=log, weights=weights, context=context)
+    settings = commands.Settings(
+        target,
+        threads,
+        shapes,
+        precision,
+        log=log,
+        weights=weights,
+        context=context,
+        calibration=calibration,
+        max_error=max_error,
+    )
     tokens = commands.Tokens(prompt_tokens, batch=batch, prefill=prefill)
     commands.profile(
         model, inputs or [], runs, settings, tokens, trace=trace, html=html, in_order=in_order, as_json=as_json
@@ -272,6 +328,8 @@ def inspect(
     shapes: Shapes = None,
     target: Target = None,
     precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     weights: Weights = None,
     context: Context = None,
     threads: Threads = None,
@@ -280,7 +338,16 @@ def inspect(
     """List a model's inputs, outputs and operators, or what it compiles to."""
     from tilewright.cli import commands, inspection
 
-    settings = commands.Settings(target, threads, shapes or None, precision, weights=weights, context=context)
+    settings = commands.Settings(
+        target,
+        threads,
+        shapes or None,
+        precision,
+        weights=weights,
+        context=context,
+        calibration=calibration,
+        max_error=max_error,
+    )
     inspection.inspect(model, settings, compiles, source, as_json)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.calibration import MOST_FEEDS
 from tilewright.cli.shapes import format_shape
 from tilewright.dtype import as_dtype
 from tilewright.files import atomic_write
@@ -76,6 +77,39 @@ def name_inputs(given: GivenArrays, specs: Sequence[tw.TensorSpec]) -> Arrays:
         if spec.name in inputs and inputs[spec.name].dtype == _in_files(dtype := as_dtype(spec.dtype).numpy):
             inputs[spec.name] = inputs[spec.name].view(dtype)
     return inputs
+
+
+def read_calibration(path: Path, specs: Sequence[tuple[str, str, Sequence[int | None]]]) -> list[Arrays]:
+    """Feeds for inputs of these names, types and shapes, in which None is an open size.
+
+    An array with one more axis than its input holds a feed at each index. Any other is cut into batches.
+    """
+    contents = read_file(str(path))
+    if isinstance(contents, np.ndarray):
+        if len(specs) != 1:
+            raise tw.Error(f"{path} holds one array, but the model has {len(specs)} inputs: name a .npz file.")
+        contents = {specs[0][0]: contents}
+    if contents.keys() != {name for name, _, _ in specs}:
+        raise tw.Error(f"{path} holds {list(contents)}, but the model's inputs are {[name for name, _, _ in specs]}.")
+    parts = {}
+    for name, dtype, shape in specs:
+        array, wanted = contents[name], as_dtype(dtype).numpy
+        array = array.view(wanted) if array.dtype == _in_files(wanted) else array
+        batch = (shape[0] or 1) if shape else 1
+        if shape and array.ndim == len(shape) and len(array) % batch == 0:
+            array = array.reshape(len(array) // batch, batch, *array.shape[1:])
+        if array.ndim != len(shape) + 1:
+            raise tw.Error(
+                f"{name!r} in {path} has the shape {format_shape(array.shape)}, which is neither whole batches nor a "
+                f"stack of inputs of shape {format_shape(['?' if size is None else size for size in shape])}."
+            )
+        parts[name] = array
+    counts = {name: len(array) for name, array in parts.items()}
+    if len(set(counts.values())) > 1:
+        raise tw.Error(f"the arrays in {path} must hold equally many feeds, but hold {counts}.")
+    if max(counts.values(), default=0) > MOST_FEEDS:
+        raise tw.Error(f"{path} holds more than {MOST_FEEDS:,} feeds; a few hundred are enough.")
+    return [{name: array[n, ...] for name, array in parts.items()} for n in range(max(counts.values(), default=0))]
 
 
 def name_outputs(values: Sequence[Any], specs: Sequence[tw.TensorSpec]) -> Arrays:

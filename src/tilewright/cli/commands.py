@@ -42,10 +42,26 @@ class Settings:
     max_sizes: list[str] | None = None
     weights: str | None = None
     context: int | None = None
+    calibration: Path | None = None
+    max_error: float | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return parse_shapes(self.shape_options or [])
+
+    @property
+    def quantising(self) -> dict[str, object]:
+        return {"--calibration": self.calibration, "--max-error": self.max_error is not None}
+
+    def feeds(self, source: Path | onnx.ModelProto) -> list[arrays.Arrays] | None:
+        """The calibration data. How its arrays are cut up depends on the model's inputs."""
+        if self.calibration is None:
+            return None
+        from tilewright.api import read_model
+
+        inputs = read_model(source, self.shapes or None).inputs
+        specs = [(x.name, x.dtype, [size if isinstance(size, int) else None for size in x.shape]) for x in inputs]
+        return arrays.read_calibration(self.calibration, specs)
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,8 @@ def compile_with_progress(source: Path | onnx.ModelProto, settings: Settings) ->
             threads=settings.threads,
             shapes=shapes,
             precision=precision,
+            calibration=settings.feeds(source),
+            max_error=settings.max_error,
             weights=settings.weights,
             state=parse_ties(settings.state or []),
             max_sizes=parse_bounds(settings.max_sizes or []),
@@ -98,7 +116,8 @@ def open_model(path: Path, settings: Settings, input_files: Sequence[str] = ()) 
 
 
 def _load(path: Path, settings: Settings, input_files: Sequence[str]) -> tw.Model | tw.LanguageModel:
-    options = {"--target": settings.target, "--precision": settings.precision, "--log": settings.log}
+    options: dict[str, object] = {"--target": settings.target, "--precision": settings.precision, "--log": settings.log}
+    options |= settings.quantising
     refuse(options | {"--weights": settings.weights, "--context": settings.context}, f"{path} is already compiled")
     if settings.remote:
         return open_remote_model(path, settings.remote, settings)
@@ -124,7 +143,7 @@ def compile_language_model(path: Path, settings: Settings, input_files: Sequence
 def _refuse_for_language_model(path: Path, settings: Settings, input_files: Sequence[str]) -> None:
     options = {"--shape": settings.shape_options, "--precision": settings.precision, "--remote": settings.remote}
     more = {"--log": settings.log, "--state": settings.state, "--max-size": settings.max_sizes, "INPUT": input_files}
-    refuse(options | more, f"{path} is a language model")
+    refuse(options | more | settings.quantising, f"{path} is a language model")
 
 
 def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
@@ -140,7 +159,9 @@ def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
         return RemoteModel(session, plan, settings.threads or cores)
     target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
     model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
-    return RemoteModel(session, model._plan, model.threads)
+    remote_model = RemoteModel(session, model._plan, model.threads)
+    remote_model._quantisation = model.quantisation
+    return remote_model
 
 
 def check_shapes(settings: Settings, inputs: arrays.Arrays) -> None:
@@ -163,6 +184,11 @@ def tensor_lines(label: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[st
 
 def target_line(model: tw.Model | tw.LanguageModel) -> tuple[str, str]:
     return "target", f"{model.target}, {model.threads} thread{'s' * (model.threads != 1)}"
+
+
+def quantisation_report(model: tw.Model | tw.LanguageModel) -> tuple[Lines, Facts]:
+    chosen = model.quantisation if isinstance(model, tw.Model) else None
+    return ([], {}) if chosen is None else (chosen.lines(), {"quantisation": asdict(chosen)})
 
 
 def demo(settings: Settings, as_json: bool) -> None:
@@ -204,7 +230,9 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     model.save(output)
 
     size, (lines, described) = output.stat().st_size, _interface(model)
+    quantised_lines, quantised = quantisation_report(model)
     lines += [
+        *quantised_lines,
         target_line(model),
         ("compiled", f"in {seconds:.2f} s"),
         ("saved", f"{output} ({size / 2**20:.1f} MiB)"),
@@ -213,7 +241,7 @@ def compile_model(path: Path, output: Path | None, settings: Settings, as_json: 
     if output.suffix.lower() == LIBRARY_SUFFIX:
         facts["header"] = str(output.with_suffix(".h"))
         lines.append(("header", str(facts["header"])))
-    report(lines, facts | described, as_json)
+    report(lines, facts | described | quantised, as_json)
 
 
 def _short_name(path: Path) -> str:
@@ -253,6 +281,8 @@ def run(
         raise tw.Error("--tolerance takes a number that is not negative, and goes with --check.")
     if check and (settings.remote or path.suffix.lower() == SAVED_SUFFIX):
         raise tw.Error("--check needs the model's ONNX file, and runs it on this machine.")
+    if check and settings.calibration:
+        raise tw.Error("--check can't apply to a model that is being quantised, whose report gives its error.")
     if check and settings.weights and tolerance is None:
         raise tw.Error("--weights changes the model's results, so --check needs a --tolerance.")
     given = arrays.read_inputs(input_files)
@@ -268,8 +298,9 @@ def run(
         arrays.write_outputs(output, results)
 
     outputs = [describe(name, array) for name, array in results.items()]
-    lines = [*tensor_lines("output", outputs), ("saved", str(output or "nothing: --output names a file"))]
-    facts: dict[str, Any] = {"outputs": outputs, "file": str(output) if output else None}
+    lines, facts = quantisation_report(model)
+    lines += [*tensor_lines("output", outputs), ("saved", str(output or "nothing: --output names a file"))]
+    facts |= {"outputs": outputs, "file": str(output) if output else None}
     if check:
         from tilewright.cli.check import check_model
 
@@ -301,7 +332,8 @@ def bench(
         tokens.refuse(path)
         inputs = complete_inputs(given, model, settings)
         timing, described = time_model(model, inputs, runs), [describe(name, array) for name, array in inputs.items()]
-        lines, facts = tensor_lines("input", described), {"inputs": described}
+        lines, facts = quantisation_report(model)
+        lines, facts = tensor_lines("input", described) + lines, {"inputs": described} | facts
         timed_lines, timed = [("time", str(timing))], asdict(timing)
     else:
         from tilewright.cli import language
@@ -354,7 +386,7 @@ def profile(
             inputs = complete_inputs(given, model, settings)
             timing, (session, feed) = time_model(model, inputs, runs), model._session_for(inputs)
             measured = measure(path.name, model, timing, lambda: session._held.trace(feed), runs, progress)
-            lines, facts = Lines(), Facts()
+            lines, facts = quantisation_report(model)
         else:
             from tilewright.cli import language
 

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import tilewright as tw
-from tilewright.cli.commands import SAVED_SUFFIX, Settings, compile_language_model, refuse, target_line
+from tilewright.cli.commands import (
+    SAVED_SUFFIX,
+    Settings,
+    compile_language_model,
+    quantisation_report,
+    refuse,
+    target_line,
+)
 from tilewright.cli.shapes import format_shape
 from tilewright.cli.sources import is_language_source
 from tilewright.cli.terminal import Facts, Lines, progress_bar, report
@@ -36,7 +43,8 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
     else:
         refuse({"--context": settings.context}, f"{path} is not a language model")
         facts = _survey(path, settings)
-        if compiles or folder or settings.target or settings.precision or settings.threads or settings.weights:
+        options = settings.target, settings.precision, settings.threads, settings.weights, *settings.quantising.values()
+        if compiles or folder or any(options):
             model, texts = _compile(path, settings, keeps_source=folder is not None)
     if model and model._plan.metadata:
         report(*_language_model(model, compiles, folder), as_json)
@@ -46,7 +54,8 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
         facts |= {"target": model.target, "plans": [_plan(model._plan)]}
         if folder:
             facts["files"] = _write_sources(folder, model._plan, texts)
-    report(_lines(facts), facts, as_json)
+    quantised_lines, quantised = quantisation_report(model) if model else ([], {})
+    report(_lines(facts) + quantised_lines, facts | quantised, as_json)
 
 
 def _language_model(model: tw.Model, lists_steps: bool, folder: Path | None) -> tuple[Lines, Facts]:
@@ -98,18 +107,24 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
     from tilewright.api import read_model
     from tilewright.codegen import kernel_source
     from tilewright.compiler.flow import compile_model
-    from tilewright.options import Options, parse_precision, parse_weights
+    from tilewright.options import Options, parse_precision, parse_quantise, parse_weights
+    from tilewright.quantising.pipeline import quantise
     from tilewright.target import CpuTarget, parse_target
     from tilewright.target.placement import Placement
 
-    target, narrow = parse_precision(settings.precision or "float32", parse_target(settings.target or "cpu"))
+    target, precision = parse_target(settings.target or "cpu"), settings.precision or "float32"
+    wanted = parse_quantise(precision, settings.feeds(path), settings.max_error, settings.weights, target)
+    target, narrow = (target, None) if wanted else parse_precision(precision, target)
     threads, functions = thread_count(settings.threads), dict[str, Any]()
     with progress_bar("reading the model") as progress:
         graph = read_model(path, settings.shapes or None)
-        options = Options(Placement.on(target), threads, narrow=narrow, weights=parse_weights(settings.weights))
+        weights = parse_weights(settings.weights)
+        options = Options(Placement.on(target), threads, narrow=narrow, weights=weights, quantise=wanted)
+        graph, chosen = quantise(graph, options, progress) if wanted else (graph, None)
         compiled = compile_model(graph, options, progress, functions=functions)
-    wanted = functions if keeps_source and isinstance(target, CpuTarget) else {}
-    return tw.Model(compiled, threads), {name: kernel_source(function, target) for name, function in wanted.items()}
+    kept = functions if keeps_source and isinstance(target, CpuTarget) else {}
+    sources = {name: kernel_source(function, target) for name, function in kept.items()}
+    return tw.Model(compiled, threads, quantisation=chosen), sources
 
 
 def _write_sources(folder: Path, plan: Plan, texts: Mapping[str, str]) -> list[str]:

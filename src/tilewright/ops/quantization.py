@@ -15,6 +15,7 @@ from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import describe_matmul, matmul
 from tilewright.ops.pointwise import elementwise, elementwise_with
 from tilewright.ops.properties import Properties, always
+from tilewright.ops.reductions import reduce_max, reduce_min
 from tilewright.ops.rules import Requirements, replaced, widen
 from tilewright.ops.windows import ON_IMAGES, Slide, conv, describe_conv
 from tilewright.te import Tensor, compute
@@ -45,6 +46,23 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, *, dtype: str) -> Expr:
     steps = ir.cast(intrinsics.round_even(widen(x) / widen(scale)), real)
     shifted = steps if constant_value(zero_point) == 0 else steps + ir.cast(zero_point, real)
     return ir.cast(_saturated(shifted, result.lowest, result.highest), result)
+
+
+@operator(Kind.HEAVY)
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Bytes that span each row along the last axis, and each row's step and lowest value: real = low + byte * step.
+
+    A row with a NaN or an infinity has no finite step.
+    """
+    low, high = (extreme(x, axes=-1, keepdims=True) for extreme in (reduce_min, reduce_max))
+    step = compute(low.shape, lambda *i: ir.maximum((high[i] - low[i]) * (1 / 255), 2.0**-100), "step")
+    inverse = compute(low.shape, lambda *i: 1 / step[i], "inverse")
+
+    def code(*i: Expr) -> Expr:
+        row = (*i[:-1], 0)
+        return ir.cast(_saturated(intrinsics.round_even((x[i] - low[row]) * inverse[row]), 0, 255), "uint8")
+
+    return compute(x.shape, code, "quantize_rows"), step, low
 
 
 @elementwise_with(Properties(widens=always))

@@ -23,6 +23,11 @@ def optimise(graph: Graph, byte_products: tuple[str, str] | None = None) -> Grap
     return fold_scales(keep_codes_packed(graph))
 
 
+def fold_into_weights(graph: Graph) -> Graph:
+    """Only what gives each layer its final weights. The inputs and their sizes stay as they are."""
+    return fold_scales(_settled(canonicalise, graph))
+
+
 def _settled(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
     while (changed := rewrite(graph)) is not graph:
         graph = changed

@@ -1,0 +1,117 @@
+"""The quantising pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tilewright.compiler.stages import Progress
+from tilewright.errors import Error
+from tilewright.graph import Graph, effects
+from tilewright.graph.dependence import require_straight
+from tilewright.graph.passes import fold_into_weights
+from tilewright.options import Options
+from tilewright.quantisation import LayerChoice, Quantisation
+from tilewright.quantising.guards import input_checks
+from tilewright.quantising.harm import Trials, choose_layers, measure_harm
+from tilewright.quantising.layers import Activation, Layer, find_layers
+from tilewright.quantising.probe import Arrays, Probe, count_samples
+from tilewright.quantising.rewrite import Rounded, round_weights, with_quantised
+from tilewright.quantising.scales import choose_encoding
+from tilewright.quantising.statistics import Statistics
+
+_LEAST_SAMPLES = 4
+_MODERATE = 2.0**60
+"""Scales of activations beyond this, or below its inverse, could leave float32's range."""
+
+
+def quantise(graph: Graph, options: Options, progress: Progress | None = None) -> tuple[Graph, Quantisation]:
+    wanted, tell = options.quantise, progress or (lambda stage, done, total: None)
+    assert wanted is not None
+    require_straight(graph, f"a model that is quantised to {wanted.precision}")
+    graph = fold_into_weights(graph)
+    layers = find_layers(graph)
+    wide = {layer: reason for layer in layers if (reason := layer.obstacle())}
+    readers: dict[Activation, list[Layer]] = {}
+    for layer in layers:
+        if layer not in wide:
+            readers.setdefault(layer.activation, []).append(layer)
+
+    tell("calibrating", 0, 1)
+    probe = Probe(graph, [x.by_channel() for x in readers] or graph.outputs, options.threads)
+    feeds = probe.checked(wanted.calibration.feeds)
+    if (samples := count_samples(feeds)) < _LEAST_SAMPLES:
+        raise Error(
+            f"too little calibration data: it needs at least {_LEAST_SAMPLES} different samples, "
+            f"and is best with dozens, but there are {samples}"
+        )
+    seen = _observe(probe, list(readers), feeds, tell)
+    del probe
+
+    rounded: dict[Layer, Rounded] = {}
+    for activation, group in readers.items():
+        if reason := _unfit(seen[activation], group[0]):
+            wide |= dict.fromkeys(group, reason)
+        else:
+            encoding = choose_encoding(wanted.precision, seen[activation], group)
+            rounded |= {layer: round_weights(layer, encoding, seen[activation].mean) for layer in group}
+    work = {x: x.multiplications(seen[x.activation].rows / len(feeds)) for x in layers if x in rounded}
+
+    harm: dict[Layer, float] = {}
+    errors = dict.fromkeys(graph.output_names, 0.0)
+    if rounded:
+        trials = Trials(graph, rounded, options.threads)
+        harm = measure_harm(trials, work, feeds, functools.partial(tell, "measuring each layer's harm"))
+        tell_error = functools.partial(tell, "measuring the error")
+        chosen, errors = choose_layers(trials, harm, work, feeds, wanted.max_error, tell_error)
+        wide |= dict.fromkeys(rounded.keys() - chosen, "it is sensitive")
+        rounded = {layer: rounded[layer] for layer in chosen}
+
+    report = Quantisation(wanted.precision, samples, _choices(layers, rounded, wide, harm, work), errors)
+    checks = input_checks(graph, [layer.activation.value for layer in rounded], feeds, dict(options.state))
+    first, *others = with_quantised(graph, rounded).outputs
+    outputs = zip(graph.output_names, [effects.after(first, checks), *others], strict=True)
+    return Graph(graph.inputs, list(outputs), graph.requires), report
+
+
+def _observe(
+    probe: Probe, activations: Sequence[Activation], feeds: Sequence[Arrays], tell: Progress
+) -> dict[Activation, Statistics]:
+    seen: dict[Activation, Statistics] = {}
+    for done, feed in enumerate(feeds):
+        tell("calibrating", done, len(feeds))
+        for activation, array in zip(activations, probe.run(feed), strict=False):
+            if activation not in seen:
+                seen[activation] = Statistics(len(array))
+            seen[activation].add(array)
+    return seen
+
+
+def _unfit(seen: Statistics, layer: Layer) -> str | None:
+    """Why the calibration data gives no scales for a layer."""
+    if not seen.is_finite:
+        raise Error(f"the calibration data brings a NaN or an infinity to the layer {layer.name!r}")
+    if not seen.rows or not seen.variance.any():
+        return "the calibration data doesn't vary its input"
+    peak = float(np.maximum(-seen.lowest.min(), seen.highest.max()))
+    return None if 1 / _MODERATE < peak < _MODERATE else "its input is too large or too small"
+
+
+def _choices(
+    layers: Sequence[Layer],
+    rounded: Mapping[Layer, Rounded],
+    wide: Mapping[Layer, str],
+    harm: Mapping[Layer, float],
+    work: Mapping[Layer, float],
+) -> tuple[LayerChoice, ...]:
+    choices, all_work = [], sum(work.values()) or 1.0
+    for layer in layers:
+        if layer in wide:
+            precision, note = str(layer.product.output.dtype), wide[layer]
+        else:
+            encoding = rounded[layer].encoding
+            precision, note = encoding.precision, "scales by row" if encoding.by_row else "fixed scales"
+        choices.append(LayerChoice(layer.name, precision, note, harm.get(layer), work.get(layer, 0) / all_work))
+    return tuple(choices)
