@@ -150,8 +150,8 @@ def parse_quantise(
         raise Error(f"the precision {precision!r} quantises the weights itself, so weights={weights!r} can't apply")
     if calibration is None:
         raise Error(
-            f"the precision {precision!r} needs calibration data: some typical inputs, as calibration=[{{name: array}}, "
-            "...] or --calibration FILE.npz"
+            f"the precision {precision!r} needs calibration data: some typical inputs, "
+            "as calibration=[{name: array}, ...] or --calibration FILE.npz"
         )
     limit = DEFAULT_MAX_ERROR if max_error is None else max_error
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:

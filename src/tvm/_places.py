@@ -18,6 +18,7 @@ PARTS = {
     # topi.
     #
     # relay.testing and relay.quantize.
+    "tvm.relay.quantize": "kl_divergence quantize",
 }
 
 # A name that TVM had in some release, and the module of ours that answers to it.

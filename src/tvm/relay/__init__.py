@@ -3,7 +3,7 @@
 from tvm import _modules
 from tvm.ir import IRModule as Module
 from tvm.ir import SequentialSpan, SourceName, Span
-from tvm.relay import analysis, backend, build_module, expr, frontend, function, loops, op, qnn, transform, ty
+from tvm.relay import analysis, backend, build_module, expr, frontend, function, loops, op, qnn, quantize, transform, ty
 from tvm.relay._operator import Op
 from tvm.relay._operator import refused as _refused
 from tvm.relay._text import format_definition
