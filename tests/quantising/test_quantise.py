@@ -2,6 +2,8 @@
 
 import itertools
 import pickle
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,7 +72,8 @@ def test_outliers_in_channels_and_in_rows_cost_little():
 
     model = net.model(first, second)
     compiled = int8(model, [feed(64) for _ in range(8)])
-    assert [x.note for x in compiled.quantisation.layers] == ["fixed scales", "scales by row"]
+    assert [x.precision for x in compiled.quantisation.layers] == ["int8", "int8"]
+    assert compiled.quantisation.layers[1].note == "scales by row"
     held_out = feed(37)
     for actual, expected in zip(compiled.run(held_out), in_onnxruntime(model, held_out), strict=True):
         assert error(actual[1:], expected[1:]) < 0.02
@@ -182,6 +185,34 @@ def test_state_is_calibrated_as_an_input():
         session.run({"x": x})
         (h,) = in_onnxruntime(model, {"x": x, "h": h})
     assert 1e-4 < error(session.read()["h"], h) < 0.02
+
+
+def test_what_comes_before_control_flow_is_quantised():
+    net = Net()
+    x, w = net.input(16, 32, name="x"), weights(net, 32, 32, depth=32)
+    keep = net.input(16, dtype="bool", name="keep")
+    late = net.MatMul(net.Compress(x, keep, axis=0), w, name="late")
+    kept = net.Compress(net.MatMul(x, w, name="early"), keep, axis=0)
+    model, feeds, feed = net.model(kept, late), [net.feeds() for _ in range(4)], net.feeds()
+    compiled = int8(model, feeds)
+    assert [(x.name, x.precision) for x in compiled.quantisation.layers] == [("early", "int8"), ("late", "float32")]
+    errors = list(map(error, compiled.run(feed), in_onnxruntime(model, feed)))
+    assert errors[1] < 1e-6 < 1e-3 < errors[0] < 0.02
+    with pytest.raises(tw.Error, match="input 'x' holds a NaN"):
+        compiled.run(feed | {"x": feed["x"] * np.nan})
+    with pytest.raises(tw.Error, match="within or after those, as 'late' does"):
+        int8(net.model(late), feeds)
+
+
+def test_a_library_for_c_gives_the_same_bits(dense, tmp_path, require_programs):
+    require_programs("cc", "ld")
+    net, *_, compiled = dense
+    compiled.save(tmp_path / "model.so")
+    example, x = Path(__file__).parents[2] / "examples" / "run_model.c", net.feeds()["x"]
+    subprocess.run(["cc", example, "-I.", "model.so", "-Wl,-rpath,$ORIGIN", "-o", "run"], cwd=tmp_path, check=True)
+    x.tofile(tmp_path / "x")
+    subprocess.run(["./run", str(len(x)), "x", "y"], cwd=tmp_path, check=True)
+    assert (tmp_path / "y").read_bytes() == compiled(x).tobytes()
 
 
 def test_float8_gives_the_products_of_rounded_factors(require_gpu):

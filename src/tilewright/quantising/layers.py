@@ -98,8 +98,11 @@ class Layer:
 
 
 def find_layers(graph: Graph) -> list[Layer]:
-    products = [node for node in graph.nodes if node.op.properties.contraction and node.operands[1].is_constant]
-    return [_with_bias(graph, node) for node in products if node.output.dtype.is_float]
+    return [_with_bias(graph, node) for node in graph.nodes if is_layer(node)]
+
+
+def is_layer(node: Node) -> bool:
+    return bool(node.op.properties.contraction) and node.operands[1].is_constant and node.output.dtype.is_float
 
 
 def _with_bias(graph: Graph, product: Node) -> Layer:

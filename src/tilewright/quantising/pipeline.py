@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
 from tilewright.graph import Graph, effects
-from tilewright.graph.dependence import require_straight
 from tilewright.graph.passes import fold_into_weights
 from tilewright.options import Options
 from tilewright.quantisation import LayerChoice, Quantisation
 from tilewright.quantising.guards import input_checks
 from tilewright.quantising.harm import Trials, choose_layers, measure_harm
-from tilewright.quantising.layers import Activation, Layer, find_layers
+from tilewright.quantising.layers import Activation, Layer, find_layers, is_layer
+from tilewright.quantising.prefix import Prefix
 from tilewright.quantising.probe import Arrays, Probe, count_samples
 from tilewright.quantising.rewrite import Rounded, round_weights, with_quantised
 from tilewright.quantising.scales import choose_encoding
@@ -28,10 +29,23 @@ _MODERATE = 2.0**60
 
 
 def quantise(graph: Graph, options: Options, progress: Progress | None = None) -> tuple[Graph, Quantisation]:
-    wanted, tell = options.quantise, progress or (lambda stage, done, total: None)
+    """The graph that is given must not be used again."""
+    prefix = Prefix(graph)
+    later = [Layer(node, node, None) for node in prefix.later_nodes if is_layer(node)]
+    if later and not find_layers(prefix.graph):
+        raise Error(
+            "only layers before control flow and sizes that depend on data can be quantised, "
+            f"but all of this model's come within or after those, as {later[0].name!r} does"
+        )
+    tell = progress or (lambda stage, done, total: None)
+    quantised, report = _quantise_straight(fold_into_weights(prefix.graph), options, tell)
+    left = _choices(later, {}, dict.fromkeys(later, "it is within or after control flow"), {}, {})
+    return prefix.replaced_by(quantised), replace(report, layers=report.layers + left)
+
+
+def _quantise_straight(graph: Graph, options: Options, tell: Progress) -> tuple[Graph, Quantisation]:
+    wanted = options.quantise
     assert wanted is not None
-    require_straight(graph, f"a model that is quantised to {wanted.precision}")
-    graph = fold_into_weights(graph)
     layers = find_layers(graph)
     wide = {layer: reason for layer in layers if (reason := layer.obstacle())}
     readers: dict[Activation, list[Layer]] = {}
@@ -40,7 +54,7 @@ def quantise(graph: Graph, options: Options, progress: Progress | None = None) -
             readers.setdefault(layer.activation, []).append(layer)
 
     tell("calibrating", 0, 1)
-    probe = Probe(graph, [x.by_channel() for x in readers] or graph.outputs, options.threads)
+    probe = Probe(graph, [x.by_channel() for x in readers] or graph.inputs[:1], options.threads)
     feeds = probe.checked(wanted.calibration.feeds)
     if (samples := count_samples(feeds)) < _LEAST_SAMPLES:
         raise Error(
@@ -71,9 +85,9 @@ def quantise(graph: Graph, options: Options, progress: Progress | None = None) -
 
     report = Quantisation(wanted.precision, samples, _choices(layers, rounded, wide, harm, work), errors)
     checks = input_checks(graph, [layer.activation.value for layer in rounded], feeds, dict(options.state))
-    first, *others = with_quantised(graph, rounded).outputs
-    outputs = zip(graph.output_names, [effects.after(first, checks), *others], strict=True)
-    return Graph(graph.inputs, list(outputs), graph.requires), report
+    results = zip(graph.output_names, graph.outputs, with_quantised(graph, rounded).outputs, strict=True)
+    outputs = [(name, old if new is old else effects.after(new, checks)) for name, old, new in results]
+    return Graph(graph.inputs, outputs, graph.requires), report
 
 
 def _observe(

@@ -116,8 +116,8 @@ def _moving(call: Call, forms: Sequence[_Form], out: _Steps) -> _Integers:
 
 def _pad(call: Call, forms: Sequence[_Form], out: _Steps) -> _Integers:
     x = _uniform(forms[0], out)
-    fill = _code(float(_number(call.args[1])) if len(call.args) > 1 else call.attrs.pad_value, x.steps)
-    return _Integers(op.nn.pad(x.expr, call.attrs.pad_width, const(fill, x.steps.dtype), call.attrs.pad_mode), x.steps)
+    fill = const(_number(call.args[1]) if len(call.args) > 1 else call.attrs.pad_value, "float32")
+    return replace(x, expr=op.nn.pad(x.expr, call.attrs.pad_width, _quantized(fill, x.steps), call.attrs.pad_mode))
 
 
 def _code(real: float, steps: _Steps) -> int:
