@@ -23,8 +23,8 @@ def input_checks(
     """For `effects.after`. State is left out: the model makes it, and reading all of a cache at each run is slow."""
 
     def absorbs_infinity(value: Value) -> bool:
-        op = value.node and value.node.op
-        return op is not None and (op in _TAKE_MASKS or op.properties.magnitude is Magnitude.BOUNDED)
+        node = value.node
+        return node is not None and (node.op in _TAKE_MASKS or node.op.properties.magnitude is Magnitude.BOUNDED)
 
     def sources(stop_at_masks: bool) -> set[Value]:
         nodes = producers(activations, lambda x: x.is_constant or (stop_at_masks and absorbs_infinity(x)))

@@ -34,7 +34,7 @@ def histograms(probe: Probe, feeds: Sequence[Arrays]) -> list[Histogram]:
             sizes = np.abs(y[y != 0]) / peaks[n]
             counts[n] += np.bincount(np.minimum(sizes * _BINS, _BINS - 1).astype(np.intp), minlength=_BINS)
             zeros[n] += y.size - sizes.size
-    return [Histogram(float(peak), *rest) for peak, *rest in zip(peaks, counts, zeros, strict=True)]
+    return [Histogram(float(peak), counts[n], zeros[n]) for n, peak in enumerate(peaks)]
 
 
 def by_percentile(histogram: Histogram, percent: float) -> float:

@@ -11,6 +11,7 @@ from tilewright.dtype import as_dtype
 from tilewright.ops.rules import one_of
 from tvm._config import require_known
 from tvm._scopes import Scope, innermost
+from tvm._views import Object
 from tvm.error import InvalidValue
 from tvm.relay.expr import Call
 
@@ -28,8 +29,8 @@ def kind2str(kind: int) -> str:
     return _KINDS[kind]
 
 
-@dataclass(eq=False)
-class QConfig(Scope):
+@dataclass(eq=False, kw_only=True)
+class QConfig(Scope, Object):
     """Made by `qconfig`. The input and the weight are a layer's factors, and the activation is its sum."""
 
     nbit_input: int = 8
@@ -79,9 +80,6 @@ class QConfig(Scope):
 
     def get_dtype_by_kind(self, kind: int) -> str:
         return getattr(self, f"dtype_{kind2str(kind)}")
-
-    def same_as(self, other: object) -> bool:
-        return self is other
 
 
 def qconfig(**kwargs: object) -> QConfig:
