@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.dtype import FLOAT16, FLOAT32, UINT8, as_dtype
 from tilewright.graph import Graph, Node, Value, constant
+from tilewright.graph.nodes import name_nodes
 from tilewright.graph.passes.matching import New
 from tilewright.quantising.layers import Activation, Layer
 from tilewright.quantising.scales import HIGHEST_FLOAT8, HIGHEST_WEIGHT, Encoding
@@ -93,5 +94,6 @@ def _apply(layer: Layer, rounded: Rounded, x: Value, step: Value | None = None, 
     if step is not None and low is not None:
         sums = rounded.codes.sum(axis=-2, dtype=np.int32).reshape(-1) * rounded.scales
         y = ops.add(ops.multiply(y, step), ops.multiply(low, by_output(constant(sums, FLOAT32))))
+    name_nodes([y], node.origin, node.kind)
     correction = by_output(constant(rounded.correction, FLOAT32))
     return ops.add(y, correction if layer.bias is None else ops.add(layer.bias, correction))

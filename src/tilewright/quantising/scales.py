@@ -19,8 +19,8 @@ HIGHEST_CODE, HIGHEST_WEIGHT = 255, 127
 HIGHEST_FLOAT8 = 448.0
 _BALANCES = (0.25, 0.5, 0.75)
 _CLIPS = np.linspace(0.5, 1, 11)
-_HEADROOM = 1.25
-"""Other inputs are taken to reach so much further than the calibration data."""
+_HEADROOM = 2.0
+"""Other inputs may reach so much further than the calibration data. Clipping them costs more than a bit does."""
 _FLOAT8_HEADROOM = 4.0
 """It costs floats nothing."""
 _ENOUGH_ROWS = 128

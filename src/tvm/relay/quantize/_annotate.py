@@ -14,7 +14,7 @@ from tvm.relay import op
 from tvm.relay._operator import Op, operator
 from tvm.relay.expr import Call, Constant, Expr, Function, const, rewrite
 from tvm.relay.quantize._config import QAnnotateKind, current_qconfig
-from tvm.relay.transform.transform import InferType, function_pass, module_pass
+from tvm.relay.transform import InferType, function_pass, module_pass
 from tvm.transform import Pass
 
 Rewrite: TypeAlias = Callable[[Call, Sequence[Expr], "QuantizeContext"], Expr | None]
@@ -58,8 +58,10 @@ class QuantizeContext:
         self.marks: dict[tuple[Expr, int], Expr] = {}
 
     def check_to_skip(self, ref_call: Call) -> bool:
-        """To be asked once for each call, in order. What lies between skipped convolutions is skipped too."""
-        self._convolutions += ref_call.op.name == "nn.conv2d"
+        """To be asked once for each call, in order."""
+        if ref_call.op.name != "nn.conv2d":
+            return self._is_stopped
+        self._convolutions += 1
         return self._is_stopped or self._convolutions - 1 in (current_qconfig().skip_conv_layers or ())
 
     def stop_quantize(self) -> None:

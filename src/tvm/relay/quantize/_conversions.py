@@ -8,7 +8,7 @@ from tvm.error import TVMError
 from tvm.ir import IRModule
 from tvm.relay._operator import Op
 from tvm.relay.expr import Call, Constant, Expr, Function, GlobalVar, Tuple, TupleGetItem, Var, post_order, rewrite
-from tvm.relay.transform.transform import InferType, ToGraphNormalForm
+from tvm.relay.transform import InferType, ToGraphNormalForm
 from tvm.relay.ty import TensorType
 
 _CONVERTING = ("add", "multiply", "right_shift", "clip", "round", "floor", "cast", "annotation.stop_fusion")

@@ -15,7 +15,7 @@ from tvm.relay.expr import Attrs, Call, Constant, Expr, Function, const, rewrite
 from tvm.relay.quantize._annotate import LAYERS
 from tvm.relay.quantize._calibrate import is_mark
 from tvm.relay.quantize._config import current_qconfig
-from tvm.relay.transform.transform import FoldConstant, function_pass, module_pass
+from tvm.relay.transform import FoldConstant, function_pass, module_pass
 from tvm.transform import Pass
 
 

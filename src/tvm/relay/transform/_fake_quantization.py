@@ -16,8 +16,8 @@ from tvm.ir import IRModule
 from tvm.relay import op
 from tvm.relay._operator import Op, get
 from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, const, post_order
-from tvm.relay.transform.transform import InferType, function_pass, module_pass
-from tvm.transform import Pass, PassContext
+from tvm.relay.transform._passes import InferType, function_pass
+from tvm.transform import Pass, PassContext, module_pass
 
 
 class _NoIntegerForm(Exception):
