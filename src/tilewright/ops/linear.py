@@ -12,10 +12,19 @@ from tilewright.ir import Dim, Expr
 from tilewright.ir.shapes import format_shape, is_one, product
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import AnyTensor, Kind, operator
-from tilewright.ops.movement import expand_dims, squeeze
+from tilewright.ops.movement import expand_dims, reshape, squeeze, swap_last_axes
 from tilewright.ops.products import Contraction, Index, IndexMap
-from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties, never
-from tilewright.ops.reductions import reduce_max, softmax
+from tilewright.ops.properties import (
+    Application,
+    Arrangement,
+    Backward,
+    Channels,
+    Magnitude,
+    Properties,
+    TensorLike,
+    never,
+)
+from tilewright.ops.reductions import reduce_max, softmax, sum_to
 from tilewright.ops.rules import Requirements, accumulator, broadcast_indices, same_dtype
 from tilewright.te import Tensor, compute
 
@@ -32,6 +41,18 @@ def describe_matmul(call: Application) -> Contraction:
     return Contraction(batch=batch, rows=rows, column=column, inner=inner, left=left, right=right, result=result)
 
 
+def _matmul_gradient(call: Backward, position: int) -> TensorLike:
+    g = call.cotangent
+    a, b = (pw.cast(x, dtype=g.dtype) for x in call.operands)
+    wide = accumulator(g.dtype)
+    if position == 0:
+        return sum_to(matmul(g, swap_last_axes(b), out_dtype=wide), a.shape)
+    if all(map(is_one, b.shape[:-2])):  # the batch is then more depth for one product
+        a, g = (reshape(x, shape=(product(x.shape[:-1]), x.shape[-1])) for x in (a, g))
+        return reshape(matmul(swap_last_axes(a), g, out_dtype=wide), shape=b.shape)
+    return sum_to(matmul(swap_last_axes(a), g, out_dtype=wide), b.shape)
+
+
 @operator(
     Kind.HEAVY,
     Properties(
@@ -42,6 +63,7 @@ def describe_matmul(call: Application) -> Contraction:
         magnitude=Magnitude.PRODUCT,
         factors=2,
         keeps_wide_sums=True,
+        gradient=_matmul_gradient,
     ),
 )
 def matmul(a: Tensor, b: Tensor, *, out_dtype: str | None = None) -> Tensor:

@@ -39,6 +39,13 @@ class Application(Protocol):
     def attrs(self) -> Mapping[str, Any]: ...
 
 
+class Backward(Application, Protocol):
+    """An application, and the gradient at its result."""
+
+    @property
+    def cotangent(self) -> TensorLike: ...
+
+
 class Arrangement(enum.Enum):
     """The order in memory in which a result is best computed."""
 
@@ -127,6 +134,13 @@ class Properties:
     """For a movement that takes each element to one place, the indices of that place. It can be in an epilogue."""
     is_identity: Callable[[Application], bool] = never
     """Whether the result is the first operand, provided that it has the same type and shape."""
+
+    # Gradients
+    gradient: Callable[[Backward, int], TensorLike | None] | None = None
+    """The gradient at the operand of that position, where the one from the tensor expression would be slow. It may give
+    None, for that one."""
+    shares_ties: bool = False
+    """Whether equal maxima or minima of a reduction share its gradient evenly. Otherwise the first gets it all."""
 
 
 PLAIN = Properties()

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tilewright import ir, te
 from tilewright.dtype import INT64
 from tilewright.ir import Expr, intrinsics
-from tilewright.ir.shapes import product
+from tilewright.ir.shapes import Shape, product, same_size
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import AnyTensor, Kind, Operator, operator
 from tilewright.ops.movement import reshape
-from tilewright.ops.properties import PLAIN, Magnitude, Properties
-from tilewright.ops.rules import Requirements, accumulator, normal_axes, normal_axis, replaced, widen
+from tilewright.ops.properties import PLAIN, Backward, Magnitude, Properties, TensorLike
+from tilewright.ops.rules import Requirements, accumulator, at_most_one, normal_axes, normal_axis, replaced, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import make_reducer, reduce, reduce_by
 from tilewright.te.tensor import Axis, Requirement
@@ -49,8 +50,8 @@ def _reduction(op: str, name: str, properties: Properties = PLAIN) -> Operator[T
 
 reduce_sum = _reduction("add", "reduce_sum", pw.GROWING)
 reduce_prod = _reduction("mul", "reduce_prod", pw.GROWING)
-reduce_max = _reduction("max", "reduce_max")
-reduce_min = _reduction("min", "reduce_min")
+reduce_max = _reduction("max", "reduce_max", Properties(shares_ties=True))
+reduce_min = _reduction("min", "reduce_min", Properties(shares_ties=True))
 
 
 @operator(Kind.HEAVY)
@@ -79,7 +80,7 @@ def arg_extreme(x: Tensor, *, axis: int, largest: bool, keepdims: bool = False, 
     return _along(x, axis, keepdims, name, lambda value, k: reduce(reducer, [k[0], value], k)[0], requires)
 
 
-def _cumulative(op: str, name: str) -> Operator[Tensor]:
+def _cumulative(op: str, name: str, properties: Properties) -> Operator[Tensor]:
     def definition(x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
         axis = normal_axis(axis, x.ndim)
 
@@ -90,11 +91,22 @@ def _cumulative(op: str, name: str) -> Operator[Tensor]:
 
         return compute(x.shape, element, name)
 
-    return Operator(name, Kind.HEAVY, definition, pw.GROWING)
+    return Operator(name, Kind.HEAVY, definition, properties)
 
 
-cumsum = _cumulative("add", "cumsum")
-cumprod = _cumulative("mul", "cumprod")
+def _cumsum_gradient(call: Backward, position: int) -> TensorLike:
+    return cumsum(call.cotangent, **{**call.attrs, "reverse": not call.attrs.get("reverse")})
+
+
+cumsum: Operator[Tensor] = _cumulative("add", "cumsum", replace(pw.GROWING, gradient=_cumsum_gradient))
+cumprod = _cumulative("mul", "cumprod", pw.GROWING)
+
+
+def sum_to(x: AnyTensor, shape: Shape) -> AnyTensor:
+    """The reverse of broadcasting from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if at_most_one(size) and not same_size(size, x.shape[axis]))
+    return reshape(reduce_sum(x, axes=axes, keepdims=True) if axes else x, shape=shape)
 
 
 def _widened(x: AnyTensor) -> AnyTensor:
@@ -105,21 +117,33 @@ def _narrowed(y: AnyTensor, x: AnyTensor) -> AnyTensor:
     return y if y.dtype is x.dtype else pw.cast(y, dtype=x.dtype)
 
 
-@operator(Kind.HEAVY, Properties(magnitude=Magnitude.NORMALISED))
+def _softmax_gradient(call: Backward, position: int) -> TensorLike:
+    y, g = _widened(call.output), _widened(call.cotangent)
+    mean = reduce_sum(pw.multiply(g, y), axes=call.attrs.get("axis", -1), keepdims=True)
+    return pw.multiply(y, pw.subtract(g, mean))
+
+
+def _log_softmax_gradient(call: Backward, position: int) -> TensorLike:
+    y, g = _widened(call.output), _widened(call.cotangent)
+    return pw.subtract(g, pw.multiply(pw.exp(y), reduce_sum(g, axes=call.attrs.get("axis", -1), keepdims=True)))
+
+
+@operator(Kind.HEAVY, Properties(magnitude=Magnitude.NORMALISED, gradient=_softmax_gradient))
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     wide = _widened(x)
     shifted = pw.exp(pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True)))
     return _narrowed(pw.divide(shifted, reduce_sum(shifted, axes=axis, keepdims=True)), x)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, Properties(gradient=_log_softmax_gradient))
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     wide = _widened(x)
     shifted = pw.subtract(wide, reduce_max(wide, axes=axis, keepdims=True))
 
     def log_of_sum(value: Expr, k: list[Axis]) -> Expr:
         """The peak's own 1 is kept out of the sum, or a likely class's small logarithm would be rounded to zero."""
-        others = te.sum(ir.select(value.equal(0), 0, intrinsics.exp(value)), k)
+        # At the peak, `value` is zero and has the exponential's slope, which a gradient needs where peaks tie.
+        others = te.sum(ir.select(value.equal(0), value, intrinsics.exp(value)), k)
         return intrinsics.log1p(others + (te.sum(ir.cast(value.equal(0), value.dtype), k) - 1))
 
     return _narrowed(pw.subtract(shifted, _along(shifted, axis, True, "log_of_sum", log_of_sum)), x)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from tilewright import ir, te
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_index
-from tilewright.ir.shapes import format_shape, product, unravel
+from tilewright.ir.shapes import format_shape, product, ravel, unravel
 from tilewright.ops import pointwise as pw
 from tilewright.ops.definition import AnyTensor, Attribute, Kind, Operator, operator
-from tilewright.ops.indexing import has_elements, position
+from tilewright.ops.indexing import gather_nd, has_elements, position, take_along_axis
+from tilewright.ops.movement import pad, strided_view
+from tilewright.ops.properties import Backward, Properties, TensorLike
 from tilewright.ops.rules import Requirements, accumulator, normal_axis, one_of, replaced, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.reduction import reduce_by
@@ -35,7 +37,43 @@ def _misfit(x: Tensor, indices: Tensor, updates: Tensor) -> str:
     return "indices of shape {} and updates of shape {} don't fit a tensor of shape {}".format(*shapes)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.MOVEMENT)
+def _numbered(x: Tensor) -> Tensor:
+    """Each element's position in row-major order."""
+    return compute(x.shape, lambda *i: ravel(i, x.shape), "numbered")
+
+
+def _scatter_gradient(
+    call: Backward, position: int, scatter: Operator[Tensor], gather: Callable[[TensorLike], TensorLike]
+) -> TensorLike | None:
+    """`gather` reads a tensor where the updates go. By the definition, each element would look at every update."""
+    (x, indices, updates), g, combine = call.operands, call.cotangent, call.attrs.get("combine", "replace")
+    if combine not in ("add", "replace"):
+        return None
+    if position == 0:
+        return g if combine == "add" else scatter(g, indices, _zeros(updates), **call.attrs)
+    if combine == "add":
+        return gather(g)
+    numbers = _numbered(updates)
+    last = gather(scatter(_numbered(x), indices, numbers, **call.attrs))
+    for axis, size in enumerate(last.shape):
+        numbers = strided_view(numbers, axis=axis, start=0, size=size)
+    return pw.where(pw.equal(last, numbers), gather(g), 0)
+
+
+def _along_axis_gradient(call: Backward, position: int) -> TensorLike | None:
+    _, indices, updates = call.operands
+    axis = call.attrs.get("axis", 0)
+    found = _scatter_gradient(call, position, scatter_along_axis, lambda y: take_along_axis(y, indices, axis=axis))
+    unused = tuple((0, ir.as_dim(size - used)) for size, used in zip(updates.shape, indices.shape, strict=True))
+    return pad(found, widths=unused) if found and position == 2 else found
+
+
+def _nd_gradient(call: Backward, position: int) -> TensorLike | None:
+    return _scatter_gradient(call, position, scatter_nd, lambda y: gather_nd(y, call.operands[1]))
+
+
+@operator(Kind.HEAVY, Properties(gradient=_along_axis_gradient))
 def scatter_along_axis(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, combine: str = "replace"
 ) -> Tensor:
@@ -59,7 +97,7 @@ def scatter_along_axis(
     return compute(x.shape, element, "scatter_along_axis", requires)
 
 
-@operator(Kind.HEAVY)
+@operator(Kind.HEAVY, Properties(gradient=_nd_gradient))
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, combine: str = "replace") -> Tensor:
     """The reverse of `gather_nd`: the last axis of `indices` holds positions along the first axes of `x`."""
     same_dtype(x, updates)
@@ -96,6 +134,7 @@ def scatter_mean(
     return pw.cast((pw.divide if x.dtype.is_float else pw.floor_divide)(total, count), dtype=x.dtype)
 
 
+_zeros = pw.elementwise(lambda x: ir.const(0, x.dtype), "zeros")
 _ones = pw.elementwise(lambda x: ir.const(1, x.dtype), "ones")
 
 

@@ -12,10 +12,13 @@ from tilewright import ir, te
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, as_dim
-from tilewright.ir.shapes import Shape, ceil_div, format_shape, larger, product, same_shape, smaller
-from tilewright.ops.definition import Kind, operator
+from tilewright.ir.shapes import Shape, ceil_div, format_shape, is_one, larger, product, same_shape, smaller
+from tilewright.ops.definition import AnyTensor, Kind, operator
+from tilewright.ops.linear import matmul
+from tilewright.ops.movement import pad, reshape, transpose
+from tilewright.ops.pointwise import cast
 from tilewright.ops.products import Contraction, Index, IndexMap
-from tilewright.ops.properties import Application, Arrangement, Channels, Magnitude, Properties
+from tilewright.ops.properties import Application, Arrangement, Backward, Channels, Magnitude, Properties, TensorLike
 from tilewright.ops.rules import Requirements, accumulator, same_dtype, widen
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
@@ -119,6 +122,54 @@ def describe_conv(call: Application, *, is_transposed: bool = False) -> Contract
     )
 
 
+@operator(Kind.HEAVY, Properties(arrangement=Arrangement.ROW_MAJOR))
+def _patches(x: Tensor, *, window: Sequence[Slide], positions: Shape, groups: int) -> Tensor:
+    """What each tap reads: (groups, batch, *positions, *window, channels of a group)."""
+    rank, channels = len(window), as_dim(x.shape[1] // groups)
+
+    def element(group: Expr, n: Expr, *i: Expr) -> Expr:
+        at = list(map(Slide.source, window, i[:rank], i[rank:-1]))
+        return ir.if_then_else(inside(at, x.shape[2:]), x[(n, group * channels + i[-1], *at)], 0)
+
+    return compute((groups, x.shape[0], *positions, *(slide.size for slide in window), channels), element, "patches")
+
+
+def conv_weight_gradient(cotangent: AnyTensor, x: AnyTensor, window: Sequence[Slide], groups: int = 1) -> AnyTensor:
+    """The gradient at the weights of `conv`, as a matrix product that sums over the batch and the positions."""
+    (batch, outputs, *positions), rank = cotangent.shape, len(window)
+    depth, taps, inputs = product([batch, *positions]), [slide.size for slide in window], as_dim(x.shape[1] // groups)
+    patches = _patches(x, window=tuple(window), positions=tuple(positions), groups=groups)
+    rows = reshape(transpose(cotangent, axes=(1, 0, *range(2, rank + 2))), shape=(groups, outputs // groups, depth))
+    sums = matmul(rows, reshape(patches, shape=(groups, depth, product([*taps, inputs]))))
+    return transpose(reshape(sums, shape=(outputs, *taps, inputs)), axes=(0, rank + 1, *range(1, rank + 1)))
+
+
+def _conv_gradient(call: Backward, position: int) -> TensorLike | None:
+    g, window, groups = call.cotangent, call.attrs["window"], call.attrs.get("groups", 1)
+    x, w = (cast(operand, dtype=g.dtype) for operand in call.operands)
+    if groups > 1 and is_one(w.shape[1]):
+        return None  # a depthwise convolution has no matrices to multiply
+    if position == 1:
+        return conv_weight_gradient(g, x, window, groups)
+    # The end of the input that no window reached is padding that the transposed convolution must not cut.
+    ends = zip(window, g.shape[2:], x.shape[2:], strict=True)
+    back = [
+        Slide(s.size, s.stride, s.dilation, s.before, as_dim((n - 1) * s.stride + s.reach - s.before - size))
+        for s, n, size in ends
+    ]
+    return conv_transpose(g, w, window=tuple(back), groups=groups)
+
+
+def _conv_transpose_gradient(call: Backward, position: int) -> TensorLike:
+    g, window, groups = call.cotangent, call.attrs["window"], call.attrs.get("groups", 1)
+    x, w = (cast(operand, dtype=g.dtype) for operand in call.operands)
+    if position == 1:
+        return conv_weight_gradient(x, g, window, groups)
+    cropped = pad(g, widths=((0, 0), (0, 0), *((smaller(s.before, 0), smaller(s.after, 0)) for s in window)))
+    forth = [Slide(s.size, s.stride, s.dilation, larger(s.before, 0), larger(s.after, 0)) for s in window]
+    return conv(cropped, w, window=tuple(forth), groups=groups)
+
+
 @operator(
     Kind.HEAVY,
     Properties(
@@ -128,6 +179,7 @@ def describe_conv(call: Application, *, is_transposed: bool = False) -> Contract
         magnitude=Magnitude.PRODUCT,
         factors=2,
         keeps_wide_sums=True,
+        gradient=_conv_gradient,
     ),
 )
 def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_dtype: str | None = None) -> Tensor:
@@ -154,6 +206,7 @@ def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_
         arrangement=Arrangement.CHANNELS_LAST,
         magnitude=Magnitude.PRODUCT,
         factors=2,
+        gradient=_conv_transpose_gradient,
     ),
 )
 def conv_transpose(
