@@ -1,5 +1,6 @@
 """Tensor expressions and schedules."""
 
+from tvm.te.autodiff import gradient
 from tvm.te.operation import (
     compute,
     decl_tensor_intrin,
@@ -21,6 +22,6 @@ from tvm.tir.tracing import trace
 __all__ = [
     *("ComputeOp", "ExternOp", "PlaceholderOp", "ScanOp", "Schedule", "Stage", "Tensor", "TensorSlice", "compute"),
     *("create_schedule", "decl_tensor_intrin", "extern", "placeholder", "reduce_axis", "scan", "size_var"),
-    *("tag_scope", "thread_axis", "var"),
+    *("gradient", "tag_scope", "thread_axis", "var"),
 ]
 __all__ += _op.__all__

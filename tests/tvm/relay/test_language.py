@@ -157,8 +157,6 @@ def test_what_is_out_of_scope_says_so():
     attempts = [
         lambda: relay.Match(A, []),
         lambda: relay.prelude.Prelude(recursive),
-        lambda: relay.transform.gradient(A),
-        lambda: relay.testing.check_grad(A),
     ]
     for attempt in attempts:
         with pytest.raises(tvm.TVMError, match="out of scope"):

@@ -1,6 +1,5 @@
 """Passes over Relay modules. See docs/relay-passes.md."""
 
-from tvm.relay._operator import refused as _refused
 from tvm.relay.transform._constants import DivToMul, DynamicToStatic, FoldConstant, FoldConstantExpr
 from tvm.relay.transform._functions import EtaExpand, Inline, LambdaLift, PartialEvaluate, RemoveUnusedFunctions
 from tvm.relay.transform._fusion import DefuseOps, FuseOps
@@ -41,7 +40,6 @@ from tvm.relay.transform._weights import (
     FoldScaleAxis,
     ForwardFoldScaleAxis,
 )
+from tvm.relay.transform.gradients import FirstOrderGradient, gradient
 from tvm.relay.transform.mixed_precision import ToMixedPrecision
 from tvm.transform import ModulePass, Pass, PassContext, PassInfo, Sequential, module_pass
-
-gradient = FirstOrderGradient = _refused("gradients are")
