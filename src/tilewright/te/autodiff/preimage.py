@@ -17,7 +17,7 @@ from tilewright.ir import Analyzer, Dim, Expr, Var, all_of, as_dim, as_index, eq
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import Binary
 from tilewright.ir.polynomial import Polynomial
-from tilewright.ir.shapes import ceil_div, larger, same_size
+from tilewright.ir.shapes import ceil_div, larger, ravel, same_size
 from tilewright.ir.traverse import rewriter, substitute, substituter
 from tilewright.te.autodiff.scalars import ALWAYS, Adjoint, and_then
 from tilewright.te.reduction import reduce_axis, reduce_by
@@ -83,10 +83,21 @@ def _greatest(extent: Expr, box: Sequence[Axis]) -> int | None:
     return int(np.max(evaluate(extent, dict(zip(used, np.ix_(*map(np.arange, sizes)), strict=True))), initial=0))
 
 
-class Preimage:
-    """The points of `nest` at which `indices` equal `point`. They are among those of `axes` and `loose`."""
+def preimage(nest: Nest, indices: Sequence[Expr], point: Sequence[Axis]) -> Preimage:
+    """The points of `nest` at which `indices`, which are in the range of `point`, equal it."""
+    by_axis = Preimage(nest, list(zip(indices, point, strict=True)), point)
+    if by_axis.count <= 1 or not by_axis.has_divisions:
+        return by_axis
+    # The quotients and remainders of a reshape cancel in the row-major position.
+    shape = [axis.extent for axis in point]
+    by_position = Preimage(nest, [(ravel(indices, shape), ravel(point, shape))], point)
+    return min(by_axis, by_position, key=lambda each: each.count)
 
-    def __init__(self, nest: Nest, indices: Sequence[Expr], point: Sequence[Axis]) -> None:
+
+class Preimage:
+    """The points of `nest` at which each index equals its target. They are among those of `axes` and `loose`."""
+
+    def __init__(self, nest: Nest, equations: Sequence[tuple[Expr, Expr]], point: Sequence[Axis]) -> None:
         self.axes, self.loose = list(nest.box), list(nest.loose)
         self._solved: dict[Var, Expr] = {}
         self._in_range = [nest.condition]
@@ -100,7 +111,7 @@ class Preimage:
         """Each must be zero."""
         self._quotients: dict[tuple[Expr, Expr], tuple[Expr, Expr]] = {}
         without_division = rewriter(self._name_division)
-        for index, at in zip(indices, point, strict=True):
+        for index, at in equations:
             simple = self._analyzer.simplify(index)
             self._equations.append((simple if simple.is_data else without_division(simple)) - at)
         while self._equations:
@@ -111,6 +122,10 @@ class Preimage:
     def count(self) -> int:
         """About how many points are left to try."""
         return likely_count(axis.extent for axis in (*self.axes, *self.loose))
+
+    @property
+    def has_divisions(self) -> bool:
+        return bool(self._quotients)
 
     def total(self, adjoint: Adjoint) -> Expr:
         """The sum of an adjoint over the points."""

@@ -12,7 +12,7 @@ from tilewright.ir import Expr, all_of, as_index, cast, const, equal, if_then_el
 from tilewright.ir.expr import Binary, Call
 from tilewright.ir.shapes import Shape, format_shape, same_shape, same_size
 from tilewright.ir.traverse import map_operands, nodes, substituter
-from tilewright.te.autodiff.preimage import Nest, Preimage, likely_count
+from tilewright.te.autodiff.preimage import Nest, likely_count, preimage
 from tilewright.te.autodiff.reductions import term_adjoints
 from tilewright.te.autodiff.scalars import Adjoint, and_then, leaf_adjoints, wide
 from tilewright.te.autodiff.stages import Stage, stages, tabulate
@@ -168,12 +168,12 @@ class _Sweep:
     ) -> Tensor:
         """The part of the cotangent of `x` that comes from one read of it."""
         point = [Axis(f"i{n}", size) for n, size in enumerate(x.shape)]
-        preimage = Preimage(nest, indices, point)
+        readers = preimage(nest, indices, point)
         if self.scatters and not nest.loose and not self.prefix:
             size, terms = likely_count(x.shape), likely_count(axis.extent for axis in nest.box)
-            if size * preimage.count > _SCATTER_COST * (size + terms):
+            if size * readers.count > _SCATTER_COST * (size + terms):
                 return _scattered(name, x, indices, adjoint, nest, requires)
-        axes, element = [*self.batch, *point], cast(preimage.total(adjoint), x.dtype)
+        axes, element = [*self.batch, *point], cast(readers.total(adjoint), x.dtype)
         if isinstance(element, Read) and not requires and _is_whole(element, axes):
             return element.tensor
         return tabulate(name, axes, element, requires)
