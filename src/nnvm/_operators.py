@@ -9,6 +9,7 @@ from typing import Any
 from nnvm._signature import Operator
 from tilewright import ops
 from tilewright.graph import Value, constant
+from tilewright.graph.autodiff import gradients, stop_gradient
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.rules import normal_axes
 from tvm import relay, topi
@@ -71,7 +72,8 @@ _SAME_NAMES = "abs ceil copy exp floor log logical_not negative ones_like round 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "mod": "mod", "pow": "power"}
 _BROADCASTING = "equal not_equal greater greater_equal less less_equal left_shift right_shift"
 OPERATORS |= {name: _unary(name) for name in _SAME_NAMES.split()}
-OPERATORS |= {"block_grad": _unary("copy"), "flatten": _unary("nn.batch_flatten"), "relu": _unary("nn.relu")}
+OPERATORS["block_grad"] = Operator(lambda data: stop_gradient(data), one_shape=True)
+OPERATORS |= {"flatten": _unary("nn.batch_flatten"), "relu": _unary("nn.relu")}
 OPERATORS |= {name: _binary(name, broadcasts=False) for name in ("greater", "less", "logical_and", "logical_or")}
 OPERATORS |= {f"elemwise_{short}": _binary(name, broadcasts=False) for short, name in _ARITHMETIC.items()}
 OPERATORS |= {
@@ -416,3 +418,15 @@ def non_max_suppression(
 @_operator()
 def yolo_reorg(data: Value, *, stride: int = 1) -> Any:
     return _relay("vision.yolo_reorg", data, stride)
+
+
+def _shapes_of_heads(call: Any) -> list[Any]:
+    return [None] * (call.num_ys - 1) + [y.shape for y in call.inputs[: call.num_ys]]
+
+
+@_operator(weights=_shapes_of_heads, outputs=lambda call: call.num_xs)
+def _gradient(*args: Value, num_ys: int, num_xs: int) -> list[Value]:
+    """Takes results, the gradients at them, and the values at which gradients are wanted. See `graph.gradients`."""
+    if len(args) != 2 * num_ys + num_xs:
+        raise TVMError(f"it takes {2 * num_ys + num_xs} inputs")
+    return gradients(args[:num_ys], args[num_ys : 2 * num_ys], args[2 * num_ys :])

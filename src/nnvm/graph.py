@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from nnvm._gradient import gradients as gradients
 from nnvm._nodes import VARIABLE, Node, Output, in_order
 from nnvm.symbol import Symbol
 from tvm._graph.description import read_document, require

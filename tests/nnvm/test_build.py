@@ -87,8 +87,6 @@ def test_check_function_tells_right_from_wrong(monkeypatch):
     x, y = sym.Variable("x"), sym.Variable("y")
     options = {"shape": {x: (2, 3)}, "in_range": {"x": (1, 2)}}
     check_function(sym.elemwise_add(sym.log(x), y), lambda x, y: np.log(x) + y, **options)
-    with pytest.raises(tvm.TVMError, match="gradients"):
-        check_function(sym.elemwise_add(sym.log(x), y), lambda x, y: np.log(x) + y, lambda **_: None, **options)
     with pytest.raises(AssertionError):
         check_function(sym.elemwise_add(sym.log(x), y), lambda x, y: np.log(x) - y, **options)
 

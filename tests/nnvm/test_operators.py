@@ -189,7 +189,7 @@ def test_operator(name, expected, inputs, attrs):
 
 
 def test_every_operator_has_a_case():
-    assert {each.values[0] for each in CASES} == set(OPERATORS)
+    assert {each.values[0] for each in CASES} == set(OPERATORS) - {"_gradient"}
 
 
 def test_a_few_kinds_on_a_gpu(gpu):

@@ -22,7 +22,8 @@ def create_workload(
     seed: int = 0,
 ) -> tuple[Symbol, dict[str, NDArray]]:
     """The network, and values for all of its inputs but "data"."""
-    fill, shapes = initializer or Xavier(seed=seed), {"data": (batch_size, *(image_shape or (3, 224, 224)))}
+    np.random.seed(seed)
+    fill, shapes = initializer or Xavier(), {"data": (batch_size, *(image_shape or (3, 224, 224)))}
     inputs = Lowered(net, shapes, dtype).inputs
     params = {x.name: np.zeros(sizes(x.shape), x.dtype.numpy) for x in inputs if x.name != "data"}
     for name, values in params.items():

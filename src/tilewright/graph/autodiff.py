@@ -18,9 +18,14 @@ from tilewright.graph.dependence import everything
 from tilewright.graph.formulas import Formula
 from tilewright.graph.nodes import Definition, Node, Value, constant
 from tilewright.ir.shapes import format_shape, same_shape
+from tilewright.ops.pointwise import elementwise
+from tilewright.ops.properties import Properties, always
 from tilewright.ops.rules import accumulator
 from tilewright.te.autodiff import ScatterAdd, pull_back
 from tilewright.te.tensor import ComputeOp, Operation, Tensor, operations, placeholder
+
+stop_gradient = elementwise(lambda x: x, "stop_gradient", Properties(is_identity=always))
+"""Its operand, as a constant for `gradients`."""
 
 
 def gradients(
@@ -40,7 +45,7 @@ def gradients(
             used = list(item.operands)
         else:
             used = [*item.inputs, *item.captured, *(y for region in item.regions for y in region.results)]
-        if not active.isdisjoint(used):
+        if not active.isdisjoint(used) and not (isinstance(item, Node) and item.op is stop_gradient):
             items.append(item)
             active.update(y for y in item.outputs if y.dtype.is_float)
     terms: defaultdict[Value, list[Value]] = defaultdict(list)

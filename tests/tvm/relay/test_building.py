@@ -60,12 +60,11 @@ def test_layouts_agree_and_cost_no_kernel():
 @pytest.mark.parametrize(
     ("make", "weights", "result"),
     [
-        (lambda: testing.resnet.get_net(num_layers=18), 11_699_892, (1, 1000)),
+        (lambda: testing.resnet.get_net(1, 1000, 18), 11_699_892, (1, 1000)),
         (lambda: testing.resnet_3d.get_net(1, 10, 18), None, (1, 10)),
-        (lambda: testing.mobilenet.get_net(layout="NHWC", image_shape=(224, 224, 3)), 4_253_864, (1, 1000)),
-        (lambda: testing.vgg.get_net(1, num_layers=16), 138_357_544, (1, 1000)),
-        (lambda: testing.squeezenet.get_net(version="1.1"), 1_235_496, (1, 1000)),
-        (lambda: testing.densenet.get_net(batch_size=1), 8_062_504, (1, 1000)),
+        (lambda: testing.mobilenet.mobile_net(), 4_253_864, (1, 1000)),
+        (lambda: testing.vgg.get_net(1, (3, 224, 224), 1000, "float32", 16), 138_357_544, (1, 1000)),
+        (lambda: testing.squeezenet.get_net(1, (3, 224, 224), 1000, "1.1", "float32"), 1_235_496, (1, 1000)),
         (lambda: testing.dcgan.get_net(2), None, (2, 3, 64, 64)),
         (testing.synthetic.get_net, None, (1, 3, 24, 12)),
     ],

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
-from tvm.relay.expr import as_function, var
+from tvm.relay.expr import Expr, Function, as_function, var
 from tvm.relay.op import nn
-from tvm.relay.testing.init import create_workload
+from tvm.relay.testing.init import Workload, create_workload
+
+_Parameters = ParamSpec("_Parameters")
 
 
 def _weighted(operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,35 +44,36 @@ def conv_kernel_layout(data_layout: str, is_depthwise: bool = False) -> str:
     return data_layout[1:-1] + ("OI" if is_depthwise else "IO")
 
 
-def conv(data: Any, name: str, channels: int, size: Any, stride: Any = 1, layout: str = "NCHW", groups: int = 1) -> Any:
-    """Padded to keep the size, for an image or a video."""
+def conv(
+    data: Expr,
+    name: str,
+    channels: int,
+    size: int | tuple[int, ...],
+    stride: int | Sequence[int] = 1,
+    layout: str = "NCHW",
+    **attrs: object,
+) -> Expr:
+    """For an image or a video. Unless `attrs` say otherwise, it is padded to keep the size."""
     kernel = size if isinstance(size, tuple) else (size,) * (len(layout) - 2)
-    return (conv2d if len(kernel) == 2 else conv3d)(
-        data,
-        name=name,
-        channels=channels,
-        kernel_size=kernel,
-        strides=stride,
-        padding=tuple(n // 2 for n in kernel),
-        groups=groups,
-        data_layout=layout,
-        kernel_layout=conv_kernel_layout(layout, groups > 1),
-    )
+    usual = {"padding": tuple(n // 2 for n in kernel), "kernel_layout": conv_kernel_layout(layout)}
+    layer = conv2d if len(kernel) == 2 else conv3d
+    return layer(data, name=name, channels=channels, kernel_size=kernel, strides=stride, data_layout=layout, **usual | attrs)
 
 
-def conv_relu(data: Any, name: str, channels: int, size: int, stride: int = 1) -> Any:
-    return nn.relu(nn.bias_add(conv(data, name, channels, size, stride), var(f"{name}_bias")))
+def norm_relu(data: Expr, name: str, **attrs: object) -> Expr:
+    return nn.relu(batch_norm_infer(data, name=name, **attrs))
 
 
-def norm_relu(data: Any, name: str, layout: str = "NCHW", epsilon: float = 1e-5) -> Any:
-    return nn.relu(batch_norm_infer(data, name=name, axis=layout.index("C"), epsilon=epsilon))
-
-
-def classifier(features: Any, name: str, classes: int) -> Any:
+def classifier(features: Expr, name: str, classes: int) -> Function:
     """The finished network."""
     return as_function(nn.softmax(dense_add_bias(nn.batch_flatten(features), units=classes, name=name)))
 
 
-def workload(get_net: Callable[..., Any]) -> Callable[..., Any]:
+def workload(get_net: Callable[_Parameters, Function]) -> Callable[_Parameters, Workload]:
     """A function with the parameters of `get_net` that gives the network as a module, and random weights for it."""
-    return lambda *args, **named: create_workload(get_net(*args, **named))
+
+    @functools.wraps(get_net, assigned=("__module__",))
+    def get_workload(*args: _Parameters.args, **named: _Parameters.kwargs) -> Workload:
+        return create_workload(get_net(*args, **named))
+
+    return get_workload
