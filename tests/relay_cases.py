@@ -584,6 +584,28 @@ QUANTIZED = {
     ),
 }
 
+
+def weight_gradient(g, x):
+    return np.einsum("nohw,nchwrs->ocrs", g, windows(x, 3, 2, 1))
+
+
+def pool_gradient(kind, **attrs):
+    def reference(g, x):
+        return T.pool_grad_nchw(x, g, (3, 3), (2, 2), (1, 1, 1, 1), kind, False, **attrs).astype("float32")
+
+    return layer(f"{kind}_pool2d_grad", reference, f(2, 4, 3, 4), IMAGE, pool_size=3, strides=2, padding=1, **attrs)
+
+
+TRAINING = {
+    "cross_entropy": layer("cross_entropy", lambda p, t: -(np.log(p) * t).sum(1).mean(), POSITIVE, A),
+    "cross_entropy_with_logits": layer("cross_entropy_with_logits", lambda p, t: -(p * t).sum(1).mean(), A, B),
+    "conv2d_backward_weight": layer(
+        "conv2d_backward_weight", weight_gradient, f(2, 5, 3, 4), IMAGE, strides=2, padding=1, kernel_size=3
+    ),
+    "max_pool2d_grad": pool_gradient("max"),
+    "avg_pool2d_grad": pool_gradient("avg", count_include_pad=False),
+}
+
 GROUPS = {
     "unary": UNARY,
     "binary": BINARY,
@@ -595,6 +617,7 @@ GROUPS = {
     "norms": NORMS,
     "convolutions": CONVOLUTIONS,
     "pools": POOLS,
+    "training": TRAINING,
     "images": IMAGES,
     "detectors": DETECTORS,
     "quantized": QUANTIZED,

@@ -63,6 +63,7 @@ LEFT_OUT = [
         "Use tuples, and tensors with Any() for a length.",
         {
             "tvm.ir": "adt",
+            "tvm.relay.testing": "count make_nat_expr make_nat_value nat",
             "tvm.relay": "adt",
         },
     ),
@@ -73,6 +74,7 @@ LEFT_OUT = [
             "tvm.contrib": "cutlass mrvl target",
             "tvm.relay": "collage",
             "tvm.relay.backend": "contrib",
+            "tvm.relay.testing": "byoc",
         },
     ),
     LeftOut(
@@ -81,6 +83,7 @@ LEFT_OUT = [
         {
             "tvm.relay.frontend": "caffe caffe2 coreml darknet paddlepaddle",
             "tvm.relay.frontend.*": "from_caffe from_caffe2 from_coreml from_darknet from_paddle",
+            "tvm.relay.testing": "darknet yolo_detection",
         },
     ),
     LeftOut(
@@ -105,6 +108,7 @@ LEFT_OUT = [
             # topi.
             #
             # relay.testing and relay.quantize.
+            "tvm.relay.testing.*": "OUTPUT_VAR_NAME PROLOGUE PythonConverter to_python",
         },
     ),
     LeftOut(

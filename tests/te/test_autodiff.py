@@ -111,7 +111,9 @@ def test_symbolic_sizes():
     for y in (ops.cumsum(te.compute(flat.shape, lambda i: te.sin(flat[i])), axis=0, reverse=True), pooled):
         check(y, {x: rng.standard_normal((3, 2))}, {n: 3, m: 2})
     (back,) = te.gradient(flat, [x], te.placeholder(flat.shape, F64))
-    extents = [extent for op in operations([back]) for axis in getattr(op, "reduce_axis", ()) for extent in [axis.extent]]
+    extents = [
+        extent for op in operations([back]) for axis in getattr(op, "reduce_axis", ()) for extent in [axis.extent]
+    ]
     assert extents == [2]
 
 
@@ -218,7 +220,9 @@ def test_a_graphs_products_and_gathers_get_their_kernels():
     conv = ops.conv(x, w, window=[Slide(3, 2)] * 2)
     assert backward_operators(conv, [x, w]) == ["conv_transpose", "_patches", "matmul"]
     assert backward_operators(ops.take(x, ids, axis=2), [x])[-1] == "scatter_nd"
-    assert backward_operators(ops.pad(x, widths=[(0, 0), (0, 0), (2, 2), (2, 2)], mode="reflect"), [x]) == ["scatter_nd"]
+    assert backward_operators(ops.pad(x, widths=[(0, 0), (0, 0), (2, 2), (2, 2)], mode="reflect"), [x]) == [
+        "scatter_nd"
+    ]
 
 
 def test_scatters_are_the_gathers_transposed():

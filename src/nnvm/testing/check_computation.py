@@ -108,7 +108,9 @@ def _compiled(symbol: Symbol, examples: Arrays, target: str, device: Device) -> 
 
 
 def _weighted_sum(run: Callable[[Arrays], list[np.ndarray]], weights: Arrays) -> Callable[..., float]:
-    return lambda **inputs: sum(np.sum(y * w, dtype="float64") for y, w in zip(run(inputs), weights.values(), strict=True))
+    return lambda **inputs: sum(
+        np.sum(y * w, dtype="float64") for y, w in zip(run(inputs), weights.values(), strict=True)
+    )
 
 
 def _compare(found: Sequence[np.ndarray], expected: object, rtol: float, atol: float) -> None:

@@ -10,7 +10,7 @@ from tilewright.graph.constants import constant_array
 from tvm import relay
 from tvm.relay._lower import Lowering, leaves
 
-QUICK = {"unary", "binary", "reductions", "movements", "indexing", "training"}
+SLOW = {"norms", "convolutions", "images", "detectors"}
 STEP = 1e-6
 
 
@@ -59,12 +59,12 @@ def in_float64(build):
 def losses(group):
     rng = np.random.default_rng(0)
     for name, (build, _, *inputs) in GROUPS[group].items():
-        if any(x.dtype.kind == "f" for x in inputs) and name != "reinterpret":
-            if found := loss_of(in_float64(build), inputs, rng):
-                yield name, *found
+        takes_floats = any(x.dtype.kind == "f" for x in inputs) and name != "reinterpret"
+        if takes_floats and (found := loss_of(in_float64(build), inputs, rng)):
+            yield name, *found
 
 
-@pytest.mark.parametrize("group", [g if g in QUICK else pytest.param(g, marks=pytest.mark.slow) for g in GROUPS])
+@pytest.mark.parametrize("group", [pytest.param(g, marks=pytest.mark.slow) if g in SLOW else g for g in GROUPS])
 def test_gradients_match_finite_differences(group):
     rng, wrong = np.random.default_rng(1), []
     for name, loss, args in losses(group):
@@ -83,7 +83,7 @@ def test_gradients_match_finite_differences(group):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["indexing", "layers", "convolutions", "pools"])
+@pytest.mark.parametrize("group", ["indexing", "layers", "convolutions", "pools", "images"])
 def test_compiled_gradients_are_those_of_the_definitions(group):
     for name, loss, args in losses(group):
         function = relay.transform.gradient(loss)

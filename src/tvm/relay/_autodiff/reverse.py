@@ -20,7 +20,7 @@ Copies: TypeAlias = "ChainMap[Expr, Expr]"
 
 
 def with_gradients(function: Function, *, seeds_all_fields: bool) -> Function:
-    """It gives the result, and the gradient of its sum at each parameter. Of a tuple, all fields count, or the first."""
+    """It gives the result, and its sum's gradient at each parameter. Of a tuple, all fields count, or the first."""
     body, params = function.body, function.params
     seed = _ones(body, body.checked_type, seeds_all_fields)
     if _is_of_integers(body.checked_type) and any(_is_of_integers(param.checked_type) for param in params):

@@ -1,4 +1,4 @@
-"""TVM's variant of DenseNet (Huang et al., 2017): a block's layers form a chain, whose results are joined at its end."""
+"""TVM's variant of DenseNet (Huang et al., 2017): a block is a chain of layers, joined at its end."""
 
 from __future__ import annotations
 

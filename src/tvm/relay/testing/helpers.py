@@ -21,7 +21,7 @@ from tvm.testing import enabled_targets
 
 def run_opt_pass(expr: Expr, opt_pass: Callable[[IRModule], IRModule], import_prelude: bool = False) -> Any:
     """A function for a function, and an expression for any other."""
-    refuse_options("run_opt_pass", import_prelude=import_prelude or None)
+    refuse_options("run_opt_pass", import_prelude=import_prelude)
     main = transform.InferType()(opt_pass(IRModule.from_expr(expr)))["main"]
     return main if isinstance(expr, Function) else main.body
 
@@ -72,7 +72,9 @@ def check_grad(
         for n in (n for n in tested if forward.params[n].checked_type.dtype.is_float):
             expected = _central_differences(run, values, n, eps, all_fields=mode == "first_order")
             message = f"the gradient at {forward.params[n].name_hint!r} on {target}"
-            np.testing.assert_allclose(gradients[n].numpy(), expected, atol=atol, rtol=rtol, err_msg=message)
+            np.testing.assert_allclose(
+                np.asarray(gradients[n], "float64"), expected, atol=atol, rtol=rtol, err_msg=message
+            )
 
 
 def _central_differences(
@@ -80,7 +82,7 @@ def _central_differences(
 ) -> np.ndarray:
     def counted(result: Any) -> list[np.ndarray]:
         if isinstance(result, NDArray):
-            return [result.numpy().astype("float64")]
+            return [np.asarray(result, "float64")]
         return [leaf for field in (result if all_fields else [result[0]]) for leaf in counted(field)]
 
     x, slopes = values[position], np.zeros(values[position].shape)

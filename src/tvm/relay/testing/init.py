@@ -1,4 +1,4 @@
-"""Weights for a network. They come from NumPy's global generator, so that a seed gives the values that it does in TVM."""
+"""Weights for a network. They come from NumPy's global generator, so that a seed gives TVM's values."""
 
 from __future__ import annotations
 

@@ -57,7 +57,9 @@ def conv(
     kernel = size if isinstance(size, tuple) else (size,) * (len(layout) - 2)
     usual = {"padding": tuple(n // 2 for n in kernel), "kernel_layout": conv_kernel_layout(layout)}
     layer = conv2d if len(kernel) == 2 else conv3d
-    return layer(data, name=name, channels=channels, kernel_size=kernel, strides=stride, data_layout=layout, **usual | attrs)
+    return layer(
+        data, name=name, channels=channels, kernel_size=kernel, strides=stride, data_layout=layout, **usual | attrs
+    )
 
 
 def norm_relu(data: Expr, name: str, **attrs: object) -> Expr:

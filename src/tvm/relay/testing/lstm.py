@@ -28,7 +28,9 @@ def lstm_cell(num_hidden: int, batch_size: int = 1, dtype: str = "float32", name
     pair, weights, scope = TupleType([rows, rows]), _weights("", num_hidden, dtype), ScopeBuilder()
     inputs, states = Var("inputs", rows), Var("states", pair)
     from_input = scope.let("i2h", layers.dense_add_bias(inputs, weights[0], weights[1], 4 * num_hidden))
-    from_state = scope.let("h2h", layers.dense_add_bias(TupleGetItem(states, 0), weights[2], weights[3], 4 * num_hidden))
+    from_state = scope.let(
+        "h2h", layers.dense_add_bias(TupleGetItem(states, 0), weights[2], weights[3], 4 * num_hidden)
+    )
     gates = scope.let("gates", op.split(op.add(from_input, from_state), 4, axis=1).astuple())
     enter, forget, candidate, leave = (TupleGetItem(gates, n) for n in range(4))
     cell = scope.let("next_c", op.sigmoid(forget) * TupleGetItem(states, 1) + op.sigmoid(enter) * op.tanh(candidate))

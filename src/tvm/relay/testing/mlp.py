@@ -9,7 +9,9 @@ from tvm.relay.op import nn
 from tvm.relay.testing import layers
 
 
-def get_net(batch_size: int, num_classes: int = 10, image_shape: Sequence[int] = (1, 28, 28), dtype: str = "float32") -> Function:
+def get_net(
+    batch_size: int, num_classes: int = 10, image_shape: Sequence[int] = (1, 28, 28), dtype: str = "float32"
+) -> Function:
     x = nn.batch_flatten(var("data", shape=(batch_size, *image_shape), dtype=dtype))
     for number, units in enumerate((128, 64), start=1):
         x = nn.relu(layers.dense_add_bias(x, units=units, name=f"fc{number}"))

@@ -8,7 +8,7 @@ from tvm.ir import IRModule
 from tvm.relay._autodiff.inlining import inlined
 from tvm.relay._autodiff.reverse import with_gradients
 from tvm.relay.expr import Expr, Function, GlobalVar, require_function
-from tvm.relay.transform.transform import InferType
+from tvm.relay.transform._passes import InferType
 from tvm.transform import Pass, PassContext, module_pass
 
 
