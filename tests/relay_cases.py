@@ -586,7 +586,7 @@ QUANTIZED = {
 
 
 def weight_gradient(g, x):
-    return np.einsum("nohw,nchwrs->ocrs", g, windows(x, 3, 2, 1))
+    return np.einsum("nohw,nchwrs->ocrs", g, windows(x, (3, 3), 2, 1))
 
 
 def pool_gradient(kind, **attrs):
