@@ -6,8 +6,8 @@ from tvm import relay
 from tvm.relay.testing import run_infer_type
 
 x, limit, t = relay.var("x", shape=(3,)), relay.var("limit", shape=()), relay.var("t", shape=(3,))
-square = relay.Function([t], t * t)(x)
-y = relay.If(relay.less_equal(relay.sum(square), limit), square * x, relay.log(square))
+cube = relay.Function([t], t * t * t)
+y = relay.If(relay.less_equal(relay.sum(x), limit), cube(x), relay.log(x * x))
 backward = relay.transform.gradient(run_infer_type(relay.Function([x, limit], y)))
 
 run = relay.create_executor().evaluate(run_infer_type(backward))

@@ -10,7 +10,8 @@ from tvm.relay import testing
 data, labels = relay.var("data", shape=(8, 4)), relay.var("labels", shape=(8, 3))
 logits = testing.layers.dense_add_bias(data, units=3, name="fc")
 loss = relay.nn.cross_entropy(relay.nn.softmax(logits), labels)
-mod, params = testing.create_workload(relay.Function(relay.analysis.free_vars(loss), loss))
+_, params = testing.create_workload(logits)
+mod = relay.transform.InferType()(tvm.IRModule.from_expr(loss))
 names = [param.name_hint for param in mod["main"].params]
 
 mod = relay.transform.FirstOrderGradient()(mod)

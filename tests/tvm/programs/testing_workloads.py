@@ -21,6 +21,6 @@ for initializer in (Ramp(), testing.init.Constant(), testing.init.Xavier("unifor
     _, params = testing.create_workload(net, initializer, seed=3)
     print({name: value.numpy().ravel().round(4).tolist() for name, value in params.items()})
 
-with TempOpAttr("nn.dense", "note", "temporary"):
-    print(relay.op.get("nn.dense").get_attr("note"))
-print(relay.op.get("nn.dense").get_attr("note"))
+with TempOpAttr("nn.dense", "TOpPattern", 8):
+    print(int(relay.op.get("nn.dense").get_attr("TOpPattern")))
+print(int(relay.op.get("nn.dense").get_attr("TOpPattern")))

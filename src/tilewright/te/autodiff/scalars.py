@@ -93,6 +93,8 @@ def leaf_adjoints(root: Expr, seed: Adjoint, varies: Callable[[Expr], bool]) -> 
 def _operand_adjoints(node: Expr, g: Adjoint) -> Iterator[tuple[Expr, Adjoint]]:
     if isinstance(node, Select):
         condition, if_true, if_false = node.operands
+        if not node.lazy and condition.detail == "lt" and set(condition.operands) == {if_true, if_false}:
+            condition |= if_true.equal(if_false)  # it spells a max or a min, and breaks ties as those do
         yield if_true, g.where(condition, lazy=node.lazy)
         yield if_false, g.where(logical_not(condition), lazy=node.lazy)
     elif isinstance(node, Cast):
