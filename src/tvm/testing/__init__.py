@@ -1,7 +1,6 @@
 """Helpers for tests. Those that make marks and fixtures import pytest when they are used."""
 
 from tvm._modules import missing_attribute
-from tvm.testing._gradients import check_numerical_grads
 from tvm.testing.utils import *
 
 __getattr__ = missing_attribute(__name__)

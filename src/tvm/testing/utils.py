@@ -17,6 +17,7 @@ import numpy as np
 
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime.devices import Device, device, enabled
+from tvm.testing._gradients import check_numerical_grads as check_numerical_grads
 
 DEFAULT_TEST_TARGETS = ["llvm", "cuda", "opencl", "vulkan", "metal", "rocm"]
 GPUS = ("cuda", "opencl", "vulkan", "metal", "rocm")
