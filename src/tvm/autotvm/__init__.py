@@ -1,7 +1,7 @@
 """AutoTVM: tuning users' own templates. See docs/tuning.md."""
 
-from tvm import _modules
 from tvm.autotvm import callback, measure, record, task, tophub, tuner
+from tvm.autotvm.env import GLOBAL_SCOPE
 from tvm.autotvm.measure import (
     LocalBuilder,
     LocalRunner,
@@ -11,9 +11,15 @@ from tvm.autotvm.measure import (
     RPCRunner,
     measure_option,
 )
-from tvm.autotvm.task import ConfigEntity, ConfigSpace, create, get_config, template
-from tvm.autotvm.task.dispatcher import GLOBAL_SCOPE, ApplyHistoryBest, DispatchContext, FallbackContext
+from tvm.autotvm.task import (
+    ConfigEntity,
+    ConfigSpace,
+    create,
+    get_config,
+    register_topi_compute,
+    register_topi_schedule,
+    template,
+)
+from tvm.autotvm.task.dispatcher import ApplyHistoryBest, DispatchContext, FallbackContext
 
 apply_history_best = ApplyHistoryBest
-
-__getattr__ = _modules.missing_attribute(__name__)

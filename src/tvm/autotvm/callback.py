@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright.tuning import log
-from tvm._modules import missing_attribute
 from tvm.autotvm import record
+from tvm.autotvm.database import Database
 from tvm.autotvm.measure import MeasureInput, MeasureResult
 from tvm.error import InvalidValue
 
@@ -31,6 +33,36 @@ def log_to_file(file_out: Any, protocol: str = "json") -> Callback:
     return write
 
 
+def log_to_database(db: Database) -> Callback:
+    def save(tuner: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
+        for each, result in zip(inputs, results, strict=True):
+            db.save(each, result)
+
+    return save
+
+
+class Monitor:
+    """Collects each trial's FLOPS and time."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.scores: list[float] = []
+        self.timestamps: list[float] = []
+
+    def __call__(self, tuner: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
+        for each, result in zip(inputs, results, strict=True):
+            self.scores.append(each.task.flop / result.outcome.seconds)
+            self.timestamps.append(result.timestamp)
+
+    def trial_scores(self) -> np.ndarray:
+        return np.array(self.scores)
+
+    def trial_timestamps(self) -> np.ndarray:
+        return np.array(self.timestamps)
+
+
 def progress_bar(total: int, prefix: str = "", si_prefix: str = "G") -> Callback:
     if si_prefix not in _PREFIXES:
         raise InvalidValue(f"si_prefix must be one of {list(_PREFIXES)}, not {si_prefix!r}")
@@ -45,6 +77,3 @@ def progress_bar(total: int, prefix: str = "", si_prefix: str = "G") -> Callback
         print(line, end="\n" if done == total or tuner.is_finished else "", flush=True)
 
     return show
-
-
-__getattr__ = missing_attribute(__name__)

@@ -9,7 +9,6 @@ from typing import Any
 from tilewright.files import atomic_write
 from tilewright.tuning import log
 from tilewright.tuning.history import History
-from tvm._modules import missing_attribute
 from tvm.autotvm.measure import MeasureInput, MeasureResult, as_result
 from tvm.autotvm.task.dispatcher import ApplyHistoryBest as ApplyHistoryBest
 from tvm.autotvm.task.dispatcher import records_in
@@ -51,7 +50,24 @@ def load_from_file(filepath: Any) -> Iterator[tuple[MeasureInput, MeasureResult]
     return map(_pair, records_in(filepath))
 
 
-load_from_buffer = load_from_file
+def load_from_buffer(file: Any) -> Iterator[tuple[MeasureInput, MeasureResult]]:
+    return load_from_file(file)
+
+
+def measure_str_key(inp: MeasureInput, include_config: bool = True) -> str:
+    config = inp.config if include_config else ""
+    return f"{inp.target}{inp.task.name}{inp.task.args}{inp.task.kwargs}{config}"
+
+
+def split_workload(in_file: str, clean: bool = True) -> None:
+    """Writes IN_FILE.000.wkl and so on, one for each workload. `clean` keeps only a configuration's first trial."""
+    workloads: dict[str, dict[object, str]] = {}
+    for number, (tried, result) in enumerate(load_from_file(in_file)):
+        lines = workloads.setdefault(measure_str_key(tried, include_config=False), {})
+        lines.setdefault(measure_str_key(tried) if clean else number, encode(tried, result) + "\n")
+    for number, lines in enumerate(workloads.values()):
+        with atomic_write(f"{in_file}.{number:03}.wkl") as file:
+            file.write("".join(lines.values()).encode())
 
 
 def pick_best(in_file: Any, out_file: Any) -> None:
@@ -64,6 +80,3 @@ def pick_best(in_file: Any, out_file: Any) -> None:
             file.write(text.encode())
     else:
         out_file.write(text)
-
-
-__getattr__ = missing_attribute(__name__)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
+import statistics
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright.tuning.guided import GuidedSearch
 from tilewright.tuning.history import hardware
 from tilewright.tuning.search import GeneticSearch, RandomSearch, Search
 from tvm._config import require_known
-from tvm._modules import missing_attribute
 from tvm.autotvm.callback import Callback
+from tvm.autotvm.env import GLOBAL_SCOPE
 from tvm.autotvm.measure import MeasureInput, MeasureResult, as_result, measuring
 from tvm.autotvm.task.dispatcher import records_in
 from tvm.autotvm.task.space import ConfigEntity
@@ -26,10 +28,20 @@ _MODEL_OPTIONS = ("feature_type", "loss_type", "num_threads", "optimizer", "dive
 _logger = logging.getLogger("autotvm")
 
 
+@contextlib.contextmanager
+def _tuning() -> Iterator[None]:
+    before, GLOBAL_SCOPE.in_tuning = GLOBAL_SCOPE.in_tuning, True
+    try:
+        yield
+    finally:
+        GLOBAL_SCOPE.in_tuning = before
+
+
 class Tuner:
     """A subclass sets `search`, or has a `has_next`, `next_batch` and `update` of its own."""
 
     search: Search
+    error_ct_threshold = 150
 
     def __init__(self, task: Task, **kwargs: Any) -> None:
         self.param = kwargs
@@ -46,7 +58,10 @@ class Tuner:
 
     def next_batch(self, batch_size: int) -> list[ConfigEntity]:
         """A model's kernel tries its default first, so that there is something to beat."""
-        return [self.space.get(index) for index in self.search.propose(batch_size, first=[0] * self.task.is_kernel)]
+        chosen: list[int] = []
+        while proposed := self.search.propose(batch_size - len(chosen), first=[0] * self.task.is_kernel):
+            chosen += filter(self.space.is_index_valid, proposed)
+        return [self.space.get(index) for index in chosen]
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
         if hasattr(self, "search"):
@@ -58,8 +73,12 @@ class Tuner:
         space, own = self.space.native, hardware(str(self.task.target))
         for record in records_in(data_set):
             is_ours = record.workload == self.task.workload and own.is_like(hardware(record.target))
-            if is_ours and (index := space.find(record.settings)) is not None:
+            if is_ours and (index := space.find(record.settings)) is not None and self.space.is_index_valid(index):
                 self._note(MeasureInput(self.task.target, self.task, self.space.get(index)), as_result(record.outcome))
+
+    def set_error_threshold(self, threshold: int) -> None:
+        """After more failures than this in a row, there is a warning."""
+        self.error_ct_threshold = threshold
 
     def flops_of(self, result: MeasureResult) -> float:
         return self.task.flop / max(result.outcome.seconds, 1e-12)
@@ -85,10 +104,11 @@ class Tuner:
     ) -> None:
         """Makes `n_trial` trials, or stops once `early_stopping` in a row have brought no gain."""
         callbacks, done, failures = list(callbacks), 0, Counter[str]()
+        failed_in_a_row = 0
         self.best_iter, self.is_finished = 0, n_trial < 1 or not self.has_next()
         if self.is_finished:
             return
-        with measuring(self.task, measure_option) as (measure, builders):
+        with _tuning(), measuring(self.task, measure_option) as (measure, builders):
             size = max(builders, _SMALLEST_BATCH)
             while not self.is_finished and (configs := self.next_batch(min(size, n_trial - done))):
                 for config, result in zip(configs, measure(configs), strict=True):
@@ -97,6 +117,11 @@ class Tuner:
                         self.best_iter = done
                     if result.error_no:
                         failures[str(result.costs[0])] += 1
+                    failed_in_a_row = failed_in_a_row + 1 if result.error_no else 0
+                    if failed_in_a_row == self.error_ct_threshold + 1:
+                        _logger.warning(
+                            "%d trials in a row have failed, the last with: %s", failed_in_a_row, result.costs
+                        )
                     is_stale = bool(early_stopping and done - self.best_iter >= early_stopping)
                     done += 1
                     self.is_finished = is_stale or done >= n_trial or (config is configs[-1] and not self.has_next())
@@ -121,13 +146,19 @@ def _within(task: Task, range_idx: Sequence[int] | None) -> range | None:
     return range(first, min(last + 1, size))
 
 
-class GridSearchTuner(Tuner):
+class IndexBaseTuner(Tuner):
+    """It goes through the indices in `range_idx`, or all."""
+
     def __init__(self, task: Task, range_idx: Sequence[int] | None = None) -> None:
         super().__init__(task)
         self.search = Search(self.space.native, within=_within(task, range_idx))
 
 
-class RandomTuner(Tuner):
+class GridSearchTuner(IndexBaseTuner):
+    pass
+
+
+class RandomTuner(IndexBaseTuner):
     def __init__(self, task: Task, range_idx: Sequence[int] | None = None, *, seed: int | None = None) -> None:
         super().__init__(task)
         self.search = RandomSearch(self.space.native, seed, _within(task, range_idx))
@@ -149,6 +180,45 @@ class GATuner(Tuner):
         self.search = GeneticSearch(self.space.native, seed, pop_size, mutation_prob)
 
 
+class DropletTuner(Tuner):
+    """From `start_position`, it tries the neighbours of the fastest so far, and stops when none is faster.
+
+    A neighbour counts as faster if chance would explain its lead with a probability below `pvalue`.
+    """
+
+    def __init__(self, task: Task, start_position: Sequence[int] | None = None, pvalue: float = 0.05) -> None:
+        super().__init__(task)
+        self.pvalue, self._costs = pvalue, dict[int, Sequence[float]]()
+        self._centre = self.space.knob2point(start_position or [0] * len(self.space.dims))
+
+    def _untried(self) -> list[int]:
+        digits = self.space.point2knob(self._centre)
+        steps = [(n, digit + step) for n, digit in enumerate(digits) for step in (1, -1)]
+        moves = [[*digits[:n], digit, *digits[n + 1 :]] for n, digit in steps if 0 <= digit < self.space.dims[n]]
+        around = [self._centre, *map(self.space.knob2point, moves)]
+        return [index for index in around if index not in self._costs and self.space.is_index_valid(index)]
+
+    def has_next(self) -> bool:
+        return bool(self._untried())
+
+    def next_batch(self, batch_size: int) -> list[ConfigEntity]:
+        return [self.space.get(index) for index in self._untried()[:batch_size]]
+
+    def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
+        for each, result in zip(inputs, results, strict=True):
+            self._costs[each.config.index] = costs = result.outcome.costs
+            if _is_faster(costs, self._costs.get(self._centre, ()), self.pvalue):
+                self._centre = each.config.index
+
+
+def _is_faster(costs: Sequence[float], others: Sequence[float], pvalue: float) -> bool:
+    """A failure has no costs."""
+    if not (costs and others):
+        return bool(costs)
+    noise = math.sqrt(sum(statistics.pvariance(each) / len(each) for each in (costs, others)))
+    return statistics.fmean(others) - statistics.fmean(costs) > noise * statistics.NormalDist().inv_cdf(1 - pvalue)
+
+
 class XGBTuner(Tuner):
     """The first `plan_size` trials, but 32 at most, are random. TVM's options for its own model change nothing."""
 
@@ -156,6 +226,3 @@ class XGBTuner(Tuner):
         super().__init__(task)
         require_known(more, _MODEL_OPTIONS, "XGBTuner")
         self.search = GuidedSearch(self.space.native, seed, min(plan_size, 32))
-
-
-__getattr__ = missing_attribute(__name__)

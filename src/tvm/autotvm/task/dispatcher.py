@@ -6,7 +6,6 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 from tilewright.compiler.choices import Choices
@@ -14,14 +13,12 @@ from tilewright.tuning import log
 from tilewright.tuning.history import History, hardware
 from tilewright.tuning.ledger import TASK_NAMES, LoggedChoices
 from tilewright.tuning.space import frozen
-from tvm._modules import missing_attribute
+from tvm.autotvm.env import GLOBAL_SCOPE
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 from tvm.error import InvalidValue
 from tvm.target import Target
 
 _Context = TypeVar("_Context", bound="DispatchContext")
-
-GLOBAL_SCOPE = SimpleNamespace(in_tuning=False, silent=False)
 
 
 def _key(target: Any, workload: Any) -> tuple[str | None, Any]:
@@ -33,6 +30,7 @@ class DispatchContext:
 
     current: ClassVar[DispatchContext]
     _entered: ClassVar[list[DispatchContext]] = []
+    warning_messages: ClassVar[set[str]] = set()
 
     def __init__(self) -> None:
         self.memory: dict[Any, Any] = {}
@@ -52,6 +50,7 @@ class DispatchContext:
         if not GLOBAL_SCOPE.silent and any(isinstance(each, ApplyHistoryBest) and each.has_log for each in asked):
             where = f"on '{target}'" if target is not None else "outside `with tvm.target.Target(...)`"
             message = f"the log has no successful trial of {workload} {where}, so the fallback configuration is used"
+            self.warning_messages.add(message)
             warnings.warn(message, stacklevel=2)
         return FallbackConfigEntity()
 
@@ -70,8 +69,17 @@ class FallbackContext(DispatchContext):
         config = super()._query_inside(target, workload)
         return FallbackConfigEntity() if config is None else config
 
+    def clear_cache(self, target: Any, workload: Any) -> None:
+        self.memory.pop(_key(target, workload), None)
 
-DispatchContext().__enter__()
+
+_outermost = DispatchContext().__enter__()
+
+
+def clear_fallback_cache(target: Any, workload: Any) -> None:
+    for context in DispatchContext._entered:
+        if context is _outermost or isinstance(context, FallbackContext):
+            context.memory.pop(_key(target, workload), None)
 
 
 class ApplyConfig(DispatchContext):
@@ -150,6 +158,3 @@ def logged_choices() -> Iterator[Choices | None]:
         for each in new:
             each.was_reported = True
         warnings.warn(". Also, ".join(problems), stacklevel=4)
-
-
-__getattr__ = missing_attribute(__name__)

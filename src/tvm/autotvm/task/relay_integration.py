@@ -13,7 +13,6 @@ from tilewright.runtime.module import Module
 from tilewright.target import host_cpu
 from tilewright.tuning.excerpt import Excerpt
 from tilewright.tuning.ledger import KNOB, TASK
-from tvm._modules import missing_attribute
 from tvm.autotvm.task.space import ConfigEntity, ConfigSpace
 from tvm.autotvm.task.task import Task
 from tvm.error import InvalidValue
@@ -86,6 +85,3 @@ def extract_from_multiple_program(
 def _name(op: Any) -> str:
     """Of an operator, of its name, or as in the oldest programs of the function that calls it."""
     return str(getattr(op, "name", None) or (f"nn.{op.__name__}" if callable(op) else op))
-
-
-__getattr__ = missing_attribute(__name__)

@@ -14,16 +14,49 @@ from tilewright.ir.expr import Cast, Select
 from tilewright.runtime.module import Module
 from tilewright.te import Schedule
 from tilewright.te.reduction import Reduce
-from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor, operations
+from tilewright.te.tensor import Axis, ComputeOp, PlaceholderOp, Read, Tensor, operations
 from tvm import te
-from tvm._modules import missing_attribute
-from tvm._views import native, plain
+from tvm._views import classic, native, plain
 from tvm.autotvm.task.dispatcher import ApplyConfig, DispatchContext
 from tvm.autotvm.task.space import ConfigSpace, FallbackConfigEntity, InstantiationError
 from tvm.error import InvalidValue
 from tvm.target import Target
 
-_templates: dict[str, Callable[..., Any]] = {}
+
+class FlopCalculationError(InvalidValue):
+    pass
+
+
+class TaskTemplate:
+    """One function that gives a schedule and its tensors, or a compute and a schedule that are registered apart."""
+
+    def __init__(self) -> None:
+        self.fcompute: Callable[..., Any] | None = None
+        self.fschedule: Callable[..., Any] | None = None
+        self.fcustomized: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fcustomized:
+            return self.fcustomized(*args, **kwargs)
+        if not (self.fcompute and self.fschedule):
+            raise InvalidValue("a task needs both register_topi_compute and register_topi_schedule under its name")
+        result = self.fcompute(*args, **kwargs)
+        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        inputs = [op.outputs[0] for op in operations(native(outputs)) if isinstance(op, PlaceholderOp)]
+        return self.fschedule(outputs), [*classic(inputs), *outputs]
+
+
+class MissingTask(TaskTemplate):
+    def __init__(self, taskname: str) -> None:
+        super().__init__()
+        self._name = taskname
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        known = list(TASK_TABLE)
+        raise InvalidValue(f"there is no template named {self._name!r}, only {known}; TVM's built-in ones are left out")
+
+
+TASK_TABLE: dict[str, TaskTemplate] = {}
 
 
 def serialize_args(args: Iterable[Any]) -> tuple[Any, ...]:
@@ -65,7 +98,8 @@ def template(task_name: Any, func: Callable[..., Any] | None = None) -> Any:
             return func(*args, **kwargs)
 
     vars(configured)["task_name"] = task_name
-    _templates[task_name] = configured
+    TASK_TABLE[task_name] = TaskTemplate()
+    TASK_TABLE[task_name].fcustomized = configured
     return configured
 
 
@@ -82,7 +116,9 @@ class Task:
     """Whether it is a model's kernel rather than a user's template."""
 
     def __init__(self, name: str, args: Sequence[Any]) -> None:
-        self.name, self.args, self.func = name, serialize_args(args), _templates.get(name)
+        self.name, self.args = name, serialize_args(args)
+        registered = TASK_TABLE.get(name) or MissingTask(name)
+        self.func: Callable[..., Any] = registered.fcustomized or registered
         self.kwargs: dict[str, Any] = {}
         self.config_space: Any = None
         self.target: Any = None
@@ -95,15 +131,17 @@ class Task:
 
     def instantiate(self, config: Any) -> tuple[Any, Any]:
         """The schedule and its tensors."""
-        if self.func is None:
-            raise InvalidValue(
-                f"there is no template named {self.name!r}, only {list(_templates)}; TVM's built-in ones are left out"
-            )
         with ApplyConfig(config):
             made = self.func(*deserialize_args(self.args))
         if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], te.Schedule)):
             raise InvalidValue(f"the template {self.name!r} must return a schedule and its tensors, not {made!r}")
         return made[0], made[1]
+
+    @property
+    def home(self) -> str | None:
+        """The module of the user's functions, which a worker gets by value."""
+        function = self.func.fcompute if isinstance(self.func, TaskTemplate) else self.func
+        return function.__module__ if function else None
 
     def build(self, config: Any) -> Module:
         with Target(self.target):
@@ -115,7 +153,7 @@ class Task:
     def build_reference(self) -> Module:
         """The same computation for this machine's CPU, with no schedule."""
         with self.target:
-            schedule, tensors = self.instantiate(self.config_space.get(0))
+            schedule, tensors = self.instantiate(self.config_space.get(self.config_space.get_next_index(-1)))
         return build(Schedule(schedule.native.outputs), native(tensors), "cpu")
 
     def __repr__(self) -> str:
@@ -135,6 +173,7 @@ def create(
     task.target_host = task.target.host
     with task.target:
         schedule, _ = task.instantiate(task.config_space)
+    task.config_space.code_hash = getattr(schedule.native, "code_hash", None)
     task.flop = task.config_space.flop or compute_flop(schedule)
     return task
 
@@ -145,7 +184,7 @@ def compute_flop(sch: Any) -> int:
     def points(axes: Sequence[Axis]) -> int:
         extents = [axis.extent for axis in axes if isinstance(axis.extent, int)]
         if len(extents) < len(axes):
-            raise InvalidValue("can't count the operations of a loop of unknown length; use cfg.add_flop")
+            raise FlopCalculationError("can't count the operations of a loop of unknown length; use cfg.add_flop")
         return math.prod(extents)
 
     def count(node: Expr) -> int:
@@ -159,6 +198,3 @@ def compute_flop(sch: Any) -> int:
 
     ops = operations(op.outputs[0] for op in sch.native.outputs)
     return sum(points(op.axis) * sum(map(count, op.body)) for op in ops if isinstance(op, ComputeOp))
-
-
-__getattr__ = missing_attribute(__name__)
