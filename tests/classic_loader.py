@@ -32,6 +32,11 @@ class CallFailed(Exception):
 
 def read_opencl(blob):
     """For each kernel, its argument types, its launch tags and its own source."""
+    return read_blob(blob)["opencl"]
+
+
+def read_blob(blob):
+    """What each item holds, by its type."""
     stream = io.BytesIO(blob)
 
     def count():
@@ -40,18 +45,38 @@ def read_opencl(blob):
     def string():
         return stream.read(count()).decode()
 
-    assert (count(), string(), string()) == (1, "opencl", "cl")
-    table = {}
+    def opencl():
+        assert string() == "cl"
+        table = {}
+        for _ in range(count()):
+            name = string()
+            assert string() == name
+            table[name] = (
+                [struct.unpack("<BBH", stream.read(4)) for _ in range(count())],
+                [string() for _ in range(count())],
+            )
+        _, *pieces = re.split(r"^// Function: (\S+)\n", string(), flags=re.MULTILINE)
+        assert sorted(pieces[::2]) == sorted(table)
+        return {name: (*table[name], source) for name, source in zip(pieces[::2], pieces[1::2], strict=True)}
+
+    def tensor():
+        *_, rank, code, bits, _ = struct.unpack("<QQiiiBBH", stream.read(32))
+        shape = [count() for _ in range(rank)]
+        return np.frombuffer(stream.read(count()), f"{'iuf'[code]}{bits // 8}").reshape(shape)
+
+    def factory():
+        graph, _, names = string(), count(), [string() for _ in range(count())]
+        return graph, {name: tensor() for name in names}, string()
+
+    def tree():
+        return [[count() for _ in range(count())] for _ in range(2)]
+
+    readers, items = {"opencl": opencl, "GraphExecutorFactory": factory, "_lib": tuple, "_import_tree": tree}, {}
     for _ in range(count()):
-        name = string()
-        assert string() == name
-        table[name] = (
-            [struct.unpack("<BBH", stream.read(4)) for _ in range(count())],
-            [string() for _ in range(count())],
-        )
-    _, *pieces = re.split(r"^// Function: (\S+)\n", string(), flags=re.MULTILINE)
-    assert not stream.read() and sorted(pieces[::2]) == sorted(table)
-    return {name: (*table[name], source) for name, source in zip(pieces[::2], pieces[1::2], strict=True)}
+        kind = string()
+        items[kind] = readers[kind]()
+    assert not stream.read()
+    return items
 
 
 class Loader:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tvm
-from classic_loader import CPU, OPENCL, CallFailed, Loader, read_opencl
+from classic_loader import CPU, OPENCL, CallFailed, Loader, read_blob, read_opencl
 from tilewright.runtime.cpu import host
 from tvm import relay, te
 from tvm.contrib import cc, ndk
@@ -59,6 +59,23 @@ def test_a_classic_runtime_runs_a_model(target, require_gpu, tmp_path):
     y = conv2d_nchw_python(np.maximum(conv2d_nchw_python(X, W, 1, 1), 0), V, 1, 0)
     np.testing.assert_allclose(actual, np.hstack([y, np.sin(TABLE[PICKS]).reshape(1, 4, 6, 6)]), atol=1e-4)
     assert ("global.texture" in graph) == ("adreno" in target)
+
+
+def test_a_classic_runtime_finds_a_factory_whose_weights_are_stored_once(tmp_path):
+    factory, path = build_network("llvm"), tmp_path / "net.so"
+    factory.export_library(path)
+    size = ctypes.c_uint64.in_dll(Loader(path).library, "__tvm_dev_mblob")
+    items = read_blob(ctypes.string_at(ctypes.addressof(size) + 8, size.value))
+    graph, params, name = items["GraphExecutorFactory"]
+    assert (graph, name, items["_import_tree"]) == (factory.graph_json, "default", [[0, 1, 1], [1]])
+    loaded, content = tvm.runtime.load_module(path).get_params(), path.read_bytes()
+    assert list(params) == list(factory.params) == list(loaded) != []
+    for key, values in params.items():
+        assert values.tobytes() == factory.params[key].numpy().tobytes() == loaded[key].numpy().tobytes()
+        assert content.count(values.tobytes()) == 1
+    (tmp_path / "damaged.so").write_bytes(content.replace(values.tobytes(), bytes(values.nbytes)))
+    with pytest.raises(tvm.TVMError, match="damaged"):
+        tvm.runtime.load_module(tmp_path / "damaged.so")
 
 
 @pytest.mark.parametrize("target", ["llvm", "opencl"])

@@ -8,12 +8,15 @@ from tilewright.deploy.processor import undetectable_features
 from tilewright.deploy.unit import Unit, has_wide_pointers
 from tilewright.runtime.module import Module as Built
 from tilewright.runtime.plan import PythonCall, walk
+from tvm._export.blob import Factory, whole
 from tvm._export.cpu import CpuFunction
 from tvm._export.opencl import OpenClFunction, Programs
 from tvm._export.packed import refusal
 
 
-def object_files(functions: Mapping[str, Built], triple: str | None) -> list[bytes | bytearray]:
+def object_files(
+    functions: Mapping[str, Built], triple: str | None, factory: Factory | None = None
+) -> list[bytes | bytearray]:
     """The first function is the entry. One that a classic runtime can't run says why when it is called."""
     unit, programs = Unit(triple), Programs()
     kernels: dict[str, bytes] = {}
@@ -29,8 +32,8 @@ def object_files(functions: Mapping[str, Built], triple: str | None) -> list[byt
             unit.add(OpenClFunction(unit, name, built.plan, programs).build())
     if names:
         unit.data("__tvm_main__", names[0].encode() + b"\0", exported=True)
-    if programs.pieces:
-        unit.data("__tvm_dev_mblob", programs.blob(), exported=True)
+    if factory or programs.pieces:
+        unit.data("__tvm_dev_mblob", whole(factory, programs.item() if programs.pieces else None), exported=True)
     return [unit.emit(), *kernels.values()]
 
 

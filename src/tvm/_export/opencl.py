@@ -18,6 +18,7 @@ from tilewright.runtime.driver.bytecode import Exit, Launches
 from tilewright.runtime.memory import GPU_ALIGNMENT, align
 from tilewright.runtime.plan import Kernel, Plan, Pointer
 from tilewright.runtime.sizes import evaluate_size
+from tvm._export import blob
 from tvm._export.packed import INTEGER, OPAQUE, PackedFunction, service
 
 _Argument = tuple[int, ExprLike]
@@ -34,36 +35,27 @@ __kernel void {name}(__global uchar* memory, long offset) {{
 """
 
 
-def _count(number: int) -> bytes:
-    return struct.pack("<Q", number)
-
-
-def _string(text: str) -> bytes:
-    return _count(len(text.encode())) + text.encode()
-
-
 class Programs:
     """For each kernel, a source that compiles alone, and the type codes of its arguments."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, tuple[str, Sequence[int]]] = {}
 
-    def blob(self) -> bytes:
+    def item(self) -> bytes:
         table, source = [], []
         for name, (text, codes) in self.pieces.items():
-            table += [_string(name), _string(name), _count(len(codes))]
+            table += [blob.string(name), blob.string(name), blob.count(len(codes))]
             table += [struct.pack("<BBH", code, 64, 1) for code in codes]
-            table += [_count(len(_TAGS)), *map(_string, _TAGS)]
+            table += [blob.count(len(_TAGS)), *map(blob.string, _TAGS)]
             source.append(f"// Function: {name}\n{text}\n")
         items = [
-            _count(1),
-            _string("opencl"),
-            _string("cl"),
-            _count(len(self.pieces)),
+            blob.string("opencl"),
+            blob.string("cl"),
+            blob.count(len(self.pieces)),
             *table,
-            _string("".join(source)),
+            blob.string("".join(source)),
         ]
-        return _count(sum(map(len, items))) + b"".join(items)
+        return b"".join(items)
 
 
 def _own_source(kernel: Kernel) -> str:

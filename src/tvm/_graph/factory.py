@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tvm._graph.debug import DebugExecutor
 from tvm._graph.executor import GraphExecutor
 from tvm.runtime.devices import Device
 from tvm.runtime.module import Module
 from tvm.runtime.ndarray import NDArray
-from tvm.runtime.params import load_param_dict, save_param_dict
+from tvm.runtime.params import load_param_dict, save_param_dict, tensor_bytes
+
+if TYPE_CHECKING:
+    from tvm._export.blob import Factory
 
 
 class GraphExecutorFactoryModule(Module):
@@ -60,6 +63,11 @@ class GraphExecutorFactoryModule(Module):
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.graph_json, self.lib, self.params))
+
+    def _classic_factory(self) -> Factory:
+        from tvm._export.blob import Factory
+
+        return Factory(self.libmod_name, self.graph_json, list(self.params), tensor_bytes(self.params))
 
     def state(self) -> Any:
         return [self.graph_json, bytes(save_param_dict(self.params)), self.libmod_name]

@@ -7,7 +7,7 @@ import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.files import as_path, atomic_write, scratch_folder
 from tilewright.runtime.cpu.host import thread_count
@@ -20,6 +20,9 @@ from tvm.runtime.devices import enabled as enabled
 from tvm.runtime.pauses import Pauses
 from tvm.runtime.registry import register_libraries
 from tvm.runtime.threads import requested_threads
+
+if TYPE_CHECKING:
+    from tvm._export.blob import Factory
 
 # The classes that a file may ask for, each with the Python module that defines it.
 _SAVED_CLASSES = {
@@ -190,10 +193,17 @@ class Module:
         from tvm._export import object_files
 
         link = fcompile or (tar.tar if os.fspath(file_name).endswith(".tar") else cc.linker_for(self.triple))
-        record = archive.object_file(self._description(), self.triple)
+        factory = self._classic_factory()
+        record = archive.object_file(self._description(), self.triple, factory.tensors if factory else b"")
         with scratch_folder() as folder:
-            paths = write_objects(workspace_dir or folder, [record, *object_files(self._all_built(), self.triple)])
+            paths = write_objects(
+                workspace_dir or folder, [record, *object_files(self._all_built(), self.triple, factory)]
+            )
             return link(os.fspath(file_name), [*paths, *(addons or ())], **kwargs)
+
+    def _classic_factory(self) -> Factory | None:
+        """What a classic runtime is to offer beside the compiled functions."""
+        return None
 
     def _all_built(self) -> dict[str, Any]:
         """The compiled functions of this module and of its imports. Of two with one name, the first counts."""

@@ -58,6 +58,15 @@ def _pieces(params: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
     for name in map(str.encode, params):
         yield struct.pack("<Q", len(name)) + name
     yield struct.pack("<Q", len(params))
+    yield from _tensor_pieces(params)
+
+
+def tensor_bytes(params: Mapping[str, Any]) -> bytes:
+    """The end of what `save_param_dict` gives, after the names."""
+    return b"".join(_tensor_pieces(params))
+
+
+def _tensor_pieces(params: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
     for label, value in params.items():
         array = np.asarray(value)
         if array.dtype.name not in TYPE_CODES:
