@@ -11,7 +11,8 @@ class LeftOut:
     instead: str
     names: dict[str, str]
     """For each module or class of TVM, its members that are left out, with all that they hold. `*` matches any text.
-    A key that ends in `.*` means that module and everything beneath it. A name that we do have is not affected."""
+    A key that ends in `.*` means that module and everything beneath it. A name that we do have is not affected.
+    A module whose members are just `*` can be imported, as programs often do without using it."""
     planned: bool = False
 
 
@@ -21,7 +22,8 @@ LEFT_OUT = [
         "Write tensor expressions with a schedule, or te.extern with tir.ir_builder.",
         {
             "tvm.*": "script hybrid",
-            "tvm.runtime": "script_printer",
+            "tvm.runtime": "ObjectPath ObjectPathPair Scriptable object_path script_printer",
+            "tvm.te.*": "HybridOp",
         },
     ),
     LeftOut(
@@ -29,9 +31,14 @@ LEFT_OUT = [
         "Write tensor expressions with a schedule, or te.extern with tir.ir_builder.",
         {
             "tvm": "arith ir_pass",
+            "tvm.autotvm.feature": "*",
+            "tvm.autotvm.measure.measure_methods": "gpu_verify_pass vtcm_verify_pass",
+            "tvm.target.datatype": "*",
             "tvm.te.*": "create_prim_func extern_primfunc",
-            "tvm.testing": "tir",
-            "tvm.tir": "Schedule PrimFunc analysis schedule stmt_functor transform usmp",
+            "tvm.te.schedule": "InferBound ScheduleOps SchedulePostProcToPrimFunc VerifyCompactBuffer",
+            "tvm.testing.*": "CompareBeforeAfter check_int_constraints_trans_consistency tir",
+            "tvm.tir": "AttrStmt Block BufferLoad BufferStore For IfThenElse IndexMap PrimFunc Schedule SeqStmt Stmt",
+            "tvm.tir.*": "analysis call_llvm_intrin call_llvm_pure_intrin schedule stmt stmt_functor transform usmp",
         },
     ),
     LeftOut(
@@ -48,13 +55,17 @@ LEFT_OUT = [
         "Use autotvm, or `tilewright tune`.",
         {
             "tvm": "meta_schedule",
+            "tvm.testing": "local_run rpc_run runner",
         },
     ),
     LeftOut(
         "microTVM",
         "`tilewright export` makes a library that C programs can call.",
         {
-            "tvm": "micro",
+            "tvm": "micro ConstantMemoryPools ConstantPoolInfo PoolInfo* WorkspaceMemoryPools WorkspacePoolInfo",
+            "tvm.rpc.*": "PopenSession minrpc with_minrpc",
+            "tvm.runtime": "executor",
+            "tvm.target.*": "MICRO_SUPPORTED_MODELS STM32_SUPPORTED_SERIES micro stm32",
             "tvm.testing": "aot usmp",
         },
     ),
@@ -72,6 +83,10 @@ LEFT_OUT = [
         "Tilewright compiles the whole model itself; a target's -libs= calls vendors' libraries.",
         {
             "tvm.contrib": "cutlass mrvl target",
+            "tvm.contrib.coreml_runtime": "*",
+            "tvm.contrib.nnpack": "Convolution* convolution_* fully_connected_inference",
+            "tvm.contrib.tflite_runtime": "*",
+            "tvm.runtime.*": "load_static_library",
             "tvm.relay": "collage",
             "tvm.relay.backend": "contrib",
             "tvm.relay.testing": "byoc",
@@ -90,14 +105,51 @@ LEFT_OUT = [
         "hardware that Tilewright has no back end for",
         "docs/targets.md lists the devices that it has.",
         {
-            "tvm.contrib": "hexagon",
+            **{f"tvm.contrib.{name}": "*" for name in ("emcc", "hexagon", "mps", "sdaccel", "tvmjs", "xcode")},
+            "tvm.rpc": "server_ios_launcher",
         },
     ),
     LeftOut(
         "the internals of TVM's compiler",
         "Tilewright's own compiler does that work: see docs/architecture.md.",
         {
-            # The top level, runtime, target and the tools.
+            # The top level, runtime, target and the tools. First, the bridge to C++ and its own tests.
+            "tvm": "register_extension register_object tvm_wrap_excepthook",
+            "tvm.*": "handle",
+            "tvm.runtime.container": "ObjectTypes getitem_helper",
+            "tvm.runtime.ndarray": "numpyasarray",
+            "tvm.runtime.packed_func.PackedFunc": "is_global",
+            "tvm.runtime.profiling": "DeviceWrapper MetricCollector profile_function",
+            "tvm.runtime.support": "*",
+            "tvm.testing": "ErrorTest FrontendTestModule after_initializer call_*_ffi echo identity_cpp initializer nop"
+            " object_use_count popen_pool register_ffi run_check_signal test_*_callback timeout_job *_summation",
+            "tvm.testing.*": "disable_span_filling enable_span_filling",
+            "tvm.testing.plugin": "HAVE_XDIST pytest_addoption pytest_sessionfinish",
+            # Steps of its lowering, and of its own way to CUDA, ROCm and LLVM.
+            "tvm.contrib.cudnn": "conv_*_find_algo",
+            "tvm.contrib.nvcc": "callback_libdevice_path find_libdevice_path",
+            "tvm.contrib.rocm": "callback_rocm_bitcode_path callback_rocm_link get_rocm_arch",
+            "tvm.contrib.stackvm": "*",
+            "tvm.target": "compilation_config make_compilation_config",
+            "tvm.target.codegen": "llvm_get_cpu_archlist llvm_get_intrinsic_name llvm_get_targets llvm_lookup_*",
+            "tvm.target.detect_target": "SUPPORT_DEVICE",
+            "tvm.te.schedule": "CreateAttachPath CreateReadGraph PostDFSOrder ScanFixPoint* ScanGetBody Singleton",
+            "tvm.te.schedule.Schedule": "keep_schedule_record primitive_record schedule_record",
+            "tvm.te.tensor.ScanOp": "spatial_axis_",
+            # The insides of its tuners and servers, and the logs of its built-in templates.
+            "tvm.autotvm.*": "ApplyFixedConfig Executor apply_fixed_config executor",
+            "tvm.autotvm.measure.measure_methods": "run_through_rpc set_cuda_target_arch",
+            "tvm.autotvm": "testing",
+            "tvm.autotvm.task.topi_integration.TaskExtractEnv": "registered",
+            "tvm.autotvm.tophub": "*_DEFAULT_LOC PACKAGE_VERSION REFERENCE_LOG_CACHE check_backend download_package",
+            "tvm.autotvm.tuner": "model_based_tuner sa_model_optimizer xgboost_cost_model",
+            "tvm.autotvm.tuner.droplet_tuner.DropletTuner": "next_pos num_to_bin p_value search_space speculation",
+            "tvm.contrib.pickle_memoize": "Cache",
+            "tvm.contrib.popen_pool": "kill_child_processes",
+            "tvm.contrib.utils": "DirectoryCreatedPastAtExit",
+            "tvm.rpc": "testing tornado_util",
+            "tvm.rpc.server": "PopenRPCServerState",
+            "tvm.rpc.tracker": "PopenTrackerServerState *Scheduler TCPEventHandler TrackerServerHandler",
             #
             # tvm.ir and Relay's language.
             #
@@ -123,6 +175,28 @@ LEFT_OUT = [
         {"tvm.autotvm.*": "graph_tuner apply_graph_best ApplyGraphBest"},
         planned=True,
     ),
+    LeftOut(
+        "a schedule's own storage layouts",
+        "Write the layout into the compute; compute_at already keeps only the part that a loop needs.",
+        {
+            "tvm.te.*": "AXIS_SEPARATOR",
+            "tvm.te.schedule.Stage": "axis_separators layout_transforms rolling_buffer transform_layout",
+        },
+        planned=True,
+    ),
+    LeftOut(
+        "calling a tensor intrinsic in a compute",
+        "Write the compute in full, and tensorize its stage.",
+        {"tvm.te.*": "TensorComputeOp TensorIntrinCall"},
+        planned=True,
+    ),
+    LeftOut(
+        "built functions as operators of other frameworks",
+        "contrib.dlpack calls them on those frameworks' tensors, and torch.compile has the back end 'tilewright'.",
+        {"tvm.contrib.tf_op": "*", "tvm.contrib.torch": "*"},
+        planned=True,
+    ),
+    LeftOut("the RPC proxy", "Connect directly, or through an SSH tunnel.", {"tvm.rpc.proxy": "*"}, planned=True),
     LeftOut("tvmc", "Use the `tilewright` command.", {"tvm.driver": "tvmc"}, planned=True),
     LeftOut(
         "tensor cores in schedules",

@@ -119,6 +119,17 @@ class _Redirection:
         sys.modules[module.__name__] = importlib.import_module(self.home)
 
 
+class _Emptiness:
+    """Loads a module of which all members are left out. Programs import many that they never use."""
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__path__ = []
+        complete(module)
+
+
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not name.startswith(("tvm.", "topi.", "nnvm.")):
@@ -133,6 +144,8 @@ class _Finder:
             return spec
         if name in _HOMES:
             return self._redirect(name, _HOMES[name])
+        if f"{name}.*" in _patterns()[0]:
+            return ModuleSpec(name, _Emptiness())  # type: ignore[arg-type]
         raise self._absent(name, owner, child)
 
     def _through_alias(self, name: str, owner: str, child: str) -> ModuleSpec:

@@ -5,6 +5,8 @@ PARTS = {
     # The top level, runtime, target and the tools.
     "tvm.driver": "build_module",
     "tvm._ffi": "base function registry runtime_ctypes",
+    "tvm.autotvm.measure": "measure measure_methods",
+    "tvm.autotvm.tuner": "droplet_tuner ga_tuner index_based_tuner tuner xgboost_tuner",
     "tvm.runtime": "object object_generic packed_func",
     "tvm.target": "detect_target intrin tag target virtual_device x86",
     #
@@ -24,10 +26,14 @@ PARTS = {
 # A name that TVM had in some release, and the module of ours that answers to it.
 ALIASES = {
     # The top level, runtime, target and the tools.
+    "tvm.autotvm.tuner.callback": "tvm.autotvm.callback",
+    "tvm.autotvm.tuner.metric": "tvm.autotvm._metric",
+    "tvm.autotvm.util": "tvm.autotvm.utils",
     "tvm.build_module": "tvm.driver",
     "tvm.codegen": "tvm.target.codegen",
     "tvm.container": "tvm.runtime.container",
     "tvm.contrib.debugger.debug_runtime": "tvm.contrib.debugger.debug_executor",
+    "tvm.contrib.rpc": "tvm.rpc",
     "tvm.contrib.util": "tvm.contrib.utils",
     "tvm.expr": "tvm.tir.expr",
     "tvm.intrin": "tvm.tir.op",

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler import build as compiler
+from tilewright.runtime.plan import PythonCall, walk
 from tvm._postproc import registered_callbacks
 from tvm._views import native
 from tvm.error import InvalidValue
 from tvm.ir import IRModule
 from tvm.runtime.kernels import KernelModule
 from tvm.runtime.module import Module, system_lib
+from tvm.runtime.registry import register_libraries
 from tvm.target import Target
 from tvm.te import Schedule, Tensor
 from tvm.tir import Buffer, decl_buffer
@@ -104,6 +106,9 @@ def build(
                 ready = replace(function, schedule=with_rules_applied(function.schedule, spec.kind))
             with registered_callbacks():
                 built[own_name] = compiler.build(ready, native(args), spec, own_name, native(binds))
+    calls = [item for each in built.values() for item in walk(each.plan.body) if isinstance(item, PythonCall)]
+    if any(call.function.startswith("tvm.contrib.") for call in calls):
+        register_libraries()
     module = KernelModule(built, triple)
     module.name = name
     if is_system:

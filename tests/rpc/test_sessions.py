@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tvm
+from tilewright.dtype import as_dtype
 from tilewright.rpc import wire
 from tilewright.rpc.responder import Responder
 from tvm import relay, rpc, te
@@ -199,7 +200,7 @@ def test_an_access_beyond_an_array_is_refused(server):
 
 
 def test_a_packet_byte_for_byte():
-    tensor = wire.Tensor(9, wire.Place(4, 1), tvm.DataType("float16x2"), (3,), 16)
+    tensor = wire.Tensor(9, wire.Place(4, 1), as_dtype("float16x2"), (3,), 16)
     body = struct.pack("<i4iq", 3, 3, 0, 11, 7, -1) + struct.pack(
         "<Q2sQiiiBBHqQ", 2, b"hi", 9, 4, 1, 1, 2, 16, 2, 3, 16
     )

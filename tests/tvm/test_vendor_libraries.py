@@ -99,7 +99,7 @@ def test_our_own_kernel_warns_once(stand_in):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert_same(run(lambda x: cblas.matmul(x, x, False, True, "int32"), a), a.astype(int) @ a.T)
+            assert_same(run(lambda x: cblas.matmul(x, x, False, True, dtype="int32"), a), a.astype(int) @ a.T)
     assert ["own kernels" in str(warning.message) for warning in caught] == [True]
 
 

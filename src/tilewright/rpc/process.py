@@ -73,16 +73,20 @@ class Background:
         port_end: int,
         *,
         fork: bool = False,
+        prepare: Callable[[], object] | None = None,
         silent: bool = False,
         **options: Any,
     ) -> None:
-        """With `fork` it has this process's Python objects, but can't use a GPU that this process has opened."""
+        """With `fork` it has this process's Python objects, but can't use a GPU that this process has opened.
+
+        A fork calls `prepare` before it serves.
+        """
         if risk := _exposure(role, host, options["secret"]):
             warnings.warn(f"{risk}; pass secret= or set {SECRET_VARIABLE}", stacklevel=3)
         ours, theirs = socket.socketpair()
         with theirs, listen(host, port, port_end) as listener:
             self.host, self.port = host, listener.getsockname()[1]
-            self.pid, wait = (_fork if fork else _spawn)(listener, theirs)
+            self.pid, wait = _fork(listener, theirs, prepare) if fork else _spawn(listener, theirs)
         lifeline = Channel(ours)
         self._finalizer = weakref.finalize(self, _stop, os.getpid(), self.pid, wait, lifeline)
         try:
@@ -114,10 +118,13 @@ def _spawn(listener: socket.socket, lifeline: socket.socket) -> tuple[int, Calla
 
 
 def _spawned() -> None:
-    _run_child(*(socket.socket(fileno=int(number)) for number in sys.argv[1:3]))
+    listener, lifeline = (socket.socket(fileno=int(number)) for number in sys.argv[1:3])
+    _run_child(listener, lifeline)
 
 
-def _fork(listener: socket.socket, lifeline: socket.socket) -> tuple[int, Callable[[], object]]:
+def _fork(
+    listener: socket.socket, lifeline: socket.socket, prepare: Callable[[], object] | None
+) -> tuple[int, Callable[[], object]]:
     if pid := os.fork():
         return pid, lambda: os.waitpid(pid, 0)
     try:
@@ -129,12 +136,12 @@ def _fork(listener: socket.socket, lifeline: socket.socket) -> tuple[int, Callab
             with contextlib.suppress(OSError):
                 if stat.S_IFMT(os.fstat(number).st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
                     os.dup2(nothing, number)
-        _run_child(listener, lifeline)
+        _run_child(listener, lifeline, prepare)
     finally:
         os._exit(0)
 
 
-def _run_child(listener: socket.socket, lifeline: socket.socket) -> None:
+def _run_child(listener: socket.socket, lifeline: socket.socket, prepare: Callable[[], object] | None = None) -> None:
     channel = Channel(lifeline)
 
     def follow_parent() -> None:
@@ -149,6 +156,11 @@ def _run_child(listener: socket.socket, lifeline: socket.socket) -> None:
     try:
         role, options, silent = channel.read_json(patient=True)
         logging.getLogger("tilewright.rpc").setLevel(logging.ERROR if silent else logging.WARNING)
+        if prepare:
+            try:
+                prepare()
+            except Exception as error:
+                raise Error(f"{type(error).__name__}: {error}") from None
         _serve(role, listener, options, on_ready)
     except Error as error:
         with contextlib.suppress(Error):

@@ -11,6 +11,7 @@ from tvm._graph.executor import GraphExecutor
 from tvm.error import InvalidValue
 from tvm.runtime.devices import cpu
 from tvm.runtime.ndarray import NDArray
+from tvm.runtime.pauses import Pauses
 from tvm.runtime.profiling import Duration, Percent, Ratio, Report
 
 
@@ -18,25 +19,30 @@ class DebugExecutor(GraphExecutor):
     type_key = "GraphExecutorDebug"
     EXPORTED = (*GraphExecutor.EXPORTED, "debug_get_output", "get_output_tensors", "profile", "run_individual")
 
-    def run_individual(self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0) -> list[list[float]]:
+    def run_individual(
+        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, pauses: Pauses | None = None
+    ) -> list[list[float]]:
         """For each node and each batch of `number` runs of the whole graph, the seconds that the node took in one."""
         if min(number, repeat) < 1:
             raise InvalidValue(f"number and repeat must be positive, not {number} and {repeat}")
         self._prepare_for_timing()
         instance, batches = self._instance(self._steps), []
         instance.run()
-        for _ in range(repeat):
+        for batch in range(1, repeat + 1):
             runs: list[list[float]] = []
             seconds = 0.0
             while len(runs) < number or 0 < seconds * 1e3 < min_repeat_ms:
                 runs.append(instance.trace().seconds)
                 seconds += sum(runs[-1])
             batches.append(list(map(statistics.fmean, zip(*runs, strict=True))))
+            (pauses or Pauses()).cool_down(batch)
         steps = iter(zip(*batches, strict=True))
         return [list(next(steps)) if node.function else [0.0] * repeat for node in self.graph.nodes]
 
-    def profile(self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0) -> Report:
-        times = list(map(statistics.fmean, self.run_individual(number, repeat, min_repeat_ms)))
+    def profile(
+        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, pauses: Pauses | None = None
+    ) -> Report:
+        times = list(map(statistics.fmean, self.run_individual(number, repeat, min_repeat_ms, pauses)))
         timed = [(node, seconds) for node, seconds in zip(self.graph.nodes, times, strict=True) if node.function]
         return Report([self._row(node, seconds, sum(times)) for node, seconds in timed], {}, {})
 

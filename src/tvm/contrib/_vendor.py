@@ -14,12 +14,15 @@ from tvm.runtime.ndarray import NDArray
 from tvm.runtime.registry import register_func
 
 
-def operator(library: Library, routine: str, name: str, definition: Callable[..., Any]) -> Callable[..., te.Tensor]:
+def operator(
+    library: Library, routine: str | None, name: str, definition: Callable[..., Any], module: str = ""
+) -> Callable[..., te.Tensor]:
     """Registers a routine under a classic name, and gives the function from tensors and options to its extern tensor.
 
     `definition(*tensors, *options)` is its meaning. An option is an integer, or a string that the routine is not given.
+    Without a routine, our own kernel always runs. `module` is that of `tvm.contrib`, if it is not the library's.
     """
-    full_name = f"tvm.contrib.{library.key}.{name}"
+    full_name = f"tvm.contrib.{module or library.key}.{name}"
 
     @register_func(full_name)
     def run(*arguments: Any) -> None:
@@ -29,7 +32,9 @@ def operator(library: Library, routine: str, name: str, definition: Callable[...
             raise TVMError(f"{full_name} takes arrays on one {library.kind} device; build for that target")
         *inputs, result = types = tuple((array.shape, array.dtype) for array in arrays)
         _check_result(full_name, definition, tuple(inputs), options, result)
-        if any(dtype != result[1] or dtype not in library.dtypes for _, dtype in types):
+        if routine is None:
+            library.warn(f"is not used for {full_name}", device)
+        elif any(dtype != result[1] or dtype not in library.dtypes for _, dtype in types):
             library.warn(f"is not used for {inputs[0][1]}", device)
         elif library.serves(device):
             numbers = [option for option in options if not isinstance(option, str)]
@@ -48,7 +53,7 @@ def operator(library: Library, routine: str, name: str, definition: Callable[...
     return tensor
 
 
-def products(library: Library) -> list[Callable[..., Any]]:
+def products(library: Library, module: str = "") -> list[Callable[..., Any]]:
     """The functions matmul and batch_matmul."""
 
     def product(name: str, rank: int) -> Callable[..., Any]:
@@ -57,15 +62,36 @@ def products(library: Library) -> list[Callable[..., Any]]:
                 raise TVMError(f"{name} takes tensors with {rank} axes, not of the shapes {a.shape} and {b.shape}")
             return topi.nn.matmul(a, b, None, dtype or None, bool(transa), bool(transb))
 
-        tensor = operator(library, "matmul", name, definition)
+        tensor = operator(library, "matmul", name, definition, module)
 
-        def function(lhs: Any, rhs: Any, transa: Any = False, transb: Any = False, dtype: Any = None, **_: Any) -> Any:
-            # cblas has a flag in the place of the type, which only chooses how to loop over the batch.
-            return tensor([lhs, rhs], transa, transb, dtype if isinstance(dtype, str) else "")
+        def function(lhs: Any, rhs: Any, transa: Any = False, transb: Any = False, dtype: Any = None) -> Any:
+            return tensor([lhs, rhs], transa, transb, dtype or "")
 
         return function
 
     return [product("matmul", 2), product("batch_matmul", 3)]
+
+
+def labelled(result: te.Tensor, name: str | None = None, tag: str = "", attrs: Any = None) -> te.Tensor:
+    """The functions for CPUs pass their other keywords on to `te.extern`."""
+    op = result.native.op
+    op.name, op.tag, op.attrs = name or op.name, tag or op.tag, attrs or op.attrs
+    return result
+
+
+def cpu_products(library: Library, module: str = "") -> list[Callable[..., Any]]:
+    single, batched = products(library, module)
+
+    def matmul(lhs: Any, rhs: Any, transa: bool = False, transb: bool = False, **kwargs: Any) -> te.Tensor:
+        return labelled(single(lhs, rhs, transa, transb, kwargs.pop("dtype", None)), **kwargs)
+
+    def batch_matmul(
+        lhs: Any, rhs: Any, transa: bool = False, transb: bool = False, iterative: bool = False, **kwargs: Any
+    ) -> te.Tensor:
+        """The library is called for each matrix in turn, `iterative` or not."""
+        return labelled(batched(lhs, rhs, transa, transb, kwargs.pop("dtype", None)), **kwargs)
+
+    return [matmul, batch_matmul]
 
 
 def softmaxes(library: Library) -> list[Callable[..., Any]]:

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tilewright.files import atomic_write
 from tilewright.runtime.cpu import host
+from tvm.contrib import tar
+from tvm.contrib._programs import run
+from tvm.contrib.utils import tempdir
+from tvm.error import TVMError
 
 SHARED = ("-shared", "-fPIC", "-lm")
 
@@ -44,11 +50,57 @@ def link(program: str, output: str, objects: str | Iterable[str], options: Seque
         linker.link(program, output, paths, options)
 
 
+def _compile(
+    output: str, arguments: Sequence[str], cc: str | None, cwd: str | None, ccache_env: Mapping[str, str] | None
+) -> None:
+    if (compiler := cc or get_cc()) is None:
+        raise TVMError("there is no C compiler on the PATH; name one with cc= or in CXX")
+    command = [compiler] if shutil.which(compiler) else shlex.split(compiler)
+    run([*([] if ccache_env is None else ["ccache"]), *command, "-o", os.fspath(output), *arguments], cwd, ccache_env)
+
+
+def create_executable(
+    output: str,
+    objects: str | Iterable[str],
+    options: Sequence[str] | None = None,
+    cc: str | None = None,
+    cwd: str | None = None,
+    ccache_env: Mapping[str, str] | None = None,
+) -> None:
+    _compile(output, [*_paths(objects), *(options or ())], cc, cwd, ccache_env)
+
+
+def create_staticlib(output: str, inputs: Iterable[str], ar: str | None = None) -> None:
+    """`inputs` are object files, or archives of them from `export_library`."""
+    with tempdir() as folder:
+        objects = tar.normalize_file_list_by_unpacking_tars(folder, inputs)
+        run([ar or "ar", "qcs", folder.relpath("library.a"), *map(os.fspath, objects)])
+        with atomic_write(output) as file:
+            file.write((folder / "library.a").read_bytes())
+
+
+def get_global_symbol_section_map(path: str, *, nm: str | None = None) -> dict[str, str]:
+    """Each global symbol that the file defines, with nm's letter for its section."""
+    rows = [line.split() for line in run([nm or "nm", "-g", os.fspath(path)]).splitlines()]
+    return {row[2]: row[1] for row in rows if len(row) == 3}
+
+
+def get_target_by_dump_machine(compiler: str | None) -> Callable[[], str | None]:
+    return lambda: run([compiler, "-dumpmachine"]).strip() if compiler else None
+
+
 def create_shared(
-    output: str, objects: str | Iterable[str], options: Sequence[str] | None = None, cc: str | None = None
+    output: str,
+    objects: str | Iterable[str],
+    options: Sequence[str] | None = None,
+    cc: str | None = None,
+    cwd: str | None = None,
+    ccache_env: Mapping[str, str] | None = None,
 ) -> None:
     from tilewright.deploy.linker import find_linker
 
+    if cwd is not None or ccache_env is not None:
+        return _compile(output, [*_paths(objects), *(options or ()), *SHARED], cc, cwd, ccache_env)
     link(cc or get_cc() or find_linker(host.triple()), output, objects, [*(options or ()), *SHARED], "linux-gnu")
 
 
@@ -68,6 +120,7 @@ def linker_for(triple: str | None) -> Callable[..., None]:
 
 
 vars(create_shared)["output_format"] = "dylib" if sys.platform == "darwin" else "so"
+vars(create_shared)["get_target_triple"] = lambda: get_target_by_dump_machine(get_cc())()
 
 
 def cross_compiler(
@@ -87,4 +140,5 @@ def cross_compiler(
         return compile_func(output, objects, options=[*fixed, *(options or ())])
 
     vars(fcompile)["output_format"] = output_format or getattr(compile_func, "output_format", "so")
+    vars(fcompile)["get_target_triple"] = get_target_triple or getattr(compile_func, "get_target_triple", None)
     return fcompile

@@ -13,11 +13,13 @@ from tvm.error import TVMError
 
 
 def download(
-    url: str, path: str, overwrite: bool = False, size_compare: bool = False, verbose: int = 1, retries: int = 3
+    url: str, path: str, overwrite: bool = False, size_compare: bool = False, retries: int = 3, *, verbose: int = 0
 ) -> None:
     """A file that is there already is kept. One that arrives in part is not written."""
     if os.path.isfile(path) and not (overwrite or size_compare):
         return
+    if verbose:
+        print(f"Downloading {url} to {path}")
     for attempts_left in reversed(range(max(retries, 1))):
         try:
             with urllib.request.urlopen(url, timeout=60) as response:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tvm._graph.executor import GraphExecutor
 from tvm.error import InvalidValue
-from tvm.runtime.devices import Device
+from tvm.runtime.devices import Device, RemoteDevice, either_device
 from tvm.runtime.module import BenchmarkResult, Module
 from tvm.runtime.ndarray import NDArray
 
@@ -28,6 +28,15 @@ def graph_text(graph: Any) -> Any:
 def device_list(device: Any, ctx: Any) -> Sequence[Any]:
     given = ctx if device is None else device
     return given if isinstance(given, list | tuple) else [given]
+
+
+def get_device(libmod: Module, device: Any) -> tuple[list[Device], int, list[int]]:
+    """The devices, how many of them are remote, and the type and the number of each in turn."""
+    devices = [either_device(each) for each in device_list(device, None)]
+    remote = sum(isinstance(each, RemoteDevice) for each in devices)
+    if remote and (remote < len(devices) or libmod.type_key != "rpc"):
+        raise InvalidValue("a library and all its devices must be in one place, here or in an RPC session")
+    return devices, remote, [n for each in devices for n in (Device.STR2MASK[each.kind], each.device_id)]
 
 
 class GraphModule:
@@ -93,6 +102,9 @@ class GraphModule:
             return self["get_output"](index)
         self["get_output"](index, out)
         return out
+
+    def debug_get_output(self, node: str | int, out: NDArray) -> NDArray:
+        raise InvalidValue("only a debug executor keeps each node's result; use debug_executor.create")
 
     def load_params(self, params_bytes: bytes | bytearray) -> None:
         self["load_params"](params_bytes)

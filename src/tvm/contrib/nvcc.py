@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
+from pathlib import Path
 from typing import Any
 
 from tilewright.files import atomic_write
+from tilewright.runtime.device import import_extra
 from tilewright.target import GpuTarget, parse_target
 from tilewright.target.compilers import Nvrtc
-from tvm.error import InvalidValue
+from tvm.contrib._programs import run
+from tvm.error import InvalidValue, TVMError
+from tvm.runtime.devices import device
 from tvm.target import Target
 
 
@@ -44,6 +50,37 @@ def have_tensorcore(compute_version: str | None = None, target: Any = None) -> b
 
 def have_bf16(compute_version: str) -> bool:
     return parse_compute_version(compute_version) >= (8, 0)
+
+
+def have_fp8(compute_version: str) -> bool:
+    return parse_compute_version(compute_version) >= (8, 9)
+
+
+def have_cudagraph() -> bool:
+    return device("cuda").exist
+
+
+def find_cuda_path() -> str:
+    """The toolkit's folder. Tilewright itself needs none."""
+    nvcc = shutil.which("nvcc")
+    for folder in (os.environ.get("CUDA_PATH"), nvcc and str(Path(nvcc).resolve().parents[1]), "/usr/local/cuda"):
+        if folder and os.path.isdir(folder):
+            return folder
+    raise TVMError("can't find the CUDA toolkit; set CUDA_PATH")
+
+
+def get_cuda_version(cuda_path: str | None = None) -> tuple[int, ...]:
+    """That of a toolkit or, by default, that of NVRTC, which compiles our kernels."""
+    if cuda_path is None:
+        return (*import_extra("cuda.bindings.nvrtc", "cuda").nvrtcVersion()[1:], 0)
+    found = re.search(r"V(\d+)\.(\d+)\.(\d+)", run([os.path.join(cuda_path, "bin", "nvcc"), "--version"]))
+    if found is None:
+        raise TVMError(f"the nvcc in '{cuda_path}' doesn't tell its version")
+    return tuple(map(int, found.groups()))
+
+
+def tvm_callback_cuda_compile(code: str, target: Any = None) -> bytearray:
+    return compile_cuda(code, "ptx", _hardware(target).arch)
 
 
 def compile_cuda(

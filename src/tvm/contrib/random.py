@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtype import as_dtype
 from tvm import te
 from tvm.runtime.ndarray import NDArray
 from tvm.runtime.registry import register_func
@@ -44,4 +43,7 @@ for _distribution in ("randint", "uniform", "normal"):
 def _random_fill(out: NDArray) -> None:
     """Values that are neither zero nor huge, to time kernels on."""
     values = np.random.uniform(1, 10, out.native.numpy_shape)
-    out.copyfrom(values > 5.5 if as_dtype(out.dtype).is_bool else values)
+    out.copyfrom(values)
+
+
+register_func("tvm.contrib.random.random_fill_for_measure", _random_fill)

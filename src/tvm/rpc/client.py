@@ -14,6 +14,7 @@ from tilewright.rpc.channel import Address
 from tilewright.rpc.security import find_secret
 from tilewright.rpc.service import PREFIX, Service
 from tilewright.rpc.wire import Place
+from tvm.contrib import cc, tar
 from tvm.contrib.utils import tempdir
 from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.rpc.module import RemoteFunction
@@ -45,6 +46,7 @@ class RPCSession:
 
     cpu, cuda, gpu, cl, opencl = map(_constructor, ("cpu", "cuda", "cuda", "opencl", "opencl"))
     vulkan, metal, rocm, ext_dev, webgpu = map(_constructor, ("vulkan", "metal", "rocm", "ext_dev", "webgpu"))
+    hexagon = _constructor("hexagon")
 
     def upload(self, data: Any, target: str | None = None) -> None:
         """A file, by default under its base name; or bytes, under the name `target`."""
@@ -60,6 +62,17 @@ class RPCSession:
 
     def download(self, path: str) -> bytearray:
         return bytearray(self._ask("download", path, bytes, bytearray))
+
+    def download_linked_module(self, path: str) -> bytearray:
+        """A file of the session as a shared library. One that is not yet linked is linked here."""
+        content = self.download(path)
+        if Path(path).suffix not in (".o", ".tar"):
+            return content
+        with tempdir() as folder:
+            (unlinked := folder / Path(path).name).write_bytes(content)
+            objects = tar.normalize_file_list_by_unpacking_tars(folder, [str(unlinked)])
+            cc.create_shared(folder.relpath("linked.so"), map(str, objects))
+            return bytearray((folder / "linked.so").read_bytes())
 
     def remove(self, path: str) -> None:
         self.get_function(f"{PREFIX}remove")(os.fspath(path))
@@ -141,8 +154,16 @@ class TrackerSession:
     def text_summary(self) -> str:
         return "\n".join(tracker.format_summary(self.summary())) + "\n"
 
-    def request(self, key: str, priority: int = 1, session_timeout: float = 0, max_retry: int = 5) -> RPCSession:
+    def request(
+        self,
+        key: str,
+        priority: int = 1,
+        session_timeout: float = 0,
+        max_retry: int = 5,
+        session_constructor_args: Any = None,
+    ) -> RPCSession:
         """Waits for a free server. The larger priority is served first."""
+        refuse_options("request", session_constructor_args=session_constructor_args)
         return RPCSession(tracker.request(self._address, key, self._secret, priority, session_timeout or 0, max_retry))
 
     def request_and_run(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright.rpc.channel import LOOPBACK, Address
 from tilewright.rpc.process import Background
 from tilewright.rpc.security import find_secret
@@ -19,18 +21,21 @@ class Server(Background):
         port: int = 9091,
         port_end: int = 9199,
         is_proxy: bool = False,
-        use_popen: bool = False,
         tracker_addr: Address | None = None,
         key: str = "",
         load_library: str | None = None,
         custom_addr: str | None = None,
         silent: bool = False,
         no_fork: bool = False,
+        server_init_callback: Callable[[], object] | None = None,
         reuse_addr: bool = True,
         timeout: float | None = None,
         *,
+        use_popen: bool = False,
         secret: str | None = None,
     ) -> None:
+        if isinstance(tracker_addr, bool):  # Up to 0.7, use_popen stood here, and the next two after it.
+            use_popen, tracker_addr, key, load_library = tracker_addr, key or None, load_library or "", None  # type: ignore[assignment]
         refuse_options("an RPC server", is_proxy=is_proxy, load_library=load_library, timeout=timeout)
         # Only a fork has the functions that the program has registered.
         has_functions = any(not name.startswith("tvm.contrib.") for name in FUNCTIONS)
@@ -39,7 +44,8 @@ class Server(Background):
             host,
             port,
             port_end,
-            fork=has_functions and not (use_popen or no_fork),
+            fork=bool(server_init_callback) or (has_functions and not (use_popen or no_fork)),
+            prepare=server_init_callback,
             silent=silent,
             secret=find_secret(secret),
             service=CLASSIC_SERVICE,

@@ -5,7 +5,10 @@ from __future__ import annotations
 from tilewright.rpc.channel import LOOPBACK
 from tilewright.rpc.process import Background
 from tilewright.rpc.security import find_secret
+from tilewright.rpc.tracker import TRACKER_MAGIC
 from tvm.error import refuse_options
+
+RPC_TRACKER_MAGIC = TRACKER_MAGIC
 
 
 class Tracker(Background):

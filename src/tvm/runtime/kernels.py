@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,13 @@ class KernelModule(Module):
         for kind in dict.fromkeys(function.device for function in built.values() if function.device != "cpu"):
             source = "\n".join(dict.fromkeys(each.source() for each in built.values() if each.device == kind))
             self.imported_modules.append(SourceModule("hip" if kind == "rocm" else kind, source))
+
+    @staticmethod
+    def from_module(mod: KernelModule, **kwargs: object) -> KernelModule:
+        """The same functions, with these attributes."""
+        module = copy.copy(mod)
+        vars(module).update(kwargs)
+        return module
 
     def get_source(self, fmt: str = "") -> str:
         """LLVM's text or, for "asm" or "s", assembly. A GPU's function has no host code, so this gives the device's."""

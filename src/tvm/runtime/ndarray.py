@@ -20,6 +20,8 @@ context = devices.device
 
 class NDArray(View, of=Array):
     native: Array
+    is_view = False
+    """TVM's word for an array that doesn't keep its memory alive."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -37,6 +37,10 @@ class Pauses:
         asked = ("cooldown_interval_ms", "cache_flush_bytes", "f_preproc")
         refuse_options(owner, **{name: getattr(self, name) for name in asked})
 
+    def cool_down(self, batches_done: int) -> None:
+        if self.cooldown_interval_ms and batches_done % self.repeats_to_cooldown == 0:
+            time.sleep(self.cooldown_interval_ms / 1000)
+
     def around(self, batch: Callable[[int], float], args: Sequence[object]) -> Callable[[int], float]:
         batches = itertools.count(1)
         flushed = _MORE_THAN_A_CACHE if self.f_preproc == _FLUSH else self.cache_flush_bytes
@@ -47,8 +51,7 @@ class Pauses:
                 prepare(*args)
             bytearray(b"\1") * flushed  # writing it pushes all else out of the CPU's caches
             seconds = batch(runs)
-            if self.cooldown_interval_ms and next(batches) % self.repeats_to_cooldown == 0:
-                time.sleep(self.cooldown_interval_ms / 1000)
+            self.cool_down(next(batches))
             return seconds
 
         return paused

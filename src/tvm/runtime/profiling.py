@@ -13,7 +13,7 @@ from tvm._views import Object
 from tvm.error import InvalidValue
 
 
-class _Metric(float):
+class _Metric(float, Object):
     """A number that knows its unit, `field`, under which name it can also be read."""
 
     field: str

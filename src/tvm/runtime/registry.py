@@ -16,7 +16,7 @@ from tvm.error import InvalidValue, TVMError
 from tvm.runtime.ndarray import NDArray
 from tvm.tir.arithmetic import const
 
-_LIBRARIES = ("cblas", "cublas", "cudnn", "miopen", "random", "rocblas")
+_LIBRARIES = ("cblas", "cublas", "cudnn", "dnnl", "hipblas", "miopen", "mkl", "random", "rocblas", "sort")
 
 
 class PackedFunc:

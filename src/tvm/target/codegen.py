@@ -50,3 +50,9 @@ def llvm_cpu_has_features(cpu_features: str | Iterable[str], target: Target | st
 
 
 target_has_features = llvm_cpu_has_features
+
+
+def get_simd_32bit_lanes() -> int:
+    """Of the enclosing target."""
+    features = llvm_get_cpu_features()
+    return 16 if "avx512f" in features else 8 if "avx2" in features else 4

@@ -11,15 +11,15 @@ from tvm.runtime.devices import Device, device
 from tvm.target import Target
 from tvm.testing import utils
 
-_MARKS = {
-    **{name: f"needs {name}" for name in (*utils.GPUS, "gpu", "llvm", "cudnn", "cublas", "cudagraph", "rpc")},
+MARKERS = {
+    **{name: f"needs {name}" for name in utils.Feature._all_features},
     "exclude_targets(*kinds)": "is not run on these targets",
     "known_failing_targets(*kinds)": "is expected to fail on these targets",
 }
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, meaning in _MARKS.items():
+    for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: the test {meaning}")
 
 
@@ -55,7 +55,7 @@ def _kinds(node: Any, mark: str) -> set[str]:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     for item in items:
         target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
         kind = utils.target_kind(target)

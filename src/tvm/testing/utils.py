@@ -7,20 +7,20 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvm.error import InvalidValue, TVMError
-from tvm.runtime.devices import Device, device, enabled
+from tvm.runtime.devices import Device
+from tvm.testing._checks import *  # noqa: F403
+from tvm.testing._features import *  # noqa: F403
 from tvm.testing._gradients import check_numerical_grads as check_numerical_grads
-
-DEFAULT_TEST_TARGETS = ["llvm", "cuda", "opencl", "vulkan", "metal", "rocm"]
-GPUS = ("cuda", "opencl", "vulkan", "metal", "rocm")
+from tvm.testing._targets import *  # noqa: F403
 
 
 def _pytest() -> Any:
@@ -42,67 +42,6 @@ def device_test(dev: Device, device_type: int, device_id: int) -> Device:
 
 
 context_test = device_test
-
-
-def listed_targets() -> list[str]:
-    """Those of TVM_TEST_TARGETS, whether or not they can run here."""
-    listed = [target.strip() for target in os.environ.get("TVM_TEST_TARGETS", "").split(";")]
-    return list(dict.fromkeys(filter(None, listed))) or DEFAULT_TEST_TARGETS
-
-
-def target_kind(target: Any) -> str:
-    return (str(target).split() or [""])[0]
-
-
-def device_enabled(target: Any) -> bool:
-    kind = target_kind(target)
-    return kind in map(target_kind, listed_targets()) and kind in Device.STR2MASK and device(kind).exist
-
-
-def enabled_targets() -> list[tuple[str, Device]]:
-    return [(target, device(target)) for target in listed_targets() if device_enabled(target)]
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A decorator that marks a test, and skips it where the feature is not `present`."""
-
-    names: tuple[str, ...]
-    present: Callable[[], bool] = lambda: True
-
-    def marks(self, support_required: str = "compile-and-run") -> list[Any]:
-        mark = _pytest().mark
-        absent = support_required == "compile-and-run" and not self.present()
-        return [*(getattr(mark, name) for name in self.names), mark.skipif(absent, reason=f"no {self.names[0]} here")]
-
-    def __call__(self, func: Any = None, *, support_required: str = "compile-and-run") -> Any:
-        marks = _Marks(self.marks(support_required))
-        return marks if func is None else marks(func)
-
-
-class _Marks(list[Any]):
-    """What calling a feature with no test gives: a list of marks in some releases, and a decorator in others."""
-
-    def __call__(self, func: Any) -> Any:
-        return functools.reduce(lambda marked, mark: mark(marked), self, func)
-
-
-def _on(kind: str, *names: str) -> Feature:
-    return Feature((*names, kind, *["gpu"] * (kind in GPUS)), lambda: device_enabled(kind))
-
-
-uses_gpu = Feature(("gpu",))
-requires_gpu = Feature(("gpu",), lambda: any(device(kind).exist for kind in GPUS))
-requires_llvm = _on("llvm")
-requires_cuda = _on("cuda")
-requires_opencl = _on("opencl")
-requires_vulkan = _on("vulkan")
-requires_metal = _on("metal")
-requires_rocm = _on("rocm")
-requires_cudnn = _on("cuda", "cudnn")
-requires_cublas = _on("cuda", "cublas")
-requires_cudagraph = _on("cuda", "cudagraph")
-requires_rpc = Feature(("rpc",), lambda: enabled("rpc"))
 
 
 def requires_package(*packages: str) -> Any:
@@ -178,6 +117,26 @@ def _key(argument: Any) -> Any:
     except TypeError:
         return id(argument)
     return type(argument), argument
+
+
+def strtobool(val: str) -> int:
+    is_true = val.lower() in ("y", "yes", "t", "true", "on", "1")
+    if not is_true and val.lower() not in ("n", "no", "f", "false", "off", "0"):
+        raise InvalidValue(f"{val!r} is neither true nor false")
+    return int(is_true)
+
+
+def identity_after(x: object, sleep: float) -> object:
+    time.sleep(sleep)
+    return x
+
+
+def terminate_self() -> None:
+    sys.exit(-1)
+
+
+def install_request_hook(depth: int) -> None:
+    """Tutorials begin with this. As in TVM, it has no effect outside TVM's own CI, whose mirrors it is for."""
 
 
 def main() -> None:

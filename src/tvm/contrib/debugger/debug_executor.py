@@ -35,11 +35,21 @@ class GraphModuleDebug(GraphModule):
         self._graph_json, self._dump_root = graph_json_str, dump_root
 
     def run(
-        self, /, number: int = 10, repeat: int = 1, min_repeat_ms: float = 1, sort_by_time: bool = True, **inputs: Any
+        self,
+        /,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 1,
+        limit_zero_time_iterations: int = 100,
+        cooldown_interval_ms: float = 0,
+        repeats_to_cooldown: int = 1,
+        sort_by_time: bool = True,
+        **inputs: Any,
     ) -> None:
         """Runs the graph, and prints each node's time."""
         super().run(**inputs)
-        report = self["profile"](number, repeat, min_repeat_ms)
+        pauses = Pauses(limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown)
+        report = self["profile"](number, repeat, min_repeat_ms, pauses)
         print(report.table(sort=sort_by_time))
         if self._dump_root is not None:
             folder = Path(self._dump_root)
@@ -50,16 +60,30 @@ class GraphModuleDebug(GraphModule):
                     file.write(text.encode())
 
     def run_individual(
-        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **pauses: Any
+        self,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        limit_zero_time_iterations: int = 100,
+        cooldown_interval_ms: float = 0,
+        repeats_to_cooldown: int = 1,
     ) -> list[list[float]]:
         """For each node, inputs included, its seconds in each of `repeat` batches."""
-        Pauses.of(**pauses).refuse("run_individual")
-        return self["run_individual"](number, repeat, min_repeat_ms)
+        pauses = Pauses(limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown)
+        return self["run_individual"](number, repeat, min_repeat_ms, pauses)
 
     def run_individual_node(
-        self, index: int, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **pauses: Any
+        self,
+        index: int,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        limit_zero_time_iterations: int = 100,
+        cooldown_interval_ms: float = 0,
+        repeats_to_cooldown: int = 1,
     ) -> BenchmarkResult:
-        times = self.run_individual(number, repeat, min_repeat_ms, **pauses)
+        pauses = limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown
+        times = self.run_individual(number, repeat, min_repeat_ms, *pauses)
         if index not in range(len(times)):
             raise InvalidValue(f"there is no node {index!r}: the graph has {len(times)}")
         return BenchmarkResult(times[index])
