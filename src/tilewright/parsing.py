@@ -11,10 +11,12 @@ MOST_JSON_BYTES = 256 << 20
 MOST_ARRAYS = 1_000_000
 
 
-def parse_json(text: str | bytes | bytearray, most_nesting: int = MOST_NESTING) -> Any:
+def parse_json(
+    text: str | bytes | bytearray, most_nesting: int = MOST_NESTING, most_bytes: int = MOST_JSON_BYTES
+) -> Any:
     """In any of Unicode's encodings. Raises ValueError, also for nesting that could overflow a later recursion."""
-    if len(text) > MOST_JSON_BYTES:
-        raise ValueError(f"it is longer than the limit of {MOST_JSON_BYTES >> 20} MiB")
+    if len(text) > most_bytes:
+        raise ValueError(f"it is longer than the limit of {most_bytes >> 20} MiB")
     too_deep = ValueError(f"it is nested deeper than the limit of {most_nesting} levels")
     try:
         document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)

@@ -12,6 +12,8 @@ from tvm.ir.base import (
     SourceName,
     Span,
     assert_structural_equal,
+    load_json,
+    save_json,
     structural_equal,
     structural_hash,
 )

@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from tvm.error import InvalidValue
 from tvm.ir import _structure
@@ -97,6 +97,19 @@ def assert_structural_equal(lhs: object, rhs: object, map_free_vars: bool = Fals
 def structural_hash(node: object, map_free_vars: bool = False) -> int:
     """Equal for nodes that are structurally equal."""
     return _structure.digest(node, map_free_vars)
+
+
+def save_json(node: object) -> str:
+    """A module, an expression or a type, or a list or a dictionary of them, in a format that only `load_json` reads."""
+    from tvm.relay import _json
+
+    return _json.save(node)
+
+
+def load_json(json_str: str | bytes) -> Any:
+    from tvm.relay import _json
+
+    return _json.load(json_str)
 
 
 def deprecated(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tvm.error import InvalidValue, refuse_options
+from tvm.error import InvalidValue
 from tvm.ir._node import Node
 from tvm.ir.type import Type
 from tvm.tir.expr import PrimExpr as PrimExpr
@@ -38,14 +38,15 @@ class RelayExpr(BaseExpr):
             raise InvalidValue("this expression has no type yet; run relay.transform.InferType on its module")
         return self._checked_type_
 
-    def astext(self, show_meta_data: bool = True, annotate: Any = None) -> str:
-        from tvm.relay._text import format_expr
+    def astext(self, show_meta_data: bool = True, annotate: Callable[[RelayExpr], str] | None = None) -> str:
+        from tvm.relay.base import astext
 
-        refuse_options("astext", annotate=annotate)
-        return format_expr(self)
+        return astext(self, show_meta_data, annotate)
 
     def __repr__(self) -> str:
-        return self.astext()
+        from tvm.relay.base import pretty_print
+
+        return pretty_print(self)
 
     def __call__(self, *args: RelayExpr) -> Call:
         from tvm.relay.expr import Call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -115,21 +115,22 @@ class IRModule(WithAttrs, Node):
             }
         )
 
-    def astext(self, show_meta_data: bool = True) -> str:
-        texts = (
-            _relay().format_definition(name, f) if isinstance(f, RelayExpr) else str(f)
-            for name, f in self.by_name.items()
-        )
-        return "\n\n".join(texts)
+    def _holds_loops(self) -> bool:
+        return not all(isinstance(function, RelayExpr) for function in self.by_name.values())
+
+    def astext(self, show_meta_data: bool = True, annotate: Callable[[RelayExpr], str] | None = None) -> str:
+        return repr(self) if self._holds_loops() else str(_relay().astext(self, show_meta_data, annotate))
 
     def script(self) -> str:
-        return self.astext()
+        return repr(self)
 
     def show(self) -> None:
         print(self)
 
     def __repr__(self) -> str:
-        return self.astext(show_meta_data=False)
+        if self._holds_loops():
+            return "\n\n".join(map(str, self.by_name.values()))
+        return str(_relay().pretty_print(self))
 
 
 def _name(var: Name) -> str:

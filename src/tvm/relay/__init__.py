@@ -6,7 +6,7 @@ from tvm.ir import SequentialSpan, SourceName, Span
 from tvm.relay import analysis, backend, build_module, expr, frontend, function, loops, op, qnn, quantize, transform, ty
 from tvm.relay._operator import Op
 from tvm.relay._operator import refused as _refused
-from tvm.relay._text import format_definition
+from tvm.relay.base import astext, pretty_print
 from tvm.relay.build_module import build, build_config, create_executor, optimize
 from tvm.relay.expr import (
     Call,
@@ -30,6 +30,7 @@ from tvm.relay.expr import (
 from tvm.relay.expr_functor import ExprFunctor, ExprMutator, ExprVisitor
 from tvm.relay.op import *
 from tvm.relay.op import annotation, image, nn, vision
+from tvm.relay.parser import SpanCheck, fromtext, parse, parse_expr
 from tvm.relay.prelude import Prelude
 from tvm.relay.scope_builder import ScopeBuilder
 from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass

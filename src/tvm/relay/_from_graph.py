@@ -5,13 +5,11 @@ A node that has a plain classic spelling gets it. Any other is a call of `tilewr
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from tilewright import ops
-from tilewright.graph import Graph, Node, Value, apply
+from tilewright.graph import Graph, Node, Value
 from tilewright.graph.constants import constant_array
 from tilewright.graph.dependence import require_straight
 from tilewright.graph.effects import draws, keys_of_first_run, random_keys
@@ -21,11 +19,15 @@ from tilewright.ir.shapes import is_static, same_size
 from tvm.error import TVMError
 from tvm.ir import IRModule, SourceName, Span
 from tvm.relay import op
-from tvm.relay._operator import Op, Values, get
+from tvm.relay._native import OnnxOp, native_op
+from tvm.relay._operator import get
 from tvm.relay.expr import Call, Constant, Expr, Function, Tuple, TupleGetItem, Var
 from tvm.relay.ty import TensorType
 from tvm.runtime.ndarray import NDArray, array
 from tvm.topi.nn.pooling import empty_windows
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str, NDArray]]:
@@ -58,45 +60,23 @@ def module_of(graph: Graph, *, freeze: bool = False) -> tuple[IRModule, dict[str
     return IRModule.from_expr(Function(variables, results[0] if len(results) == 1 else Tuple(results))), weights  # type: ignore[arg-type]
 
 
-def module_of_one_call(graph: Graph, name: str, model: Callable[[Mapping[str, Value]], Sequence[Value]]) -> IRModule:
-    """For a graph with statements, which Relay's expressions can't all show. `model` builds it on other inputs."""
+def module_of_one_call(graph: Graph, model: onnx.ModelProto) -> IRModule:
+    """For a graph with statements, which Relay's expressions can't all show. It came from `model`."""
     for label, value in (*((x.name, x) for x in graph.inputs), *zip(graph.output_names, graph.outputs, strict=True)):
         if not is_tensor(value):
             raise TVMError(f"a model for Relay takes and gives only tensors, but {label!r} is {type_of(value)}")
     if draws(graph):
         raise TVMError("a model for Relay can't have both random operators and control flow; use tilewright.compile")
-    names = [x.name for x in graph.inputs]
-
-    def definition(inputs: Values) -> Any:
-        outputs = model(dict(zip(names, inputs, strict=True)))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
     variables = [Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs]
-    return IRModule.from_expr(Function(variables, Op(name, definition).call(variables)))
+    return IRModule.from_expr(Function(variables, OnnxOp(model, [x.name for x in graph.inputs]).call(variables)))
 
 
 def _call(node: Node, args: list[Expr]) -> Call:
     one_type = all(x.dtype == node.output.dtype for x in node.operands)
     classic = _CLASSIC[node.op](node, *args) if one_type and node.op in _CLASSIC else None
-    return classic or _native(node.op, tuple(x is not None for x in node.inputs), tuple(node.attrs)).call(
+    return classic or native_op(node.op, tuple(x is not None for x in node.inputs), tuple(node.attrs)).call(
         *args, **node.attrs
     )
-
-
-@functools.cache
-def _native(operator: ops.Operator, present: tuple[bool, ...], attributes: tuple[str, ...]) -> Op:
-    operands = [f"x{n}" for n, given in enumerate(present) if given]
-
-    def definition(**given: Any) -> Any:
-        inputs = [given.pop(f"x{n}", None) for n in range(len(present))]
-        return apply(operator, *inputs, **given)
-
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [
-        inspect.Parameter(n, kind, annotation="Value" if n in operands else "") for n in (*operands, *attributes)
-    ]
-    definition.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return Op(f"tilewright.{operator.name}", definition)
 
 
 def _sliding(name: str, node: Node, *args: Expr, size: str, **more: Any) -> Any:

@@ -22,7 +22,7 @@ def infer_function(function: Function, functions: Mapping[str, Function]) -> Fun
     def typed(old: Expr, new: Expr) -> Expr:
         if isinstance(old, Op) or not (old in lowering.results or old is function):
             return new
-        kind = lowering.function_type(old) if isinstance(old, Function) else lowering.type_of(lowering.results[old])
+        kind = lowering.function_type(old) if isinstance(old, Function) else lowering.type_at(old)
         if isinstance(old, Var) and old.type_annotation and is_complete(old.type_annotation):
             kind = old.type_annotation
         elif isinstance(old, Var):
@@ -39,7 +39,7 @@ def _enter_uncalled(function: Function, lowering: Lowering) -> None:
     """Functions that are only made, or passed on, get their types from their parameters'. Outer ones go first."""
     for part in reversed(post_order(function)):
         closure = lowering.results.get(part)
-        if not (isinstance(part, Function) and isinstance(closure, Closure)) or part in lowering.returns:
+        if not (isinstance(part, Function) and isinstance(closure, Closure)) or part in lowering.called:
             continue
         if all(is_complete(param.type_annotation) for param in part.params):
             lowering.path.store = lowering.first_contents | lowering.path.store

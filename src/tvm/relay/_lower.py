@@ -98,6 +98,8 @@ class Lowering(Typing):
         return scope[expr]
 
     def _remember(self, expr: Expr, result: Result, scope: Scope) -> None:
+        if self.finds_only_types and expr in self.results:
+            self.earlier_results[expr].append(self.results[expr])
         scope[expr] = self.results[expr] = result
         self.path.computed.update(tensors(result))
 
@@ -178,8 +180,8 @@ class Lowering(Typing):
             result = yield function.body, scope
         finally:
             self._bodies.pop()
-        self.returns[function] = self.conformed(result, function.ret_type, "the function's result")
-        return self.returns[function]
+        self.called.add(function)
+        return self.conformed(result, function.ret_type, "the function's result")
 
     def _bind(self, var: Var, result: Result, scope: Scope) -> None:
         self._remember(var, self.conformed(result, var.type_annotation, repr(var.name_hint)), scope)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
+
 from tilewright import ir, ops
 from tilewright.frontends.inputs import typical_size
 from tilewright.graph import Value, effects, graph_input
@@ -19,8 +22,9 @@ class Typing:
         self.finds_only_types = finds_only_types
         self.path = Path()
         self.results: dict[Expr, Result] = {}
-        self.returns: dict[Function, Result] = {}
-        """What each function gave when it was last called."""
+        self.earlier_results: defaultdict[Expr, list[Result]] = defaultdict(list)
+        """Those from the other calls of a function."""
+        self.called: set[Function] = set()
         self.sizes: dict[ir.Var, ir.Dim] = {}
         """What the variables in the parameters' shapes stand for."""
         self.first_contents: dict[Cell, Result] = {}
@@ -120,12 +124,17 @@ class Typing:
                 return ty.TensorType([ty.Any() if _is_unknown(n) else n for n in result.shape], result.dtype)
         return ty.IncompleteType()
 
-    def function_type(self, function: Function, within: tuple[Function, ...] = ()) -> ty.FuncType:
-        def found(declared: ty.Type | None, result: Result) -> ty.Type:
-            return declared if declared is not None and is_complete(declared) else self.type_of(result, within)
+    def type_at(self, expr: Expr, within: tuple[Function, ...] = ()) -> ty.Type:
+        """One that holds what the expression was in every call."""
+        results = [self.results.get(expr), *self.earlier_results.get(expr, ())]
+        return functools.reduce(_joined, (self.type_of(result, within) for result in results))
 
-        params = [found(param.type_annotation, self.results.get(param)) for param in function.params]
-        return ty.FuncType(params, found(function.ret_type, self.returns.get(function)), function.type_params)
+    def function_type(self, function: Function, within: tuple[Function, ...] = ()) -> ty.FuncType:
+        def found(declared: ty.Type | None, part: Expr) -> ty.Type:
+            return declared if declared is not None and is_complete(declared) else self.type_at(part, within)
+
+        params = [found(param.type_annotation, param) for param in function.params]
+        return ty.FuncType(params, found(function.ret_type, function.body), function.type_params)
 
 
 def is_complete(kind: ty.Type | None) -> bool:
@@ -137,6 +146,16 @@ def is_complete(kind: ty.Type | None) -> bool:
         case ty.RefType():
             return is_complete(kind.value)
     return not isinstance(kind, ty.IncompleteType | None)
+
+
+def _joined(a: ty.Type, b: ty.Type) -> ty.Type:
+    if isinstance(a, ty.TupleType) and isinstance(b, ty.TupleType) and len(a.fields) == len(b.fields):
+        return ty.TupleType(map(_joined, a.fields, b.fields))
+    if isinstance(a, ty.TensorType) and isinstance(b, ty.TensorType) and len(a.dims) == len(b.dims):
+        return ty.TensorType(
+            [x if str(x) == str(y) else ty.Any() for x, y in zip(a.dims, b.dims, strict=True)], a.dtype
+        )
+    return a
 
 
 def _is_unknown(size: ir.Dim) -> bool:

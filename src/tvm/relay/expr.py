@@ -237,7 +237,7 @@ class TupleWrapper(Sequence[Expr]):
         return self.tuple_value
 
     def astext(self, show_meta_data: bool = True) -> str:
-        return self.tuple_value.astext()
+        return self.tuple_value.astext(show_meta_data)
 
     def astype(self, dtype: str) -> Call:
         raise TypeError("a tuple has no dtype; cast its fields")

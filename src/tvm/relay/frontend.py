@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +37,7 @@ def from_onnx(
     convert_config: Any = None,
 ) -> tuple[IRModule, dict[str, NDArray]]:
     """`opset`, and the types in a dictionary `dtype`, must be the model's own. TVM too reads no single `dtype`."""
-    from tilewright.frontends.onnx import apply_onnx, import_onnx
+    from tilewright.frontends.onnx import import_onnx
 
     require_known(convert_config or {}, ["use_nt_batch_matmul"], "convert_config")
     own = [each.version for each in getattr(model, "opset_import", ()) if each.domain in ("", "ai.onnx")]
@@ -49,7 +48,10 @@ def from_onnx(
         if dtype.get(value.name, value.dtype) != value.dtype:
             raise TVMError(f"the model's input {value.name!r} is {value.dtype}, not {dtype[value.name]}")
     if not is_straight(graph):
-        return module_of_one_call(graph, "tilewright.onnx", functools.partial(apply_onnx, model)), {}
+        import onnx
+
+        loaded = model if isinstance(model, onnx.ModelProto) else onnx.load(os.fspath(model))
+        return module_of_one_call(graph, loaded), {}
     return module_of(graph, freeze=freeze_params)
 
 

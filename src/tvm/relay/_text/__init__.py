@@ -1,0 +1,1 @@
+"""Relay's text, written and read in TVM's own syntax."""
