@@ -5,6 +5,7 @@ To add one, write a function of a scratch folder that gives two others: one make
 """
 
 import json
+import re
 import shutil
 import struct
 import zlib
@@ -26,7 +27,7 @@ from tilewright.runtime import saved
 from tilewright.target import parse_target
 from tilewright.tuning import log
 from tilewright.tuning.history import History
-from tvm import te
+from tvm import relay, te
 from tvm._graph.description import read_description
 from tvm._graph.link import link
 from tvm.runtime import archive
@@ -177,6 +178,31 @@ def target(folder):
     return make, lambda content: str(parse_target(content.decode(errors="surrogateescape")))
 
 
+def relay_text(folder):
+    """Ours, and TVM's with its own metadata."""
+    texts = [(KEPT / "relay-0.19.txt").read_text()]
+    texts.append(relay.parse(texts[0]).astext())
+    programs = [text.partition("#[metadata]") for text in texts]
+    words = (*mutate.WORDS, *dict.fromkeys(re.findall(r"[%@]?[\w.]+|\S", programs[0][0])), "/*", "(1," * 300, "1+" * 3000)
+
+    def make(rng):
+        program, marker, metadata = rng.choice(programs)
+        if rng.random() < 0.25:
+            return (program + marker).encode() + mutate.of_json(rng, json.loads(metadata))
+        tokens = re.findall(r"[%@]?[\w.]+|\s+|.", program)
+        for _ in mutate.times(rng):
+            tokens[rng.randrange(len(tokens))] = rng.choice(words)
+        program = mutate.of_text(rng, program, words) if rng.random() < 0.1 else "".join(tokens)
+        return (program + marker + metadata).encode()
+
+    return make, lambda content: relay.parse(content.decode(errors="surrogateescape")).astext()
+
+
+def relay_json(folder):
+    valid = json.loads((KEPT / "relay-1.json").read_text())
+    return lambda rng: mutate.of_json(rng, valid), lambda content: str(tvm.ir.load_json(content))
+
+
 def _onnx(folder):
     """With weights in the file, in a field of numbers, large enough to stay on disk, and in another file."""
     net = Net()
@@ -203,4 +229,4 @@ def onnx_graph(folder):
 
 
 PARSERS = (saved_model, saved_module, params, graph_json, mxnet_symbol, mxnet_params, tuning_log, target)
-PARSERS += (onnx_file, onnx_graph)
+PARSERS += (onnx_file, onnx_graph, relay_text, relay_json)

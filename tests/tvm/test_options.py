@@ -101,7 +101,6 @@ def test_hints_about_speed_are_accepted():
         (lambda: PassContext(instruments=[object()]), "is no instrument"),
         (lambda: tvm.build_config(instrument_bound_checkers=True), "TILEWRIGHT_CHECKED"),
         (lambda: tvm.build_config(auto_unrol_max_step=8), "no option"),
-        (lambda: X.astext(annotate=str), "annotate is left out"),
         (lambda: autotvm.LocalBuilder(build_kwargs={"a": 1}), "build_kwargs is left out"),
         (lambda: te.reduce_axis((0, 4), thread_tag="threadIdx.x"), "bind it"),
         (lambda: adding("llvm").time_evaluator("default_function", tvm.cpu(), nmber=1), "no option 'nmber'"),

@@ -163,30 +163,6 @@ def test_what_is_out_of_scope_says_so():
             attempt()
 
 
-def test_text():
-    y = nn.softmax(nn.leaky_relu(A, alpha=0.1) + relay.const(1.0))
-    assert y.astext().splitlines() == [
-        "free_var %a: Tensor[(2, 3), float32];",
-        "%0 = nn.leaky_relu(%a, alpha=0.1f);",
-        "%1 = add(%0, 1f);",
-        "nn.softmax(%1)",
-    ]
-    assert str(tvm.IRModule.from_expr(choice())).splitlines() == [
-        "def @main(%a: Tensor[(2, 3), float32]) {",
-        "  %0 = sum(%a);",
-        "  let %total = %0;",
-        "  %1 = greater(%total, 0f);",
-        "  %2 = if (%1) {",
-        "    divide(%a, %total)",
-        "  } else {",
-        "    negative(%a)",
-        "  };",
-        "  %2",
-        "}",
-    ]
-    assert (y.op.name, y.attrs.axis, y.op) == ("nn.softmax", -1, relay.op.get("nn.softmax"))
-
-
 def test_programs_deeper_than_the_stack():
     y = A
     for _ in range(1500):

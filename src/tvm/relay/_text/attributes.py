@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from tvm._views import plain
 from tvm.error import TVMError
 from tvm.relay._kinds import unboxed
 from tvm.relay._operator import Argument, Op
 from tvm.relay._text.fields import REQUIRED, fields_of
-from tvm.relay.expr import Call, Expr
+from tvm.relay._text.metadata import Unread
+from tvm.relay.expr import Call, Constant, Expr
 from tvm.runtime.devices import device
 
 _PARAMETERS = {
@@ -50,7 +54,12 @@ def shown(call: Call) -> tuple[list[Expr], dict[str, object]]:
 def call_of(op: Op, args: Sequence[Expr], written: Mapping[str, object]) -> Call:
     if op.num_inputs == -1 or "attrs" in op.signature.parameters:  # a program's own operator
         return Call(op, args, written)
-    fields, operands = fields_of(op.attrs_type_key), list(args)
+    fields, operands = fields_of(op.attrs_type_key), list(args[: len(op.inputs)])
+    # TVM's arange, for one, has its attributes as arguments too.
+    names = [name for name in op.signature.parameters if name not in op.inputs]
+    if len(args) > len(op.inputs) + len(names):
+        raise TVMError(f"{op.name} takes {len(op.inputs)} operands, not {len(args)}")
+    written = {**written, **dict(zip(names, args[len(op.inputs) :], strict=False))}
     given: dict[str, object] = {}
     for field, value in {**fields, **written}.items():
         name = _parameter(op, field)
@@ -59,6 +68,10 @@ def call_of(op: Op, args: Sequence[Expr], written: Mapping[str, object]) -> Call
         if name not in op.signature.parameters:
             if field not in fields or not (field not in written or value in ("", _FIXED.get(op.name, {}).get(field))):
                 raise TVMError(f"{op.name} has no attribute {field!r}")
+        elif isinstance(value, Unread):
+            raise TVMError(str(value))
+        elif isinstance(value, Constant) and name not in op.tensors:
+            given[name] = plain(np.asarray(value.data))
         elif isinstance(value, Expr):
             given[name] = Argument(len(operands))
             operands.append(value)

@@ -129,7 +129,7 @@ Resize3D: size=None roi=None layout="NCDHW" method="linear" coordinate_transform
     rounding_method="round" cubic_alpha=-0.5 cubic_exclude=0 extrapolation_value=0 out_dtype=""
 Reverse: axis=None
 ReverseSequence: seq_axis=1 batch_axis=0
-Scanop: axis=None dtype="" exclusive=False
+Scanop: axis=None dtype="" exclusive=None
 ScatterElements: axis=0 reduction="update"
 ScatterND: mode="update"
 SearchSorted: right=False dtype="int32"

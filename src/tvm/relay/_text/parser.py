@@ -14,8 +14,10 @@ from tvm.error import TVMError
 from tvm.relay import _native, _operator, ty
 from tvm.relay._text.attributes import call_of
 from tvm.relay._text.literals import NUMBER, Literals
+from tvm.relay._text.metadata import Unread
 from tvm.relay._text.scanner import NAME, STRING
 from tvm.relay.expr import (
+    Attrs,
     Call,
     Constant,
     Expr,
@@ -142,6 +144,11 @@ class Parser(Literals):
         attrs: dict[str, object] = {}
 
         def argument() -> Expr | None:
+            if self.peek(r"meta\[[\w.]+Attrs\]"):
+                if not isinstance(found := self.meta(), Attrs):
+                    raise self.error("this entry of the metadata holds no attributes", start)
+                attrs.update(found)
+                return None
             if not self.peek(_ATTRIBUTE):
                 return self._expression()
             name = self.name()
@@ -267,6 +274,8 @@ class Parser(Literals):
                 name = self.name()
                 self.expect("=")
                 attrs[name] = self.value()
+                if isinstance(attrs[name], Unread):
+                    raise self.error(str(attrs[name]), first)
                 return
             name, var = self._declaration()
             if params.setdefault(name, var) is not var:
