@@ -11,6 +11,9 @@ PARTS = {
     "tvm.target": "detect_target intrin tag target virtual_device x86",
     #
     # tvm.ir and Relay's language.
+    "tvm.relay": "module param_dict",
+    "tvm.relay.backend": "executor runtime",
+    "tvm.relay.frontend": "mxnet oneflow onnx pytorch",
     #
     # Relay's passes and patterns.
     "tvm.relay.transform": "transform",
@@ -51,6 +54,9 @@ ALIASES = {
     #
     # tvm.ir and Relay's language.
     "tvm.ir.container": "tvm.runtime.container",
+    "tvm.relay.backend.compile_engine": "tvm.relay.backend.te_compiler",
+    "tvm.relay.backend.executor_factory": "tvm._graph.factory",
+    "tvm.relay.vm": "tvm.relay.backend.vm",
     #
     # Relay's passes and patterns.
     "tvm.ir.instrument": "tvm.instrument",

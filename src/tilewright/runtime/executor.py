@@ -69,6 +69,10 @@ class Executor:
         finally:
             self._idle.append(workspace)
 
+    def release_memory(self) -> None:
+        """Frees what earlier calls have left for the next ones."""
+        self._idle.clear()
+
     def open_state(self, initial: Mapping[str, np.ndarray]) -> HeldState:
         return HeldState(self.plan, self._workspace(itertools.count()), initial)
 

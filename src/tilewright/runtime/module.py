@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import numbers
-import struct
-import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -24,8 +22,7 @@ from tilewright.runtime.migration import plan_of
 from tilewright.runtime.plan import Plan, Port
 from tilewright.runtime.validate import validate
 
-_MAGIC, _VERSION = b"\x89TWK\r\n\x1a\n", 3
-_HEADER = struct.Struct("<8sII")
+_ENVELOPE = records.Envelope(b"\x89TWK\r\n\x1a\n", 3, "kernel")
 _SIGNATURES_REMEMBERED = 256
 
 
@@ -109,23 +106,12 @@ class Module:
         return cls(**{**record, "plan": plan})
 
     def to_bytes(self) -> bytes:
-        content = records.encode(self.record())
-        return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(content)) + content
+        return _ENVELOPE.seal(self.record())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Module:
         """The data holds machine code, so load only what you trust."""
-        if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
-            raise Error("this is not a saved Tilewright kernel")
-        (_, version, checksum), content = _HEADER.unpack_from(data), bytes(data[_HEADER.size :])
-        if not 1 <= version <= _VERSION:
-            raise Error(f"the kernel has format version {version}, and this release reads 1 to {_VERSION}")
-        if zlib.crc32(content) != checksum:
-            raise Error("the saved kernel is cut short or damaged: its checksum doesn't match")
-        try:
-            return cls.from_record(records.decode(content))
-        except (KeyError, TypeError, ValueError):
-            raise Error("the saved kernel is damaged: its description can't be read") from None
+        return _ENVELOPE.open(data, cls.from_record)
 
     def _checked(self, arguments: Sequence[Any]) -> tuple[list[Any], Device]:
         """An array or a word for each argument, and the device that holds all the arrays."""

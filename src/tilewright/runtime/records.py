@@ -6,8 +6,11 @@ import dataclasses
 import functools
 import json
 import struct
-from typing import Any
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from tilewright.errors import Error
 from tilewright.parsing import parse_json
 from tilewright.runtime import plan
 
@@ -19,6 +22,8 @@ _RECORDS: dict[str, type] = {
 _RECORDS |= {"Repeat": plan.Loop, "Slot": plan.Port, "Block": dict, "Instruction": dict}
 """With those of earlier formats, which `migration.py` takes from here."""
 _LENGTH = struct.Struct("<Q")
+_HEADER = struct.Struct("<8sII")  # the magic bytes, the version, and the CRC-32 of what follows
+_Restored = TypeVar("_Restored")
 _MOST_NESTING = 400
 """A symbolic size nests once for each of its operators."""
 
@@ -66,3 +71,29 @@ def decode(data: bytes) -> Any:
         return restore(parse_json(data[_LENGTH.size : end], _MOST_NESTING))
     except (KeyError, TypeError, RecursionError, struct.error) as error:
         raise ValueError(f"malformed record: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Envelope:
+    """A record as bytes that a user may keep, with a version and a checksum. `noun` is what errors call it."""
+
+    magic: bytes
+    version: int
+    noun: str
+
+    def seal(self, record: object) -> bytes:
+        content = encode(record)
+        return _HEADER.pack(self.magic, self.version, zlib.crc32(content)) + content
+
+    def open(self, data: bytes | bytearray, restore: Callable[[Any], _Restored]) -> _Restored:
+        if len(data) < _HEADER.size or data[: len(self.magic)] != self.magic:
+            raise Error(f"this is not a saved Tilewright {self.noun}")
+        (_, version, checksum), content = _HEADER.unpack_from(data), bytes(data[_HEADER.size :])
+        if not 1 <= version <= self.version:
+            raise Error(f"the {self.noun} has format version {version}, and this release reads 1 to {self.version}")
+        if zlib.crc32(content) != checksum:
+            raise Error(f"the saved {self.noun} is cut short or damaged: its checksum doesn't match")
+        try:
+            return restore(decode(content))
+        except (KeyError, TypeError, ValueError):
+            raise Error(f"the saved {self.noun} is damaged: its description can't be read") from None

@@ -22,23 +22,13 @@ from tvm._graph.inputs import Changes, Input
 from tvm._graph.link import link
 from tvm.error import InvalidValue
 from tvm.runtime.devices import Device
-from tvm.runtime.module import Module
+from tvm.runtime.module import Module, Timed
 from tvm.runtime.ndarray import NDArray
 from tvm.runtime.params import read_params
 from tvm.runtime.threads import requested_threads
 
 _NAMES_SHOWN = 8
 _ZERO_COPY_ALIGNMENT = 16
-
-
-class _Timed:
-    """A function that `time_evaluator` times through `timer`."""
-
-    def __init__(self, function: Callable[..., Any], timer: Callable[..., Callable[[int], float]]) -> None:
-        self._function, self.timer = function, timer
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
 
 
 class GraphExecutor(Module):
@@ -83,9 +73,9 @@ class GraphExecutor(Module):
     def _find(self, name: str, query_imports: bool) -> Callable[..., Any] | None:
         # Stored bound methods would be a cycle, and keep a model's memory until Python next looks for those.
         if name == "run":
-            return _Timed(self.run, self._timer)
+            return Timed(self.run, self._timer)
         if name == "run_from_inputs":
-            return _Timed(self._run_from_inputs, self._end_to_end_timer)
+            return Timed(self._run_from_inputs, self._end_to_end_timer)
         return getattr(self, name) if name in self.EXPORTED else None
 
     def run(self) -> None:

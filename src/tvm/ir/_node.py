@@ -33,3 +33,6 @@ class Node:
 
     def same_as(self, other: object) -> bool:
         return self is other
+
+    def legacy_repr(self) -> str:
+        return repr(self)

@@ -5,7 +5,7 @@ from tvm.ir import IRModule as Module
 from tvm.ir import SequentialSpan, SourceName, Span
 from tvm.relay import analysis, backend, build_module, expr, frontend, function, loops, op, qnn, quantize, transform, ty
 from tvm.relay._operator import Op
-from tvm.relay._operator import refused as _refused
+from tvm.relay.backend import vm
 from tvm.relay.base import astext, pretty_print
 from tvm.relay.build_module import build, build_config, create_executor, optimize
 from tvm.relay.expr import (
@@ -31,7 +31,6 @@ from tvm.relay.expr_functor import ExprFunctor, ExprMutator, ExprVisitor
 from tvm.relay.op import *
 from tvm.relay.op import annotation, image, nn, vision
 from tvm.relay.parser import SpanCheck, fromtext, parse, parse_expr
-from tvm.relay.prelude import Prelude
 from tvm.relay.scope_builder import ScopeBuilder
 from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass
 from tvm.relay.ty import (
@@ -43,17 +42,15 @@ from tvm.relay.ty import (
     TensorType,
     TupleType,
     Type,
+    TypeConstraint,
     TypeKind,
     TypeVar,
     scalar_type,
 )
+from tvm.relay.type_functor import TypeFunctor, TypeMutator, TypeVisitor
 from tvm.runtime.params import load_param_dict, save_param_dict
-
-Match = Clause = Constructor = TypeData = TypeCall = GlobalTypeVar = _refused("algebraic data types are")
 
 for _module in (annotation, image, nn, vision):
     _modules.alias(_module, _module.__name__.replace(".op.", "."))
-_modules.spread(__name__, "module param_dict")
 _modules.spread(nn.__name__, "nn")
-_modules.spread(frontend.__name__, "mxnet oneflow onnx")
 __getattr__ = _modules.missing_attribute(__name__)

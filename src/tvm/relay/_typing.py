@@ -8,12 +8,11 @@ from collections import defaultdict
 from tilewright import ir, ops
 from tilewright.frontends.inputs import typical_size
 from tilewright.graph import Value, effects, graph_input
-from tilewright.graph.statements import Found
 from tilewright.ir.shapes import same_size, size_vars
 from tvm.error import TVMError
 from tvm.relay import ty
 from tvm.relay._calls import with_sizes
-from tvm.relay._values import Abstract, Cell, Choice, Closure, Path, Result, Unknown, Unshaped, settled
+from tvm.relay._values import Abstract, Cell, Choice, Closure, Path, Result, Unknown, Unshaped, is_any, settled
 from tvm.relay.expr import Expr, Function, Var
 
 
@@ -98,7 +97,7 @@ class Typing:
             if isinstance(wanted, int) and not isinstance(size, int):
                 shape[axis] = wanted
                 conditions.append(ir.equal(size, wanted))
-            elif isinstance(wanted, ty.Any) and self.finds_only_types and not _is_unknown(size):
+            elif isinstance(wanted, ty.Any) and self.finds_only_types and not is_any(size):
                 shape[axis] = self._unknown("", axis, declared)
         if all(map(same_size, shape, value.shape)):
             return value
@@ -121,7 +120,7 @@ class Typing:
             case Closure(function) if function not in within:
                 return self.function_type(function, (*within, function))
             case Value():
-                return ty.TensorType([ty.Any() if _is_unknown(n) else n for n in result.shape], result.dtype)
+                return ty.TensorType([ty.Any() if is_any(n) else n for n in result.shape], result.dtype)
         return ty.IncompleteType()
 
     def type_at(self, expr: Expr, within: tuple[Function, ...] = ()) -> ty.Type:
@@ -156,10 +155,6 @@ def _joined(a: ty.Type, b: ty.Type) -> ty.Type:
             [x if str(x) == str(y) else ty.Any() for x, y in zip(a.dims, b.dims, strict=True)], a.dtype
         )
     return a
-
-
-def _is_unknown(size: ir.Dim) -> bool:
-    return any(isinstance(var, Unknown | Found) for var in size_vars([size]))
 
 
 def alike(a: ty.Type, b: ty.Type, *, sizes_may_differ: bool) -> bool:

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 
 from tilewright.graph import Symbol, Value
 from tilewright.graph.recursion import Event
+from tilewright.graph.statements import Found
+from tilewright.ir import Dim
+from tilewright.ir.shapes import size_vars
 from tvm.error import OpNotImplemented, TVMError
 from tvm.relay import ty
 from tvm.relay.expr import Expr, Function
@@ -23,6 +26,10 @@ class Unknown(Symbol):
     """A size that Relay's types show as `Any`."""
 
     __slots__ = ()
+
+
+def is_any(size: Dim) -> bool:
+    return any(isinstance(var, Unknown | Found) for var in size_vars([size]))
 
 
 @dataclass(eq=False)

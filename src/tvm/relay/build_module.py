@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,15 +11,21 @@ from tilewright.compiler.choices import Choices
 from tilewright.graph import constant
 from tilewright.graph.dependence import require_straight
 from tvm._graph.build import build_graph
-from tvm.error import TVMError
+from tvm._graph.factory import GraphExecutorFactoryModule
+from tvm._modules import missing_member
+from tvm.error import TVMError, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import transform
 from tvm.relay._lower import Lowering, Purpose, as_graph
+from tvm.relay.backend._compile import fallback_device, logged_choices
 from tvm.relay.backend.interpreter import Executor
 from tvm.relay.expr import Constant, Expr, Function, TupleWrapper, bind, require_function
 from tvm.relay.transform import build_config as build_config
 from tvm.relay.transform._pipeline import optimized
 from tvm.runtime.devices import either_device
+from tvm.runtime.module import Module, system_lib
+from tvm.runtime.ndarray import NDArray
+from tvm.target import Target
 from tvm.transform import PassContext
 
 
@@ -42,7 +46,7 @@ def bind_params_by_name(func: Function, params: Mapping[str, Any]) -> Function:
     return bind(func, {param: Constant(value) for param, value in values.items()})
 
 
-def _with_params(mod: Any, params: Mapping[str, Any] | None) -> IRModule:
+def with_params(mod: Any, params: Mapping[str, Any] | None) -> IRModule:
     module = _module(mod).clone()
     module["main"] = bind_params_by_name(module["main"], params or {})
     return module
@@ -52,19 +56,28 @@ def build(
     ir_mod: Any = None,
     target: Any = None,
     target_host: Any = None,
-    params: Mapping[str, Any] | None = None,
-    mod_name: str = "default",
-    *,
-    mod: Any = None,
     executor: Any = None,
     runtime: Any = None,
-) -> Any:
+    workspace_memory_pools: object = None,
+    constant_memory_pools: object = None,
+    params: Mapping[str, Any] | None = None,
+    mod_name: str | None = "default",
+    *,
+    mod: Any = None,
+) -> GraphExecutorFactoryModule:
     """A factory of graph executors, which also unpacks as (graph, library, params)."""
+    if isinstance(executor, Mapping):  # Before 0.9, the parameters came fourth and the name fifth.
+        executor, runtime, params, mod_name = None, None, executor, runtime or mod_name
     if getattr(executor, "name", "graph") != "graph" or getattr(runtime, "name", "cpp") != "cpp":
         raise TVMError('relay.build makes modules for the "graph" executor and the "cpp" runtime only')
-    dispatcher = sys.modules.get("tvm.autotvm.task.dispatcher")  # without it, no log can be in force
-    with dispatcher.logged_choices() if dispatcher else contextlib.nullcontext() as choices:
-        return build_with(choices, mod if ir_mod is None else ir_mod, target, target_host, params, mod_name)
+    pools = {"workspace_memory_pools": workspace_memory_pools, "constant_memory_pools": constant_memory_pools}
+    refuse_options("relay.build", **pools)
+    with logged_choices() as choices:
+        source = mod if ir_mod is None else ir_mod
+        factory = build_with(choices, source, target, target_host, params, mod_name or "default")
+    if runtime is not None and runtime.attrs.get("system-lib"):
+        system_lib().functions.update(factory.lib.functions)
+    return factory
 
 
 def build_with(
@@ -74,8 +87,8 @@ def build_with(
     target_host: Any,
     params: Mapping[str, Any] | None,
     mod_name: str = "default",
-) -> Any:
-    module, context = transform.before_build(_with_params(mod, params), target), PassContext.current()
+) -> GraphExecutorFactoryModule:
+    module, context = transform.before_build(with_params(mod, params), target), PassContext.current()
     main = module["main"]
     lowering = Lowering(module.by_name, Purpose.GRAPH_EXECUTOR)
     args = [lowering.parameter(param) for param in main.params]
@@ -86,7 +99,7 @@ def build_with(
         target,
         target_host,
         placement=lowering.placement,
-        fallback_device=context.fallback_device or context.config.get("relay.fallback_device_type"),
+        fallback_device=fallback_device(context),
         opt_level=context.opt_level,
         mod_name=mod_name,
         choices=choices,
@@ -95,7 +108,42 @@ def build_with(
 
 def optimize(mod: Any, target: Any = None, params: Mapping[str, Any] | None = None) -> tuple[IRModule, dict[str, Any]]:
     """The module with its parameters bound, simplified and fused, and the parameters that remain: none."""
-    return optimized(_with_params(mod, params), target), {}
+    return optimized(with_params(mod, params), target), {}
+
+
+class BuildModule:
+    """`build` and `optimize`, as an object that keeps the last factory's parts."""
+
+    def __init__(self) -> None:
+        self._factory: GraphExecutorFactoryModule | None = None
+
+    def build(self, mod: Any, *args: Any, **kwargs: Any) -> tuple[str, Module, dict[str, NDArray]]:
+        self._factory = build(mod, *args, **kwargs)
+        return self.get_graph_json(), self.get_module(), self.get_params()
+
+    def optimize(
+        self, mod: Any, target: Any = None, target_host: Any = None, params: Mapping[str, Any] | None = None
+    ) -> tuple[IRModule, dict[str, Any]]:
+        return optimize(mod, Target(target, target_host) if target_host else target, params)
+
+    def _built(self) -> GraphExecutorFactoryModule:
+        if self._factory is None:
+            raise TVMError("nothing has been built yet; call build first")
+        return self._factory
+
+    def get_graph_json(self) -> str:
+        return self._built().graph_json
+
+    def get_module(self) -> Module:
+        return self._built().lib
+
+    def get_params(self) -> dict[str, NDArray]:
+        return self._built().params
+
+    __getattr__ = missing_member(f"{__name__}.BuildModule")
+
+
+GraphExecutor = Executor
 
 
 def create_executor(

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import graph
 from tilewright.graph.constants import constant_array
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.ir._node import Identity, Node
 from tvm.ir.attrs import Attrs as Attrs
 from tvm.ir.attrs import DictAttrs
@@ -35,7 +35,7 @@ def require_expr(value: Any) -> Expr:
 
 
 @dataclass(eq=False)
-class Id:
+class Id(Node):
     name_hint: str
 
 
@@ -92,7 +92,7 @@ class Tuple(Expr):
     def __len__(self) -> int:
         return len(self.fields)
 
-    def astype(self, dtype: str) -> Call:
+    def astype(self, _: str) -> Call:
         raise TypeError("a tuple has no dtype; cast its fields")
 
 
@@ -239,7 +239,7 @@ class TupleWrapper(Sequence[Expr]):
     def astext(self, show_meta_data: bool = True) -> str:
         return self.tuple_value.astext(show_meta_data)
 
-    def astype(self, dtype: str) -> Call:
+    def astype(self, _: str) -> Call:
         raise TypeError("a tuple has no dtype; cast its fields")
 
     def __getitem__(self, index: Any) -> Any:
@@ -284,6 +284,18 @@ def with_fields(expr: _Kind, *fields: object, span: Span | None = None) -> _Kind
     new = [own if given is None else given for own, given in zip(old, [*fields, span], strict=True)]
     is_same = all(a is b or (isinstance(b, list | tuple) and a == list(b)) for a, b in zip(old, new, strict=True))
     return expr if is_same else type(expr)(*new)
+
+
+def _with_classic_fields(expr: _Kind, *fields: Any) -> _Kind:
+    """Takes the constructor's arguments, then a virtual device, then a span. None, or nothing, leaves one as it is."""
+    *own, virtual_device, span = (*fields, *[None] * (len(expr._fields) + 2 - len(fields)))
+    refuse_options(f"{type(expr).__name__}WithFields", virtual_device=virtual_device)
+    return with_fields(expr, *(each.name_hint if isinstance(each, Id) else each for each in own), span=span)
+
+
+CallWithFields = ConstantWithFields = IfWithFields = LetWithFields = VarWithFields = _with_classic_fields
+RefCreateWithFields = RefReadWithFields = RefWriteWithFields = _with_classic_fields
+TupleWithFields = TupleGetItemWithFields = _with_classic_fields
 
 
 def post_order(expr: Expr) -> list[Expr]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm.error import TVMError
+from tvm.ir import IncompleteType, Type
 from tvm.relay.expr import Expr, If, Let, Var
 from tvm.relay.expr import var as make_var
 
@@ -58,6 +59,12 @@ class ScopeBuilder:
         self._blocks.append(_Block())
         yield
         self.ret(If(*started, self._blocks.pop().expr()))
+
+    def type_of(self, expr: Expr) -> Type | None:
+        """A variable's declared type. Anything else is bound to a variable whose type is yet to be inferred."""
+        if isinstance(expr, Var):
+            return expr.type_annotation
+        return self.let(Var("unify", IncompleteType()), expr).type_annotation
 
     def get(self) -> Expr:
         return self._blocks[-1].expr()

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 # The classes that a file may ask for, each with the Python module that defines it.
 _SAVED_CLASSES = {
+    "ExecutableModule": "tvm._vm.executable",
     "GraphExecutorFactoryModule": "tvm._graph.factory",
+    "KernelLibrary": "tvm._vm.executable",
     "KernelModule": "tvm.runtime.kernels",
     "SourceModule": __name__,
 }
@@ -50,6 +52,16 @@ class BenchmarkResult:
     def __str__(self) -> str:
         names = "".join(f"{name + ' (ms)':>13}" for name in self._figures())
         return f"Execution time summary:\n{names}\n" + "".join(f"{s * 1e3:13.4f}" for s in self._figures().values())
+
+
+class Timed:
+    """A function that `time_evaluator` times through `timer`."""
+
+    def __init__(self, function: Callable[..., Any], timer: Callable[..., Callable[[int], float]]) -> None:
+        self._function, self.timer = function, timer
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
 
 
 class ModulePropertyMask:

@@ -1,16 +1,16 @@
 import pytest
 
-from tvm.relay.backend import interpreter
+from tvm.relay.backend import _compile
 
 
 @pytest.fixture
 def compilations(monkeypatch):
     """What each compilation gave."""
-    made, compile_model = [], interpreter.compile_model
+    made, compile_model = [], _compile.compile_model
 
-    def noting(*args):
-        made.append(compile_model(*args))
+    def noting(*args, **named):
+        made.append(compile_model(*args, **named))
         return made[-1]
 
-    monkeypatch.setattr(interpreter, "compile_model", noting)
+    monkeypatch.setattr(_compile, "compile_model", noting)
     return made

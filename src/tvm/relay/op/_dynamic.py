@@ -14,6 +14,7 @@ from tilewright.ir import Dim, Expr, all_of, any_of, as_dim, as_index, equal, se
 from tilewright.ir.shapes import Shape, format_shape, larger, product, same_size, smaller
 from tilewright.ops.rules import normal_axis, replaced
 from tvm._views import sizes
+from tvm.relay._values import is_any
 from tvm.topi._adapt import as_type
 
 Number: TypeAlias = Value | Expr | float
@@ -41,8 +42,8 @@ def assume(x: Value, axis: int, size: Dim) -> Value:
 
 
 def broadcast(*operands: Value, kept: int = 0) -> Sequence[Value]:
-    """Operands that broadcast together, but for their last `kept` axes. A size from data may turn out to be 1."""
-    return stretched(operands, kept=kept) if any(comes_from_data(*x.shape) for x in operands) else operands
+    """Operands that broadcast together, but for their last `kept` axes. An `Any` may turn out to be 1."""
+    return stretched(operands, kept=kept) if any(is_any(size) for x in operands for size in x.shape) else operands
 
 
 def broadcast_to(data: Value, shape: Shape) -> Value:

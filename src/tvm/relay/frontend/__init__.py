@@ -19,6 +19,7 @@ from tvm.error import TVMError, refuse_options
 from tvm.ir import IRModule
 from tvm.relay import ty
 from tvm.relay._from_graph import module_of, module_of_one_call
+from tvm.relay.frontend.change_datatype import ChangeDatatype as ChangeDatatype
 from tvm.runtime.ndarray import NDArray
 
 
@@ -35,10 +36,12 @@ def from_onnx(
     opset: int | None = None,
     freeze_params: bool = True,
     convert_config: Any = None,
+    export_node_renamed_model_path: str | None = None,
 ) -> tuple[IRModule, dict[str, NDArray]]:
     """`opset`, and the types in a dictionary `dtype`, must be the model's own. TVM too reads no single `dtype`."""
     from tilewright.frontends.onnx import import_onnx
 
+    refuse_options("from_onnx", export_node_renamed_model_path=export_node_renamed_model_path)
     require_known(convert_config or {}, ["use_nt_batch_matmul"], "convert_config")
     own = [each.version for each in getattr(model, "opset_import", ()) if each.domain in ("", "ai.onnx")]
     if opset is not None and opset not in own:
