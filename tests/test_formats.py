@@ -19,7 +19,9 @@ from nets import Net
 from tilewright.runtime import saved
 from tilewright.tuning import log
 from tilewright.tuning.ledger import LoggedChoices
-from tvm.runtime import archive
+from tvm import relay
+from tvm._vm.executable import ENVELOPE
+from tvm.runtime import archive, vm
 
 KEPT = Path(__file__).with_name("formats")
 ANY_X86 = "llvm -mtriple=x86_64-unknown-linux-gnu -mcpu=x86-64"
@@ -85,6 +87,21 @@ def test_an_exported_module_still_runs(version):
     np.testing.assert_array_equal(sums.numpy(), x.cumsum(0))
 
 
+def positive_places():
+    x = relay.var("x", shape=(relay.Any(), 4))
+    product = relay.nn.dense(x, relay.const(WEIGHTS.T))
+    return relay.vm.compile(relay.Function([x], relay.argwhere(product > relay.const(0.0))), ANY_X86)
+
+
+@holds_code
+@pytest.mark.parametrize("version", range(1, ENVELOPE.version + 1))
+def test_a_saved_executable_still_runs(version):
+    x = np.random.default_rng(0).integers(-9, 9, (5, 4)).astype("float32")
+    lib = tvm.runtime.load_module(KEPT / f"executable-{version}.o")
+    executable = vm.Executable.load_exec((KEPT / f"executable-{version}.ro").read_bytes(), lib)
+    np.testing.assert_array_equal(vm.VirtualMachine(executable, tvm.cpu()).run(x).numpy(), np.argwhere(x @ WEIGHTS > 0))
+
+
 @pytest.mark.parametrize("version", ["0.1", "0.2"])
 def test_a_templates_log_still_opens(version):
     (record,) = log.read(KEPT / f"autotvm-{version}.log")
@@ -115,3 +132,7 @@ if __name__ == "__main__":
         tw.compile(EVERY_INSTRUCTION, ANY_X86, threads=2).save(path)
     if not (path := KEPT / f"module-{archive.VERSION}.so").exists():
         running_sums().export_library(str(path))
+    if not (path := KEPT / f"executable-{ENVELOPE.version}.ro").exists():
+        bytecode, lib = positive_places().save()
+        path.write_bytes(bytecode)
+        lib.save(path.with_suffix(".o"))

@@ -47,6 +47,7 @@ LEFT_OUT = [
         {
             "tvm": "dlight relax",
             "tvm.contrib": "msc",
+            "tvm.relay.*": "struct_info",
             "tvm.runtime": "disco relax_vm",
         },
     ),
@@ -67,6 +68,8 @@ LEFT_OUT = [
             "tvm.runtime": "executor",
             "tvm.target.*": "MICRO_SUPPORTED_MODELS STM32_SUPPORTED_SERIES micro stm32",
             "tvm.testing": "aot usmp",
+            "tvm.relay.backend": "aot name_transforms",
+            "tvm.relay.*": "AOTExecutorFactoryModule AotExecutor CallType get_devices get_executor_codegen_metadata",
         },
     ),
     LeftOut(
@@ -75,7 +78,11 @@ LEFT_OUT = [
         {
             "tvm.ir": "adt",
             "tvm.relay.testing": "count make_nat_expr make_nat_value nat",
-            "tvm.relay": "adt",
+            "tvm.relay": "Clause Constructor Match Pattern* Prelude TypeData adt",
+            "tvm.relay.prelude": "*",
+            "tvm.relay.*": "ConstructorValue GlobalTypeVar TypeCall",
+            "tvm.relay.expr_functor.*": "visit_constructor visit_match",
+            "tvm.relay.type_functor.*": "visit_global_type_var visit_type_call visit_type_data",
         },
     ),
     LeftOut(
@@ -152,6 +159,19 @@ LEFT_OUT = [
             "tvm.rpc.tracker": "PopenTrackerServerState *Scheduler TCPEventHandler TrackerServerHandler",
             #
             # tvm.ir and Relay's language.
+            "tvm.relay": "debug",
+            "tvm.relay.*": "TypeRelation virtual_device_ visit_type_relation",
+            "tvm.relay.backend": "graph_executor_codegen",
+            "tvm.relay.backend.interpreter": "RefValue",
+            "tvm.relay.backend.te_compiler.*": "CCache* LoweredOutput *_implementation* items jit lower*",
+            "tvm.relay.build_module.BuildModule": "get_function_metadata get_irmodule",
+            "tvm.relay.expr": "StaticMemoryPlan StorageInfo TempExpr",
+            "tvm.relay.scope_builder": "WithScope",
+            # The parts that its importers are made of: all but their from_ functions.
+            "tvm.relay.frontend": "mxnet_qnn_op_utils nnvm_common pytorch_utils qnn_torch quantize_conv_bias_*",
+            "tvm.relay.frontend.common": "AttrCvt DuplicateFilter ExprTable Renamer RequiredAttr StrAttrsDict autopad"
+            " ensure_scalar_shape gru_cell lstm_cell rnn_cell set_span try_resolve_var_to_const",
+            **{f"tvm.relay.frontend.{importer}": "[!f]* f[!r]*" for importer in ("oneflow", "onnx", "pytorch")},
             #
             # Relay's passes and patterns.
             #

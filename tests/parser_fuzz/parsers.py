@@ -107,6 +107,25 @@ def saved_module(folder):
     return make, _writing(folder / "module.o", lambda path: repr(tvm.runtime.load_module(path)))
 
 
+def vm_executable(folder):
+    x = relay.var("x", shape=(relay.Any(), 4))
+    executable = relay.vm.compile(relay.Function([x], relay.Tuple([relay.argwhere(x * relay.const([1.0] * 4))])))
+    executable.get_late_bound_consts(1)
+    valid, lib = executable.save()
+    make_records = _records(bytes(valid[16:]))
+
+    def make(rng):
+        body = make_records(rng)
+        content = bytes(valid[:12]) + struct.pack("<I", zlib.crc32(body)) + body
+        return mutate.of_bytes(rng, content) if rng.random() < 0.1 else content
+
+    def parse(content):
+        loaded = tvm.runtime.vm.Executable.load_exec(content, lib)
+        return loaded.bytecode, loaded.stats
+
+    return make, parse
+
+
 def params(folder):
     arrays = {"w": np.ones((2, 3), "float32"), "é": np.array(True), "": np.zeros((0, 4), "int64")}
     valid = tvm.runtime.save_param_dict(arrays)
@@ -183,7 +202,13 @@ def relay_text(folder):
     texts = [(KEPT / "relay-0.19.txt").read_text()]
     texts.append(relay.parse(texts[0]).astext())
     programs = [text.partition("#[metadata]") for text in texts]
-    words = (*mutate.WORDS, *dict.fromkeys(re.findall(r"[%@]?[\w.]+|\S", programs[0][0])), "/*", "(1," * 300, "1+" * 3000)
+    words = (
+        *mutate.WORDS,
+        *dict.fromkeys(re.findall(r"[%@]?[\w.]+|\S", programs[0][0])),
+        "/*",
+        "(1," * 300,
+        "1+" * 3000,
+    )
 
     def make(rng):
         program, marker, metadata = rng.choice(programs)
@@ -229,4 +254,4 @@ def onnx_graph(folder):
 
 
 PARSERS = (saved_model, saved_module, params, graph_json, mxnet_symbol, mxnet_params, tuning_log, target)
-PARSERS += (onnx_file, onnx_graph, relay_text, relay_json)
+PARSERS += (onnx_file, onnx_graph, relay_text, relay_json, vm_executable)

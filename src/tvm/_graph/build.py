@@ -93,4 +93,4 @@ def build_graph(
 
     split = Split(plan, f"tvmgen_{mod_name}_fused", source)
     library = KernelModule(split.functions, where.host.triple)
-    return GraphExecutorFactoryModule(split.description.json(), library, split.params, mod_name)
+    return GraphExecutorFactoryModule.of(split.description.json(), library, split.params, mod_name)

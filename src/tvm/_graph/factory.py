@@ -21,16 +21,32 @@ class GraphExecutorFactoryModule(Module):
 
     type_key = "GraphExecutorFactory"
 
-    def __init__(self, graph_json: str, lib: Module, params: Mapping[str, NDArray], name: str = "default") -> None:
+    def __init__(
+        self,
+        ir_mod: object,
+        target: object,
+        executor: object,
+        graph_json_str: str,
+        libmod: Module,
+        libmod_name: str,
+        params: Mapping[str, NDArray],
+        function_metadata: object,
+    ) -> None:
         super().__init__()
-        self.graph_json, self.lib, self.params, self.libmod_name = graph_json, lib, dict(params), name
-        self.triple, self.imported_modules = lib.triple, [lib]
+        self.ir_mod, self.target, self.executor, self.function_metadata = ir_mod, target, executor, function_metadata
+        self.graph_json, self.lib, self.params, self.libmod_name = graph_json_str, libmod, dict(params), libmod_name
+        self.triple, self.imported_modules = libmod.triple, [libmod]
+
+    @classmethod
+    def of(cls, graph_json: str, lib: Module, params: Mapping[str, NDArray], name: str) -> GraphExecutorFactoryModule:
+        """With nothing about what it was built from."""
+        return cls(None, None, None, graph_json, lib, name, params, None)
 
     def _find(self, name: str, query_imports: bool) -> Callable[..., Any] | None:
         own: dict[str, Callable[..., Any]] = {
             "get_graph_json": self.get_graph_json,
             "get_graph_params": self.get_params,
-            "remove_params": lambda: type(self)(self.graph_json, self.lib, {}, self.libmod_name),
+            "remove_params": lambda: self.of(self.graph_json, self.lib, {}, self.libmod_name),
             "debug_create": lambda _, *devices: self._create(DebugExecutor, devices),
             "cuda_graph_create": lambda *devices: self._create(GraphExecutor, devices),
             self.libmod_name: lambda *devices: self._create(GraphExecutor, devices),
@@ -75,4 +91,7 @@ class GraphExecutorFactoryModule(Module):
     @classmethod
     def from_state(cls, state: Any, imported: list[Module]) -> Module:
         graph_json, params, name = state
-        return cls(graph_json, imported[0], load_param_dict(params), name)
+        return cls.of(graph_json, imported[0], load_param_dict(params), name)
+
+
+ExecutorFactoryModule = GraphExecutorFactoryModule

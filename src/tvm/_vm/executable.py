@@ -92,7 +92,9 @@ class ExecutableModule(Module):
         for offset, nbytes in sorted({(x.offset, x.nbytes) for x in self.plan.storages if x.kind == "constant"}):
             if isinstance(nbytes, int) and nbytes >= max(byte_limit, 1) and offset >= end:
                 end = offset + nbytes
-                found.append(_Late(f"const_{len(found)}", offset, nbytes, zlib.crc32(self.plan.constants[offset:end].data)))
+                found.append(
+                    _Late(f"const_{len(found)}", offset, nbytes, zlib.crc32(self.plan.constants[offset:end].data))
+                )
         return found
 
     def drop_constants(self, byte_limit: int) -> None:

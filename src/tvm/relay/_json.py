@@ -213,7 +213,15 @@ def refusing_damage() -> Iterator[None]:
         yield
     except TVMError:
         raise
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InvalidValue(f"the JSON is damaged ({type(error).__name__}: {error!s:.200})") from None
 
 

@@ -269,18 +269,3 @@ def lists(*names: str) -> Rule:
 
 def operator_names() -> list[str]:
     return sorted(_OPERATORS)
-
-
-def out_of_scope(feature: str) -> OpNotImplemented:
-    return OpNotImplemented(
-        f"{feature} out of scope: Tilewright's Relay builds dataflow graphs for inference (see docs/relay.md)"
-    )
-
-
-def refused(feature: str) -> Callable[..., Any]:
-    """Stands for a name that can be imported, so that the rest of a program runs, but not used."""
-
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise out_of_scope(feature)
-
-    return refuse

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from tilewright import ir, ops
 from tilewright.frontends.inputs import typical_size
-from tilewright.graph import Value, effects, graph_input
+from tilewright.graph import Symbol, Value, effects, graph_input
 from tilewright.ir.shapes import same_size, size_vars
 from tvm.error import TVMError
 from tvm.relay import ty
@@ -37,20 +37,32 @@ class Typing:
         if isinstance(kind, ty.TupleType):
             return tuple(self.inputs(f"{name}.{n}", field) for n, field in enumerate(kind.fields))
         if isinstance(kind, ty.TensorType):
-            shape = [self._unknown(name, n, kind) if isinstance(x, ty.Any) else x for n, x in enumerate(kind.dims)]
-            return graph_input(name, kind.dtype, shape)
+            return graph_input(name, kind.dtype, [self._size(name, axis, kind) for axis in range(len(kind.dims))])
         if kind is None or isinstance(kind, ty.IncompleteType):
             return Unshaped(name)
         if not self.finds_only_types:
             raise TVMError(f"the parameter {name!r} is {kind}, but a compiled program takes tensors and tuples")
         return self.new_cell(self.inputs(name, kind.value)) if isinstance(kind, ty.RefType) else Abstract(kind)
 
+    def _size(self, name: str, axis: int, kind: ty.TensorType) -> ir.Dim:
+        size = kind.dims[axis]
+        if isinstance(size, ty.Any):
+            return self._unknown(name, axis, kind)
+        if self.finds_only_types or isinstance(size, int):
+            return size
+        for var in size_vars([size]):
+            if var not in self.sizes:
+                self.sizes[var] = Symbol(self._label(var.name), typical_size(axis, len(kind.dims)))
+        return with_sizes(size, self.sizes)
+
     def _unknown(self, name: str, axis: int, kind: ty.TensorType) -> Unknown:
+        return Unknown(self._label(f"{name}[{axis}]"), typical_size(axis, len(kind.dims)))
+
+    def _label(self, name: str) -> str:
         """A Plan tells sizes apart by their names."""
-        label = f"{name}[{axis}]"
-        label += f"_{len(self._names)}" if label in self._names else ""
+        label = f"{name}_{len(self._names)}" if name in self._names else name
         self._names.add(label)
-        return Unknown(label, typical_size(axis, len(kind.dims)))
+        return label
 
     def new_cell(self, contents: Result) -> Cell:
         cell = Cell()

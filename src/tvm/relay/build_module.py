@@ -75,6 +75,7 @@ def build(
     with logged_choices() as choices:
         source = mod if ir_mod is None else ir_mod
         factory = build_with(choices, source, target, target_host, params, mod_name or "default")
+    factory.ir_mod, factory.target, factory.executor = _module(source), target, executor
     if runtime is not None and runtime.attrs.get("system-lib"):
         system_lib().functions.update(factory.lib.functions)
     return factory

@@ -18,7 +18,8 @@ from tvm.transform import Pass, module_pass
 def _parser(source: str, source_name: str, more_tables: Mapping[str, Sequence[object]] | None = None) -> Parser:
     if not isinstance(source, str):
         raise InvalidValue(f"expected Relay's text as a string, not a {type(source).__name__}")
-    marker = re.search(rf"^[ \t]*{re.escape(METADATA)}", source, re.MULTILINE)
+    has_marker = source.find(METADATA, 0, MOST_CHARACTERS + len(METADATA)) >= 0  # much the quicker search
+    marker = re.search(rf"^[ \t]*{re.escape(METADATA)}", source, re.MULTILINE) if has_marker else None
     program = source[: marker.start()] if marker else source
     if len(program) > MOST_CHARACTERS:
         raise DiagnosticError(f"{source_name} is longer than the limit of {MOST_CHARACTERS >> 20} Mi characters")

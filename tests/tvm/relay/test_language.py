@@ -151,16 +151,11 @@ def test_an_executor_runs_only_on_the_device_of_its_target():
         relay.create_executor("graph", ctx=tvm.opencl(), target="llvm").evaluate(relay.exp(relay.const(1.0)))
 
 
-def test_what_is_out_of_scope_says_so():
-    loop = relay.GlobalVar("loop")
-    recursive = tvm.IRModule({loop: relay.Function([A], loop(A))})
-    attempts = [
-        lambda: relay.Match(A, []),
-        lambda: relay.prelude.Prelude(recursive),
-    ]
-    for attempt in attempts:
-        with pytest.raises(tvm.TVMError, match="out of scope"):
-            attempt()
+def test_algebraic_data_types_are_left_out():
+    for owner, name in [(relay, "Match"), (relay.prelude, "Prelude"), (relay.ExprMutator(), "visit_match")]:
+        assert not hasattr(owner, name)
+        with pytest.raises(tvm.TVMError, match=r"algebraic data types.*Use tuples"):
+            getattr(owner, name)
 
 
 def test_programs_deeper_than_the_stack():

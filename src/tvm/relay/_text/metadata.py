@@ -15,7 +15,6 @@ from tvm.relay import _json
 from tvm.relay.expr import Attrs, Constant
 from tvm.runtime.params import _Reader
 
-
 _HELD_AS_NODES = {
     "Dilate": "strides",
     "GetValidCounts": "score_threshold",
