@@ -46,6 +46,7 @@ LEFT_OUT = [
         "Use Relay, or tilewright.compile on an ONNX or PyTorch model.",
         {
             "tvm": "dlight relax",
+            "tvm.ir.transform.PassContext": "make_traceable tuning_api_daatabase",
             "tvm.contrib": "msc",
             "tvm.relay.*": "struct_info",
             "tvm.runtime": "disco relax_vm",
@@ -76,6 +77,7 @@ LEFT_OUT = [
         "algebraic data types",
         "Use tuples, and tensors with Any() for a length.",
         {
+            "tvm.relay.transform.*": "Defunctionalization",
             "tvm.ir": "adt",
             "tvm.relay.testing": "count make_nat_expr make_nat_value nat",
             "tvm.relay": "Clause Constructor Match Pattern* Prelude TypeData adt",
@@ -94,6 +96,7 @@ LEFT_OUT = [
             "tvm.contrib.nnpack": "Convolution* convolution_* fully_connected_inference",
             "tvm.contrib.tflite_runtime": "*",
             "tvm.runtime.*": "load_static_library",
+            "tvm.relay.transform.*": "AnnotateTarget CollagePartition *Compiler* PartitionGraph",
             "tvm.relay": "collage",
             "tvm.relay.backend": "contrib",
             "tvm.relay.testing": "byoc",
@@ -174,6 +177,9 @@ LEFT_OUT = [
             **{f"tvm.relay.frontend.{importer}": "[!f]* f[!r]*" for importer in ("oneflow", "onnx", "pytorch")},
             #
             # Relay's passes and patterns.
+            "tvm.ir.transform.PassContext": "diag_ctx",
+            "tvm.relay.dataflow_pattern": "ffi register_df_node",
+            "tvm.relay.transform.*": "PlanDevices memory_plan",
             #
             # Relay's operators.
             #

@@ -61,6 +61,10 @@ ALIASES = {
     # Relay's passes and patterns.
     "tvm.ir.instrument": "tvm.instrument",
     "tvm.ir.transform": "tvm.transform",
+    "tvm.relay.analysis.sparse_conv2d": "tvm.relay.data_dep_optimization.bsr_conv2d",
+    "tvm.relay.analysis.sparse_dense": "tvm.relay.data_dep_optimization.bsr_dense",
+    "tvm.relay.transform.recast": "tvm.relay.transform._recast",
+    "tvm.relay.transform.suffixes": "tvm.relay.transform._spans",
     #
     # Relay's operators.
     #

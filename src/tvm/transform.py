@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tvm._config import check_config, option_types
+from tvm._modules import missing_member
 from tvm._scopes import Scope, innermost
 from tvm._views import Object
 from tvm.error import InvalidValue, refuse_options
@@ -128,6 +129,8 @@ class PassContext(Scope, Object):
 
     def get_tuning_api_database(self) -> object:
         return self._database
+
+    __getattr__ = missing_member("tvm.ir.transform.PassContext")
 
     def __repr__(self) -> str:
         fields = ("opt_level", "required_pass", "disabled_pass", "instruments", "config")

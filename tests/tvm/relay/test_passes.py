@@ -125,3 +125,35 @@ def test_a_copied_or_pickled_module_has_the_same_operators():
     mod = tvm.IRModule.from_expr(nn.softmax(X + relay.const([1.0, 2.0])))
     for other in (copy.deepcopy(mod), pickle.loads(pickle.dumps(mod))):
         assert other["main"].body.op is relay.op.get("nn.softmax") and tvm.ir.structural_equal(other, mod)
+
+
+@pytest.fixture
+def doubling_hook():
+    relay.op.register_legalize("negative", lambda attrs, args, types: args[0] * relay.const(-2.0))
+    yield
+    relay.op.get("negative").reset_attr("FTVMLegalize")
+
+
+def test_every_way_to_compile_calls_hooks_and_the_trace(doubling_hook):
+    mod, seen = tvm.IRModule.from_expr(-X), []
+    with relay.build_config(trace=lambda module, info, is_before: seen.append((info.name, is_before))):
+        for compile_it in (relay.optimize, relay.build):
+            seen.clear()
+            compile_it(mod, "llvm")
+            assert seen.index(("Legalize", True)) < seen.index(("Legalize", False)) < seen.index(("FuseOps", True))
+    with tvm.transform.PassContext(disabled_pass=["Legalize"]):
+        assert count_ops(relay.optimize(mod)[0]["main"]) == {"negative": 1}
+
+
+def test_an_operator_says_how_it_follows_a_layout():
+    def follow(attrs, new_layouts, old_layouts, types):
+        (old,), (new,) = old_layouts, new_layouts or old_layouts
+        return transform.infer_layout_utils.InferCorrectLayoutOutput([new], [new], {"axis": new.index(old[attrs.axis])})
+
+    y = nn.softmax(nn.conv2d(relay.var("x", shape=(1, 2, 3, 3)), relay.var("w", shape=(2, 2, 1, 1))), axis=1)
+    tvm.ir.register_op_attr("nn.softmax", "FInferCorrectLayout", follow)
+    try:
+        after = run_opt_pass(y, transform.ConvertLayout({"nn.conv2d": ["NHWC", "default"]}))
+    finally:
+        y.op.reset_attr("FInferCorrectLayout")
+    assert (after.op.name, after.args[0].attrs.axis) == ("layout_transform", 3)

@@ -26,7 +26,12 @@ def process_params(
 
 
 def convert(
-    func: Expr, params: Params, blocksize: Sequence[int], sparsity_threshold: float, layout: str = "NHWC", kernel_size: int = 1
+    func: Expr,
+    params: Params,
+    blocksize: Sequence[int],
+    sparsity_threshold: float,
+    layout: str = "NHWC",
+    kernel_size: int = 1,
 ) -> tuple[Function, Params]:
     weights = process_params(func, params, blocksize, sparsity_threshold, layout, kernel_size)
     return applied(Conv2dToSparse(*weights, layout, kernel_size), func), params

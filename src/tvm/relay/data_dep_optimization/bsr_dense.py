@@ -9,9 +9,13 @@ from tvm.relay.expr import Expr, Function
 from tvm.relay.transform._sparse import DenseToSparse, is_plain_dense, sparse_blocks
 
 
-def process_params(expr: Expr, params: Params, block_size: Sequence[int], sparsity_threshold: float) -> SparseAnalysisResult:
+def process_params(
+    expr: Expr, params: Params, block_size: Sequence[int], sparsity_threshold: float
+) -> SparseAnalysisResult:
     """Changes `params`, and gives what `DenseToSparse` takes."""
-    return add_sparse_weights(expr, params, sparsity_threshold, is_plain_dense, lambda weight: sparse_blocks(weight, block_size))
+    return add_sparse_weights(
+        expr, params, sparsity_threshold, is_plain_dense, lambda weight: sparse_blocks(weight, block_size)
+    )
 
 
 def convert(func: Expr, params: Params, blocksize: Sequence[int], sparsity_threshold: float) -> tuple[Function, Params]:

@@ -1,6 +1,7 @@
 """Passes over Relay modules. See docs/relay-passes.md."""
 
 from tvm.relay.transform._constants import DivToMul, DynamicToStatic, FoldConstant, FoldConstantExpr
+from tvm.relay.transform._continuations import ToCPS, to_cps, un_cps
 from tvm.relay.transform._functions import EtaExpand, Inline, LambdaLift, PartialEvaluate, RemoveUnusedFunctions
 from tvm.relay.transform._fusion import DefuseOps, FuseOps
 from tvm.relay.transform._hooks import Legalize, MergeComposite
@@ -21,6 +22,7 @@ from tvm.relay.transform._passes import (
     mangle_module_name,
 )
 from tvm.relay.transform._pipeline import CanonicalizeCast, LazyGradientInit, ManifestLifetimes, before_build
+from tvm.relay.transform._recast import recast
 from tvm.relay.transform._simplify import (
     CanonicalizeOps,
     EliminateCommonSubexpr,
@@ -31,6 +33,8 @@ from tvm.relay.transform._simplify import (
     SimplifyInference,
     SplitArgs,
 )
+from tvm.relay.transform._spans import AnnotateSpans, CapturePostDfsIndexInSpans
+from tvm.relay.transform._sparse import Conv2dToSparse, Conv2dToSparse2, DenseToSparse, SimplifyFCTranspose
 from tvm.relay.transform._weights import (
     BackwardFoldScaleAxis,
     BatchingOps,
@@ -40,6 +44,7 @@ from tvm.relay.transform._weights import (
     FoldScaleAxis,
     ForwardFoldScaleAxis,
 )
+from tvm.relay.transform.flexible_shape import ChangeBatch, FlexibleShapeDispatch
 from tvm.relay.transform.gradients import FirstOrderGradient, gradient
 from tvm.relay.transform.mixed_precision import ToMixedPrecision
 from tvm.transform import ModulePass, Pass, PassContext, PassInfo, Sequential, module_pass

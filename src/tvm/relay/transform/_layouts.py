@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from tvm import te
 from tvm.error import InvalidValue
+from tvm.relay._kinds import unboxed
 from tvm.relay._operator import get
 from tvm.relay._rewriting import (
     attrs_of,
@@ -23,7 +24,7 @@ from tvm.relay._rewriting import (
 )
 from tvm.relay.expr import Call, Expr, Function, Tuple, TupleGetItem
 from tvm.relay.transform._hooks import hook_result
-from tvm.relay.transform._layout_rules import Layouts, Move, axes_of, declared, move
+from tvm.relay.transform._layout_rules import Known, Layouts, Move, axes_of, declared, move
 from tvm.relay.transform._passes import rewriting
 from tvm.relay.ty import TensorType, TupleType
 from tvm.transform import Pass
@@ -116,7 +117,8 @@ class _Rewriter:
             return None
         operands = first.fields if isinstance(first, Tuple) else old.args
         known = [state.layouts if isinstance(state := self._state(x), _Held) else None for x in operands]
-        if not operands or (plan := move(old, known)) is None:
+        rule = _registered_move if old.op.has_attr("FInferCorrectLayout") else move
+        if not operands or (plan := rule(old, known)) is None:
             return None
         wanted = [*plan.operands, *[None] * len(operands)]
         args = [self._operand(x, layouts) for x, layouts in zip(operands, wanted, strict=False)]
@@ -160,6 +162,26 @@ def _registered(call: Call, key: str, last: object) -> _Change | None:
     tensors = [each for kind in kinds for each in (kind.fields if isinstance(kind, TupleType) else [kind])]
     placeholders = [_placeholder(kind) for kind in tensors]
     return lambda old, args: hook_result(hook(old.attrs, args, placeholders, last), key, old.op.name)
+
+
+def _registered_move(call: Call, known: Known) -> Move | None:
+    """The program's `hook(attrs, new layouts, old layouts, types)` is asked about the old layouts, then the new."""
+    hook, kinds = call.op.get_attr("FInferCorrectLayout"), [arg.checked_type for arg in call.args]
+    before = hook(call.attrs, [], [each and each.old for each in known], kinds)
+    if not all((*before.input_layouts, *before.output_layouts)):
+        return None
+    current = [
+        each.new if each and each.old == str(old) else old
+        for each, old in zip(known, before.input_layouts, strict=False)
+    ]
+    after = hook(call.attrs, current, before.input_layouts, kinds)
+    if not all((*after.input_layouts, *after.output_layouts)):
+        return None
+    operands, results = (
+        [Layouts(str(old), str(new)) for old, new in zip(getattr(before, side), getattr(after, side), strict=True)]
+        for side in ("input_layouts", "output_layouts")
+    )
+    return Move(operands, results, {name: unboxed(value) for name, value in (after.new_attrs or {}).items()})
 
 
 def _placeholder(kind: TensorType) -> Any:

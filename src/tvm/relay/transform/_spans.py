@@ -28,7 +28,9 @@ def AnnotateSpans() -> Pass:
 
 def _with_spans(function: Function, span_of: Callable[[Expr], Span | None]) -> Function:
     def rule(old: Expr, new: Expr) -> Expr:
-        return new if isinstance(old, Op | GlobalVar) else with_fields(new, *[None] * len(new._fields), span=span_of(old))
+        return (
+            new if isinstance(old, Op | GlobalVar) else with_fields(new, *[None] * len(new._fields), span=span_of(old))
+        )
 
     return rewrite(function, rule)
 
@@ -42,7 +44,9 @@ def _index(function: Function) -> Function:
             while first != other:
                 first, other = (dominators[first], other) if first < other else (first, dominators[other])
         dominators[order[part]] = first
-    return _with_spans(function, lambda part: Span(SourceName("index"), order[part], order[part], *[dominators[order[part]]] * 2))
+    return _with_spans(
+        function, lambda part: Span(SourceName("index"), order[part], order[part], *[dominators[order[part]]] * 2)
+    )
 
 
 def CapturePostDfsIndexInSpans() -> Pass:

@@ -74,7 +74,9 @@ def _sparse_weights(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> Ca
         if isinstance(weight, Var) and weight.name_hint in by_name and weight not in made:
             *blocks, count, rows = by_name[weight.name_hint]
             kinds = (blocks, weight.checked_type.dtype), ([count], "int32"), ([rows], "int32")
-            made[weight] = [var(f"{weight.name_hint}.{part}", None, *kind) for part, kind in zip(SPARSE_PARTS, kinds, strict=True)]
+            made[weight] = [
+                var(f"{weight.name_hint}.{part}", None, *kind) for part, kind in zip(SPARSE_PARTS, kinds, strict=True)
+            ]
         return made.get(weight)
 
     return parts
@@ -94,12 +96,18 @@ def _sparse_conv(call: Call, weights: Sequence[Expr], layout: str, kernel_size: 
     return call_of("nn.sparse_conv2d", call.args[0], *weights, layout=layout, kernel_size=(kernel_size,) * 2)
 
 
-def Conv2dToSparse(weight_name: Sequence[str], weight_shape: Sequence[Sequence[int]], layout: str, kernel_size: int) -> Pass:
+def Conv2dToSparse(
+    weight_name: Sequence[str], weight_shape: Sequence[Sequence[int]], layout: str, kernel_size: int
+) -> Pass:
     parts = _sparse_weights(weight_name, weight_shape)
 
     def rule(call: Call) -> Expr | None:
         weights = parts(call.args[1]) if is_call(call, "nn.conv2d") else None
-        return _sparse_conv(call, weights, layout, kernel_size) if weights and is_plain_conv(call, layout, kernel_size) else None
+        return (
+            _sparse_conv(call, weights, layout, kernel_size)
+            if weights and is_plain_conv(call, layout, kernel_size)
+            else None
+        )
 
     return _with_new_weights("Conv2dToSparse", rule)
 

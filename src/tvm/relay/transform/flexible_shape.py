@@ -93,7 +93,9 @@ def flexible_dispatch(
     main, indices = typed(mod)["main"], list(input_indices or [0])
     result = mod.clone()
     params = _resized(main, {main.params[n]: axis for n in indices}, ty.Any()).params
-    size = call_of("take", call_of("shape_of", params[indices[0]]), const(axis % len(main.params[indices[0]].checked_type.dims)))
+    size = call_of(
+        "take", call_of("shape_of", params[indices[0]]), const(axis % len(main.params[indices[0]].checked_type.dims))
+    )
     body: Expr = specialize_body(result, main, axis, ty.Any(), indices, affects_output)[0](*params)
     for bucket in sorted(set(buckets), reverse=True):
         name, kinds = specialize_body(result, main, axis, bucket, indices, affects_output)
