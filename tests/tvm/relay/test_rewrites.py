@@ -58,7 +58,7 @@ def test_operators_follow_another_layout():
     function = relay.Function([x], relay.Tuple(results))
     layouts = ["NHWC", "default"], ["NCHW2c", "OIHW"]
     versions = [rewritten(function, T.ConvertLayout({"nn.conv2d": each}))["main"] for each in layouts]
-    assert [version.body[0].attrs.src_layout for version in versions] == ["NHWC", "NCHW2c"]
+    assert [version.body[3].attrs.src_layout for version in versions] == ["NHWC", "NCHW2c"]
     assert_agree([function, *versions], data(4, 4, 4, 4), tolerance=1e-4)
 
 

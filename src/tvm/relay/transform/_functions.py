@@ -146,13 +146,16 @@ def _lift(outer: Function, functions: dict[str, Function]) -> Function:
         if old is outer or not isinstance(new, Function):
             return new
         name, itself = GlobalVar(next(unused_names)), recursive.get(old)
-        captured = [var for var in free_vars(new) if var is not itself]
+        free = free_vars(new)
+        captured = [var for var in free if var is not itself]
         params = [Var(var.name_hint, var.checked_type) for var in captured]
         inner: dict[Expr, Expr] = dict(zip(captured, params, strict=True))
-        if itself is not None:
-            inner[itself] = Call(name, params) if captured else name
+        again = Var(itself.name_hint) if itself and itself in free else None
+        if itself and again:
+            inner[itself] = again if captured else name
         function = with_fields(new, None, substituted(new.body, inner), None, None, None)
-        functions[name.name_hint] = Function(params, function).with_attr("Closure", 1) if captured else function
+        closure = Let(again, function, again) if again else function
+        functions[name.name_hint] = Function(params, closure).with_attr("Closure", 1) if captured else function
         return Call(name, captured) if captured else name
 
     return replaced(outer, rule)
