@@ -77,7 +77,8 @@ LEFT_OUT = [
         "algebraic data types",
         "Use tuples, and tensors with Any() for a length.",
         {
-            "tvm.relay.transform.*": "Defunctionalization",
+            "tvm.relay.analysis.*": "unmatched_cases visit_constructor visit_match",
+            "tvm.relay.transform.*": "Defunctionalization visit_constructor visit_match",
             "tvm.ir": "adt",
             "tvm.relay.testing": "count make_nat_expr make_nat_value nat",
             "tvm.relay": "Clause Constructor Match Pattern* Prelude TypeData adt",
@@ -96,6 +97,7 @@ LEFT_OUT = [
             "tvm.contrib.nnpack": "Convolution* convolution_* fully_connected_inference",
             "tvm.contrib.tflite_runtime": "*",
             "tvm.runtime.*": "load_static_library",
+            "tvm.relay.analysis.*": "AnnotatedRegionSet annotated_regions get_calibration_data operations_distribution",
             "tvm.relay.transform.*": "AnnotateTarget CollagePartition *Compiler* PartitionGraph",
             "tvm.relay": "collage",
             "tvm.relay.backend": "contrib",

@@ -16,6 +16,7 @@ PARTS = {
     "tvm.relay.frontend": "mxnet oneflow onnx pytorch",
     #
     # Relay's passes and patterns.
+    "tvm.relay.analysis": "analysis count_layers",
     "tvm.relay.transform": "transform",
     #
     # Relay's operators.

@@ -134,4 +134,4 @@ def register_fake_quantization_to_integer(op_name: str, func: Hook | None = None
 
 
 def register_optional_fake_quantization_to_integer(op_name: str, func: Hook | None = None, level: int = 10) -> Any:
-    return register_op_attr(op_name, "FTVMFakeQuantizationToInteger", func, level)
+    return register_op_attr(op_name, "FTVMOptionalFakeQuantizationToInteger", func, level)

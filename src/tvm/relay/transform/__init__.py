@@ -2,6 +2,7 @@
 
 from tvm.relay.transform._constants import DivToMul, DynamicToStatic, FoldConstant, FoldConstantExpr
 from tvm.relay.transform._continuations import ToCPS, to_cps, un_cps
+from tvm.relay.transform._fake_quantization import FakeQuantizationToInteger
 from tvm.relay.transform._functions import EtaExpand, Inline, LambdaLift, PartialEvaluate, RemoveUnusedFunctions
 from tvm.relay.transform._fusion import DefuseOps, FuseOps
 from tvm.relay.transform._hooks import Legalize, MergeComposite

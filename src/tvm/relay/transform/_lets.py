@@ -163,6 +163,10 @@ class _Blocks:
                     self.home[child] = self.home.get(child, block).common(block)
                     self.used_in.setdefault(child, set()).add(block)
 
+    def is_shared(self, part: Expr) -> bool:
+        """Whether it is computed outside a block that uses it."""
+        return self.used_in[part] != {self.home[part]} and not isinstance(part, Constant)
+
     def rebuilt(self, part: Expr, children: list[Expr]) -> Expr:
         inner = self.inner[part]
         return rebuilt(part, [inner[n].close(child) if n in inner else child for n, child in enumerate(children)])
@@ -202,12 +206,17 @@ def ToANormalForm() -> Pass:
     return _for_each_function(lambda function, _: ToANormalFormExpr(function), PassInfo(1, "ToANormalForm"))
 
 
+def shared_between_blocks(expr: Expr) -> list[Expr]:
+    blocks = _Blocks(require_expr(expr), also_lets=True)
+    return [part for part in blocks.parts if blocks.is_shared(part)]
+
+
 def _to_basic_blocks(function: Function, mod: IRModule) -> Any:
     blocks, fresh = _Blocks(function, also_lets=True), _new_variables()
     new: dict[Expr, Expr] = {}
     for part in blocks.parts:
         new[part] = blocks.rebuilt(part, [new.get(child, child) for child in part.children])
-        if blocks.home[part] not in blocks.used_in[part] and not isinstance(part, Constant):
+        if blocks.is_shared(part):
             var = next(fresh)
             blocks.home[part].bindings.append((var, new[part]))
             new[part] = var

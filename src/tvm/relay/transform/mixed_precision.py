@@ -39,7 +39,7 @@ DEFAULT_NEVER_LIST = [
 ]  # fmt: skip
 
 _KEY = "FTVMMixedPrecisionConversionType"
-_ACCUMULATING = (*DEFAULT_ALWAYS_LIST, "nn.matmul", "nn.deformable_conv2d")
+_ACCUMULATING = (*DEFAULT_ALWAYS_LIST, "nn.deformable_conv2d")
 _FILLING = ("zeros", "ones", "full", "dyn.zeros", "dyn.ones", "dyn.full")
 
 Conversion: TypeAlias = Callable[[Call, str], Sequence[Any]]
