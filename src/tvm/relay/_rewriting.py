@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar
@@ -108,9 +109,13 @@ class _Primitives(Container[Expr]):
         return expr is not self._but and isinstance(expr, Function) and is_primitive(expr)
 
 
-def open_parts(expr: Expr) -> list[Expr]:
+_Order: TypeAlias = Callable[[Expr], Sequence[Expr]]
+_CHILDREN: _Order = operator.attrgetter("children")
+
+
+def open_parts(expr: Expr, in_order: _Order = _CHILDREN) -> list[Expr]:
     """In post-order, without primitive functions."""
-    return region(expr, _Primitives(but=expr))
+    return region(expr, _Primitives(but=expr), in_order)
 
 
 def fixed_shape(expr: Expr) -> tuple[int, ...] | None:
@@ -129,7 +134,7 @@ def along_axis(vector: Expr, axis: int, rank: int) -> Expr:
     return call_of("expand_dims", vector, axis=1, num_newaxis=trailing) if trailing else vector
 
 
-def region(expr: Expr, bounds: Container[Expr]) -> list[Expr]:
+def region(expr: Expr, bounds: Container[Expr], in_order: _Order = _CHILDREN) -> list[Expr]:
     """The parts in post-order, without the bounds and what lies behind them."""
     order: dict[Expr, None] = {}
     stack = [(expr, False)]
@@ -139,7 +144,7 @@ def region(expr: Expr, bounds: Container[Expr]) -> list[Expr]:
             order[part] = None
         elif part not in order and part not in bounds:
             stack.append((part, True))
-            stack.extend((child, False) for child in reversed(part.children))
+            stack.extend((child, False) for child in reversed(in_order(part)))
     return list(order)
 
 

@@ -116,7 +116,7 @@ def _fuse(function: Function, level: int) -> Function:
             outside = {x for member in members[part] for x in _operands(member)} - members[part]
             met = (x for each in region(part, outside) for x in (_operands(each) if each in last else ()))
             inputs = [x for x in dict.fromkeys(met) if x in outside and not stays_inside(x)]
-            params = [Var(f"p{n}", x.checked_type) for n, x in enumerate(inputs)]
+            params = [Var(f"p{n}", x._checked_type_) for n, x in enumerate(inputs)]  # a dead branch has no types
             body = substituted(part, dict(zip(inputs, params, strict=True)))
             new[part] = Call(Function(params, body).with_attr("Primitive", 1), [new.get(x, x) for x in inputs])
         elif part not in last:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,7 +146,14 @@ class _Blocks:
     """Each part belongs to the innermost block around all its uses. Branches and functions' bodies are blocks."""
 
     def __init__(self, expr: Expr, *, also_lets: bool) -> None:
-        self.parts = [part for part in open_parts(expr) if not isinstance(part, Var | GlobalVar | Op)]
+        effects = with_effects(expr, IRModule())
+
+        def in_order(part: Expr) -> Sequence[Expr]:
+            """As in TVM, what branches share comes before their condition, where that makes no difference."""
+            is_free = isinstance(part, If) and part.cond not in effects
+            return [*part.children[1:], part.children[0]] if is_free else part.children
+
+        self.parts = [part for part in open_parts(expr, in_order) if not isinstance(part, Var | GlobalVar | Op)]
         self.outermost = _Block()
         self.home = {expr: self.outermost}
         self.inner: dict[Expr, dict[int, _Block]] = {}
@@ -191,10 +198,7 @@ def ToANormalFormExpr(e: Expr) -> Any:
         return atoms.get(part, part)
 
     for part in blocks.parts:
-        if isinstance(part, Let):
-            atoms[part] = atom(part.body)
-            continue
-        value = blocks.rebuilt(part, [atom(child) for child in part.children])
+        value = atom(part.body) if isinstance(part, Let) else blocks.rebuilt(part, list(map(atom, part.children)))
         if part is e and isinstance(e, Function):
             return value
         var = atoms[part] = names.get(part) or next(fresh)

@@ -52,9 +52,8 @@ def _hooks(*names: str) -> list[Hook]:
     return [_hook((_pass.RULES | _pass.OPTIONAL)[name]) for name in names]
 
 
-conv2d, conv2d_transpose, dense, batch_matmul = _hooks(
-    "nn.conv2d", "nn.conv2d_transpose", "nn.dense", "nn.batch_matmul"
-)
+conv2d, conv2d_transpose = _hooks("nn.conv2d", "nn.conv2d_transpose")
+batch_matmul, dense = _hooks("nn.batch_matmul", "nn.dense")
 adaptive_avgpool1d, avgpool2d = _hooks("nn.adaptive_avg_pool1d", "nn.avg_pool2d")
 global_avgpool2d, mean = _hooks("nn.global_avg_pool2d", "mean")
 bias_add, clip, leaky_relu, relu, softmax = _hooks("nn.bias_add", "clip", "nn.leaky_relu", "nn.relu", "nn.softmax")
