@@ -1,11 +1,11 @@
 """Legalize, AlterOpLayout and ConvertLayout call a program's own rules, and so does a build."""
 
 import numpy as np
-from tvm.relay.testing.temp_op_attr import TempOpAttr
 
 import tvm
 from tvm import relay
 from tvm.contrib import graph_executor
+from tvm.relay.testing.temp_op_attr import TempOpAttr
 
 
 def names(expr):
