@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from tilewright import ops
@@ -37,12 +37,11 @@ def backward_op(forward: Op) -> Op:
         if not set(wanted) <= set(given):
             raise TVMError(f"wrt must name some of {list(given)}, not {list(wanted)}")
         # Copies, because two arguments may be one value, or one may be computed from another.
-        varied = {name: [ops.copy(x) for x in _tensors(given[name])] for name in wanted}
-        given |= {name: tuple(xs) if isinstance(given[name], tuple) else xs[0] for name, xs in varied.items() if xs}
-        outputs = _tensors(forward.definition(**given))
+        given |= {name: _each_tensor(ops.copy, given[name]) for name in wanted}
+        outputs, results, cotangents = map(_tensors, (forward.definition(**given), results, cotangents))
         if not len(outputs) == len(results) == len(cotangents):
             raise TVMError(f"it needs {len(outputs)} results, and a gradient for each")
-        inputs = [x for xs in varied.values() for x in xs]
+        inputs = _tensors([given[name] for name in wanted])
         known = {y: same for y, same in zip(outputs, results, strict=True) if same_shape(y.shape, same.shape)}
         found = dict(zip(inputs, gradients(outputs, cotangents, inputs, known), strict=True))
 
@@ -74,7 +73,15 @@ def named(name: str) -> Op:
 
 
 def _tensors(thing: object) -> list[Value]:
-    return [x for x in (thing if isinstance(thing, tuple | list) else [thing]) if isinstance(x, Value)]
+    if isinstance(thing, tuple | list):
+        return [x for part in thing for x in _tensors(part)]
+    return [thing] if isinstance(thing, Value) else []
+
+
+def _each_tensor(function: Callable[[Value], Value], thing: object) -> object:
+    if isinstance(thing, tuple):
+        return tuple(_each_tensor(function, part) for part in thing)
+    return function(thing) if isinstance(thing, Value) else thing
 
 
 def backward(call: Call, cotangents: Expr, results: Expr, varied: Container[int]) -> dict[int, Expr]:
