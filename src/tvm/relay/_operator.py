@@ -21,6 +21,8 @@ from tvm.relay.expr import Attrs, Call, Constant, Expr, Tuple, TupleWrapper, con
 from tvm.runtime.ndarray import NDArray
 
 _OPERATORS: dict[str, Op] = {}
+GRADIENT_SUFFIX = ".grad"
+"""It names an operator's companion, which is made on demand."""
 
 Values: TypeAlias = tuple[Value, ...]
 Sizes: TypeAlias = Any
@@ -219,6 +221,10 @@ class Op(ir.Op):
 
 
 def get(op_name: str) -> Op:
+    if op_name not in _OPERATORS and op_name.endswith(GRADIENT_SUFFIX):
+        from tvm.relay._autodiff.backward_op import named
+
+        return named(op_name)
     if op_name not in _OPERATORS:
         raise OpNotImplemented(f"there is no operator {op_name!r}; docs/relay.md lists those that are left out")
     return _OPERATORS[op_name]

@@ -13,16 +13,15 @@ from tilewright.graph.autodiff import gradients
 from tilewright.ir.shapes import same_shape
 from tvm.error import TVMError
 from tvm.relay._custom import CustomOp
-from tvm.relay._operator import Argument, Op, get
+from tvm.relay._operator import GRADIENT_SUFFIX, Argument, Op, get
 from tvm.relay.expr import Call, Expr, Tuple, TupleGetItem
 
-SUFFIX = ".grad"
 _HIGHEST_ORDER = 32
 
 
 def _own_names(forward: Op) -> list[str]:
     """Those of the companion's own parameters, which are numbered if it is a companion's companion."""
-    order = forward.name.count(SUFFIX)
+    order = forward.name.count(GRADIENT_SUFFIX)
     return [f"{name}{order + 1}" if order else name for name in ("cotangent", "result", "wrt")]
 
 
@@ -61,15 +60,15 @@ def backward_op(forward: Op) -> Op:
         ]
     )
     inputs = " ".join([*names[:2], *forward.inputs])
-    return Op(forward.name + SUFFIX, definition, in_full=forward.in_full, inputs=inputs)
+    return Op(forward.name + GRADIENT_SUFFIX, definition, in_full=forward.in_full, inputs=inputs)
 
 
 def named(name: str) -> Op:
     """The companion that has this name, as a saved program refers to it."""
-    order = name.count(SUFFIX)
+    order = name.count(GRADIENT_SUFFIX)
     if order > _HIGHEST_ORDER:
         raise TVMError(f"a saved program can't have derivatives of an order above {_HIGHEST_ORDER}")
-    return backward_op(get(name.removesuffix(SUFFIX)))
+    return backward_op(get(name.removesuffix(GRADIENT_SUFFIX)))
 
 
 def _tensors(thing: object) -> list[Value]:

@@ -191,9 +191,10 @@ class Parser(Literals):
         if name in _REFERENCES or name.startswith(_native.PREFIX):
             self.expect("(")
             return self._reference(name, start) if name in _REFERENCES else self._call(name, start)
-        if name not in _operator.operator_names():
-            raise self.error(f"there is no operator {name[:80]!r}", start)
-        return _operator.get(name)
+        try:
+            return _operator.get(name)
+        except TVMError:
+            raise self.error(f"there is no operator {name[:80]!r}", start) from None
 
     def _variable(self) -> Expr:
         start = self.position
