@@ -71,6 +71,7 @@ LEFT_OUT = [
             "tvm.testing": "aot usmp",
             "tvm.relay.backend": "aot name_transforms",
             "tvm.relay.*": "AOTExecutorFactoryModule AotExecutor CallType get_devices get_executor_codegen_metadata",
+            "tvm.topi.arm_cpu.*": "mprofile qnn qnn_* *_dsp *_dsp_*",
         },
     ),
     LeftOut(
@@ -102,6 +103,8 @@ LEFT_OUT = [
             "tvm.relay": "collage",
             "tvm.relay.backend": "contrib",
             "tvm.relay.testing": "byoc",
+            "tvm.relay.op.*": "compiler_begin compiler_end register_external_compiler",
+            "tvm.relay.op.contrib": "*",
         },
     ),
     LeftOut(
@@ -119,6 +122,7 @@ LEFT_OUT = [
         {
             **{f"tvm.contrib.{name}": "*" for name in ("emcc", "hexagon", "mps", "sdaccel", "tvmjs", "xcode")},
             "tvm.rpc": "server_ios_launcher",
+            "tvm.topi.hexagon": "*",
         },
     ),
     LeftOut(
@@ -184,8 +188,54 @@ LEFT_OUT = [
             "tvm.relay.transform.*": "PlanDevices memory_plan",
             #
             # Relay's operators.
+            "tvm.relay.op.*": """
+                alloc_storage alloc_tensor call_lowered copy_shape_func debug function_on_device vm
+                *_without_weight_transform contrib_conv2d_gemm_weight_transform
+                contrib_conv2d_winograd_nnpack_weight_transform
+            """,
+            "tvm.relay.op.strategy": "*",
+            "tvm.relay.qnn": "strategy",
+            "tvm.relay.qnn.op": "canonicalizations layout_conversions legalizations",
             #
-            # topi.
+            # topi: the hooks of TVM's passes, the steps of its schedules, and the loops and layouts within its kernels.
+            "tvm.topi.*": """
+                *_alter_layout *_alter_op *_infer_layout *_legalize *_preprocess *_ir hybrid_* Workload Workload3D
+                binary_search bilinear_sample_* compute_*_without_*transform conv*_without_weight_transform
+                conv2d_gemm_weight_transform conv2d_winograd_nnpack_weight_transform fuse_and_bind tile_and_bind
+                tile_and_bind3d is_int8_hw_support tensor_intrin schedule_bgemm_* schedule_conv2d_gemm_interleaved
+                schedule_conv2d_gemm_native schedule_conv2d_spatial_pack_* schedule_conv_NCHWc_cpu_* schedule_direct_*
+                schedule_gemm schedule_unrollable_gemm schedule_reduce_impl schedule_transpose_from_existing
+                schedule_winograd_* schedule_*_cuda schedule_*_KCRSk schedule_*_HWOI schedule_*_TIR schedule_conv2d_NHWC
+                schedule_conv2d_nhwc_direct schedule_conv2d_transpose_NCHWc schedule_conv2d_winograd
+                schedule_conv2d_winograd_impl schedule_qnn_*
+            """,
+            "tvm.topi.adreno.*": """
+                *_comp add_pad bind_data_copy conv2d_winograd_common expand_spatial_dimensions get_* infer_tile_size
+                pack_* split_to_chunks utils
+            """,
+            "tvm.topi.arm_cpu.*": """
+                *_sme SMEAttributes arm_utils compute_conv2d_NHWC compute_conv2d_NHWC_SME_transposed_B conv2d_gemm
+                conv2d_spatial_pack* dense_gemm* dot_* get_tiling_* matmul pad_dim_to_multiple pstate_attributes smlal_*
+            """,
+            "tvm.topi.bifrost.*": "*gemm* interleave_transpose transforms transpose_interleave",
+            "tvm.topi.cpp": "*",
+            "tvm.topi.cuda.*": """
+                *_cuda *_direct *_rule argwhere_common atomic_add block_size conv2d_backward_weight_cudnn
+                data_weight_transform dp4a gen_* get_reduction_from_exclusive_scan intrin_* *sparse_dense_padded
+                pad_sparse_matrix scan_thrust sparse_dense_tir thread_work transform_loc_pre unpack_HWNCnc_to_hwnc
+            """,
+            "tvm.topi.generic.*": "conv2d_alter_int8_common fallback_*",
+            "tvm.topi.image.*": "can_convert_multiply_to_intdiv get_*",
+            "tvm.topi.nn.*": "layout_transform try_get_*",
+            "tvm.topi.random.*": "threefry_test_wrapping",
+            "tvm.topi.testing.*": """
+                adaptive_pool_channel_* dilate_np get_index get_inx get_slice pad_tensor resize3d_* roi_align_common
+            """,
+            "tvm.topi.vision.*": "collect_* nms_util reg_bbox reg_iou run_all_class_nms",
+            "tvm.topi.x86.*": """
+                *_blas_common *_int8_compute *_schedule acc_* check_int8_applicable conv2d_avx_* dot_*
+                get_simd_32bit_lanes spconv2d_*
+            """,
             #
             # relay.testing and relay.quantize.
             "tvm.relay.testing.*": "OUTPUT_VAR_NAME PROLOGUE PythonConverter to_python",
@@ -194,7 +244,7 @@ LEFT_OUT = [
     LeftOut(
         "the auto-scheduler",
         "Use autotvm, or `tilewright tune`.",
-        {"tvm": "auto_scheduler", "tvm.testing": "auto_scheduler"},
+        {"tvm.topi.sparse": "utils", "tvm": "auto_scheduler", "tvm.testing": "auto_scheduler"},
         planned=True,
     ),
     LeftOut(

@@ -95,7 +95,7 @@ def complete(module: ModuleType) -> None:
         members.setdefault("__path__", [])
     for part in PARTS.get(name, "").split():
         # Importing the part later would replace a function of its name, such as `topi.nn.pad`.
-        if part in members and not isinstance(members[part], ModuleType):
+        if not isinstance(members.get(part.rpartition(".")[2], module), ModuleType):
             sys.modules.setdefault(f"{name}.{part}", module)
 
 

@@ -821,6 +821,191 @@ def _quantized_product(d):
     return d.call(x, w, *steps, kernel, groups * n, **attrs)
 
 
+@writes("trunc_divide trunc_mod", 2)
+def _truncating(d):
+    return _division(d)
+
+
+@writes("sliding_window", 2)
+def _sliding_window(d):
+    shape = d.shape(low=3, high=5)
+    axis = d.between(0, len(shape) - 1)
+    return d.call(d.any(shape), axis, d.each(len(shape) - axis, 1, 3), d.each(len(shape) - axis, 1, 3))
+
+
+@writes("invert_permutation")
+def _invert(d):
+    return d.call(d.given(d.random.sample(range(7), 7), d.pick("int32", "int64")))
+
+
+@writes("nn.fifo_buffer")
+def _fifo(d):
+    shape, dtype = d.shape(low=2), d.pick(*NUMBERS)
+    axis = d.between(0, len(shape) - 1)
+    pushed = [d.between(1, size) if n == axis else size for n, size in enumerate(shape)]
+    return d.call(d.tensor(pushed, dtype), d.tensor(shape, dtype), axis)
+
+
+@writes("stft", 3)
+def _stft(d):
+    size = d.between(4, 6)
+    length = d.pick(size, d.between(2, size))
+    return d.call(d.tensor([2, 9]), size, d.between(1, 3), length, d.tensor([length]), d.flag(), d.flag())
+
+
+@writes("dft", 2)
+def _dft(d):
+    shape = d.shape(high=6)
+    return d.call(d.tensor(shape), d.tensor(shape), d.flag())
+
+
+@writes("nn.correlation", 3)
+def _correlation(d):
+    shape, reach = [1, d.between(1, 3), *d.each(2, 7, 8)], d.between(0, 2)
+    steps = d.pick(1, 3), reach, d.between(1, 3), d.between(1, 2), d.each(2, 0, 1)
+    return d.call(d.tensor(shape), d.tensor(shape), *steps, d.flag(), "NCHW")
+
+
+def _sparse(d, rows, columns, block=()):
+    """With rows that are empty, and columns in any order."""
+    taken = [d.random.sample(range(columns), d.between(n == 0, columns)) for n in range(rows)]
+    indices = [column for row in taken for column in row]
+    starts = np.cumsum([0, *map(len, taken)])
+    return d.tensor([len(indices), *block]), d.given(indices, "int32"), d.given(starts, "int32")
+
+
+@writes("nn.sparse_dense", 4)
+def _sparse_dense(d):
+    (rows, columns), block = d.each(2, 2, 4), d.pick((), d.each(2, 1, 3))
+    dense = d.tensor([d.between(1, 3), columns * (block[1] if block else 1)])
+    return d.call(dense, _sparse(d, rows, columns, block), d.flag())
+
+
+@writes("nn.sparse_add nn.sparse_transpose")
+def _sparse_square(d):
+    matrix = _sparse(d, 4, 4)
+    return d.call(d.tensor([4, 4]), matrix) if d.name == "nn.sparse_add" else d.call(matrix)
+
+
+@writes("sparse_reshape sparse_fill_empty_rows", 2)
+def _coordinates(d):
+    shape = [6, *d.each(d.between(1, 2), 2, 4)]
+    places = sorted(d.random.sample(range(math.prod(shape)), 4))
+    indices = d.given(np.transpose(np.unravel_index(places, shape)), "int64")
+    if d.name == "sparse_reshape":
+        return d.call(indices, d.given(shape, "int64"), d.given(d.pick([-1, 2], [3, -1, 1], [-1]), "int64"))
+    call = d.call(indices, d.tensor([4]), d.given(shape, "int64"), d.tensor([1]))
+    return f"list({call}.fields)"
+
+
+@writes("nn.bitpack", 3)
+def _bitpack(d):
+    shape, axis, bits = d.shape(2, 3, high=2), d.between(0, 1), d.pick(8, 16, 32)
+    shape[axis] *= bits
+    return d.call(d.tensor(shape, "int16", 0, 9), d.between(1, 3), axis, d.between(0, len(shape)), f"uint{bits}")
+
+
+@writes("nn.bitserial_dense nn.bitserial_conv2d", 2)
+def _bitserial(d):
+    bits = d.each(2, 1, 2)
+    if d.name == "nn.bitserial_dense":
+        return d.call(d.tensor([2, 32], "int16", 0, 5), d.tensor([8, 32], "int16", 0, 5), 8, *bits, unipolar=d.flag())
+    layouts = d.pick(("NCHW", "OIHW"), ("NHWC", "HWIO"))
+    shapes = laid_out([1, 32, 3, 3], "NCHW", layouts[0]), laid_out([2, 32, 2, 2], "OIHW", layouts[1])
+    x, w = (d.tensor(shape, "int16", 0, 5) for shape in shapes)
+    unipolar = layouts[0] == "NHWC" and d.flag()  # in NCHW, TVM's kernels for that disagree with each other
+    return d.call(x, w, d.each(2, 1, 2), [d.between(0, 1)] * 2, 2, [2, 2], *bits, *layouts, unipolar=unipolar)
+
+
+@writes("nn.contrib_conv2d_winograd_weight_transform nn.contrib_conv3d_winograd_weight_transform", 2)
+def _winograd(d):
+    kernel = [d.pick(3, 5)] * 2 if "2d" in d.name else [d.pick(1, 3), 3, 3]
+    return d.call(d.tensor([2, 1, *kernel]), d.between(2, 4))
+
+
+@writes("nn.contrib_dense_pack")
+def _dense_pack(d):
+    return d.call(d.tensor([2, 3]), d.tensor([2, 3, 4]), "NC4n")
+
+
+@writes("nn.contrib_conv2d_nchwc nn.contrib_depthwise_conv2d_nchwc")
+def _blocked(d):
+    groups, inputs = (4, [1, 1]) if "depthwise" in d.name else (1, [2, 2])
+    x, w = d.tensor([1, 2, 3, 4, 2]), d.tensor([2, inputs[0], 2, 2, inputs[1], 2])
+    layouts = "NCHW2c", f"OIHW{inputs[1]}i2o", "NCHW2c"
+    return d.call(x, w, d.each(2, 1, 2), d.each(2, 0, 1), [1, 1], groups, 4, [2, 2], *layouts)
+
+
+@writes("vision.proposal", 3)
+def _proposal(d):
+    scores = d.given(np.array(d.random.sample(range(96), 96)) / 96, "float32", [2, 8, 2, 3])
+    moves, images = d.tensor([2, 16, 2, 3], low=-0.5, high=0.5), d.given([[30, 44, 1], [17, 33, 1.5]], "float32")
+    limits = d.pick(0.3, 0.7), d.pick(-1, 12), d.pick(3, 9), d.pick(1, 9)
+    return d.call(scores, moves, images, (0.5, 1.0), (0.5, 2.0), 16, *limits, d.flag())
+
+
+@writes("vision.regular_non_max_suppression vision.all_class_non_max_suppression", 2)
+def _by_class(d):
+    corners = np.reshape(d.each(24, 0, 3), (2, 6, 2))
+    boxes = d.given(np.concatenate([corners, corners + np.reshape(d.each(24, 2, 4), (2, 6, 2))], -1), "float32")
+    scores, limits = np.array(d.random.sample(range(36), 36)) / 32, (d.pick(0.25, 0.5), d.pick(0.125, 0.5))
+    if "regular" in d.name:
+        return d.call(
+            boxes, d.given(scores, "float32", [2, 6, 3]), d.between(1, 4), d.between(2, 9), d.pick(2, 3), *limits
+        )
+    return d.call(boxes, d.given(scores, "float32", [2, 3, 6]), d.between(1, 4), *limits, "tensorflow")
+
+
+@writes("random.threefry_generate random.threefry_split random.uniform random.normal random.multinomial", 2)
+def _random(d):
+    words = [d.random.getrandbits(64) for _ in range(7)]
+    key = d.given([*words, d.pick(8, 2**64 - 2), d.pick(1, 2**40, 0 if "split" in d.name else 2), 0], "uint64")
+    if d.name == "random.threefry_split":
+        call = d.call(key)
+    elif d.name == "random.multinomial":
+        call = d.call(key, d.tensor([2, 5], low=-0.5), d.between(1, 5))
+    else:
+        options = () if "generate" in d.name else (d.pick(*WIDE), d.pick(0.0, -2.0), d.pick(1.0, 3.5))
+        call = d.call(key, d.shape(), *options)
+    return Text(f"relay.TupleWrapper({call}, 2)")
+
+
+@writes("qnn.abs qnn.erf qnn.exp qnn.hardswish qnn.log qnn.rsqrt qnn.sigmoid qnn.sqrt qnn.tanh")
+@writes("qnn.leaky_relu qnn.softmax qnn.avg_pool2d", 3)
+def _quantized_function(d):
+    dtype = "int8" if d.name == "qnn.softmax" else d.pick("int8", "uint8")
+    scales = (d.pick(0.02, 0.05, 0.11), d.pick(1 / 256, 0.02, 0.07))
+    steps = [x for scale in scales for x in (constant(scale, "float32"), constant(d.between(0, 20), "int32"))]
+    if d.name == "qnn.avg_pool2d":
+        window = d.each(2, 1, 3), d.each(2, 1, 2), d.each(2, 0, 1), [1, 1]
+        return d.call(d.tensor([1, 4, 5, 2], dtype, -40, 60), *steps, *window, False, d.flag())
+    x = d.tensor([3, 6], dtype, *((-40, 40) if d.name == "qnn.softmax" else ()))
+    if d.name == "qnn.leaky_relu":
+        return d.call(x, d.pick(0.1, 0.25, 0.9), *steps)
+    return d.call(x, *steps, *[d.axis(2)] * (d.name == "qnn.softmax"))
+
+
+@writes("qnn.conv2d_transpose", 2)
+def _quantized_transposed(d):
+    dtype = d.pick("int8", "uint8")
+    (scale, zero), (weight_scale, weight_zero) = _steps(d, dtype), _steps(d, dtype)
+    x, w = d.tensor([1, 2, 3, 3], dtype), d.tensor([2, 3, 2, 3], dtype)
+    window = d.each(2, 1, 2), d.each(2, 0, 1)
+    return d.call(x, w, zero, weight_zero, scale, weight_scale, *window, channels=3, kernel_size=[2, 3])
+
+
+@writes("qnn.simulated_quantize qnn.simulated_dequantize", 2)
+def _simulated(d):
+    steps = _steps(d, "int8", d.pick(None, 3))
+    return d.call(d.tensor([3, 4], low=-90, high=90), *steps, 0, d.pick("int8", "uint8", "int32", "disable"))
+
+
+@writes("scatter_elements")
+def _scatter_means(d):
+    shape, indices = [3, 2], d.tensor([5, 2], "int32", -3, 2)
+    return d.call(d.tensor(shape), indices, d.tensor([5, 2]), 0, "mean")
+
+
 def operator_case(random, turn):
     """The operators take turns."""
     name, writer = WRITERS[turn % len(WRITERS)]

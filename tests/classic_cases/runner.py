@@ -17,6 +17,7 @@ from tvm.contrib import graph_executor
 LENGTH = 8
 """The number of elements in the inputs of a tensor expression."""
 TVM_TARGET = "llvm -opt-level=0"
+SHAPED_BY_DATA = ("segment_sum", "sparse_fill_empty_rows", "sparse_reshape")
 NAMES = {"np": np, "te": te, "tir": tir, "topi": topi, "relay": relay, "C": relay.const}
 
 
@@ -83,7 +84,7 @@ def run_relay(cases, target, device):
         results.append([result[at] for at in range(len(result))] if several else [result])
     module = tvm.IRModule.from_expr(relay.Tuple([x for each in results for x in each]))
     arrays = {param.name_hint: arrays[param.name_hint] for param in module["main"].params}
-    if any("segment_sum" in case["program"] for case in cases):  # whose shape TVM leaves open
+    if any(name in case["program"] for case in cases for name in SHAPED_BY_DATA):  # whose shapes TVM leaves open
         given = list(relay.create_executor("vm", module, device, target).evaluate()(**arrays))
     else:
         executor = graph_executor.GraphModule(relay.build(module, target)["default"](device))

@@ -72,8 +72,9 @@ def test_schedules_by_target(target, require_gpu):
         "gpu": None,
     }
     compute, schedule = ref.dispatch(target, implementations)
+    common = topi.schedules.for_cpu if target == "llvm" else topi.schedules.for_gpu
     for chosen in (ref.get_injective_schedule, ref.get_broadcast_schedule, ref.get_elemwise_schedule):
-        assert chosen(target) is ref.get_reduce_schedule(target) is schedule
-    assert ref.get_conv2d_nchw_implement(target) == (topi.nn.conv2d_nchw, schedule)
+        assert chosen(target) is ref.get_reduce_schedule(target) is common
+    assert ref.get_conv2d_nchw_implement(target) == (topi.nn.conv2d_nchw, common)
     inputs, expected = [last(IMAGE), KERNEL.transpose(2, 3, 1, 0)], last(ref.conv2d_nchw_python(IMAGE, KERNEL, 1, 1))
     ref.compare_numpy_tvm(inputs, expected, target, tvm.device(kind), lambda *x: compute(*x, 1, 1, 1), schedule)

@@ -24,5 +24,6 @@ from tilewright.ops.resampling import *  # noqa: F403
 from tilewright.ops.scatter import *  # noqa: F403
 from tilewright.ops.selection import *  # noqa: F403
 from tilewright.ops.signal import *  # noqa: F403
+from tilewright.ops.sparse import *  # noqa: F403
 from tilewright.ops.transformer import *  # noqa: F403
 from tilewright.ops.windows import *  # noqa: F403

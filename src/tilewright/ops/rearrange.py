@@ -24,6 +24,7 @@ __all__ = [
     "repeat",
     "reverse_sequence",
     "sequence_mask",
+    "sliding_window",
     "space_to_batch",
     "space_to_depth",
     "stack",
@@ -183,3 +184,21 @@ def _layout_axes(layout: str) -> dict[str, int]:
     if "".join(found) != layout or len(axes) != len(found) or not all(name.upper() in axes for name in axes):
         raise Error(f"{layout!r} is not a layout, such as NCHW or NCHW8c")
     return axes
+
+
+@operator(Kind.MOVEMENT)
+def sliding_window(x: Tensor, *, axis: int, size: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """The axes from `axis` on become the windows' places, and new axes after them the places within a window."""
+    axis, requires = normal_axis(axis, x.ndim), Requirements()
+    if not len(size) == len(strides) == x.ndim - axis or min(*size, *strides) < 1:
+        raise Error(f"windows over {x.ndim - axis} axes need so many positive sizes and strides, not {size}, {strides}")
+    spans = list(zip(x.shape[axis:], size, strides, strict=True))
+    for extent, length, _ in spans:
+        requires.that(extent >= length, f"a window of {tuple(size)} doesn't fit the shape {format_shape(x.shape)}")
+
+    def element(*i: Expr) -> Expr:
+        places = zip(i[axis : x.ndim], strides, i[x.ndim :], strict=True)
+        return x[(*i[:axis], *(window * stride + within for window, stride, within in places))]
+
+    counts = [(extent - length) // stride + 1 for extent, length, stride in spans]
+    return compute((*x.shape[:axis], *counts, *size), element, "sliding_window", requires)

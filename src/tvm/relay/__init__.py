@@ -29,7 +29,7 @@ from tvm.relay.expr import (
 )
 from tvm.relay.expr_functor import ExprFunctor, ExprMutator, ExprVisitor
 from tvm.relay.op import *
-from tvm.relay.op import annotation, image, nn, vision
+from tvm.relay.op import annotation, image, nn, random, vision
 from tvm.relay.parser import SpanCheck, fromtext, parse, parse_expr
 from tvm.relay.scope_builder import ScopeBuilder
 from tvm.relay.transform import PassContext, Sequential, function_pass, module_pass
@@ -50,7 +50,4 @@ from tvm.relay.ty import (
 from tvm.relay.type_functor import TypeFunctor, TypeMutator, TypeVisitor
 from tvm.runtime.params import load_param_dict, save_param_dict
 
-for _module in (annotation, image, nn, vision):
-    _modules.alias(_module, _module.__name__.replace(".op.", "."))
-_modules.spread(nn.__name__, "nn")
 __getattr__ = _modules.missing_attribute(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import ir
+from tilewright import ir, ops
 from tilewright.graph import Value, graph_input
 from tilewright.graph.constants import elements
 from tilewright.graph.measuring import comes_from_data, integers
@@ -62,7 +62,7 @@ def _attribute(op: Op, name: str, value: Value, from_data: bool) -> Any:
     if found is None or comes_from_data(*found):
         if kind == "Numbers":
             return value
-        found = list(integers(value))
+        found = list(integers(ops.cast(value, dtype="int64") if value.dtype.is_float else value))
     nested = np.empty(len(found), object)
     nested[:] = [ir.as_dim(item) if isinstance(item, ir.Expr) and item.dtype.is_integer else item for item in found]
     return plain(nested.reshape(value.shape))  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ Such a function also takes the values of a graph, to which it then adds nodes.
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.dtype import as_dtype
 from tilewright.ir import Dim, Expr, as_expr
-from tilewright.ir.shapes import ceil_div, larger
+from tilewright.ir.shapes import ceil_div, format_shape, larger
 from tilewright.te.inline import inliner
 from tilewright.te.tensor import Tensor, compute, scalar, tensors_read
 from tvm._views import classic, plain, sizes
@@ -23,6 +24,13 @@ from tvm.error import InvalidValue
 from tvm.tir.arithmetic import common_type, max_value
 
 NO_ARRAYS = "a NumPy array can't stand for a tensor; use te.placeholder"
+_SYNONYMS = [
+    ("data", "Input", "x", "lhs", "tensor_a", "dense_data"),
+    ("kernel", "Filter", "weight", "y", "rhs", "n", "tensor_b"),
+    ("stride", "strides"),
+    ("oshape", "out_shape"),
+    ("activation_bits", "in_bits"),
+]
 
 
 def operator(tag: str, name: str = "", *, stages: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -107,6 +115,47 @@ def from_finite(extreme: Any, *, largest: bool = True) -> Any:
         return extreme
     limit = max_value(extreme.dtype).value
     return ops.maximum(extreme, -limit) if largest else ops.minimum(extreme, limit)
+
+
+def require_shape(x: Any, declared: Any) -> Any:
+    """For operators that are also told their result's shape, which must agree where both are known."""
+    wanted = x.shape if declared is None else sizes(declared)
+    known = [(a, b) for a, b in zip(x.shape, wanted, strict=False) if isinstance(a, int) and isinstance(b, int)]
+    if len(wanted) != x.ndim or any(a != b for a, b in known):
+        raise InvalidValue(f"the result is declared as {format_shape(wanted)}, but is {format_shape(x.shape)}")
+    return x
+
+
+def as_declared(function: Callable[..., Any], *more: str) -> Callable[..., Any]:
+    """Adds the parameters by which TVM's tuners say that they have rearranged the weights, and refuses that."""
+    own, defaults = (
+        inspect.signature(function),
+        dict.fromkeys(("auto_scheduler_rewritten_layout", *(more or ["meta_schedule_original_shape"]))),
+    )
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    added = [inspect.Parameter(name, kind, default=default) for name, default in defaults.items()]
+    count = sum(parameter.kind is kind for parameter in own.parameters.values())
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any([*args[count:], *(kwargs.pop(name, None) for name in defaults)]):
+            raise InvalidValue("weights that a tuner has rearranged can't be read; give them as they were declared")
+        return function(*args[:count], **kwargs)
+
+    parameters = list(own.parameters.values())
+    vars(call)["__signature__"] = own.replace(parameters=[*parameters[:count], *added, *parameters[count:]])
+    return call
+
+
+def with_synonyms(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TVM's variants of one operator call its parameters differently. This takes any of their names."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = inspect.signature(function).parameters if kwargs else {}
+        known = {name: ours for names in _SYNONYMS for ours in names if ours in own for name in names}
+        return function(*args, **{name if name in own else known.get(name, name): x for name, x in kwargs.items()})
+
+    return call
 
 
 def per_axis(value: Any, count: int, what: str) -> tuple[Any, ...]:

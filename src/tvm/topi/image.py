@@ -19,6 +19,9 @@ from tvm.topi import tag
 from tvm.topi._adapt import as_type, in_layout, operator, per_axis
 from tvm.topi._nearest import CROPPING, resize_nearest
 from tvm.topi._region import resize_region
+from tvm.topi._windows import window
+from tvm.topi.utils import nchw_pack_layout as nchw_pack_layout
+from tvm.topi.utils import nchw_xc_layout as nchw_xc_layout
 
 _PARTS = 1 << 24
 """As many parts of an axis as a float32 tells apart."""
@@ -173,3 +176,16 @@ def crop_and_resize(
         ops.crop_and_resize, size=size, method=_method(method), extrapolation=extrapolation_value or 0.0
     )
     return _sampled(data, layout, method, out_dtype, lambda x: crop(x, boxes, box_indices))
+
+
+def dilation_in(layout: str, kernel_layout: str) -> Callable[..., Any]:
+    def dilation2d(input: Any, filter: Any, stride: Any, padding: Any, dilations: Any, out_dtype: Any = None) -> Any:
+        """The padding is zeros."""
+        w = ops.change_layout(as_type(filter, out_dtype), kernel_layout, "IHW")
+        slides = window(w.shape[1:], stride, dilations, padding)
+        return in_layout(as_type(input, out_dtype), layout, lambda x: ops.dilate_max(x, w, window=slides))
+
+    return operator(f"dilation2d_{layout.lower()}")(dilation2d)
+
+
+dilation2d_nchw, dilation2d_nhwc = dilation_in("NCHW", "IHW"), dilation_in("NHWC", "HWI")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import ir, ops
+from tilewright.ir import intrinsics
 from tilewright.ops.definition import Traced
 from tilewright.ops.pointwise import elementwise
 from tilewright.te.inline import inliner
@@ -19,7 +20,7 @@ from tvm.error import InvalidValue, TVMError
 from tvm.tir import arithmetic as rules
 from tvm.tir.arithmetic import PrimExpr, operand
 from tvm.topi import tag
-from tvm.topi._adapt import NO_ARRAYS, as_type, operands, operator
+from tvm.topi._adapt import NO_ARRAYS, as_type, operands, operator, with_synonyms
 
 
 def _apply(op: Callable[..., Any], *values: Any, **attrs: Any) -> Any:
@@ -84,6 +85,11 @@ def _floor_mod(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return a - (a // b) * b if a.dtype.is_float else a % b
 
 
+def _trunc_divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    quotient = rules.div(PrimExpr(a), PrimExpr(b)).native
+    return intrinsics.trunc(quotient) if a.dtype.is_float else quotient
+
+
 def _clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
     return rules.larger(rules.smaller(x, ir.cast(high, x.dtype)), ir.cast(low, x.dtype))
 
@@ -99,11 +105,13 @@ divide = _binary(ops.divide, rules.div, "divide")
 floor_divide = _binary(ops.floor_divide, rules.floordiv, "floor_divide")
 mod = _binary(ops.fmod, rules.truncmod, "mod")
 floor_mod = _binary(elementwise(_floor_mod, "floor_mod"), rules.promoting(_floor_mod), "floor_mod")
+trunc_divide = _binary(elementwise(_trunc_divide, "trunc_divide"), rules.promoting(_trunc_divide), "trunc_divide")
+trunc_mod = mod
 maximum = _binary(larger, rules.maximum, "maximum")
 minimum = _binary(smaller, rules.minimum, "minimum")
 power = _binary(ops.power, _power, "power")
-left_shift = _binary(ops.left_shift, rules.shift_left, "left_shift")
-right_shift = _binary(ops.right_shift, rules.shift_right, "right_shift")
+left_shift = with_synonyms(_binary(ops.left_shift, rules.shift_left, "left_shift"))
+right_shift = with_synonyms(_binary(ops.right_shift, rules.shift_right, "right_shift"))
 greater = _binary(ops.greater, rules.greater_than, "greater")
 greater_equal = _binary(ops.greater_equal, rules.greater_equal, "greater_equal")
 less = _binary(ops.less, rules.less, "less")
@@ -119,8 +127,8 @@ logical_xor = _logical(ops.bitwise_xor, "logical_xor")
 
 identity = _unary(ops.copy, "identity")
 negative = _unary(ops.negative, "negative")
-logical_not = _unary(ops.logical_not, "logical_not")
-bitwise_not = _unary(ops.bitwise_not, "bitwise_not")
+logical_not = with_synonyms(_unary(ops.logical_not, "logical_not"))
+bitwise_not = with_synonyms(_unary(ops.bitwise_not, "bitwise_not"))
 abs = _unary(ops.absolute, "abs")
 sign = _unary(elementwise(_sign, "sign"), "sign")
 floor = _unary(ops.floor, "floor")
@@ -153,7 +161,7 @@ isfinite = _unary(ops.isfinite, "isfinite")
 
 
 @operator(tag.ELEMWISE)
-def cast(x: Any, dtype: str) -> Any:
+def cast(x: Any, dtype: str, span: Any = None) -> Any:
     return _apply(ops.cast, x, dtype=dtype)
 
 
@@ -172,6 +180,34 @@ def clip(x: Any, a_min: Any, a_max: Any) -> Any:
 @operator(tag.BROADCAST)
 def where(condition: Any, x: Any, y: Any) -> Any:
     return ops.where(condition, *operands(x, y))
+
+
+def _rounded_shift(product: Any, bits: Any, dtype: str) -> Any:
+    """Halves round up."""
+    half = 1 << (bits - 1) if isinstance(bits, int) else ops.left_shift(1, ops.subtract(bits, 1))
+    return as_type(ops.right_shift(ops.add(product, half), bits), dtype)
+
+
+@operator(tag.ELEMWISE)
+def fixed_point_multiply(x: Any, multiplier: int, shift: int) -> Any:
+    """`x * multiplier * 2 ** (shift - 31)`"""
+    return _rounded_shift(ops.multiply(as_type(x, "int64"), multiplier << max(shift, 0)), 31 + max(-shift, 0), x.dtype)
+
+
+@operator(tag.BROADCAST)
+def fixed_point_multiply_per_axis(
+    x: Any, y: Any, lshift: Any, rshift: Any, is_lshift_required: int, is_rshift_required: int, axes: Any
+) -> Any:
+    """`x * y * 2 ** (lshift - rshift - 31)`, with the three lying along the axes. As in TVM, `rshift` always counts."""
+    others = [n for n in range(x.ndim) if n not in axes]
+    y, left, right = (ops.expand_dims(as_type(each, "int64"), others) for each in (y, lshift, rshift))
+    wide = ops.left_shift(as_type(x, "int64"), left) if is_lshift_required else as_type(x, "int64")
+    return _rounded_shift(ops.multiply(wide, y), ops.add(right, 31), x.dtype)
+
+
+def ceil_log2(x: Any) -> Any:
+    value = operand(x).native
+    return PrimExpr(ir.cast(intrinsics.ceil(intrinsics.log2(ir.cast(value, "float64"))), value.dtype))
 
 
 @operator(tag.ELEMWISE)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright import ops
-from tilewright.ir.shapes import product
-from tilewright.ops.rules import normal_axes, one_of
-from tvm._views import sizes
+from tilewright import ir, ops, te
+from tilewright.ir.shapes import format_shape, is_one, product, same_size
+from tilewright.ops.rules import normal_axes, normal_axis, one_of, replaced
+from tvm._views import classic, native, sizes
+from tvm.error import InvalidValue
 from tvm.topi import tag
 from tvm.topi._adapt import alike, as_type, from_finite, operator
+from tvm.topi._values import composite
 
 
 def _axes(data: Any, axis: Any) -> tuple[int, ...]:
@@ -60,6 +62,51 @@ def _running(op: ops.Operator) -> Callable[..., Any]:
 
 cumsum = _running(ops.cumsum)
 cumprod = _running(ops.cumprod)
+
+
+@operator("scan")
+def scanop(
+    data: Any,
+    binop: Callable[[Any, Any], Any],
+    identity_value: Any,
+    op_name: str,
+    axis: int | None = None,
+    dtype: str | None = None,
+    exclusive: Any = None,
+) -> Any:
+    """The running results of any operation that is associative and commutative, each found on its own."""
+    x = as_type(ops.reshape(data, shape=(product(data.shape),)) if axis is None else data, dtype)
+    at = normal_axis(axis or 0, x.ndim)
+    reducer = te.comm_reducer(
+        lambda a, b: native(binop(classic(a), classic(b))), lambda kind: ir.cast(identity_value, kind), op_name
+    )
+
+    def element(*i: ir.Expr) -> Any:
+        k = te.reduce_axis(i[at] if exclusive else i[at] + 1)
+        return reducer(x[replaced(i, at, k)], k)
+
+    return te.compute(x.shape, element)
+
+
+@operator(tag.COMM_REDUCE)
+def collapse_sum(data: Any, target_shape: Any) -> Any:
+    """The reverse of broadcasting from `target_shape`."""
+    shape = sizes(target_shape)
+    padded = (1,) * (data.ndim - len(shape)) + shape
+    if len(shape) > data.ndim or [
+        n for n, m in zip(padded, data.shape, strict=True) if not (is_one(n) or same_size(n, m))
+    ]:
+        raise InvalidValue(f"{format_shape(shape)} doesn't broadcast to {format_shape(data.shape)}")
+    axes = tuple(n for n, size in enumerate(padded) if is_one(size))
+    return ops.reshape(ops.reduce_sum(data, axes=axes, keepdims=True) if axes else data, shape=shape)
+
+
+@composite("unique")
+def unique(data: Any, is_sorted: bool = True, return_counts: bool = False) -> Any:
+    """The distinct elements, where each first stands, each element's place among them, how many there are, and how
+    often each occurs. Vectors are as long as `data`, and end in zeros."""
+    values, *integers = ops.unique(data, ordered=bool(is_sorted))
+    return [values, *(as_type(x, "int32") for x in integers)][: 5 if return_counts else 4]
 
 
 @operator("sort", stages=True)

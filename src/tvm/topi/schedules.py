@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from tilewright import te
@@ -14,7 +12,6 @@ from tilewright.ir.shapes import product
 from tilewright.ir.traverse import nodes
 from tilewright.te.reduction import Reduce, principal_reduction
 from tilewright.te.tensor import Axis, ComputeOp, Read
-from tvm._modules import alias, missing_attribute, spread
 from tvm._views import native
 from tvm.target import Target
 from tvm.te import Schedule
@@ -133,11 +130,20 @@ def _dot_products_in_registers(schedule: te.Schedule, stage: te.Stage) -> list[A
     return outer
 
 
+def _threads() -> int:
+    target = Target.current()
+    return min(256, target.max_num_threads) if target and "gpu" in target.keys else 256
+
+
+def _bind(stage: te.Stage, blocks: Axis, lanes: Axis) -> None:
+    stage.bind(blocks, te.thread_axis("blockIdx.x"))
+    stage.bind(lanes, te.thread_axis("threadIdx.x"))
+
+
 def for_gpu(outs: Any, *_: Any) -> Schedule:
     """A thread for each result or, for a few long reductions, a block for each."""
     schedule, stages = _inlined(outs, keep_padding=False)
-    target = Target.current()
-    threads = min(256, target.max_num_threads) if target and "gpu" in target.keys else 256
+    threads = _threads()
     for stage in stages:
         spatial, reduced = _loops(stage)
         few = not _at_least(product(axis.extent for axis in spatial), 8 * threads)
@@ -147,8 +153,7 @@ def for_gpu(outs: Any, *_: Any) -> Schedule:
             lanes = stage.split(stage.fuse(*reduced), min(threads, 64))[1]
         else:
             blocks, lanes = stage.split(blocks, threads)
-        stage.bind(blocks, te.thread_axis("blockIdx.x"))
-        stage.bind(lanes, te.thread_axis("threadIdx.x"))
+        _bind(stage, blocks, lanes)
     return Schedule(schedule)
 
 
@@ -162,22 +167,16 @@ def generic(outs: Any, *_: Any) -> Schedule:
     return for_target(target)(outs) if target else Schedule(_inlined(outs, keep_padding=True)[0])
 
 
-def device_module(name: str, schedule: Callable[..., Schedule], computes: dict[str, Any]) -> ModuleType:
-    """A module such as `topi.cuda`. Its `schedule_*` functions are all `schedule`, and its operators the common ones.
+def from_existing(schedule: Callable[..., Schedule]) -> Callable[..., Any]:
+    """Spreads one injective stage of a schedule over the threads of the device that `schedule` is for."""
 
-    Classic TVM has a variant of an operator for each algorithm, such as conv2d_nhwc_spatial_pack.
-    """
-    module, missing = ModuleType(name), missing_attribute(name)
+    def schedule_injective_from_existing(sch: Any, out: Any) -> Any:
+        stage, target = native(sch[out]), Target.current()
+        spatial, _ = _loops(stage)
+        if (for_target(target) if schedule is generic and target else schedule) is for_gpu:
+            _bind(stage, *stage.split(stage.fuse(*spatial), _threads()))
+        elif spatial:
+            stage.parallel(stage.fuse(*spatial[:-1] or spatial))
+        return sch
 
-    def find(attribute: str) -> Any:
-        common = re.sub(r"_(spatial_pack|small_batch|large_batch|pack|nopack|thrust)$", "", attribute)
-        if attribute.startswith("schedule_") or attribute == "default_schedule":
-            return schedule
-        if attribute == "nn":
-            return module
-        return computes[common] if common in computes else missing(attribute)
-
-    vars(module)["__getattr__"] = find
-    alias(module, name)
-    spread(name, "injective reduction")
-    return module
+    return schedule_injective_from_existing

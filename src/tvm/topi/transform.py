@@ -7,16 +7,24 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright import ir, ops
+from tilewright import ir, ops, te
 from tilewright.graph import apply
+from tilewright.ir.intrinsics import checked_index
 from tilewright.ir.shapes import format_shape, product, same_shape
-from tilewright.ops.definition import Traced
-from tilewright.ops.rules import Requirements, normal_axis, one_of
-from tilewright.te.tensor import Tensor, scalar
+from tilewright.ops.definition import Kind, Traced
+from tilewright.ops.definition import operator as core_operator
+from tilewright.ops.indexing import position
+from tilewright.ops.rules import Requirements, normal_axis, one_of, replaced
+from tilewright.te.reduction import reduce_by
+from tilewright.te.tensor import Tensor, compute, scalar, size_var
 from tvm._views import sizes
 from tvm.error import InvalidValue, TVMError
 from tvm.topi import tag
 from tvm.topi._adapt import alike, as_type, operator, range_plan
+from tvm.topi._values import composite, count_to, first, true_first
+from tvm.topi.math import where as where
+from tvm.topi.reduction import matmul as matmul
+from tvm.topi.reduction import tensordot as tensordot
 
 injective = operator(tag.INJECTIVE)
 
@@ -64,14 +72,54 @@ def sequence_mask(data: Any, valid_length: Any, mask_value: float = 0, axis: int
     return ops.sequence_mask(data, valid_length, axis=axis, batch_axis=1 - axis, fill=mask_value)
 
 
+def _slice_by_tensors(a: Tensor, begin: Any, end: Any, strides: Any, shape: Sequence[Any]) -> Tensor:
+    """By Python's rules. An element of the result that lies beyond the slice's end is a fault."""
+    vectors = [ops.sizes(values=given) if isinstance(given, tuple) else given for given in (begin, end, strides)]
+
+    def source(axis: int, index: ir.Expr) -> ir.Expr:
+        given = [ir.as_index(x[axis]) if x is not None and axis < x.shape[0] else None for x in vectors]
+        size, step = ir.as_index(a.shape[axis]), ir.as_index(1) if given[2] is None else given[2]
+        low, high = ir.select(step < 0, ir.as_index(-1), 0), ir.select(step < 0, size - 1, size)
+        start, stop = (
+            default if at is None else ir.clamp(ir.select(at < 0, at + size, at), low, high)
+            for at, default in ((given[0], ir.select(step < 0, high, low)), (given[1], ir.select(step < 0, low, high)))
+        )
+        place = start + index * step
+        return checked_index(ir.select(ir.select(step < 0, place > stop, place < stop), place, -1), size)
+
+    return compute(shape, lambda *i: a[tuple(map(source, range(a.ndim), i))])
+
+
+@injective
+def dynamic_strided_slice(a: Any, begin: Any, end: Any, strides: Any, output_shape: Any) -> Any:
+    return _slice_by_tensors(a, begin, end, strides, sizes(output_shape))
+
+
+@injective
+def sliding_window(data: Any, axis: int, window_shape: Any, strides: Any) -> Any:
+    return ops.sliding_window(data, axis=axis, size=window_shape, strides=strides)
+
+
 @injective
 def strided_slice(
-    a: Any, begin: Any, end: Any, strides: Any = None, axes: Sequence[int] | None = None, slice_mode: str = "end"
+    a: Any,
+    begin: Any,
+    end: Any,
+    strides: Any = None,
+    axes: Sequence[int] | None = None,
+    slice_mode: str = "end",
+    assume_inbound: bool = True,
 ) -> Any:
-    """In the mode "size", `end` holds lengths, of which -1 means all the rest."""
+    """In the mode "size", `end` holds lengths, of which -1 means all the rest. Bounds are clamped, assumed or not.
+
+    With tensors for bounds, the result's sizes are those of the array that it is written to.
+    """
     one_of(slice_mode, ("end", "size"), "slice_mode")
-    if not all(isinstance(bounds, tuple) for bounds in (begin, end, strides or ())):
-        raise TVMError("strided_slice needs lists of numbers or expressions for its bounds and strides, not tensors")
+    if any(isinstance(bounds, Tensor) for bounds in (begin, end, strides)):
+        if axes is not None or slice_mode != "end":
+            raise TVMError("with tensors for its bounds, strided_slice takes no axes and no slice_mode")
+        count = len(begin) if isinstance(begin, tuple) else begin.shape[0]
+        return _slice_by_tensors(a, begin, end, strides, (*(size_var("dim") for _ in range(count)), *a.shape[count:]))
     for n, (start, stop, step) in enumerate(itertools.zip_longest(begin, end, strides or ())):
         axis = n if axes is None else axes[n]
         if slice_mode == "size":
@@ -192,8 +240,32 @@ def scatter_nd(data: Any, indices: Any, updates: Any, mode: str = "update") -> A
     return ops.scatter_nd(data, _positions_last(indices), updates, combine="replace" if mode == "update" else mode)
 
 
+@core_operator(Kind.HEAVY)
+def faded(indices: Tensor, updates: Tensor, *, axis: int, size: ir.Dim) -> Tensor:
+    """Each update, halved once for itself and once for each later one that goes to its place."""
+
+    def element(*i: ir.Expr) -> ir.Expr:
+        k = te.reduce_axis(indices.shape[axis])
+        meets = (k >= i[axis]) & position(indices[replaced(i, axis, k)], size).equal(position(indices[i], size))
+        return updates[i] * reduce_by("mul", ir.const(0.5, updates.dtype), k, meets)
+
+    return compute(indices.shape, element, "faded")
+
+
+def _scatter_means(data: Any, indices: Any, updates: Any, axis: int) -> Any:
+    """As in TVM, an element becomes the mean of itself and each of its updates in turn."""
+    if not data.dtype.is_float:
+        raise InvalidValue(f'the reduction "mean" takes floats, not {data.dtype}')
+    halves = ops.multiply(ops.integer_power(updates, exponent=0), 0.5)
+    old = ops.scatter_along_axis(data, indices, halves, axis=axis, combine="mul")
+    new = faded(indices, updates, axis=axis, size=data.shape[axis])
+    return ops.scatter_along_axis(old, indices, new, axis=axis, combine="add")
+
+
 @operator("scatter")
 def scatter_elements(data: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "update") -> Any:
+    if reduction == "mean":
+        return _scatter_means(data, indices, updates, normal_axis(axis, data.ndim))
     combine = "replace" if reduction == "update" else reduction
     return ops.scatter_along_axis(data, indices, updates, axis=axis, combine=combine)
 
@@ -246,3 +318,35 @@ def shape(array: Any, dtype: str = "int32") -> Any:
 @injective
 def ndarray_size(array: Any, dtype: str = "int32") -> Any:
     return scalar(product(array.shape), dtype)
+
+
+@injective
+def trilu(data: Any, k: Any, upper: bool) -> Any:
+    return ops.triangle(data, _tensor(k, "int64"), upper=bool(upper))
+
+
+@injective
+def eye(n: Any, m: Any = None, k: Any = 0, dtype: str = "float32") -> Any:
+    return compute((n, n if m is None else m), lambda i, j: ir.cast(j.equal(i + k), dtype))
+
+
+@composite("invert_permutation")
+def invert_permutation(data: Any) -> Any:
+    return ops.scatter_along_axis(data, data, count_to(data.shape[0], data.dtype))
+
+
+def truths(condition: Any) -> Any:
+    """As in TVM, a NaN counts as zero."""
+    return ops.greater(ops.absolute(condition), 0) if condition.dtype.is_float else as_type(condition, "bool")
+
+
+def argwhere(output_shape: Any, condition: Any) -> Any:
+    """`output_shape` is the result's type or its shape, which says how many elements are not zero."""
+    count = sizes(getattr(output_shape, "shape", output_shape))[0]
+
+    @composite("argwhere")
+    def found(x: Any) -> Any:
+        places = first(true_first(ops.reshape(truths(x), shape=(-1,))), 0, count)
+        return as_type(ops.swap_last_axes(ops.unravel_index(places, apply(ops.sizes, values=x.shape))), "int32")
+
+    return found(condition)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tilewright import ops
 from tilewright.dtype import FLOAT64, as_dtype
-from tilewright.graph import Value, apply, constant
+from tilewright.graph import Value, apply
 from tilewright.graph.effects import checked
 from tilewright.graph.measuring import comes_from_data, integers, measure_size, named, stretched
 from tilewright.ir import Dim, Expr, all_of, any_of, as_dim, as_index, equal, select
@@ -15,7 +15,7 @@ from tilewright.ir.shapes import Shape, format_shape, larger, product, same_size
 from tilewright.ops.rules import normal_axis, replaced
 from tvm._views import sizes
 from tvm.relay._values import is_any
-from tvm.topi._adapt import as_type
+from tvm.topi._values import scalar as scalar
 
 Number: TypeAlias = Value | Expr | float
 
@@ -23,13 +23,6 @@ Number: TypeAlias = Value | Expr | float
 def extents(shape: object) -> Shape:
     """A shape or a list of counts. Those that come from data are checked not to be negative."""
     return tuple(named(size) if comes_from_data(size) else size for size in sizes(shape))
-
-
-def scalar(number: Number, dtype: str) -> Value:
-    if isinstance(number, int | float):
-        return constant(number, dtype)
-    tensor = number if isinstance(number, Value) else apply(ops.sizes, values=(number,))
-    return as_type(ops.reshape(tensor, shape=()), dtype)
 
 
 def assume(x: Value, axis: int, size: Dim) -> Value:

@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright import ops
 from tilewright.graph import Value
 from tvm import topi
-from tvm._modules import missing_attribute
 from tvm.relay._operator import Numbers, Sizes, define, operator
 from tvm.relay.op import _dynamic
-from tvm.topi._adapt import as_type, in_layout
-from tvm.topi.nn.utils import window
 
 
 def _resize(rank: int, default_layout: str) -> Callable[..., Any]:
@@ -109,10 +105,4 @@ def dilation2d(
     kernel_layout: str = "IHW",
     out_dtype: str = "",
 ) -> Any:
-    """The padding is zeros."""
-    w = ops.change_layout(as_type(weight, out_dtype), kernel_layout, "IHW")
-    slides = window(w.shape[1:], strides, dilations, padding)
-    return in_layout(as_type(data, out_dtype), data_layout, lambda x: ops.dilate_max(x, w, window=slides))
-
-
-__getattr__ = missing_attribute(__name__)
+    return topi.image.dilation_in(data_layout, kernel_layout)(data, weight, strides, padding, dilations, out_dtype)

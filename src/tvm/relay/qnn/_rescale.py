@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tilewright import ir, ops
 from tilewright.dtype import FLOAT64, INT32, INT64, as_dtype
-from tilewright.graph import Value
+from tilewright.graph import Value, constant
 from tilewright.ir import Expr, intrinsics
 from tilewright.ops.pointwise import elementwise
+from tvm.relay.qnn._config import current_requantize_config
 
 _FRACTION_BITS = 52
 _MULTIPLIER_BITS = 31
@@ -62,11 +63,21 @@ def rescale(
     new_zero: Value,
     *,
     dtype: str,
-    upward: bool = True,
-    compute_dtype: str = "int64",
+    rounding: str = "None",
+    compute_dtype: str = "None",
 ) -> Value:
     """Halves round up, or else away from zero, and the result saturates. With constant scales, the factors fold."""
+    config = current_requantize_config()
+    upward = (config.rounding if rounding == "None" else rounding) == "UPWARD"
+    compute_dtype = config.compute_dtype if compute_dtype == "None" else compute_dtype
     ratio = ops.divide(ops.cast(scale, dtype=FLOAT64), ops.cast(new_scale, dtype=FLOAT64))
     if compute_dtype == "int64":
         return _in_fixed_point(x, zero, _multiplier(ratio), _shift(ratio), new_zero, dtype=dtype, upward=upward)
     return _in_floats(x, zero, ops.cast(ratio, dtype=compute_dtype), new_zero, dtype=dtype, upward=upward)
+
+
+def times(x: Value, factor: float) -> Value:
+    """Integers times a real number, in fixed point, with halves rounded up."""
+    ratio, zero = constant(abs(factor), FLOAT64), constant(0, INT32)
+    signed = ops.negative(x) if factor < 0 else x
+    return _in_fixed_point(signed, zero, _multiplier(ratio), _shift(ratio), zero, dtype="int32", upward=True)

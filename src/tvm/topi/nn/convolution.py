@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,19 @@ from tilewright import ops
 from tilewright.te import Tensor
 from tvm._views import native
 from tvm.error import InvalidValue
-from tvm.topi._adapt import as_type, channels_first, in_layout, operator, per_axis
+from tvm.topi._adapt import (
+    as_declared,
+    as_type,
+    channels_first,
+    in_layout,
+    operator,
+    per_axis,
+    require_shape,
+    with_synonyms,
+)
 from tvm.topi.nn.layers import pad
 from tvm.topi.nn.utils import window
 
-_TRANSPOSED_SYNONYMS = {"Input": "data", "Filter": "kernel", "stride": "strides"}
 _KERNEL_LAYOUTS = {
     "NCW": "OIW",
     "NWC": "WIO",
@@ -27,7 +34,7 @@ _KERNEL_LAYOUTS = {
 }
 
 
-def conv(
+def _conv(
     inp: Any,
     filt: Any,
     stride: Any,
@@ -74,24 +81,38 @@ def conv(
     return convolve(inp, filt)
 
 
-def _in(layout: str, name: str, groups: int | None = 1, default_kernel_layout: str = "") -> Callable[..., Any]:
+conv = as_declared(_conv, "meta_schedule_original_shape", "auto_scheduler_should_rewrite_layout")
+
+
+def _in(layout: str, name: str, groups: int | None = 1, default_type: str | None = None) -> Callable[..., Any]:
     def convolution(
         Input: Any,
         Filter: Any,
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
-        kernel_layout: str | None = "",
-        out_dtype: Any = None,
-        **more: Any,
+        out_dtype: Any = default_type,
+        *,
+        strides: Any = None,
     ) -> Any:
-        stride = more.pop("strides", stride)
-        if _is_type(kernel_layout):
-            kernel_layout, out_dtype = "", kernel_layout
-        layouts = layout, kernel_layout or default_kernel_layout
-        return conv(Input, Filter, stride, padding, dilation, groups, *layouts, out_dtype, name=name, **more)
+        return conv(Input, Filter, strides or stride, padding, dilation, groups, layout, "", out_dtype, name=name)
 
     return convolution
+
+
+def depthwise_conv2d_nhwc(
+    Input: Any,
+    Filter: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any = 1,
+    kernel_layout: str | None = "HWOI",
+    out_dtype: Any = None,
+) -> Any:
+    if _is_type(kernel_layout):
+        kernel_layout, out_dtype = None, kernel_layout
+    layouts = "NHWC", kernel_layout or "HWOI"
+    return conv(Input, Filter, stride, padding, dilation, None, *layouts, out_dtype, name="depthwise_conv2d_nhwc")
 
 
 def _is_type(kernel_layout: Any) -> bool:
@@ -99,9 +120,15 @@ def _is_type(kernel_layout: Any) -> bool:
     return bool(kernel_layout) and (not isinstance(kernel_layout, str) or kernel_layout.islower())
 
 
-def _grouped_in(layout: str, name: str) -> Callable[..., Any]:
+def _grouped_in(layout: str, name: str, default_type: str | None = None) -> Callable[..., Any]:
     def convolution(
-        Input: Any, Filter: Any, stride: Any, padding: Any, dilation: Any, groups: Any = 1, out_dtype: Any = None
+        Input: Any,
+        Filter: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        groups: Any = 1,
+        out_dtype: Any = default_type,
     ) -> Any:
         if isinstance(groups, str):  # where the type stood before there were groups
             groups, out_dtype = 1, groups
@@ -111,14 +138,13 @@ def _grouped_in(layout: str, name: str) -> Callable[..., Any]:
 
 
 conv2d_nchw = _in("NCHW", "conv2d_nchw")
-conv2d_nhwc = _in("NHWC", "conv2d_nhwc")
+conv2d_nhwc = as_declared(_in("NHWC", "conv2d_nhwc", default_type="float32"))
 conv2d_hwcn = _in("HWCN", "conv2d_hwcn")
 depthwise_conv2d_nchw = _in("NCHW", "depthwise_conv2d_nchw", None)
-depthwise_conv2d_nhwc = _in("NHWC", "depthwise_conv2d_nhwc", None, "HWOI")
 group_conv2d_nchw = _grouped_in("NCHW", "group_conv2d_nchw")
 group_conv2d_nhwc = _grouped_in("NHWC", "group_conv2d_nhwc")
 conv3d_ncdhw = _grouped_in("NCDHW", "conv3d_ncdhw")
-conv3d_ndhwc = _grouped_in("NDHWC", "conv3d_ndhwc")
+conv3d_ndhwc = as_declared(_grouped_in("NDHWC", "conv3d_ndhwc", "float32"), "meta_schedule_origin_shape")
 
 
 def conv2d(
@@ -161,26 +187,23 @@ def _one_dimensional(layout: str) -> Callable[..., Any]:
     return convolution
 
 
+def _one_dimensional_groups(layout: str) -> Callable[..., Any]:
+    def convolution(
+        data: Any,
+        kernel: Any,
+        strides: Any = 1,
+        padding: Any = "VALID",
+        dilation: Any = 1,
+        groups: int = 1,
+        out_dtype: Any = None,
+    ) -> Any:
+        return conv2d(data, kernel, strides, padding, dilation, layout, "", out_dtype, groups=groups)
+
+    return convolution
+
+
 conv1d_ncw, conv1d_nwc = _one_dimensional("NCW"), _one_dimensional("NWC")
-
-
-def depthwise_conv2d_NCHWc(
-    Input: Any,
-    Filter: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    layout: Any,
-    out_layout: Any,
-    out_dtype: Any = None,
-) -> Any:
-    """The blocks' sizes are those of the tensors, whatever the layouts say."""
-    block, out_block = int(Input.shape[-1]), int(Filter.shape[-1])
-    blocked = functools.partial(conv, out_layout=f"NCHW{out_block}c", name="depthwise_conv2d_NCHWc")
-    channels = int(Input.shape[1]) * block
-    return blocked(
-        Input, Filter, stride, padding, dilation, channels, f"NCHW{block}c", f"OIHW1i{out_block}o", out_dtype
-    )
+group_conv1d_ncw, group_conv1d_nwc = _one_dimensional_groups("NCW"), _one_dimensional_groups("NWC")
 
 
 def conv_transpose(
@@ -203,13 +226,44 @@ def conv_transpose(
 
 
 def _transposed_in(layout: str, name: str) -> Callable[..., Any]:
-    def convolution(*args: Any, **options: Any) -> Any:
-        named = {_TRANSPOSED_SYNONYMS.get(key, key): value for key, value in options.items()}
-        return functools.partial(conv_transpose, layout=layout)(*args, **named)
+    def convolution(
+        data: Any,
+        kernel: Any,
+        strides: Any,
+        padding: Any,
+        out_dtype: str | None = None,
+        output_padding: Any = 0,
+        groups: int = 1,
+    ) -> Any:
+        return conv_transpose(data, kernel, strides, padding, out_dtype, output_padding, groups, layout=layout)
 
-    return operator(name, name)(convolution)
+    return with_synonyms(operator(name, name)(convolution))
 
 
-conv1d_transpose_ncw = _transposed_in("NCW", "conv1d_transpose_ncw")
+conv1d_transpose_ncw = group_conv1d_transpose_ncw = _transposed_in("NCW", "conv1d_transpose_ncw")
 conv2d_transpose_nchw = group_conv2d_transpose_nchw = _transposed_in("NCHW", "conv2d_transpose_nchw")
-conv3d_transpose_ncdhw = _transposed_in("NCDHW", "conv3d_transpose_ncdhw")
+conv3d_transpose_ncdhw = group_conv3d_transpose_ncdhw = _transposed_in("NCDHW", "conv3d_transpose_ncdhw")
+declaration_conv2d_transpose_impl, declaration_conv3d_transpose_impl = conv2d_transpose_nchw, conv3d_transpose_ncdhw
+
+
+@operator("depthwise_conv2d_backward_input_nhwc")
+def depthwise_conv2d_backward_input_nhwc(
+    Filter: Any, Out_grad: Any, oshape: Any, ishape: Any, stride: Any, padding: Any
+) -> Any:
+    (height, width, channels, _), gradient = Filter.shape, require_shape(Out_grad, oshape)
+    w = ops.reshape(ops.change_layout(Filter, "HWOI", "OIHW"), shape=(-1, 1, height, width))
+    slides = window((height, width), stride, 1, padding)
+    unreached = [(size + s.before + s.after - s.reach) % s.stride for size, s in zip(ishape[1:3], slides, strict=True)]
+    return require_shape(conv_transpose(gradient, w, stride, padding, None, unreached, channels, layout="NHWC"), ishape)
+
+
+@operator("depthwise_conv2d_backward_weight_nhwc", stages=True)
+def depthwise_conv2d_backward_weight_nhwc(
+    Input: Any, Out_grad: Any, oshape: Any, fshape: Any, stride: Any, padding: Any
+) -> Any:
+    slides = window(fshape[:2], stride, 1, padding)
+    widths = (0, 0), (0, 0), *((s.before, s.after) for s in slides)
+    x = ops.pad(ops.change_layout(Input, "NHWC", "NCHW"), widths=widths)
+    patches = ops.sliding_window(x, axis=2, size=fshape[:2], strides=[s.stride for s in slides])
+    gradient = ops.reshape(require_shape(Out_grad, oshape), shape=(*Out_grad.shape[:3], *fshape[2:]))
+    return ops.einsum("ncyxhw,nyxcm->hwcm", patches, gradient)

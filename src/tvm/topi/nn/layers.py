@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
+from tilewright.graph import constant
 from tilewright.ir import as_dim, const
 from tilewright.ir.expr import constant_value
 from tilewright.ir.shapes import format_shape, product, same_shape
 from tilewright.ops.pointwise import elementwise
-from tilewright.ops.rules import normal_axes, one_of
-from tvm._views import sizes
+from tilewright.ops.rules import normal_axes, normal_axis, one_of
+from tvm._views import native, sizes
 from tvm.error import InvalidValue
 from tvm.tir import arithmetic
 from tvm.topi import math, tag
-from tvm.topi._adapt import in_layout, operator
+from tvm.topi._adapt import as_declared, in_layout, operator
+from tvm.topi._values import composite
 
 
 def _product(a: Any, b: Any, out_dtype: str | None, transpose_a: bool, transpose_b: bool) -> Any:
@@ -27,6 +29,7 @@ def _product(a: Any, b: Any, out_dtype: str | None, transpose_a: bool, transpose
 _dense = operator("dense", "T_dense")(_product)
 
 
+@as_declared
 def matmul(
     tensor_a: Any,
     tensor_b: Any,
@@ -41,10 +44,12 @@ def matmul(
     return math.add(result, bias if bias.dtype == result.dtype else math.cast(bias, result.dtype))
 
 
+@as_declared
 def dense(data: Any, weight: Any, bias: Any = None, out_dtype: str | None = None) -> Any:
     return matmul(data, weight, bias, out_dtype, transpose_b=True)
 
 
+@as_declared
 @operator("batch_matmul")
 def batch_matmul(
     tensor_a: Any,
@@ -96,6 +101,10 @@ def softmax(x: Any, axis: int = -1) -> Any:
 fast_softmax = softmax
 
 
+def softmax_common(x: Any, axis: int, use_fast_exp: bool) -> Any:
+    return (fast_softmax if use_fast_exp else softmax)(x, axis)
+
+
 @operator("log_softmax_output", stages=True)
 def log_softmax(x: Any, axis: int = -1) -> Any:
     return ops.log_softmax(x, axis=axis)
@@ -141,6 +150,29 @@ def layer_norm(data: Any, gamma: Any, beta: Any, axis: Any, epsilon: float = 1e-
     return result if beta is None else ops.add(result, ops.expand_dims(beta, others))
 
 
+instance_norm = layer_norm
+
+
+@operator(tag.INJECTIVE, stages=True)
+def rms_norm(data: Any, weight: Any, axis: Any, epsilon: float = 1e-5) -> Any:
+    axes = normal_axes(axis, data.ndim)
+    factors = ops.expand_dims(weight, [n for n in range(data.ndim) if n not in axes])
+    return ops.multiply(ops.standardize(data, axes=axes, epsilon=epsilon, center=False), factors)
+
+
+@operator(tag.INJECTIVE, stages=True)
+def group_norm(
+    data: Any, gamma: Any, beta: Any, num_groups: int, channel_axis: int, axes: Any, epsilon: float = 1e-5
+) -> Any:
+    """Over each group of channels, and the other `axes`."""
+    at = normal_axis(channel_axis, data.ndim)
+    grouped = ops.reshape(data, shape=(*data.shape[:at], num_groups, -1, *data.shape[at + 1 :]))
+    within = sorted([at + 1, *(n + (n > at) for n in normal_axes(axes, data.ndim) if n != at)])
+    result = ops.reshape(ops.standardize(grouped, axes=tuple(within), epsilon=epsilon), shape=data.shape)
+    result = result if gamma is None else ops.multiply(result, ops.along_axis(gamma, at, data.ndim))
+    return result if beta is None else ops.add(result, ops.along_axis(beta, at, data.ndim))
+
+
 @operator("lrn")
 def lrn(data: Any, size: int, axis: int = 1, alpha: float = 0.0001, beta: float = 0.75, bias: float = 2) -> Any:
     return ops.local_response_norm(data, size=size, alpha=alpha, beta=beta, bias=bias, axis=axis)
@@ -159,16 +191,26 @@ def _widths(data: Any, before: Sequence[Any], after: Sequence[Any] | None) -> tu
     return tuple(zip(before, after, strict=True))
 
 
-def pad(data: Any, pad_before: Any, pad_after: Any = None, pad_value: Any = 0.0, name: str = "PadInput") -> Any:
+def pad(
+    data: Any, pad_before: Any, pad_after: Any = None, pad_value: Any = 0.0, name: str = "PadInput", attrs: Any = None
+) -> Any:
     @operator(f"{tag.INJECTIVE},pad", name)
     def padded(x: Any, before: Any, after: Any, fill: Any) -> Any:
         return ops.pad(x, fill, widths=_widths(x, before, after))
 
-    return padded(data, pad_before, pad_after, pad_value)
+    result = padded(data, pad_before, pad_after, pad_value)
+    if attrs:
+        native(result).op.attrs = dict(attrs)
+    return result
 
 
-@operator(f"{tag.INJECTIVE},pad")
-def mirror_pad(data: Any, pad_before: Any, pad_after: Any = None, mode: str = "SYMMETRIC") -> Any:
+def mirror_pad(
+    data: Any, pad_before: Any, pad_after: Any = None, mode: str = "SYMMETRIC", name: str = "MirrorPadInput"
+) -> Any:
+    return operator(f"{tag.INJECTIVE},pad", name)(_mirrored)(data, pad_before, pad_after, mode)
+
+
+def _mirrored(data: Any, pad_before: Any, pad_after: Any, mode: str) -> Any:
     one_of(mode, ("SYMMETRIC", "REFLECT"), "mode")
     widths = _widths(data, pad_before, pad_after)
     if mode == "REFLECT":
@@ -208,3 +250,25 @@ def space_to_batch_nd(data: Any, block_shape: Any, pad_before: Any, pad_after: A
 @operator(tag.INJECTIVE)
 def batch_to_space_nd(data: Any, block_shape: Any, crop_begin_list: Any, crop_end_list: Any) -> Any:
     return ops.batch_to_space(data, block_shape, list(zip(crop_begin_list, crop_end_list, strict=True)))
+
+
+@operator(f"{tag.INJECTIVE},fifo_buffer")
+def fifo_buffer(data: Any, buffer: Any, axis: int) -> Any:
+    """The buffer, with the data pushed in at its end and as much dropped from its start."""
+    at = normal_axis(axis, buffer.ndim)
+    return ops.strided_view(
+        ops.concatenate(buffer, data, axis=at), axis=at, start=data.shape[at], size=buffer.shape[at]
+    )
+
+
+@composite("nll_loss")
+def nll_loss(predictions: Any, targets: Any, weights: Any, reduction: str, ignore_index: int) -> Any:
+    one_of(reduction, ("none", "sum", "mean"), "reduction")
+    counted = ops.not_equal(targets, ignore_index)
+    classes, axis = ops.where(counted, targets, constant(0, targets.dtype)), min(1, targets.ndim)
+    weight = ops.where(counted, ops.take(weights, classes), constant(0, weights.dtype))
+    picked = ops.squeeze(ops.take_along_axis(predictions, ops.expand_dims(classes, [axis]), axis=axis), [axis])
+    losses = ops.where(counted, ops.multiply(ops.negative(picked), weight), weight)
+    if reduction == "none":
+        return losses
+    return ops.divide(ops.reduce_sum(losses), ops.reduce_sum(weight)) if reduction == "mean" else ops.reduce_sum(losses)

@@ -16,6 +16,7 @@ from tvm.topi._adapt import as_type, channels_first, from_finite, in_layout, ope
 from tvm.topi.image import resize_nd
 from tvm.topi.nn.utils import window
 
+POOL_TYPE_CODE = {"avg": 0, "max": 1}
 _LAYOUTS = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 
 
@@ -146,7 +147,10 @@ def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str, 
             f"upsampling takes a tensor in the layout {layout}, and a number for each of the scales {scales}"
         )
     old = [native(data).shape[letters.index(axis)] for axis in channels_first(layout)[2:]]
-    size = [_times(extent, scale) for extent, scale in zip(old, sizes(scales), strict=True)]
+    if output_shape is None:
+        size = [_times(extent, scale) for extent, scale in zip(old, sizes(scales), strict=True)]
+    else:  # it decides, and the scales may then be read from tensors
+        size = [sizes(output_shape)[letters.index(axis)] for axis in channels_first(layout)[2:]]
     return resize_nd(data, None, size, layout, method, coordinates, output_shape=output_shape)
 
 

@@ -188,3 +188,38 @@ def reorg_python(a_np: Array, stride: int) -> Array:
     n, c, h, w = a_np.shape
     moved = space_to_depth_python(a_np.reshape(n, c // stride**2, h * stride, w * stride), stride)
     return moved.reshape(n, c * stride**2, h // stride, w // stride)
+
+
+def dense(
+    x: Array, y: Array, bias: Array, use_bias: bool = False, use_relu: bool = False, out_dtype: Any = None
+) -> Array:
+    dtype = out_dtype or x.dtype
+    result = x.astype(dtype) @ y.T.astype(dtype) + (bias if use_bias else 0)
+    return np.asarray(np.maximum(result, 0) if use_relu else result, dtype)
+
+
+def slice_axis_python(data: Array, axis: int, begin: int, end: int | None = None) -> Array:
+    """An `end` of 0 is the end of the axis."""
+    return data.take(range(data.shape[axis])[begin : end or None], axis)
+
+
+def instance_norm_python(data: Array, gamma: Array, beta: Array | None, axis: Any, epsilon: float = 1e-5) -> Array:
+    return layer_norm_python(data, gamma, beta, axis, epsilon)
+
+
+def rms_norm_python(data: Array, weight: Array, axis: Any, epsilon: float = 1e-5) -> Array:
+    wide = data.astype("float64")
+    mean_square = np.mean(wide**2, tuple(np.atleast_1d(axis)), keepdims=True)
+    return np.asarray(wide * weight / np.sqrt(mean_square + epsilon), data.dtype)
+
+
+def group_norm_python(
+    data: Array, gamma: Array, beta: Array | None, num_groups: int, channel_axis: int, axes: Any, epsilon: float = 1e-5
+) -> Array:
+    within = (channel_axis, *axes)
+    groups = np.split(data.astype("float64"), num_groups, channel_axis)
+    standard = [(x - x.mean(within, keepdims=True)) / np.sqrt(x.var(within, keepdims=True) + epsilon) for x in groups]
+    result = np.moveaxis(np.concatenate(standard, channel_axis), channel_axis, -1) * gamma + (
+        0 if beta is None else beta
+    )
+    return np.moveaxis(result, -1, channel_axis).astype(data.dtype)

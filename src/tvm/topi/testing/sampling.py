@@ -118,6 +118,9 @@ def grid_sample_python(
     return reordered(np.stack(images), standard_layout(layout), layout).astype(data.dtype)
 
 
+grid_sample_2d = grid_sample_3d = grid_sample_python
+
+
 def grid_sample_nchw_python(data: Array, grid: Array, method: str = "bilinear", padding_mode: str = "zeros") -> Array:
     return grid_sample_python(data, grid, method, "NCHW", padding_mode)
 

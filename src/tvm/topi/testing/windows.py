@@ -65,6 +65,67 @@ def conv1d_ncw_python(a_np: Array, w_np: Array, stride: Any, padding: Any, dilat
     return _conv(a_np, dilate_python(w_np, (1, 1, *_each(dilation, 1))), stride, padding)
 
 
+def group_conv1d_ncw_python(a_np: Array, w_np: Array, stride: Any, padding: Any, dilation: Any, groups: int) -> Array:
+    return _conv(a_np, dilate_python(w_np, (1, 1, *_each(dilation, 1))), stride, padding, groups)
+
+
+def depthwise_conv2d_python_nchwc(input_np: Array, filter_np: Array, stride: Any, padding: Any) -> Array:
+    """The filter is (chunks of outputs, 1, height, width, 1, block)."""
+    x = np.moveaxis(input_np, -1, 2).reshape(len(input_np), -1, *input_np.shape[2:4])
+    w = np.moveaxis(filter_np[..., 0, :], -1, 1).reshape(-1, 1, *filter_np.shape[2:4])
+    y = depthwise_conv2d_python_nchw(x, w, stride, padding)
+    return np.moveaxis(y.reshape(len(y), -1, filter_np.shape[-1], *y.shape[2:]), 2, -1)
+
+
+def conv2d_backward_weight_python(
+    dy_np: Array,
+    x_np: Array,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    layout: str = "NCHW",
+    groups: int = 1,
+    channels: int | None = None,
+) -> Array:
+    """The weight lies as the data does, with its outputs first."""
+    dy, x = reordered(dy_np, layout, "NCHW"), reordered(x_np, layout, "NCHW")
+    if channels not in (None, dy.shape[1]):
+        raise ValueError(f"the gradient has {dy.shape[1]} channels, not {channels}")
+    windows = _windows(x, kernel_size, stride, get_pad_tuple(padding, kernel_size), 0)
+    pairs = zip(np.split(dy, groups, 1), np.split(windows, groups, 1), strict=True)
+    return reordered(np.concatenate([np.einsum("noyx,niyxhw->oihw", *pair) for pair in pairs]), "NCHW", layout)
+
+
+def conv2d_backward_weight_nchw_python(
+    dy_np: Array, x_np: Array, kernel_size: Any, stride: Any, padding: Any, groups: int = 1, channels: int | None = None
+) -> Array:
+    return conv2d_backward_weight_python(dy_np, x_np, kernel_size, stride, padding, "NCHW", groups, channels)
+
+
+def correlation_nchw_python(
+    data1: Array,
+    data2: Array,
+    kernel_size: int,
+    max_displacement: int,
+    stride1: int,
+    stride2: int,
+    padding: Any,
+    is_multiply: bool,
+) -> Array:
+    size, reach = (kernel_size, kernel_size), max_displacement
+    a, b = (_windows(x, size, 1, get_pad_tuple(padding, size), 0) for x in (data1, data2))
+
+    def patches(x: Array, down: int, across: int) -> Array:
+        height, width = x.shape[2:4]
+        return x[
+            :, :, reach + down : height - reach + down : stride1, reach + across : width - reach + across : stride1
+        ]
+
+    shifts = range(-(reach // stride2) * stride2, reach + 1, stride2)
+    pairs = [(patches(a, 0, 0), patches(b, down, across)) for down in shifts for across in shifts]
+    return np.stack([(x * y if is_multiply else np.abs(x - y)).mean((1, 4, 5)) for x, y in pairs], 1)
+
+
 def depthwise_conv2d_python_nchw(input_np: Array, filter_np: Array, stride: Any, padding: Any) -> Array:
     return _conv(input_np, filter_np.reshape(-1, 1, *filter_np.shape[2:]), stride, padding, input_np.shape[1])
 
@@ -75,13 +136,17 @@ def depthwise_conv2d_python_nhwc(input_np: Array, filter_np: Array, stride: Any,
 
 
 def conv2d_transpose_nchw_python(
-    a_np: Array, w_np: Array, stride: Any, padding: Any, output_padding: Any = (0, 0), groups: int = 1
+    a_np: Array, w_np: Array, stride: Any, padding: Any, output_padding: Any = 0, groups: int = 1
 ) -> Array:
     """The convolution of the spread input with the flipped weights."""
-    window = np.array(w_np.shape[2:])
-    pads = np.tile(window - 1, 2) - get_pad_tuple(padding, w_np.shape[2:]) + [0, 0, *_each(output_padding, 2)]
-    flipped = np.concatenate([part.swapaxes(0, 1) for part in np.split(w_np[:, :, ::-1, ::-1], groups)])
-    return _conv(dilate_python(a_np, (1, 1, *_each(stride, 2))), flipped, 1, pads, groups)
+    window, rank = np.array(w_np.shape[2:]), w_np.ndim - 2
+    pads = np.tile(window - 1, 2) - get_pad_tuple(padding, w_np.shape[2:]) + [*[0] * rank, *_each(output_padding, rank)]
+    flipped = [part.swapaxes(0, 1) for part in np.split(np.flip(w_np, tuple(range(2, w_np.ndim))), groups)]
+    return _conv(dilate_python(a_np, (1, 1, *_each(stride, rank))), np.concatenate(flipped), 1, pads, groups)
+
+
+conv1d_transpose_ncw_python = group_conv1d_transpose_ncw_python = conv2d_transpose_nchw_python
+conv3d_transpose_ncdhw_python = conv2d_transpose_nchw_python
 
 
 def conv2d_transpose_nhwc_python(

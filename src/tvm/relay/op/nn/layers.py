@@ -7,7 +7,7 @@ from typing import Any
 from tilewright import ops
 from tilewright.graph import Value, constant
 from tilewright.ir.shapes import same_shape, same_size
-from tilewright.ops.rules import normal_axis, one_of
+from tilewright.ops.rules import normal_axis
 from tvm import topi
 from tvm.error import TVMError
 from tvm.relay._operator import Sizes, define, operator
@@ -40,10 +40,7 @@ def dense(data: Value, weight: Value, units: Any = None, out_dtype: str = "") ->
     return _product(data, weight, units, out_dtype, False, True)
 
 
-@operator(
-    "nn", weights=lambda call: [(call.tensor_a.shape[-1 - call.transpose_a], call.units)[:: 1 - 2 * call.transpose_b]]
-)
-def matmul(
+def _matrix_product(
     tensor_a: Value,
     tensor_b: Value,
     units: Any = None,
@@ -52,6 +49,34 @@ def matmul(
     transpose_b: bool = False,
 ) -> Any:
     return _product(tensor_a, tensor_b, units, out_dtype, transpose_a, transpose_b)
+
+
+_matmul = define(
+    "nn.matmul",
+    _matrix_product,
+    weights=lambda call: [(call.tensor_a.shape[-1 - call.transpose_a], call.units)[:: 1 - 2 * call.transpose_b]],
+)
+
+
+def matmul(
+    tensor_a: Any,
+    tensor_b: Any,
+    units: Any = None,
+    out_dtype: str = "",
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Any:
+    """As in TVM, the form that `dense` has is a call of that."""
+    if transpose_b and not transpose_a:
+        return dense(tensor_a, tensor_b, units, out_dtype)
+    return _matmul(tensor_a, tensor_b, units, out_dtype, transpose_a, transpose_b)
+
+
+@operator("nn")
+def contrib_dense_pack(
+    data: Value, weight: Value, weight_layout: str = "NC", units: Any = None, out_dtype: str = ""
+) -> Any:
+    return _product(data, ops.change_layout(weight, weight_layout, "NC"), units, out_dtype, False, True)
 
 
 @operator("nn")
@@ -173,9 +198,8 @@ def group_norm(
 ) -> Any:
     """A group takes in the axes after the channels, and none before."""
     at = normal_axis(axis, data.ndim)
-    grouped = ops.reshape(data, shape=(*data.shape[:at], num_groups, -1, *data.shape[at + 1 :]))
-    standard = ops.standardize(grouped, axes=tuple(range(at + 1, grouped.ndim)), epsilon=epsilon)
-    return _affine(ops.reshape(standard, shape=data.shape), gamma, beta, axis, center, scale)
+    standard = topi.nn.group_norm(data, None, None, num_groups, at, range(at, data.ndim), epsilon)
+    return _affine(standard, gamma, beta, axis, center, scale)
 
 
 @operator("nn")
@@ -233,12 +257,9 @@ def batch_to_space_nd(data: Value, block_shape: Any, crops: Any) -> Any:
 def nll_loss(
     predictions: Value, targets: Value, weights: Value, reduction: str = "mean", ignore_index: int = -100
 ) -> Any:
-    one_of(reduction, ("none", "sum", "mean"), "reduction")
-    counted = ops.not_equal(targets, ignore_index)
-    classes, axis = ops.where(counted, targets, constant(0, targets.dtype)), min(1, targets.ndim)
-    weight = ops.where(counted, ops.take(weights, classes), constant(0, weights.dtype))
-    picked = ops.squeeze(ops.take_along_axis(predictions, ops.expand_dims(classes, [axis]), axis=axis), [axis])
-    losses = ops.where(counted, ops.multiply(ops.negative(picked), weight), weight)
-    if reduction == "none":
-        return losses
-    return ops.divide(ops.reduce_sum(losses), ops.reduce_sum(weight)) if reduction == "mean" else ops.reduce_sum(losses)
+    return topi.nn.nll_loss(predictions, targets, weights, reduction, ignore_index)
+
+
+@operator("nn")
+def fifo_buffer(data: Value, buffer: Value, axis: int) -> Any:
+    return topi.nn.fifo_buffer(data, buffer, axis)

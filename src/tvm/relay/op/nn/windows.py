@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from tvm import topi
 from tvm.error import TVMError
 from tvm.relay._operator import Numbers, define, operator
 from tvm.relay.op import _dynamic
-from tvm.topi._adapt import as_type, channels_first, per_axis
+from tvm.topi._adapt import channels_first, in_layout, per_axis
 from tvm.topi.nn.utils import window
 
 _AXES = {1: "W", 2: "HW", 3: "DHW"}
@@ -23,12 +24,14 @@ def standard_shape(x: Value, layout: str, standard: str) -> tuple[Any, ...]:
     return ops.change_layout(x, layout, standard).shape
 
 
-def _window_in_full(rank: int) -> Callable[[Any], Any]:
-    """A number for each axis, and for the padding two."""
+def window_in_full(rank: int) -> Callable[[Any], Any]:
+    """A number for each axis, and for the padding two. Of four strides in two dimensions, TVM reads the first two."""
     counts = dict.fromkeys(("strides", "dilation", "kernel_size", "pool_size"), rank) | {"padding": 2 * rank}
 
     def in_full(name: str, value: Any) -> Any:
         given = (value,) if isinstance(value, int) else value
+        if name == "strides" and rank == 2 and isinstance(given, tuple) and len(given) == 4:
+            return given[:2]
         is_short = name in counts and isinstance(given, tuple) and len(given) in (1, rank)
         return given * (counts[name] // len(given)) if is_short else value
 
@@ -67,7 +70,7 @@ def require_declared(weight: Value, outputs: Any, channels: Any, kernel_size: An
         raise TVMError(f"the weights don't have channels={channels} and kernel_size={format_shape(kernel)}")
 
 
-def _convolution(rank: int) -> Callable[..., Any]:
+def _convolution(rank: int, name: str = "", blocks: str = "") -> Callable[..., Any]:
     def definition(
         data: Value,
         weight: Value,
@@ -77,7 +80,7 @@ def _convolution(rank: int) -> Callable[..., Any]:
         groups: int = 1,
         channels: Any = None,
         kernel_size: Any = None,
-        data_layout: str = "NC" + _AXES[rank],
+        data_layout: str = "NC" + _AXES[rank] + blocks,
         kernel_layout: str = "OI" + _AXES[rank],
         out_layout: str = "",
         out_dtype: str = "",
@@ -87,10 +90,12 @@ def _convolution(rank: int) -> Callable[..., Any]:
         layouts = data_layout, "OI" + _AXES[rank]
         return topi.nn.conv(data, w, strides, padding, dilation, groups, *layouts, out_dtype, out_layout=out_layout)
 
-    return define(f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False), in_full=_window_in_full(rank))
+    return define(
+        name or f"nn.conv{rank}d", definition, weights=_weight_rule(transposed=False), in_full=window_in_full(rank)
+    )
 
 
-def _transposed_weight(data: Value, weight: Value, data_layout: str, kernel_layout: str) -> Any:
+def transposed_weight(data: Value, weight: Value, data_layout: str, kernel_layout: str) -> Any:
     """As (inputs, outputs of a group, *window).
 
     Until 0.8, O stood for the inputs. With one or three spatial axes, TVM still reads a weight in "OI..." that way.
@@ -120,21 +125,73 @@ def _transposed_convolution(rank: int) -> Callable[..., Any]:
         output_padding: Any = (0,) * rank,
         out_dtype: str = "",
     ) -> Any:
-        w = _transposed_weight(data, weight, data_layout, kernel_layout)
+        w = transposed_weight(data, weight, data_layout, kernel_layout)
         require_declared(w, w.shape[1] * groups, channels, kernel_size)
         y = topi.nn.conv_transpose(data, w, strides, padding, out_dtype, output_padding, groups, dilation, data_layout)
         return ops.change_layout(y, data_layout, out_layout or data_layout)
 
     return define(
-        f"nn.conv{rank}d_transpose", definition, weights=_weight_rule(transposed=True), in_full=_window_in_full(rank)
+        f"nn.conv{rank}d_transpose", definition, weights=_weight_rule(transposed=True), in_full=window_in_full(rank)
     )
 
 
 conv1d, conv2d, conv3d = map(_convolution, _AXES)
+_in_blocks = _convolution(2, "nn.contrib_conv2d_NCHWc", "8c")
+_depthwise_in_blocks = _convolution(2, "nn.contrib_depthwise_conv2d_NCHWc", "8c")
 conv1d_transpose, conv2d_transpose, conv3d_transpose = map(_transposed_convolution, _AXES)
 
 
-@operator("nn", weights=lambda call: [(), *_weight_rule(transposed=False)(call)])
+def contrib_conv2d_nchwc(data: Any, kernel: Any, *args: Any, **named: Any) -> Any:
+    return _in_blocks(data, kernel, *args, **named)
+
+
+def contrib_depthwise_conv2d_nchwc(data: Any, kernel: Any, *args: Any, **named: Any) -> Any:
+    return _depthwise_in_blocks(data, kernel, *args, **named)
+
+
+@operator("nn")
+def contrib_conv2d_winograd_weight_transform(weight: Value, tile_size: int) -> Any:
+    return topi.nn.conv2d_winograd_weight_transform(weight, tile_size)
+
+
+@operator("nn")
+def contrib_conv3d_winograd_weight_transform(weight: Value, tile_size: int) -> Any:
+    return topi.nn.conv3d_winograd_weight_transform(weight, tile_size)
+
+
+@operator("nn")
+def correlation(
+    data1: Value,
+    data2: Value,
+    kernel_size: int,
+    max_displacement: int,
+    stride1: int,
+    stride2: int,
+    padding: Any,
+    is_multiply: bool,
+    layout: str,
+) -> Any:
+    other, options = (
+        ops.change_layout(data2, layout, "NCHW"),
+        (max_displacement, stride1, stride2, padding, is_multiply),
+    )
+    return in_layout(data1, layout, lambda x: topi.nn.correlation_nchw(x, other, kernel_size, *options))
+
+
+def _offset_rule(call: Any) -> list[Any]:
+    """Two numbers for each tap and group, at each place of the result."""
+    weight = call.weight.shape if isinstance(call.weight, Value) else _weight_rule(transposed=False)(call)[0]
+    if any(size is None for size in weight):
+        return [weight, weight]
+    kernel = standard_shape(Value(call.data.dtype, weight), call.kernel_layout, "OIHW")[2:]
+    batch, _, *extents = standard_shape(call.data, call.data_layout, "NCHW")
+    slides = window(kernel, call.strides, call.dilation, call.padding)
+    places = [slide.positions(extent) for slide, extent in zip(slides, extents, strict=True)]
+    offset = Value(call.data.dtype, (batch, 2 * call.deformable_groups * kernel[0] * kernel[1], *places))
+    return [standard_shape(offset, "NCHW", call.data_layout), weight]
+
+
+@operator("nn", weights=_offset_rule, in_full=window_in_full(2))
 def deformable_conv2d(
     data: Value,
     offset: Value,
@@ -154,9 +211,8 @@ def deformable_conv2d(
     x, shifts = (ops.change_layout(tensor, data_layout, "NCHW") for tensor in (data, offset))
     w = ops.change_layout(weight, kernel_layout, "OIHW")
     require_declared(w, w.shape[0], channels, kernel_size)
-    slides = window(w.shape[2:], strides, dilation, padding)
-    result = ops.deformable_conv(x, w, shifts, window=slides, groups=groups, offset_groups=deformable_groups)
-    return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
+    options = strides, padding, dilation, deformable_groups, groups, out_dtype
+    return ops.change_layout(topi.nn.deformable_conv2d_nchw(x, shifts, w, *options), "NCHW", out_layout or data_layout)
 
 
 def _pool(kind: str, rank: int) -> Callable[..., Any]:
@@ -174,7 +230,11 @@ def _pool(kind: str, rank: int) -> Callable[..., Any]:
         y = topi.nn.pool2d(data, pool_size, strides, dilation, padding, kind, ceil_mode, layout, count_include_pad)
         return ops.change_layout(y, layout, out_layout or layout)
 
-    call = define(f"nn.{kind}_pool{rank}d", definition, in_full=_window_in_full(rank))
+    if kind == "max":  # which counts nothing
+        vars(definition)["__signature__"] = inspect.Signature(
+            list(inspect.signature(definition).parameters.values())[:-1]
+        )
+    call = define(f"nn.{kind}_pool{rank}d", definition, in_full=window_in_full(rank))
 
     def pool(*args: Any, **named: Any) -> Any:
         """Also takes its arguments by position as in 0.6, which had neither `dilation` nor `out_layout`."""
@@ -213,21 +273,26 @@ global_max_pool1d, global_max_pool2d, global_max_pool3d = (_global_pool("max", r
 global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = (_global_pool("avg", rank) for rank in _AXES)
 
 
-@operator("nn", dynamic="data scale_h scale_w")
-def upsampling(
+def _upsample(
     data: Value,
     scale_h: Numbers = 1,
     scale_w: Numbers = 1,
     layout: str = "NCHW",
     method: str = "nearest_neighbor",
     align_corners: bool = False,
-    scale: Any = None,
 ) -> Any:
-    """`scale` is the one factor of early releases."""
-    scales = scale or scale_h, scale or scale_w
+    scales = scale_h, scale_w
     if any(isinstance(each, Value) for each in scales):
         return _scaled_by_data(data, scales, layout, method, "align_corners" if align_corners else "asymmetric")
     return topi.nn.upsampling(data, *scales, layout, method, align_corners)
+
+
+_upsampling = define("nn.upsampling", _upsample, dynamic="data scale_h scale_w")
+
+
+def upsampling(data: Any, *args: Any, scale: Any = None, **named: Any) -> Any:
+    """`scale` is the one factor of early releases."""
+    return _upsampling(data, *args, **named, **({} if scale is None else {"scale_h": scale, "scale_w": scale}))
 
 
 @operator("nn", dynamic="data scale_d scale_h scale_w")

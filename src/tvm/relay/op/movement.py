@@ -11,14 +11,15 @@ from tilewright import ops
 from tilewright.frontends.mxnet.shaping import coded_shape
 from tilewright.graph import Value, constant, varying
 from tilewright.graph.constants import constant_array
-from tilewright.graph.measuring import comes_from_data
+from tilewright.graph.measuring import comes_from_data, measure_size
 from tilewright.ops.rules import normal_axis, one_of
 from tvm import topi
 from tvm._views import sizes
 from tvm.error import TVMError
 from tvm.relay._operator import Sizes, Values, define, lists, operator
-from tvm.relay.expr import Tuple, TupleWrapper
+from tvm.relay.expr import Expr, Tuple, TupleWrapper, const
 from tvm.relay.op import _dynamic
+from tvm.topi._values import first
 
 
 @operator(dynamic="data newshape", in_full=lists("newshape"))
@@ -236,8 +237,8 @@ def one_hot(indices: Value, on_value: Value, off_value: Value, depth: Sizes, axi
 
 @operator()
 def argwhere(condition: Value) -> Any:
-    """A row of indices for each element that is not zero. As in TVM, a NaN counts as zero."""
-    truths = ops.greater(ops.absolute(condition), 0) if condition.dtype.is_float else condition
+    """A row of indices for each element that is not zero."""
+    truths = topi.transform.truths(condition)
     if truths.is_constant:
         return constant(np.argwhere(constant_array(truths)), "int32")
     return ops.cast(ops.transpose(varying.nonzero(truths), axes=(1, 0)), dtype="int32")
@@ -265,4 +266,60 @@ def matrix_set_diag(data: Any, diagonal: Any, k: Any = 0, align: str = "RIGHT_LE
 
 @operator()
 def trilu(data: Value, k: Value, upper: bool = True) -> Any:
-    return ops.triangle(data, ops.cast(k, dtype="int64"), upper=bool(upper))
+    return topi.trilu(data, k, upper)
+
+
+@operator()
+def sliding_window(data: Value, axis: int, window_shape: Any, strides: Any) -> Any:
+    return topi.sliding_window(data, axis, window_shape, strides)
+
+
+@operator()
+def invert_permutation(data: Value) -> Any:
+    return topi.invert_permutation(data)
+
+
+@operator(outputs=lambda _: 2)
+def sparse_reshape(sparse_indices: Value, prev_shape: Value, new_shape: Value) -> Any:
+    return topi.sparse_reshape(sparse_indices, prev_shape, new_shape)
+
+
+def _with_empty_rows(sparse_indices: Value, sparse_values: Value, dense_shape: Value, default_value: Value) -> Any:
+    is_empty = topi.sparse.empty_rows(sparse_indices, measure_size(ops.squeeze(first(dense_shape, 0, 1), [0])))
+    rows = varying.true_positions(is_empty)
+    return [*topi.sparse.with_rows(sparse_indices, sparse_values, rows, default_value), is_empty]
+
+
+_fill_empty_rows = define("sparse_fill_empty_rows", _with_empty_rows, outputs=lambda _: 3)
+
+
+def sparse_fill_empty_rows(sparse_indices: Expr, sparse_values: Expr, dense_shape: Expr, default_value: Expr) -> Tuple:
+    """The coordinates and values with an entry at the start of each empty row, and which rows those were."""
+    return Tuple(list(_fill_empty_rows(sparse_indices, sparse_values, dense_shape, default_value)))
+
+
+def _short_time_transform(
+    data: Value, window: Value, n_fft: int, hop_length: int, win_length: int, normalized: bool, onesided: bool
+) -> Any:
+    return topi.stft(data, n_fft, hop_length, win_length, window, normalized, onesided)
+
+
+_stft = define("stft", _short_time_transform)
+
+
+def stft(
+    data: Any,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Any = None,
+    normalized: bool = False,
+    onesided: bool = True,
+) -> Any:
+    window = const(np.ones(n_fft, "int32")) if window is None else window
+    return _stft(data, window, n_fft, hop_length or n_fft // 4, win_length or n_fft, normalized, onesided)
+
+
+@operator(outputs=lambda _: 2)
+def dft(re_data: Value, im_data: Value, inverse: bool | None = False) -> Any:
+    return topi.dft(re_data, im_data, inverse)

@@ -1,4 +1,4 @@
-"""Operators on integers that stand for real numbers. A scale or a zero point is a scalar, or a vector along an axis."""
+"""Conversions, arithmetic and layers. A scale or a zero point is a scalar, or a vector along an axis."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from tilewright import ops
 from tilewright.graph import Value, constant
 from tilewright.ir.shapes import same_size
 from tilewright.ops.rules import one_of
-from tvm._modules import missing_attribute
+from tvm import topi
 from tvm.error import TVMError
-from tvm.relay._operator import Values, define, operator
-from tvm.relay.op import _dynamic
-from tvm.relay.op.nn.windows import require_declared, standard_weight
+from tvm.relay._operator import Values, define, get, operator
+from tvm.relay.op import _dynamic, reshape
+from tvm.relay.op.nn.windows import require_declared, standard_weight, transposed_weight, window_in_full
+from tvm.relay.qnn._config import COMPUTE_TYPES, ROUNDINGS
 from tvm.relay.qnn._rescale import rescale
 from tvm.topi._adapt import as_type
 from tvm.topi.nn.utils import window
@@ -53,11 +54,10 @@ def requantize(
     compute_dtype: str = "None",
     out_dtype: str = "int8",
 ) -> Any:
-    one_of(rounding, ("None", "UPWARD", "TONEAREST"), "rounding")
-    one_of(compute_dtype, ("None", "int64", "float32", "float64"), "compute_dtype")
+    one_of(rounding, ("None", *ROUNDINGS), "rounding")
+    one_of(compute_dtype, ("None", *COMPUTE_TYPES), "compute_dtype")
     steps = _along(axis, data, input_scale, input_zero_point, output_scale, output_zero_point)
-    working = "int64" if compute_dtype == "None" else compute_dtype
-    return rescale(data, *steps, dtype=out_dtype, upward=rounding != "TONEAREST", compute_dtype=working)
+    return rescale(data, *steps, dtype=out_dtype, rounding=rounding, compute_dtype=compute_dtype)
 
 
 def _saturated(x: Any, dtype: Any) -> Any:
@@ -117,7 +117,7 @@ def concatenate(
     return ops.concatenate(*rescaled, axis=axis)
 
 
-@operator("qnn")
+@operator("qnn", in_full=window_in_full(2))
 def conv2d(
     data: Value,
     kernel: Value,
@@ -145,6 +145,77 @@ def conv2d(
     zeros = *_along(1, x, input_zero_point), *_along(0, w, kernel_zero_point)
     result = ops.integer_conv(x, w, *zeros, window=window(w.shape[2:], strides, dilation, padding), groups=groups)
     return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
+
+
+def _centered(x: Value, zero: Value, axis: int) -> Value:
+    return ops.subtract(as_type(x, "int32"), as_type(_along(axis, x, zero)[0], "int32"))
+
+
+@operator("qnn", in_full=window_in_full(2))
+def conv2d_transpose(
+    data: Value,
+    weight: Value,
+    input_zero_point: Value,
+    kernel_zero_point: Value,
+    input_scale: Value,
+    kernel_scale: Value,
+    strides: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    groups: int = 1,
+    channels: Any = None,
+    kernel_size: Any = None,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "IOHW",
+    out_layout: str = "",
+    output_padding: Any = (0, 0),
+    out_dtype: str = "int32",
+) -> Any:
+    x = _centered(ops.change_layout(data, data_layout, "NCHW"), input_zero_point, 1)
+    w = _centered(transposed_weight(data, weight, data_layout, kernel_layout), kernel_zero_point, 1)
+    require_declared(w, w.shape[1] * groups, channels, kernel_size)
+    result = topi.nn.conv_transpose(x, w, strides, padding, None, output_padding, groups, dilation)
+    return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
+
+
+@operator("qnn", in_full=window_in_full(2))
+def avg_pool2d(
+    data: Value,
+    input_scale: Value,
+    input_zero_point: Value,
+    output_scale: Value,
+    output_zero_point: Value,
+    pool_size: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    layout: str = "NHWC",
+    out_layout: str = "",
+) -> Any:
+    """As in TVM, the integers are averaged in the result's steps, and padding counts as the integer 0."""
+    steps = rescale(data, input_scale, input_zero_point, output_scale, output_zero_point, dtype="int32")
+    mean = topi.nn.pool2d(steps, pool_size, strides, dilation, padding, "avg", ceil_mode, layout, count_include_pad)
+    return ops.change_layout(_saturated(mean, data.dtype), layout, out_layout or layout)
+
+
+@operator("qnn")
+def contrib_dense_pack(
+    data: Value,
+    weight: Value,
+    input_zero_point: Value,
+    kernel_zero_point: Value,
+    input_scale: Value,
+    kernel_scale: Value,
+    kernel_layout: str = "NC",
+    units: Any = None,
+    out_dtype: str = "int32",
+) -> Any:
+    steps = input_zero_point, kernel_zero_point, input_scale, kernel_scale
+    return get("qnn.dense").own_definition(
+        data, ops.change_layout(weight, kernel_layout, "NC"), *steps, units, out_dtype
+    )
 
 
 @operator("qnn")
@@ -176,4 +247,33 @@ def batch_matmul(
     return as_type(ops.integer_matmul(x, ops.swap_last_axes(y), x_zero_point, y_zero_point), out_dtype)
 
 
-__getattr__ = missing_attribute(__name__)
+def _simulated(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def definition(data: Value, dtype: Value, scale: Value, zero_point: Value, axis: int = -1) -> Any:
+        return function(data, dtype, scale, zero_point, axis)
+
+    call = define(f"qnn.{name}", definition)
+
+    def simulated(data: Any, dtype: Any, scale: Any, zero_point: Any, axis: int) -> Any:
+        """The type is a name, or an expression that gives its code."""
+        if isinstance(dtype, str):
+            one_of(dtype, list(topi.nn.SQNN_DTYPE_TO_CODE), "type to simulate")
+            dtype = topi.nn.SQNN_DTYPE_TO_CODE[dtype]
+        return call(data, dtype, reshape(scale, [-1]), reshape(zero_point, [-1]), axis)
+
+    return simulated
+
+
+_simulated_quantize = _simulated("simulated_quantize", topi.nn.simulated_quantize)
+_simulated_dequantize = _simulated("simulated_dequantize", topi.nn.simulated_dequantize)
+
+
+def simulated_quantize(
+    data: Any, output_scale: Any, output_zero_point: Any, axis: int = -1, out_dtype: Any = "int8"
+) -> Any:
+    return _simulated_quantize(data, out_dtype, output_scale, output_zero_point, axis)
+
+
+def simulated_dequantize(
+    data: Any, input_scale: Any, input_zero_point: Any, axis: int = -1, in_dtype: Any = "int8"
+) -> Any:
+    return _simulated_dequantize(data, in_dtype, input_scale, input_zero_point, axis)

@@ -14,8 +14,8 @@ from tvm import topi
 from tvm._views import sizes
 from tvm.relay._operator import Sizes, Values, define, lists, operator
 from tvm.relay.expr import Tuple, TupleWrapper
-from tvm.relay.op import _dynamic, tensor
-from tvm.relay.op.transform import squeeze
+from tvm.relay.op import _dynamic, elementwise
+from tvm.relay.op.movement import squeeze
 from tvm.topi._adapt import as_type
 
 
@@ -43,7 +43,9 @@ mean = _reduction("mean", _mean)
 
 def logsumexp(data: Any, axis: Any = None, keepdims: bool = False) -> Any:
     largest = max(data, axis, True)
-    result = tensor.add(tensor.log(sum(tensor.exp(tensor.subtract(data, largest)), axis, True)), largest)
+    result = elementwise.add(
+        elementwise.log(sum(elementwise.exp(elementwise.subtract(data, largest)), axis, True)), largest
+    )
     return result if keepdims else squeeze(result, axis)
 
 
@@ -89,7 +91,7 @@ def variance(
 
 
 def std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool = False, unbiased: bool = False) -> Any:
-    return tensor.sqrt(variance(data, axis, keepdims, exclude, unbiased))
+    return elementwise.sqrt(variance(data, axis, keepdims, exclude, unbiased))
 
 
 def mean_variance(
@@ -168,21 +170,19 @@ def searchsorted(sorted_sequence: Value, values: Value, right: bool = False, dty
 
 @operator(outputs=lambda call: 5 if call.return_counts else 4)
 def unique(data: Value, is_sorted: bool = True, return_counts: bool = False) -> Any:
-    """The distinct elements, where each first stands, each element's place among them, how many there are, and how
-    often each occurs. Vectors are as long as `data`, and end in zeros."""
-    values, *integers = ops.unique(data, ordered=bool(is_sorted))
-    return [values, *(as_type(x, "int32") for x in integers)][: 5 if return_counts else 4]
+    return topi.unique(data, is_sorted, return_counts)
 
 
 def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
     """Without `num_segments`, the result's shape depends on the data."""
-    count = tensor.add(tensor.cast(max(segment_ids), "int32"), 1) if num_segments is None else num_segments
+    count = elementwise.add(elementwise.cast(max(segment_ids), "int32"), 1) if num_segments is None else num_segments
     return _segment_sum(data, segment_ids, count)
 
 
 def _sum_of_segments(data: Value, segment_ids: Value, num_segments: Sizes) -> Any:
     totals = topi.full((_dynamic.extents(num_segments)[0], *data.shape[1:]), data.dtype, constant(0, data.dtype))
-    return ops.scatter_nd(totals, ops.expand_dims(segment_ids, [-1]), data, combine="add")
+    rows = ops.split(data, 0, [segment_ids.shape[0], data.shape[0] - segment_ids.shape[0]])[0]  # the rest has no ids
+    return ops.scatter_nd(totals, ops.expand_dims(segment_ids, [-1]), rows, combine="add")
 
 
 _segment_sum = define("segment_sum", _sum_of_segments)

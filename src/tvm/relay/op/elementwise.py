@@ -38,12 +38,14 @@ sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "aco
 sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
 erf, sigmoid, isnan, isinf, isfinite = map(_unary, ("erf", "sigmoid", "isnan", "isinf", "isfinite"))
 logical_not, bitwise_not = map(_unary, ("logical_not", "bitwise_not"))
+_fast = [_unary(name) for name in ("fast_exp", "fast_erf", "fast_tanh")]  # only passes make calls of these
 copy = _unary("copy", ops.copy)
 zeros_like = _unary("zeros_like", lambda x: _filled(0, x.shape, x.dtype))
 ones_like = _unary("ones_like", lambda x: _filled(1, x.shape, x.dtype))
 
 add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
 floor_divide, mod, floor_mod = map(_binary, ("floor_divide", "mod", "floor_mod"))
+trunc_divide, trunc_mod = map(_binary, ("trunc_divide", "trunc_mod"))
 maximum, minimum, left_shift, right_shift = map(_binary, ("maximum", "minimum", "left_shift", "right_shift"))
 equal, not_equal, less, greater = map(_binary, ("equal", "not_equal", "less", "greater"))
 less_equal, greater_equal = map(_binary, ("less_equal", "greater_equal"))
@@ -126,7 +128,4 @@ def where(condition: Value, x: Value, y: Value) -> Any:
 
 @operator()
 def fixed_point_multiply(data: Value, multiplier: int, shift: int) -> Any:
-    """`data * multiplier * 2 ** (shift - 31)`, with halves rounded up."""
-    scaled = ops.multiply(as_type(data, "int64"), multiplier << max(shift, 0))
-    dropped = 31 + max(-shift, 0)
-    return as_type(ops.right_shift(ops.add(scaled, 1 << (dropped - 1)), dropped), data.dtype)
+    return topi.fixed_point_multiply(data, multiplier, shift)
