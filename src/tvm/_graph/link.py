@@ -100,7 +100,8 @@ class _Linker:
         count = plan.steps[0].preparing if plan.steps else 0
         early = set(storages_of(launches[:count]))
         weights = frozenset(entries[number] for number in early if number in entries)
-        count = count if weights <= self._variables else 0
+        # A preparation is run when one of its weights is set, so one that reads none belongs to the step.
+        count = count if weights and weights <= self._variables else 0
         kept = early & set(storages_of(launches[count:])) if count else set()
 
         starts, used = {number: Pointer(self.entry_storages[x]) for number, x in entries.items()}, 0
