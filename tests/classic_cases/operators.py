@@ -890,11 +890,12 @@ def _sparse_square(d):
 @writes("sparse_reshape sparse_fill_empty_rows", 2)
 def _coordinates(d):
     shape = [6, *d.each(d.between(1, 2), 2, 4)]
-    places = sorted(d.random.sample(range(math.prod(shape)), 4))
+    places = [0, *sorted(d.random.sample(range(1, math.prod(shape)), 3))]  # TVM misses empty rows at the start
     indices = d.given(np.transpose(np.unravel_index(places, shape)), "int64")
     if d.name == "sparse_reshape":
         return d.call(indices, d.given(shape, "int64"), d.given(d.pick([-1, 2], [3, -1, 1], [-1]), "int64"))
-    call = d.call(indices, d.tensor([4]), d.given(shape, "int64"), d.tensor([1]))
+    values, default = (d.tensor([n], "int64") for n in (4, 1))  # TVM cuts off fractions
+    call = d.call(indices, values, d.given(shape, "int64"), default)
     return f"list({call}.fields)"
 
 
@@ -938,8 +939,12 @@ def _blocked(d):
 
 @writes("vision.proposal", 3)
 def _proposal(d):
-    scores = d.given(np.array(d.random.sample(range(96), 96)) / 96, "float32", [2, 8, 2, 3])
-    moves, images = d.tensor([2, 16, 2, 3], low=-0.5, high=0.5), d.given([[30, 44, 1], [17, 33, 1.5]], "float32")
+    """Of one image: for a second, TVM gives other regions than it does for that image alone."""
+    scores = d.given(np.array(d.random.sample(range(48), 48)) / 48, "float32", [1, 8, 2, 3])
+    moves, images = (
+        d.tensor([1, 16, 2, 3], low=-0.5, high=0.5),
+        d.given([d.pick([33, 49, 1], [32, 33, 1.5])], "float32"),
+    )
     limits = d.pick(0.3, 0.7), d.pick(-1, 12), d.pick(3, 9), d.pick(1, 9)
     return d.call(scores, moves, images, (0.5, 1.0), (0.5, 2.0), 16, *limits, d.flag())
 
@@ -1004,6 +1009,24 @@ def _simulated(d):
 def _scatter_means(d):
     shape, indices = [3, 2], d.tensor([5, 2], "int32", -3, 2)
     return d.call(d.tensor(shape), indices, d.tensor([5, 2]), 0, "mean")
+
+
+@writes("nn.cross_entropy nn.cross_entropy_with_logits")
+def _cross_entropy(d):
+    shape = d.shape(2, 2)
+    return d.call(d.tensor(shape, low=0.125), d.tensor(shape, low=0, high=1))
+
+
+@writes("nn.avg_pool2d_grad nn.max_pool2d_grad")
+def _pool_gradient(d):
+    image = d.given(d.random.sample(range(40), 40), "float32", [1, 2, 4, 5])
+    return d.call(d.tensor([1, 2, 2, 4]), image, (2, 2), (2, 1))
+
+
+@writes("nn.conv2d_backward_weight")
+def _weight_gradient(d):
+    options = {"channels": 3, "kernel_size": (2, 2), "padding": (1, 0)}
+    return d.call(d.tensor([2, 3, 4, 3]), d.tensor([2, 2, 3, 4]), **options)
 
 
 def operator_case(random, turn):

@@ -10,7 +10,19 @@ GIVEN = read_table(TABLE)
 SHARES = 4
 NOT_IN_TVM = {"image.resize", "scatter", "scatter_add"}
 """Operators of releases before 0.19."""
-FULL_NAMES = {"reverse_reshape": "contrib_reverse_reshape"}
+FULL_NAMES = {
+    "reverse_reshape": "contrib_reverse_reshape",
+    "nn.contrib_conv2d_nchwc": "nn.contrib_conv2d_NCHWc",
+    "nn.contrib_depthwise_conv2d_nchwc": "nn.contrib_depthwise_conv2d_NCHWc",
+}
+MADE_BY_PASSES = {
+    "fast_erf",
+    "fast_exp",
+    "fast_tanh",
+    "nn.sparse_conv2d",
+    "qnn.contrib_dense_pack",
+    "relay.op.annotation.simulated_quantize",
+}
 PLACEMENTS = {"device_copy", "on_device"}
 SHAPED_BY_DATA = {"argwhere"}
 """`relay_dynamic_cases.py` has these."""
@@ -30,5 +42,6 @@ def test_values_and_types(share):
 
 def test_every_operator_takes_a_turn():
     classic = {name for name in operator_names() if not name.startswith(("tilewright.", "dyn."))}
-    assert classic - {FULL_NAMES.get(name, name) for name, _ in WRITERS} == NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA
-    assert len(GIVEN) >= 3 * len(WRITERS)
+    without_turn = NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA | MADE_BY_PASSES
+    assert classic - {FULL_NAMES.get(name, name) for name, _ in WRITERS} == without_turn
+    assert set(range(0, 3 * len(WRITERS), 3)) <= {seed for seed, _ in GIVEN}

@@ -77,38 +77,47 @@ def split_key(key: Tensor, *, right: bool) -> Tensor:
 
 
 @operator(Kind.HEAVY)
-def reserve(key: Tensor, *, count: Dim) -> Tensor:
-    """The key after `count` more numbers. One whose counter would overflow takes a step first, and counts from zero."""
+def with_room(key: Tensor, *, count: Dim) -> Tensor:
+    """A key whose counter would overflow in `count` more numbers takes a step, and counts from zero."""
 
     def element(n: Expr) -> Expr:
-        words, amount = _words(key), _word(ir.as_index(count))
+        words = _words(key)
         moved = _stepped(words, right=False)
-        moved[7] = _word(0)
-        w = [ir.select(words[7] < ~amount, old, new) for old, new in zip(words, moved, strict=True)]
-        return _nth([*w[:6], _word(0), w[7] + amount, *w[8:]], n)
+        moved[6] = moved[7] = _word(0)
+        return ir.select(words[7] < ~_word(ir.as_index(count)), key[n], _nth(moved, n))
 
-    return compute(key.shape, element, "reserve")
+    return compute(key.shape, element, "with_room")
 
 
 @operator(Kind.HEAVY)
-def drawn_words(after: Tensor, *, count: Dim) -> Tensor:
-    """The blocks of four words that hold `count`, from the key that `reserve` gave. A partial block counts anew."""
-    whole, blocks = count // 4, (count + 3) // 4
+def advanced(key: Tensor, *, count: Dim) -> Tensor:
+    def element(n: Expr) -> Expr:
+        words = _words(key)
+        return _nth([*words[:6], _word(0), words[7] + _word(ir.as_index(count)), *words[8:]], n)
+
+    return compute(key.shape, element, "advanced")
+
+
+@operator(Kind.HEAVY)
+def drawn_words(key: Tensor, *, count: Dim) -> Tensor:
+    """The blocks of four words that hold `count`. A partial block counts anew, from after the whole ones."""
+    whole = count // 4
 
     def element(block: Expr, n: Expr) -> Expr:
-        words, is_whole = _words(after), block < whole
-        counter = [*words[4:7], words[7] - _word(ir.select(is_whole, ir.as_index(4 * blocks), 4))]
+        words, is_whole = _words(key), block < whole
+        counter = [*words[4:7], words[7] + _word(ir.select(is_whole, 0, ir.as_index(4 * whole)))]
         offset = _word(ir.select(is_whole, block, 0))
         return _nth(_hash(words[:4], [word + offset for word in counter]), n)
 
-    return compute((blocks, 4), element, "drawn_words")
+    return compute(((count + 3) // 4, 4), element, "drawn_words")
 
 
 def _generate(key: Value, shape: tuple[Dim, ...]) -> list[Value]:
     count = product(shape)
-    after = reserve(key, count=(count + 3) // 4 * 4)
-    words = ops.strided_view(ops.reshape(drawn_words(after, count=count), shape=(-1,)), axis=0, start=0, size=count)
-    return [after, ops.reshape(words, shape=shape)]
+    used = (count + 3) // 4 * 4
+    key = with_room(key, count=used)
+    words = ops.strided_view(ops.reshape(drawn_words(key, count=count), shape=(-1,)), axis=0, start=0, size=count)
+    return [advanced(key, count=used), ops.reshape(words, shape=shape)]
 
 
 def _fractions(key: Value, shape: tuple[Dim, ...], dtype: str) -> list[Value]:

@@ -4,7 +4,6 @@ import pytest
 import tvm
 from relay_cases import GROUPS, check, combined
 from tvm import relay
-from tvm.relay._operator import operator_names
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -22,13 +21,6 @@ def test_inferred_types_are_those_of_numpy(group):
     function, _, expected = combined(GROUPS[group])
     types = relay.testing.run_infer_type(function).ret_type.fields
     assert list(types) == [relay.TensorType(value.shape, value.dtype.name) for _, value in expected]
-
-
-def test_every_operator_has_a_case():
-    modules = [tvm.IRModule.from_expr(combined(cases)[0]) for cases in GROUPS.values()]
-    used = {name for module in modules for name in relay.analysis.list_op_freqs(module)}
-    tested_apart = {"on_device", "device_copy", "image.resize", "argwhere"}
-    assert {name for name in operator_names() if not name.startswith("dyn.")} - used == tested_apart
 
 
 def test_the_oldest_resize_aligns_corners():

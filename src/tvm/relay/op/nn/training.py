@@ -12,7 +12,7 @@ from tilewright.ops.windows import conv_weight_gradient
 from tvm import topi
 from tvm.error import TVMError
 from tvm.relay._operator import operator
-from tvm.relay.op.nn.windows import _window_in_full
+from tvm.relay.op.nn.windows import window_in_full
 from tvm.topi._adapt import as_type, per_axis
 from tvm.topi.nn.utils import window
 
@@ -42,7 +42,7 @@ def cross_entropy_with_logits(predictions: Value, targets: Value) -> Value:
     return _mean_loss(predictions, targets, takes_log=False)
 
 
-@operator("nn", in_full=_window_in_full(2))
+@operator("nn", in_full=window_in_full(2))
 def conv2d_backward_weight(
     grad: Value,
     data: Value,
@@ -73,7 +73,7 @@ def conv2d_backward_weight(
     return ops.change_layout(result, "OIHW", kernel_layout)
 
 
-@operator("nn", in_full=_window_in_full(2))
+@operator("nn", in_full=window_in_full(2))
 def max_pool2d_grad(
     out_grad: Value,
     data: Value,
@@ -89,7 +89,7 @@ def max_pool2d_grad(
     return ops.change_layout(result, layout, out_layout or layout)
 
 
-@operator("nn", in_full=_window_in_full(2))
+@operator("nn", in_full=window_in_full(2))
 def avg_pool2d_grad(
     out_grad: Value,
     data: Value,
