@@ -48,9 +48,9 @@ PARTS = {
         argwhere batch_matmul batch_matmul_tensorcore conv1d conv1d_transpose_ncw conv2d conv2d_hwcn
         conv2d_hwnc_tensorcore conv2d_int8 conv2d_nhwc_tensorcore conv2d_nhwc_winograd conv2d_transpose conv2d_winograd
         conv3d conv3d_ndhwc_tensorcore conv3d_transpose_ncdhw conv3d_winograd correlation deformable_conv2d dense
-        dense_tensorcore depthwise_conv2d group_conv2d_nchw injective multibox nms nn pooling rcnn rcnn.proposal reduction scan
-        scatter scatter_elements searchsorted signal softmax sort sparse sparse_reshape ssd ssd.multibox transform
-        unique vision
+        dense_tensorcore depthwise_conv2d group_conv2d_nchw injective multibox nms nn pooling rcnn rcnn.proposal
+        reduction scan scatter scatter_elements searchsorted signal softmax sort sparse sparse_reshape ssd ssd.multibox
+        transform unique vision
     """,
     "tvm.topi.generic": "conv2d default extern image injective math nn reduction search sort vision",
     "tvm.topi.gpu": "conv2d conv2d_nhwc dense injective reduction",

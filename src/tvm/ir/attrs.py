@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tvm import tir
-from tvm._views import plain
+from tvm._views import Object, plain
 from tvm.error import InvalidValue, TVMError
 
 
@@ -31,7 +31,7 @@ class AttrFieldInfo:
     description: str = ""
 
 
-class Attrs(Mapping[str, Any]):
+class Attrs(Mapping[str, Any], Object):
     """Read by item or by attribute. `given` leaves out those that took their default."""
 
     def __init__(self, given: Mapping[str, object], defaults: Mapping[str, object] | None = None) -> None:

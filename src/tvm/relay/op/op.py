@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import topi
+from tvm._views import Object
 from tvm.error import TVMError
 from tvm.relay import _operator
 from tvm.relay._custom import CustomOp
@@ -24,7 +25,7 @@ def register(op_name: str, describe: str = "") -> None:
 
 
 @dataclass
-class OpImplementation:
+class OpImplementation(Object):
     compute: Hook
     schedule: Hook
     name: str = "default"
@@ -32,12 +33,12 @@ class OpImplementation:
 
 
 @dataclass
-class OpSpecialization:
+class OpSpecialization(Object):
     implementations: list[OpImplementation] = field(default_factory=list)
     condition: None = None
 
 
-class OpStrategy:
+class OpStrategy(Object):
     """The ways to compute a call. The one with the highest level is taken."""
 
     def __init__(self) -> None:

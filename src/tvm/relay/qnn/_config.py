@@ -6,13 +6,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from tilewright.ops.rules import one_of
+from tvm._views import Object
 
 ROUNDINGS = ("UPWARD", "TONEAREST")
 COMPUTE_TYPES = ("int64", "float32", "float64")
 
 
 @dataclass(frozen=True)
-class RequantizeConfig:
+class RequantizeConfig(Object):
     """It holds for what is built within its `with` block."""
 
     rounding: str = "UPWARD"
