@@ -24,6 +24,7 @@ from tilewright.parsing import MOST_NESTING, parse_json
 from tvm import ir
 from tvm.error import InvalidValue, TVMError
 from tvm.relay import _native, _operator, expr, ty
+from tvm.relay._autodiff.backward_op import BackwardOp, backward_op
 from tvm.relay._kinds import ATTRS_CLASSES, boxed, unboxed
 from tvm.runtime.devices import Device
 from tvm.runtime.ndarray import NDArray, array
@@ -92,6 +93,7 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "Op": _operator.get,
     "NativeOp": _native.restore_native,
     "OnnxOp": _native.restore_onnx,
+    "BackwardOp": backward_op,
     "record": lambda name, fields: _native.attribute_classes()[name](**fields),
     "size variable": _size_var,
     "size constant": loops.const,
@@ -109,6 +111,8 @@ def _entry(thing: Any) -> list[object]:
             return ["NativeOp", *thing.__reduce__()[1]]
         case _native.OnnxOp():
             return ["OnnxOp", *thing.__reduce__()[1]]
+        case BackwardOp():
+            return ["BackwardOp", thing.forward]
         case ir.Op() if not isinstance(thing, _native.NativeOp):
             return ["Op", thing.name]
         case ir.DictAttrs():

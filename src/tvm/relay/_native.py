@@ -116,4 +116,4 @@ def by_name(name: str, operand_count: int, attributes: Sequence[str]) -> NativeO
 
 def has_readable_name(op: ir.Op) -> bool:
     """Whether its name, with a call's arguments, says all that it is."""
-    return all(op.present) and is_known(op) if isinstance(op, NativeOp) else not isinstance(op, OnnxOp)
+    return all(op.present) and is_known(op) if isinstance(op, NativeOp) else not op.name.startswith(PREFIX)

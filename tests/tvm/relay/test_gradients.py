@@ -1,6 +1,7 @@
 """Gradients of whole programs. `test_operator_gradients.py` has those of each operator."""
 
 import numpy as np
+import onnx
 import pytest
 
 import tvm
@@ -76,6 +77,47 @@ def test_second_derivatives():
     assert runner(gradient(relay.Function([Y], slope)))([0, 3]) == [[0, 27], [[0, 18]]]
 
 
+def test_second_derivatives_of_operators_that_take_tuples():
+    joined = relay.concatenate([X, X * X], 0)
+    slope = relay.TupleGetItem(relay.TupleGetItem(gradient(relay.Function([X], joined * joined))(Y), 1), 0)
+    assert runner(gradient(relay.Function([Y], slope)))([1, 2]) == [[6, 36], [[14, 50]]]
+
+
+def test_a_loop_with_a_constant_count():
+    n = relay.var("n", shape=(), dtype="int32")
+    loop = relay.loops.while_loop(lambda n, _: n < C(3), [n, Y], lambda n, y: [n + C(1), y * X])
+    power = relay.Function([X], relay.TupleGetItem(loop(C(0), X), 1))
+    assert runner(gradient(power))([2, 3]) == [[16, 81], [[32, 108]]]
+
+
+def test_an_operator_that_a_program_defines():
+    relay.op.op.register("test.cube")
+    relay.op.get("test.cube").add_type_rel("Identity")
+    relay.op.register_compute("test.cube", lambda _, xs, kind: [xs[0] * xs[0] * xs[0]])
+    try:
+        function = gradient(relay.Function([X], relay.Call(relay.op.get("test.cube"), [X])))
+        for same in (function, *(mod["main"] for mod in reloaded(function))):
+            assert runner(same)([1, 2]) == [[1, 8], [[3, 12]]]
+    finally:
+        del relay._operator._OPERATORS["test.cube"]
+
+
+def reloaded(function):
+    mod = tvm.IRModule.from_expr(function)
+    return [relay.fromtext(mod.astext()), tvm.ir.load_json(tvm.ir.save_json(mod))]
+
+
+def test_gradients_are_read_back_from_text_and_json():
+    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[2] x) => (float[2] y) { y = Gelu(x) }'
+    imported = relay.frontend.from_onnx(onnx.parser.parse_model(text), {"x": (2,)})[0]["main"]
+    function = gradient(relay.Function([X], nn.leaky_relu(imported(X), 0.25)))
+    assert {"nn.leaky_relu.grad", "tilewright.gelu.grad"} <= set(count_ops(function))
+    for mod in reloaded(function):
+        np.testing.assert_allclose(runner(mod["main"])([1, -1])[1], [[1.083315, -0.083315 / 4]], rtol=1e-5)
+    with pytest.raises(tvm.TVMError, match="there is no operator"):
+        relay.parse_expr("exp" + ".grad" * 2000)
+
+
 def test_sizes_that_are_not_known():
     x, w = relay.var("x", shape=(relay.Any(), 2)), relay.var("w")
     function = gradient(relay.Function([x, w], relay.mean(nn.dense(x, w, units=1))))
@@ -83,13 +125,11 @@ def test_sizes_that_are_not_known():
     assert runner(function)([[1, 2], [3, 4]], [[2, 4]]) == [16, [[[1, 2], [1, 2]], [[2, 3]]]]
 
 
-def test_a_long_chain_takes_no_stack_and_can_be_printed():
+def test_a_long_chain_takes_no_stack():
     y = X
     for _ in range(1100):
         y = relay.negative(y)
     assert count_ops(gradient(relay.Function([X], y)))["negative.grad"] == 1100
-    function = gradient(relay.Function([X], nn.leaky_relu(X, 0.5)))
-    assert "nn.leaky_relu.grad(%" in function.astext()
 
 
 def test_check_grad_finds_a_wrong_rule():

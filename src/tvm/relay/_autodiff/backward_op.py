@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from tilewright import ops
@@ -25,50 +25,72 @@ def _own_names(forward: Op) -> list[str]:
     return [f"{name}{order + 1}" if order else name for name in ("cotangent", "result", "wrt")]
 
 
-@functools.cache
-def backward_op(forward: Op) -> Op:
+class BackwardOp(Op):
     """It takes the gradients at the results, the results, and all that `forward` took. It gives a tuple with the
     gradient at each of the parameters that its attribute `wrt` names."""
-    names = _own_names(forward)
 
-    def definition(**given: Any) -> tuple[Any, ...]:
-        cotangents, results, wanted = map(given.pop, names)
-        if not set(wanted) <= set(given):
-            raise TVMError(f"wrt must name some of {list(given)}, not {list(wanted)}")
-        # Copies, because two arguments may be one value, or one may be computed from another.
-        given |= {name: _each_tensor(ops.copy, given[name]) for name in wanted}
-        outputs, results, cotangents = map(_tensors, (forward.definition(**given), results, cotangents))
-        if not len(outputs) == len(results) == len(cotangents):
-            raise TVMError(f"it needs {len(outputs)} results, and a gradient for each")
-        inputs = _tensors([given[name] for name in wanted])
-        known = {y: same for y, same in zip(outputs, results, strict=True) if same_shape(y.shape, same.shape)}
-        found = dict(zip(inputs, gradients(outputs, cotangents, inputs, known), strict=True))
+    def __init__(self, forward: Op) -> None:
+        _check_order(forward.name + GRADIENT_SUFFIX)
+        self.forward, names = forward, _own_names(forward)
 
-        def gradient_at(argument: object) -> object:
-            if isinstance(argument, tuple):
-                return tuple(map(gradient_at, argument))
-            return found[argument] if isinstance(argument, Value) else constant(0, outputs[0].dtype)
+        def definition(**given: Any) -> tuple[object, ...]:
+            cotangents, results, wanted = map(given.pop, names)
+            return _differentiate(forward, given, cotangents, results, wanted)
 
-        return tuple(gradient_at(given[name]) for name in wanted)
+        plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        definition.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [
+                *(inspect.Parameter(name, plain, annotation="Values") for name in names[:2]),
+                *forward.signature.parameters.values(),
+                inspect.Parameter(names[2], inspect.Parameter.KEYWORD_ONLY, annotation="Any"),
+            ]
+        )
+        inputs = " ".join([*names[:2], *forward.inputs])
+        super().__init__(forward.name + GRADIENT_SUFFIX, definition, in_full=forward.in_full, inputs=inputs)
 
-    plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    definition.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            *(inspect.Parameter(name, plain, annotation="Values") for name in names[:2]),
-            *forward.signature.parameters.values(),
-            inspect.Parameter(names[2], inspect.Parameter.KEYWORD_ONLY, annotation="Any"),
-        ]
-    )
-    inputs = " ".join([*names[:2], *forward.inputs])
-    return Op(forward.name + GRADIENT_SUFFIX, definition, in_full=forward.in_full, inputs=inputs)
+    def _compared(self) -> list[tuple[str, object]]:
+        return [("forward", self.forward)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return backward_op, (self.forward,)
+
+
+@functools.cache
+def backward_op(forward: Op) -> BackwardOp:
+    return BackwardOp(forward)
 
 
 def named(name: str) -> Op:
-    """The companion that has this name, as a saved program refers to it."""
-    order = name.count(GRADIENT_SUFFIX)
-    if order > _HIGHEST_ORDER:
-        raise TVMError(f"a saved program can't have derivatives of an order above {_HIGHEST_ORDER}")
+    """The companion that has this name, as a program's text refers to it."""
+    _check_order(name)
     return backward_op(get(name.removesuffix(GRADIENT_SUFFIX)))
+
+
+def _check_order(name: str) -> None:
+    if name.count(GRADIENT_SUFFIX) > _HIGHEST_ORDER:
+        raise TVMError(f"a program can't have derivatives of an order above {_HIGHEST_ORDER}")
+
+
+def _differentiate(
+    forward: Op, given: Mapping[str, object], cotangents: object, results: object, wanted: Sequence[str]
+) -> tuple[object, ...]:
+    if not set(wanted) <= set(given):
+        raise TVMError(f"wrt must name some of {list(given)}, not {list(wanted)}")
+    # Copies, because two arguments may be one value, or one may be computed from another.
+    varied = {name: _each_tensor(ops.copy, given[name]) for name in wanted}
+    outputs, stored, seeds = map(_tensors, (forward.definition(**{**given, **varied}), results, cotangents))
+    if not len(outputs) == len(stored) == len(seeds):
+        raise TVMError(f"it needs {len(outputs)} results, and a gradient for each")
+    inputs = _tensors(list(varied.values()))
+    known = {y: same for y, same in zip(outputs, stored, strict=True) if same_shape(y.shape, same.shape)}
+    found = dict(zip(inputs, gradients(outputs, seeds, inputs, known), strict=True))
+
+    def gradient_at(argument: object) -> object:
+        if isinstance(argument, tuple):
+            return tuple(map(gradient_at, argument))
+        return found[argument] if isinstance(argument, Value) else constant(0, outputs[0].dtype)
+
+    return tuple(gradient_at(varied[name]) for name in wanted)
 
 
 def _tensors(thing: object) -> list[Value]:
