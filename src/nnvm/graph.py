@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nnvm._gradient import gradients as gradients
@@ -35,6 +35,9 @@ class GraphIndex:
 
 
 class Graph:
+    input_shapes: Mapping[str, Sequence[int]] = {}
+    input_dtypes: str | Mapping[str, str] = "float32"
+
     def __init__(self, text: str, symbol: Symbol | None = None) -> None:
         self._text, self._document = text, read_document(text)
         nodes: list[Node] = []
@@ -49,7 +52,7 @@ class Graph:
             require(attrs.get("num_outputs", "1").isdecimal(), f"node {record['name']!r} has no count of outputs")
             nodes.append(Node(record["op"], record["name"], attrs, tuple(map(output, record["inputs"]))))
         heads = Symbol(map(output, self._document["heads"]))
-        self.symbol = symbol or heads
+        self.symbol, self._nodes = symbol or heads, nodes
         self.index = GraphIndex(self._document, [node.output_count for node in nodes])
 
     def json(self) -> str:
@@ -60,6 +63,25 @@ class Graph:
         tables = self._document.get("attrs")
         table = tables.get(key) if isinstance(tables, dict) else None
         return table[1] if isinstance(table, list) and len(table) == 2 else None
+
+    def apply(self, passes: str | Sequence[str]) -> Graph:
+        """InferShape adds the table "shape", and InferType "dtype". Both need the shapes of `graph_attr`."""
+        from nnvm._lower import Lowered
+        from nnvm.compiler.graph_attr import DTYPE_TO_TCODE
+
+        names = [passes] if isinstance(passes, str) else passes
+        if others := [name for name in names if name not in ("InferShape", "InferType")]:
+            raise InvalidValue(f"NNVM's pass {others[0]} is left out; nnvm.compiler.build does all that a build needs")
+        entries = [Output(node, n) for node in self._nodes for n in range(node.output_count)]
+        values = [value for _, value in Lowered(Symbol(entries), self.input_shapes, self.input_dtypes).outputs]
+        tables = dict(self._document.get("attrs") or {})
+        if "InferShape" in names:
+            tables["shape"] = ["list_shape", [value.shape for value in values]]
+        if "InferType" in names:
+            tables["dtype"] = ["list_int", [DTYPE_TO_TCODE.get(value.dtype, -1) for value in values]]
+        result = Graph(json.dumps(json.loads(self._text) | {"attrs": tables}, indent=1), self.symbol)
+        result.input_shapes, result.input_dtypes = self.input_shapes, self.input_dtypes
+        return result
 
     def ir(self, join_entry_attrs: Any = None, join_node_attrs: Any = None) -> str:
         refuse_options("ir", join_entry_attrs=join_entry_attrs, join_node_attrs=join_node_attrs)
