@@ -22,6 +22,7 @@ LEFT_OUT = [
         "Write tensor expressions with a schedule, or te.extern with tir.ir_builder.",
         {
             "tvm.*": "script hybrid",
+            "tvm.ir.*": "show",
             "tvm.runtime": "ObjectPath ObjectPathPair Scriptable object_path script_printer",
             "tvm.te.*": "HybridOp",
         },
@@ -30,14 +31,20 @@ LEFT_OUT = [
         "TensorIR and its passes",
         "Write tensor expressions with a schedule, or te.extern with tir.ir_builder.",
         {
-            "tvm": "arith ir_pass",
+            "tvm": "arith ir_pass stmt",
             "tvm.autotvm.feature": "*",
             "tvm.autotvm.measure.measure_methods": "gpu_verify_pass vtcm_verify_pass",
             "tvm.target.datatype": "*",
             "tvm.te.*": "create_prim_func extern_primfunc",
             "tvm.te.schedule": "InferBound ScheduleOps SchedulePostProcToPrimFunc VerifyCompactBuffer",
             "tvm.testing.*": "CompareBeforeAfter check_int_constraints_trans_consistency tir",
-            "tvm.tir": "AttrStmt Block BufferLoad BufferStore For IfThenElse IndexMap PrimFunc Schedule SeqStmt Stmt",
+            "tvm.tir": "*Realize *Region *Stmt* Allocate* Block* BufferLoad *Store CommReducer DataProducer DeclBuffer"
+            " Evaluate For* IfThenElse IndexMap Let Prefetch PrimFunc Schedule* Shuffle TensorIntrin While"
+            " block_* function stmt_*"
+            # The calls that its passes make and read.
+            " TVMBackend* *_lowered *_profile_intrinsic *simdgroup* *vscale* address_of assume call_cpacked call_tir"
+            " create_barriers get_active_lane_mask isnullptr lookup_param mma_* ptx_* ret tvm_access_ptr"
+            " tvm_check_return tvm_stack_* tvm_struct_* tvm_thr* tvm_tuple type_annotation undef vector*",
             "tvm.tir.*": "analysis call_llvm_intrin call_llvm_pure_intrin schedule stmt stmt_functor transform usmp",
         },
     ),
@@ -48,6 +55,7 @@ LEFT_OUT = [
             "tvm": "dlight relax",
             "tvm.ir.transform.PassContext": "make_traceable tuning_api_daatabase",
             "tvm.contrib": "msc",
+            "tvm.ir.*": "*GlobalInfo VDevice global_info* is_relax_expr struct_info* update_global_info",
             "tvm.relay.*": "struct_info",
             "tvm.runtime": "disco relax_vm",
         },
@@ -65,6 +73,7 @@ LEFT_OUT = [
         "`tilewright export` makes a library that C programs can call.",
         {
             "tvm": "micro ConstantMemoryPools ConstantPoolInfo PoolInfo* WorkspaceMemoryPools WorkspacePoolInfo",
+            "tvm.ir": "ConstantMemoryPools ConstantPoolInfo PoolInfo* Workspace*Pool* memory_pools",
             "tvm.rpc.*": "PopenSession minrpc with_minrpc",
             "tvm.runtime": "executor",
             "tvm.target.*": "MICRO_SUPPORTED_MODELS STM32_SUPPORTED_SERIES micro stm32",
@@ -78,9 +87,10 @@ LEFT_OUT = [
         "algebraic data types",
         "Use tuples, and tensors with Any() for a length.",
         {
+            "tvm.ir.*": "Constructor GlobalTypeVar TypeCall TypeData adt",
+            "tvm.ir.module.IRModule": "get_constructor get_global_type_var get_type global_type_var_* import_from_std",
             "tvm.relay.analysis.*": "unmatched_cases visit_constructor visit_match",
             "tvm.relay.transform.*": "Defunctionalization visit_constructor visit_match",
-            "tvm.ir": "adt",
             "tvm.relay.testing": "count make_nat_expr make_nat_value nat",
             "tvm.relay": "Clause Constructor Match Pattern* Prelude TypeData adt",
             "tvm.relay.prelude": "*",
@@ -95,6 +105,7 @@ LEFT_OUT = [
         {
             "tvm.contrib": "cutlass mrvl target",
             "tvm.contrib.coreml_runtime": "*",
+            "tvm.contrib.cublaslt": "*",
             "tvm.contrib.nnpack": "Convolution* convolution_* fully_connected_inference",
             "tvm.contrib.tflite_runtime": "*",
             "tvm.runtime.*": "load_static_library",
@@ -132,6 +143,7 @@ LEFT_OUT = [
             # The top level, runtime, target and the tools. First, the bridge to C++ and its own tests.
             "tvm": "register_extension register_object tvm_wrap_excepthook",
             "tvm.*": "handle",
+            "tvm._ffi.libinfo": "*",
             "tvm.runtime.container": "ObjectTypes getitem_helper",
             "tvm.runtime.ndarray": "numpyasarray",
             "tvm.runtime.packed_func.PackedFunc": "is_global",
@@ -152,6 +164,12 @@ LEFT_OUT = [
             "tvm.te.schedule": "CreateAttachPath CreateReadGraph PostDFSOrder ScanFixPoint* ScanGetBody Singleton",
             "tvm.te.schedule.Schedule": "keep_schedule_record primitive_record schedule_record",
             "tvm.te.tensor.ScanOp": "spatial_axis_",
+            # How it infers types, reports their errors and reads its old JSON. Its containers are Python's here.
+            "tvm.ir": "TypeRelation diagnostics json_compact type_relation",
+            "tvm.ir.container.*": "legacy_repr same_as",
+            "tvm.ir.expr.*": "virtual_device_",
+            "tvm.ir.op.Op": "op_type",
+            "tvm.ir.transform.PassContext": "diag_ctx",
             # The insides of its tuners and servers, and the logs of its built-in templates.
             "tvm.autotvm.*": "ApplyFixedConfig Executor apply_fixed_config executor",
             "tvm.autotvm.measure.measure_methods": "run_through_rpc set_cuda_target_arch",
@@ -274,8 +292,25 @@ LEFT_OUT = [
         {"tvm.contrib.tf_op": "*", "tvm.contrib.torch": "*"},
         planned=True,
     ),
+    LeftOut(
+        "pipelines of models",
+        "Give each model a graph executor and a thread; a run releases Python's lock.",
+        {"tvm.contrib.pipeline_executor": "*", "tvm.contrib.pipeline_executor_build": "*"},
+        planned=True,
+    ),
+    LeftOut(
+        "drawing programs",
+        "Print the module, or what tvm.lower gives.",
+        {"tvm.contrib.relay_viz": "*", "tvm.contrib.tedd": "*"},
+        planned=True,
+    ),
     LeftOut("the RPC proxy", "Connect directly, or through an SSH tunnel.", {"tvm.rpc.proxy": "*"}, planned=True),
-    LeftOut("tvmc", "Use the `tilewright` command.", {"tvm.driver": "tvmc"}, planned=True),
+    LeftOut(
+        "tvmc",
+        "Use the `tilewright` command.",
+        {"tvm.driver": "tvmc", "tvm.testing.*": "fetch_model_from_url"},
+        planned=True,
+    ),
     LeftOut(
         "tensor cores in schedules",
         "Whole models use tensor cores by themselves.",

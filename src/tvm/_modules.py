@@ -42,6 +42,7 @@ def _patterns() -> tuple[dict[str, LeftOut], list[tuple[str, LeftOut]]]:
     return dict(patterns), [(pattern, reason) for pattern, reason in patterns if "*" in pattern]
 
 
+@functools.lru_cache(maxsize=4096)
 def left_out(name: str) -> LeftOut | None:
     """The reason that the table gives for a full name, whether or not it is absent."""
     exact, wild = _patterns()
@@ -85,6 +86,12 @@ def missing_member(classic_name: str) -> Callable[[object, str], NoReturn]:
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{attribute}'")
 
     return refuse
+
+
+def refuse_member(self: object, attribute: str) -> NoReturn:
+    """The same, for a class that has its classic name, or whose base has."""
+    names = [f"{cls.__module__}.{cls.__name__}" for cls in type(self).__mro__]
+    missing_member(next((name for name in names if left_out(f"{name}.{attribute}")), names[0]))(self, attribute)
 
 
 def complete(module: ModuleType) -> None:

@@ -94,6 +94,8 @@ PARTS = {
 # A name that TVM had in some release, and the module of ours that answers to it.
 ALIASES = {
     # The top level, runtime, target and the tools.
+    "tvm._ffi.ndarray": "tvm.runtime.ndarray",
+    "tvm.api": "tvm",
     "tvm.autotvm.tuner.callback": "tvm.autotvm.callback",
     "tvm.autotvm.tuner.metric": "tvm.autotvm._metric",
     "tvm.autotvm.util": "tvm.autotvm.utils",
@@ -101,9 +103,11 @@ ALIASES = {
     "tvm.codegen": "tvm.target.codegen",
     "tvm.container": "tvm.runtime.container",
     "tvm.contrib.debugger.debug_runtime": "tvm.contrib.debugger.debug_executor",
+    "tvm.contrib.mkldnn": "tvm.contrib.dnnl",
     "tvm.contrib.rpc": "tvm.rpc",
     "tvm.contrib.util": "tvm.contrib.utils",
     "tvm.expr": "tvm.tir.expr",
+    "tvm.generic": "tvm.tir.op",
     "tvm.intrin": "tvm.tir.op",
     "tvm.ir_builder": "tvm.tir.ir_builder",
     "tvm.make": "tvm.tir.expr",

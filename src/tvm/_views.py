@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.dtype import INT32, INT64
 from tilewright.ir import Const, Dim, Expr, cast, const
 from tilewright.ir.expr import Arithmetic
-from tvm._modules import missing_member
+from tvm._modules import refuse_member
 
 _VIEWS: dict[type, type[View]] = {}
 
@@ -42,7 +42,7 @@ class View(Object):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.forwarded:
-            missing_member(f"{type(self).__module__}.{type(self).__name__}")(self, name)
+            refuse_member(self, name)
         found = getattr(self.native, name)
         return translated(found) if callable(found) else classic(found)
 

@@ -271,3 +271,39 @@ def test_fallback_splits(length, bounds, size):
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(tvm.TVMError, match=message):
         mistake()
+
+
+class Bowl(autotvm.measure.Runner):
+    """A program's own runner. A configuration is the slower, the further its knobs are from their second values."""
+
+    def run(self, measure_inputs, build_results):
+        digits = [each.task.config_space.point2knob(each.config.index) for each in measure_inputs]
+        return [autotvm.MeasureResult((1.0 + sum(abs(n - 1) for n in each),), 0, 0.1, 0.0) for each in digits]
+
+
+class Idle(autotvm.measure.Builder):
+    def build(self, measure_inputs):
+        return [None] * len(measure_inputs)
+
+
+def test_a_descent_finds_the_bottom_with_a_programs_own_builder_and_runner(task):
+    tuner, monitor = autotvm.tuner.DropletTuner(task), autotvm.callback.Monitor()
+    tuner.tune(1000, autotvm.measure_option(Idle(), Bowl()), callbacks=[monitor])
+    assert task.config_space.point2knob(tuner.best_config.index) == [1] * len(task.config_space.dims)
+    assert len(monitor.trial_scores()) < len(task.config_space) and monitor.trial_scores().max() == task.flop
+
+
+def test_a_tuner_passes_over_what_a_filter_rejects(task):
+    space, tuner, seen = task.config_space, autotvm.tuner.GridSearchTuner(task), []
+    name = next(iter(space.space_map))
+    space.multi_filter(lambda knobs: knobs[name].size[-1] == 2)
+    option = autotvm.measure_option(Idle(), Bowl())
+    tuner.tune(1000, option, callbacks=[lambda _, inputs, results: seen.append(inputs[0].config[name].size[-1])])
+    assert seen == [2] * len(space) != []
+
+
+@pytest.mark.slow
+def test_a_batch_is_measured_through_files(task):
+    measure = autotvm.measure.create_measure_batch(task, quickly(check_correctness=True))
+    results = measure([trial(task, index)[0] for index in (0, 1)])
+    assert [(result.error_no, len(result.costs)) for result in results] == [(0, 2)] * 2

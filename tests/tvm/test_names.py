@@ -38,6 +38,10 @@ def test_what_is_left_out_says_what_to_use():
     assert not hasattr(tvm, "relax") and not hasattr(tvm.te.operation, "create_prim_func")
     with pytest.raises(tvm.TVMError, match=r"TensorIR.*left out.*ir_builder"):
         tvm.te.create_prim_func([])
+    with pytest.raises(AttributeError, match=r"IRModule.get_constructor \(algebraic data types\)"):
+        tvm.IRModule().get_constructor(0)
+    with pytest.raises(tvm.TVMError, match=r"mps.matmul \(hardware"):
+        importlib.import_module("tvm.contrib.mps").matmul()
     with pytest.raises(ImportError, match=r"Relax.*Use Relay"):
         importlib.import_module("tvm.relax.frontend")
     with pytest.raises(ImportError, match=r"microTVM"):

@@ -158,7 +158,7 @@ def batch_to_space(x: AnyTensor, blocks: Sequence[int], crops: Sequence[tuple[in
 
 def change_layout(x: AnyTensor, old: str, new: str) -> AnyTensor:
     """Between layouts such as NCHW, NHWC and NCHW8c, where 8c is a block of 8 that has been split from C."""
-    before, after = _layout_axes(old), _layout_axes(new)
+    before, after = layout_axes(old), layout_axes(new)
     whole = [name for name in before if name.isupper()]
     if len(before) != x.ndim or sorted(whole) != sorted(name for name in after if name.isupper()):
         raise Error(f"can't change a tensor of shape {format_shape(x.shape)} from the layout {old} to {new}")
@@ -177,7 +177,7 @@ def change_layout(x: AnyTensor, old: str, new: str) -> AnyTensor:
     return transpose(x, axes=tuple(map(joined(after).index, after)))
 
 
-def _layout_axes(layout: str) -> dict[str, int]:
+def layout_axes(layout: str) -> dict[str, int]:
     """Each axis's letter, with its size if it is a block, and else 0."""
     found = re.findall(r"[A-Z]|[1-9]\d*[a-z]", layout)
     axes = {axis[-1]: int(axis[:-1] or 0) for axis in found}

@@ -60,16 +60,14 @@ class DebugExecutor(GraphExecutor):
     def get_output_tensors(self) -> dict[str, NDArray]:
         """Runs the graph, and copies each node's results before others take their memory."""
         self._begin()
-        tensors, steps = {}, iter(self._steps)
-        for number, node in enumerate(self.graph.nodes):
+        tensors, steps = [], iter(self._steps)
+        for node in self.graph.nodes:
             if node.function:
                 step = next(steps)
                 self._instance(range(step, step + 1)).run()
-            for output, entry in enumerate(node.outputs):
-                name = f"{node.name}____topo-index:{number}____output-num:{output}"
-                tensors[name] = NDArray(self._array(entry)).copyto(cpu())
+            tensors += [NDArray(self._array(entry)).copyto(cpu()) for entry in node.outputs]
         self._has_results = True
-        return tensors
+        return dict(zip(self.graph.result_names(), tensors, strict=True))
 
     def _row(self, node: GraphNode, seconds: float, total: float) -> dict[str, Any]:
         flops = str(node.attrs.get("flops"))

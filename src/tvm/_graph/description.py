@@ -57,6 +57,11 @@ class Description:
     """The nodes that are inputs, in the order of their indices."""
     heads: tuple[int, ...]
 
+    def result_names(self) -> list[str]:
+        """Each entry's name in a debug executor's dump."""
+        results = ((n, node, output) for n, node in enumerate(self.nodes) for output in range(len(node.outputs)))
+        return [f"{node.name}____topo-index:{n}____output-num:{output}" for n, node, output in results]
+
     def json(self) -> str:
         references = [[n, output, 0] for n, node in enumerate(self.nodes) for output in range(len(node.outputs))]
 

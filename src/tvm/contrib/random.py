@@ -42,8 +42,9 @@ for _distribution in ("randint", "uniform", "normal"):
 @register_func("tvm.contrib.random.random_fill")
 def _random_fill(out: NDArray) -> None:
     """Values that are neither zero nor huge, to time kernels on."""
-    values = np.random.uniform(1, 10, out.native.numpy_shape)
-    out.copyfrom(values)
+    dtype = out.native.dtype
+    values = np.random.uniform(1, 10 if dtype.significant_bits >= 8 else 2, out.native.numpy_shape)
+    out.copyfrom(values if dtype.is_float else values.astype("int8"))
 
 
 register_func("tvm.contrib.random.random_fill_for_measure", _random_fill)

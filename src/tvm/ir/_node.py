@@ -6,6 +6,9 @@ import enum
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
+from tvm._modules import refuse_member
+from tvm._views import Object
+
 if TYPE_CHECKING:
     from tvm.ir.base import Span
 
@@ -19,7 +22,7 @@ class Identity(enum.Enum):
     VARIABLE = enum.auto()
 
 
-class Node:
+class Node(Object):
     _fields: ClassVar[tuple[str, ...]] = ()
     """The attributes that its constructor takes, in that order, but for the span."""
     _binds: ClassVar[tuple[str, ...]] = ()
@@ -31,8 +34,5 @@ class Node:
         """What structural equality looks at."""
         return ((name, getattr(self, name)) for name in self._fields)
 
-    def same_as(self, other: object) -> bool:
-        return self is other
-
-    def legacy_repr(self) -> str:
-        return repr(self)
+    if not TYPE_CHECKING:  # which would let any name pass
+        __getattr__ = refuse_member

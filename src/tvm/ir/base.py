@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
+from tvm._views import Object
 from tvm.error import InvalidValue
 from tvm.ir import _structure
 from tvm.ir._node import Node as Node
@@ -51,7 +52,7 @@ class SequentialSpan(Span):
         return hash(tuple(self.spans))
 
 
-class SourceMap:
+class SourceMap(Object):
     """The texts that spans point into."""
 
     def __init__(self) -> None:

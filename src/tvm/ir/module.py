@@ -66,6 +66,10 @@ class IRModule(WithAttrs, Node):
     def get_global_var(self, name: str) -> GlobalVar:
         return GlobalVar(name, getattr(self[name], "_checked_type_", None))
 
+    @property
+    def global_var_map_(self) -> dict[str, GlobalVar]:
+        return {var.name_hint: var for var in self.functions}
+
     def get_global_vars(self) -> list[GlobalVar]:
         return list(self.functions)
 
@@ -74,6 +78,9 @@ class IRModule(WithAttrs, Node):
 
     def get_attr(self, attr_key: str) -> Any:
         return self.attrs.get(attr_key)
+
+    def with_attr(self, attr_key: str | Mapping[str, object], attr_value: object = None) -> IRModule:
+        return super().with_attr(attr_key, attr_value)
 
     def __getitem__(self, var: Name) -> Any:
         if var not in self:
@@ -84,7 +91,8 @@ class IRModule(WithAttrs, Node):
         is_relay = isinstance(val, RelayExpr) or hasattr(val, "astuple")
         self.by_name[_name(var)] = _relay().expr.as_function(val) if is_relay else val
 
-    update_func = __setitem__
+    def update_func(self, var: Name, func: object) -> None:
+        self[var] = func
 
     def __delitem__(self, var: Name) -> None:
         self[var]
@@ -121,11 +129,12 @@ class IRModule(WithAttrs, Node):
     def astext(self, show_meta_data: bool = True, annotate: Callable[[RelayExpr], str] | None = None) -> str:
         return repr(self) if self._holds_loops() else str(_relay().astext(self, show_meta_data, annotate))
 
-    def script(self) -> str:
-        return repr(self)
+    def script(self, *, show_meta: bool = False, **looks: object) -> str:
+        """Its own text. The other options only set the looks of TVMScript."""
+        return self.astext() if show_meta else repr(self)
 
-    def show(self) -> None:
-        print(self)
+    def show(self, style: str | None = None, black_format: bool | None = None, **options: Any) -> None:
+        print(self.script(**options))
 
     def __repr__(self) -> str:
         if self._holds_loops():

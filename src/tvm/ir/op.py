@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tvm.ir.expr import RelayExpr
+from tvm.tir.intrinsic_rules import register_intrin_lowering as register_intrin_lowering
 
 
 class Op(RelayExpr):

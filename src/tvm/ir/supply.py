@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from tvm._views import Object
 from tvm.error import InvalidValue
 from tvm.ir.expr import GlobalVar
 from tvm.ir.module import IRModule
 
 
-class NameSupply:
+class NameSupply(Object):
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self._counts: dict[str, int] = {}
@@ -30,7 +31,7 @@ class NameSupply:
         return self._whole(name, add_prefix) in self._counts
 
 
-class GlobalVarSupply:
+class GlobalVarSupply(Object):
     def __init__(self, value: NameSupply | IRModule | list[IRModule] | None = None) -> None:
         modules = [value] if isinstance(value, IRModule) else value if isinstance(value, list | tuple) else []
         prefix = (modules[0].get_attr("mod_name") or "tvmgen_default") if modules else ""

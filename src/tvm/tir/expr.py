@@ -27,6 +27,8 @@ class _NodeClass(type):
     recognises: Callable[[nodes.Expr], bool]
 
     def __call__(cls, *args: Any, span: Any = None, **kwargs: Any) -> PrimExpr:
+        if len(args) == cls.make.__code__.co_argcount + 1:
+            args, span = args[:-1], args[-1]
         return arithmetic.located(arithmetic.operand(cls.make(*args, **kwargs)), span)
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -67,6 +69,10 @@ def _select(condition: Any, true_value: Any, false_value: Any) -> nodes.Expr:
     return ir.select(condition, true_value, false_value)
 
 
+def _not(a: Any) -> PrimExpr:
+    return arithmetic.logical_not(a)
+
+
 def _call(dtype: str, op: Any, args: Any) -> PrimExpr:
     from tvm.tir.op import call_intrin
 
@@ -85,7 +91,7 @@ Cast = _node("Cast", lambda dtype, value: arithmetic.cast(value, dtype), nodes.C
 Select = _node("Select", _select, nodes.Select)
 Ramp = _node("Ramp", lambda base, stride, lanes: ir.ramp(ir.as_expr(base), stride, int(lanes)), nodes.Ramp)
 Broadcast = _node("Broadcast", lambda value, lanes: nodes.broadcast(ir.as_expr(value), int(lanes)), nodes.Broadcast)
-Not = _node("Not", arithmetic.logical_not, nodes.Binary, lambda node: node.op == "xor" and node.b is ir.const(True))
+Not = _node("Not", _not, nodes.Binary, lambda node: node.op == "xor" and node.b is ir.const(True))
 Add, Sub, Mul = _operator("Add", "add"), _operator("Sub", "sub"), _operator("Mul", "mul")
 Div, Mod = _operator("Div", "div"), _operator("Mod", "mod")
 FloorDiv, FloorMod = _operator("FloorDiv", "floordiv"), _operator("FloorMod", "floormod")
@@ -101,13 +107,14 @@ class CallEffectKind:
 
 
 class Range(Object):
-    def __init__(self, begin: Any, end: Any = None) -> None:
+    def __init__(self, begin: Any, end: Any = None, span: object = None) -> None:
+        self.span = span
         begin, end = (0, begin) if end is None else (begin, end)
         self.min, self.extent = arithmetic.operand(begin), PrimExpr(ir.simplify(ir.as_expr(end - begin)))
 
     @classmethod
-    def from_min_extent(cls, min_value: Any, extent: Any) -> Range:
-        return cls(min_value, min_value + extent)
+    def from_min_extent(cls, min_value: Any, extent: Any, span: object = None) -> Range:
+        return cls(min_value, min_value + extent, span)
 
     def __repr__(self) -> str:
         return f"range(min={self.min}, ext={self.extent})"

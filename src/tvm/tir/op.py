@@ -27,7 +27,7 @@ __all__ = [
     *("isinf", "isnan", "ldexp", "likely", "log", "log1p", "log2", "log10", "max", "max_value", "min", "min_value"),
     *("nearbyint", "popcount", "pow", "power", "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid"),
     *("sin", "sinh", "sqrt", "sum", "tan", "tanh", "trunc", "truncdiv", "truncmod"),
-    *("add", "clz", "dp4a", "multiply", "q_multiply_shift", "subtract"),
+    *("add", "clz", "dp4a", "multiply", "nextafter", "q_multiply_shift", "q_multiply_shift_per_axis", "subtract"),
 ]
 
 
@@ -107,10 +107,28 @@ def clz(x: Any) -> PrimExpr:
 
 def q_multiply_shift(x: Any, y: Any, q: Any, s: Any) -> PrimExpr:
     """x * y * 2 ** (s - q), with halves rounded up."""
-    s = cast(s, "int64")
-    right = arithmetic.maximum(-s, 0) + q
-    product = (cast(x, "int64") << arithmetic.maximum(s, 0)) * cast(y, "int64")
+    return q_multiply_shift_per_axis(x, y, arithmetic.maximum(s, 0), arithmetic.maximum(-operand(s), 0), q, 1, 1)
+
+
+def q_multiply_shift_per_axis(
+    x: Any, y: Any, ls: Any, rs: Any, q: Any, is_lshift_required: Any, is_rshift_required: Any
+) -> PrimExpr:
+    """x * y * 2 ** (ls - rs - q). As in TVM, the shift to the right is made whether or not it is required."""
+    left, right = cast(ls, "int64") if int(is_lshift_required) else 0, cast(rs, "int64") + q
+    product = (cast(x, "int64") << left) * cast(y, "int64")
     return cast((product + (const(1, "int64") << (right - 1))) >> right, "int32")
+
+
+def nextafter(x1: Any, x2: Any) -> PrimExpr:
+    """Floats of one sign are in the order of their bits."""
+    x, y = map(PrimExpr, promoted(x1, x2))
+    if not x.dtype.is_float:
+        raise InvalidValue(f"nextafter takes floats, not {x.dtype}")
+    word = f"int{x.dtype.bits}"
+    step = cast(if_then_else((x < y).equal(x > 0), 1, -1), word)
+    from_zero = copysign(reinterpret(x.dtype, const(1, word)), y)
+    moved = if_then_else(x.equal(0), from_zero, reinterpret(x.dtype, reinterpret(word, x) + step))
+    return if_then_else(isnan(x) | isnan(y), x + y, if_then_else(x.equal(y), y, moved))
 
 
 def _bytes(vector: Any) -> list[Expr]:

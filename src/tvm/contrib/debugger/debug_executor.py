@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
-from tilewright.files import atomic_write
 from tvm._graph.debug import DebugExecutor, Report
+from tvm.contrib.debugger.debug_result import DebugResult
 from tvm.contrib.graph_executor import GraphModule, device_list, graph_text
 from tvm.error import InvalidValue, refuse_options
 from tvm.runtime.module import BenchmarkResult, Module
 from tvm.runtime.ndarray import NDArray
-from tvm.runtime.params import save_param_dict_to_file
 from tvm.runtime.pauses import Pauses
 
 
@@ -32,7 +30,7 @@ class GraphModuleDebug(GraphModule):
         super().__init__(module)
         if not module.implements_function("run_individual"):
             raise InvalidValue('expected a debug executor, such as lib["debug_create"]("default", device)')
-        self._graph_json, self._dump_root = graph_json_str, dump_root
+        self.debug_datum, self._dump_root = DebugResult(graph_json_str, dump_root), dump_root
 
     def run(
         self,
@@ -49,15 +47,11 @@ class GraphModuleDebug(GraphModule):
         """Runs the graph, and prints each node's time."""
         super().run(**inputs)
         pauses = Pauses(limit_zero_time_iterations, cooldown_interval_ms, repeats_to_cooldown)
-        report = self["profile"](number, repeat, min_repeat_ms, pauses)
-        print(report.table(sort=sort_by_time))
+        self.debug_datum.report = self["profile"](number, repeat, min_repeat_ms, pauses)
+        self.debug_datum.update_output_tensors(list(self.get_output_tensors().values()))
+        self.debug_datum.display_debug_result(sort_by_time)
         if self._dump_root is not None:
-            folder = Path(self._dump_root)
-            folder.mkdir(parents=True, exist_ok=True)
-            save_param_dict_to_file(self.get_output_tensors(), folder / "output_tensors.params")
-            for name, text in (("graph.json", self._graph_json), ("times.csv", report.csv())):
-                with atomic_write(folder / name) as file:
-                    file.write(text.encode())
+            self.debug_datum.dump()
 
     def run_individual(
         self,
@@ -98,11 +92,6 @@ class GraphModuleDebug(GraphModule):
 
     def get_output_tensors(self) -> dict[str, NDArray]:
         return self["get_output_tensors"]()
-
-    @property
-    def debug_datum(self) -> GraphModuleDebug:
-        """Where classic programs look for `get_output_tensors`."""
-        return self
 
     def exit(self) -> None:
         """There is no temporary folder to remove."""

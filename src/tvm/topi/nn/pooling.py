@@ -137,6 +137,8 @@ def pool_grad(
 def _times(size: ir.Dim, scale: Any) -> ir.Dim:
     if not isinstance(scale, float):
         return size * scale
+    if scale.is_integer():
+        return size * int(scale)
     return round(size * scale) if isinstance(size, int) else ir.cast(nearbyint(size * scale), "int64")
 
 
