@@ -169,7 +169,6 @@ LEFT_OUT = [
             "tvm.ir.container.*": "legacy_repr same_as",
             "tvm.ir.expr.*": "virtual_device_",
             "tvm.ir.op.Op": "op_type",
-            "tvm.ir.transform.PassContext": "diag_ctx",
             # The insides of its tuners and servers, and the logs of its built-in templates.
             "tvm.autotvm.*": "ApplyFixedConfig Executor apply_fixed_config executor",
             "tvm.autotvm.measure.measure_methods": "run_through_rpc set_cuda_target_arch",
