@@ -53,6 +53,8 @@ class _Converter:
     def _step(self, var: Var, value: Expr, rest: Expr) -> Steps[Expr]:
         if isinstance(value, Function):
             return Let(var, (yield self.function(value)), rest)
+        if isinstance(value, Var | GlobalVar):
+            return Let(var, (yield self._atom(value)), rest)
         if isinstance(value, If):
             join = Var("k")
             branches = (yield self._block(value.true_branch, join)), (yield self._block(value.false_branch, join))

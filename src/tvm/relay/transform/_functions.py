@@ -148,7 +148,7 @@ def _lift(outer: Function, functions: dict[str, Function]) -> Function:
         name, itself = GlobalVar(next(unused_names)), recursive.get(old)
         free = free_vars(new)
         captured = [var for var in free if var is not itself]
-        params = [Var(var.name_hint, var.checked_type) for var in captured]
+        params = [Var(var.name_hint, var._checked_type_) for var in captured]
         inner: dict[Expr, Expr] = dict(zip(captured, params, strict=True))
         again = Var(itself.name_hint) if itself and itself in free else None
         if itself and again:
