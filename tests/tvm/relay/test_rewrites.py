@@ -7,6 +7,7 @@ import pytest
 
 import tvm
 from tvm import relay
+from tvm.relay import dataflow_pattern as dp
 from tvm.relay import nn
 from tvm.relay import transform as T
 from tvm.relay.testing import count_ops, run_infer_type, run_opt_pass
@@ -42,6 +43,7 @@ def data(*shape):
     return RANDOM.standard_normal(shape).astype("float32")
 
 
+@pytest.mark.slow
 def test_operators_follow_another_layout():
     """All sizes are equal, so that a wrong axis is no type error."""
     x = relay.var("x", shape=(4, 4, 4, 4))
@@ -120,6 +122,39 @@ def test_passes_keep_recursion_and_references():
     for _ in range(3):
         total = total * np.exp(given) + given
     np.testing.assert_allclose(result, given + total, rtol=1e-5)
+
+
+def test_effects_in_operands_are_neither_dropped_nor_moved():
+    x, y, cell = relay.var("x", shape=(2,)), relay.var("y", shape=(2,)), relay.var("cell")
+
+    def doubling(result):
+        return relay.Let(relay.var("_"), relay.RefWrite(cell, relay.RefRead(cell) * relay.const(2.0)), result)
+
+    double, read = relay.var("double"), relay.RefRead(cell)
+    results = [
+        relay.TupleGetItem(relay.Tuple([doubling(x), x]), 1),
+        relay.zeros_like(doubling(x)) + relay.ndarray_size(doubling(x)).astype("float32"),
+        relay.RefRead(cell) + relay.exp(doubling(x)) * x,
+        relay.Let(double, relay.Function([y], doubling(y)), double(x) + double(x)),
+        relay.Let(relay.var("dead"), read, doubling(read)),
+        relay.If(relay.const(True), x, doubling(x)),
+        relay.RefRead(cell),
+    ]
+    function = relay.Function([x], relay.Let(cell, relay.RefCreate(x), relay.Tuple(results)))
+    a, b, c = (dp.wildcard() for _ in range(3))
+    patterns = T.MergeComposite([("fma", a * b + c), ("if", dp.is_if(a, b, c)), ("let", dp.is_let(a, b, c))])
+    steps = T.FoldConstant(), T.SimplifyExpr(), T.FuseOps(), T.PartialEvaluate(), T.DeadCodeElimination(), patterns
+    versions = [rewritten(function, step)["main"] for step in steps]
+    results = assert_agree([function, *versions, T.un_cps(T.to_cps(function))], np.float32([1, -2]))
+    assert [results[4].tolist(), results[6].tolist()] == [[64, -128], [128, -256]]
+
+
+def test_a_dead_branch_needs_no_types():
+    x, y = relay.var("x", shape=(2,)), relay.var("y", shape=(2,))
+    v = relay.var("v")
+    dead = relay.Let(v, relay.exp(x), relay.Function([y], y + v)(-v))
+    function = relay.Function([x], relay.If(relay.const(True), -x, dead))
+    assert_agree([function, *(rewritten(function, step)["main"] for step in (T.FuseOps(), T.LambdaLift()))], data(2))
 
 
 def test_continuations():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tvm.error import TVMError
 from tvm.ir import structural_equal
+from tvm.relay._normal_forms import shared_between_blocks
 from tvm.relay.expr import Constant, Expr, Function, Let, Tuple, Var, bound_vars, post_order
-from tvm.relay.transform._lets import shared_between_blocks
 
 
 def all_vars(expr: Expr) -> list[Var]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm.error import TVMError
 from tvm.ir import IRModule, structural_equal
+from tvm.relay._normal_forms import may_act, order_dependent
 from tvm.relay._operator import Op
 from tvm.relay._rewriting import rebuilt, region, substituted, with_types
 from tvm.relay.dataflow_pattern import patterns as p
@@ -104,6 +105,15 @@ def _label(part: Expr) -> str:
     return f"{type(part).__name__}_" if isinstance(part, Tuple | If | Let) else ""
 
 
+def _can_be_called(match: _Match, effects: Container[Expr]) -> bool:
+    """Its inputs would be computed first, in the pattern's order, and outside any `Let` or branch within it."""
+    bound = {part.var for part in match.body if isinstance(part, Let)}
+    if bound and any(not bound.isdisjoint(post_order(each)) for each in match.inputs):
+        return False
+    has_order = any(may_act(part) or isinstance(part, If) for part in match.body)
+    return has_order + sum(each in effects for each in match.inputs) <= 1
+
+
 def partition(
     pattern: p.DFPattern,
     expr: Expr,
@@ -123,7 +133,8 @@ def partition_among(
 ) -> Expr:
     """For an expression that may call a module's functions."""
     matcher = Matcher(expr, functions)
-    found = _matches(pattern, matcher)
+    effects = order_dependent(expr, IRModule(functions))
+    found = {root: match for root, match in _matches(pattern, matcher).items() if _can_be_called(match, effects)}
     new: dict[Expr, Expr] = {}
     for part in matcher.order:
         match = found.get(part)

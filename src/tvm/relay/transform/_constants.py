@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.graph import Value
 from tvm.ir import IRModule
 from tvm.relay._lower import Lowering, leaves
+from tvm.relay._normal_forms import inline_lets, sequenced
 from tvm.relay._rewriting import (
     array_of,
     call_of,
@@ -21,7 +22,6 @@ from tvm.relay._rewriting import (
     with_types,
 )
 from tvm.relay.expr import Call, Constant, Expr, Function, If, Tuple, TupleGetItem, const, require_expr
-from tvm.relay.transform._lets import inline_lets
 from tvm.relay.transform._passes import FunctionPass, rewriting
 from tvm.transform import Pass, PassInfo
 
@@ -64,7 +64,8 @@ def _folded(old: Expr, new: Expr, fold_qnn: bool) -> Expr:
 
 def FoldConstantExpr(expr: Expr, mod: IRModule, fold_qnn: bool = False) -> Any:
     """`mod` has the functions that `expr` calls."""
-    if any(is_call(part, *_MEASURES) for part in open_parts(require_expr(expr))):
+    expr = sequenced(require_expr(expr), mod)
+    if any(is_call(part, *_MEASURES) for part in open_parts(expr)):
         expr = with_types(expr, mod.by_name)
     return inline_lets(expr, lambda _, value: isinstance(value, Constant), lambda old, new: _folded(old, new, fold_qnn))
 
@@ -101,7 +102,7 @@ def _to_static(function: Function) -> Function:
 
 def DynamicToStatic() -> Pass:
     """A `dyn.` operator whose sizes turn out to be constant becomes the plain one."""
-    return FunctionPass(lambda f, mod, _: _to_static(with_types(f, mod.by_name)), PassInfo(2, "DynamicToStatic"))
+    return rewriting("DynamicToStatic", 2, _to_static)
 
 
 def _by_reciprocal(call: Call) -> Expr | None:

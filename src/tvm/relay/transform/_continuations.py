@@ -6,10 +6,10 @@ from typing import Any
 
 from tvm.error import TVMError
 from tvm.ir import IRModule
+from tvm.relay._normal_forms import a_normal_form
 from tvm.relay._operator import Op
 from tvm.relay._rewriting import Steps, rebuilt, run, with_types
 from tvm.relay.expr import Call, Expr, Function, GlobalVar, If, Let, Var, require_function
-from tvm.relay.transform._lets import ToANormalFormExpr
 from tvm.relay.ty import FuncType, TensorType, TypeVar
 
 
@@ -37,7 +37,7 @@ class _Converter:
         name = f"{atom.name_hint}_cps"
         if name not in self._started:
             self._started.add(name)
-            self._mod[name] = yield self.function(ToANormalFormExpr(self._mod[atom]))
+            self._mod[name] = yield self.function(a_normal_form(self._mod[atom]))
         return GlobalVar(name)
 
     def _block(self, block: Expr, then: Var) -> Steps[Expr]:
@@ -71,7 +71,7 @@ def to_cps(func: Function, mod: IRModule | None = None) -> Function:
     """`mod` has the functions that it calls, and gets theirs in this style, named with "_cps"."""
     mod = IRModule() if mod is None else mod
     typed = with_types(require_function(func, "what to_cps takes"), mod.by_name)
-    *params, untyped = (result := run(_Converter(mod).function(ToANormalFormExpr(typed)))).params
+    *params, untyped = (result := run(_Converter(mod).function(a_normal_form(typed)))).params
     answer = TypeVar("answer")
     untyped.type_annotation = FuncType([typed.ret_type], answer)
     return Function([*params, untyped], result.body, answer, [answer])

@@ -41,6 +41,10 @@ class Steps:
     dtype: str
     axis: int = -1
 
+    def __post_init__(self) -> None:
+        if self.is_uniform:  # then any axis will do, and this one outlasts a change of rank
+            object.__setattr__(self, "axis", -1)
+
     @staticmethod
     def of(kind: TensorAffineType | TupleAffineType, typed: Expr) -> Steps:
         """`typed` has the rank of the tensor. The fields of a tuple must have the same steps."""
@@ -66,7 +70,7 @@ class Steps:
 
     def equals(self, other: Steps) -> bool:
         same_numbers = np.array_equal(self.scale, other.scale) and np.array_equal(self.zero, other.zero)
-        return same_numbers and self.dtype == other.dtype and (self.is_uniform or self.axis == other.axis)
+        return same_numbers and self.dtype == other.dtype and self.axis == other.axis
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from tvm.ir import IRModule
-from tvm.relay._rewriting import open_parts, replaced, substituted
+from tvm.relay._normal_forms import may_act, sequenced, to_graph
+from tvm.relay._rewriting import open_parts, rebuilt, region, replaced, substituted
 from tvm.relay.expr import Call, Expr, Function, GlobalVar, Let, Var, bound_vars, free_vars, post_order, with_fields
 from tvm.relay.transform._constants import FoldConstantExpr
-from tvm.relay.transform._lets import to_graph, with_effects
 from tvm.relay.transform._passes import is_open_to_passes, typed
 from tvm.transform import ModulePass, Pass, PassContext, PassInfo
 
@@ -37,26 +36,21 @@ def RemoveUnusedFunctions(entry_functions: Sequence[str] | None = None) -> Pass:
     return ModulePass(run, PassInfo(1, "RemoveUnusedFunctions"))
 
 
-def applied(function: Function, args: Sequence[Expr]) -> Any:
-    """Its body for these arguments. Variables that it binds are new ones, since each may be bound only once."""
-    fresh = {var: Var(var.name_hint, var.type_annotation) for var in bound_vars(function.body)}
-    return substituted(function.body, {**fresh, **dict(zip(function.params, args, strict=True))})  # type: ignore[dict-item]
+def _applied(function: Function, args: Sequence[Expr]) -> Expr:
+    """Its body for these arguments. Each call has its own variables, and its own effects."""
+    new: dict[Expr, Expr] = {var: Var(var.name_hint, var.type_annotation) for var in bound_vars(function.body)}
+    new.update(zip(function.params, args, strict=True))
+    for part in region(function.body, new):
+        children = [new[child] for child in part.children]
+        new[part] = part.with_children(children) if may_act(part) else rebuilt(part, children)
+    return new[function.body]
 
 
 def inline_calls(function: Function, mod: IRModule, callee_of: Callable[[Expr], Function | None]) -> Function:
-    """Arguments that use references are bound first, so that their order stays."""
-    effects = with_effects(function, mod)
-
     def rule(old: Expr, new: Expr) -> Expr:
-        if not (isinstance(old, Call) and isinstance(new, Call)) or (callee := callee_of(new.op)) is None:
-            return new
-        names = {n: Var(callee.params[n].name_hint) for n, arg in enumerate(old.args) if arg in effects}
-        result = applied(callee, [names.get(n, arg) for n, arg in enumerate(new.args)])
-        for n in reversed(names):
-            result = Let(names[n], new.args[n], result)
-        return result
+        return _applied(callee, new.args) if isinstance(new, Call) and (callee := callee_of(new.op)) else new
 
-    return replaced(function, rule)
+    return replaced(sequenced(function, mod), rule)
 
 
 def _inline_globals(mod: IRModule, wanted: Callable[[Function], bool]) -> dict[str, Function]:
@@ -143,12 +137,12 @@ def _lift(outer: Function, functions: dict[str, Function]) -> Function:
     unused_names = (name for n in itertools.count() if (name := f"lifted_name{n}") not in functions)
 
     def rule(old: Expr, new: Expr) -> Expr:
-        if old is outer or not isinstance(new, Function):
+        if old is outer or not isinstance(new, Function) or old._checked_type_ is None:  # as in a dead branch
             return new
         name, itself = GlobalVar(next(unused_names)), recursive.get(old)
         free = free_vars(new)
         captured = [var for var in free if var is not itself]
-        params = [Var(var.name_hint, var._checked_type_) for var in captured]
+        params = [Var(var.name_hint, var.checked_type) for var in captured]
         inner: dict[Expr, Expr] = dict(zip(captured, params, strict=True))
         again = Var(itself.name_hint) if itself and itself in free else None
         if itself and again:
@@ -165,7 +159,7 @@ def LambdaLift() -> Pass:
     """Each inner function becomes a global one. A closure becomes one that takes what it captures, and returns it."""
 
     def run(mod: IRModule, context: PassContext) -> IRModule:
-        functions = dict(typed(mod).by_name)
+        functions = dict(typed(mod.with_functions({n: sequenced(f, mod) for n, f in mod.by_name.items()})).by_name)
         for name, function in list(functions.items()):
             if is_open_to_passes(function) and not function.attrs.get("Closure"):
                 functions[name] = _lift(function, functions)

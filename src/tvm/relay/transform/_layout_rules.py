@@ -97,7 +97,7 @@ def move(call: Call, known: Known) -> Move | None:
         return _broadcast(call, known)
     if not known or (first := known[0]) is None:
         return None
-    is_unary = pattern_of(name) == OpPattern.ELEMWISE and len(call.args) == 1 and "full" not in name
+    is_unary = pattern_of(name) == OpPattern.ELEMWISE and len(call.args) == 1 and name not in _FILLING
     if is_unary or name in _UNCHANGING:
         return Move([first], [first] * (1 + (name == "nn.dropout")))
     return _ALONG_AXES[name](call, attrs_of(call), first) if name in _ALONG_AXES and first.old.isupper() else None
@@ -232,6 +232,7 @@ def _strided_slice(call: Call, attrs: dict[str, Any], data: Layouts) -> Move | N
     return Move([data], [data], {name: tuple(full[name][data.old.index(x)] for x in data.new) for name in full})
 
 
+_FILLING = ("full", "dyn.ones", "dyn.zeros")
 _UNCHANGING = ("nn.dropout", "cast_like", "on_device", "device_copy", "annotation.stop_fusion", "annotation.checkpoint")
 _JOINING: dict[str, Callable[[Call, Known], Move | None]] = {
     "concatenate": _concatenate,

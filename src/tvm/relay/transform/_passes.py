@@ -8,6 +8,7 @@ from typing import Any
 
 from tvm.ir import IRModule
 from tvm.relay._infer import infer_function
+from tvm.relay._normal_forms import sequenced
 from tvm.relay._rewriting import with_types
 from tvm.relay.expr import Expr, Function, require_function
 from tvm.relay.ty import Type
@@ -45,10 +46,10 @@ def function_pass(
 
 
 def rewriting(name: str, level: int, change: Callable[[Function], Function], *required: str) -> Pass:
-    """A pass whose `change` gets each function with its types."""
+    """A pass whose `change` gets each function with its types, and with no effects in operands."""
 
     def transform(function: Function, mod: IRModule, context: PassContext) -> Function:
-        return change(with_types(function, mod.by_name))
+        return change(with_types(sequenced(function, mod), mod.by_name))
 
     return FunctionPass(transform, PassInfo(level, name, ["InferType", *required]))
 
