@@ -4,7 +4,7 @@ import re
 
 from tilewright.target.compilers import find_compiler
 
-ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100")
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 
 
 def metadata(code, key):
@@ -17,11 +17,15 @@ def metadata(code, key):
 
 
 def compile_together(sources):
-    """Raises unless every source compiles for every architecture. Starting hiprtc is slow, hence one unit."""
-    unit = b"".join(
-        b"namespace unit%d {\n%s}\n" % (number, source.replace(b'extern "C" ', b""))
-        for number, source in enumerate(sources)
-    )
+    """Raises unless every source compiles for every architecture, or for its own if it uses matrix cores.
+
+    Starting hiprtc is slow, hence one unit.
+    """
     for arch in ARCHITECTURES:
+        unit = b"".join(
+            b"namespace unit%d {\n%s}\n" % (number, source.replace(b'extern "C" ', b""))
+            for number, (source, own) in enumerate(sources.items())
+            if own == arch or b"__builtin_amdgcn" not in source
+        )
         code = find_compiler("rocm").compile(unit, arch)
         assert len(metadata(code, ".max_flat_workgroup_size")) == unit.count(b"__global__")

@@ -99,7 +99,7 @@ def emulated_hip_also_compiles():
     sources, load = {}, EmulatedDevice.load
 
     def load_and_note(device, kernels):
-        sources.update((kernel.source, None) for kernel in kernels if kernel.device == "rocm")
+        sources.update((kernel.source, kernel.arch) for kernel in kernels if kernel.device == "rocm")
         return load(device, kernels)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,7 +18,10 @@ from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType, as
 
 
 class Digit(NamedTuple):
-    """A digit of a number, with so many values. Each step of it moves some `rows` or some `columns` in a matrix."""
+    """A digit of a number, with so many values. Each step of it moves some `rows` or some `columns` in a matrix.
+
+    If it moves neither, the lanes that differ in it hold copies.
+    """
 
     values: int
     rows: int = 0
@@ -46,6 +49,15 @@ class Share:
         """The rows and the columns, each of the shape (lanes, elements)."""
         rows, columns = (_moves(self.lane)[:, None] + _moves(self.element)).transpose(2, 0, 1)
         return rows, columns
+
+
+def weighted(digits: Sequence[Digit]) -> Iterator[tuple[Digit, int]]:
+    """The digits that move, each with what a step of it adds to the number."""
+    weight = 1
+    for digit in digits:
+        if digit.rows or digit.columns:
+            yield digit, weight
+        weight *= digit.values
 
 
 def _moves(digits: Sequence[Digit]) -> np.ndarray:
@@ -86,7 +98,7 @@ class MatrixInstruction:
     has_tile_registers: bool = False
     """Whether each of the three matrices is one register of a CPU, which is loaded and stored row by row."""
     spelling: str = ""
-    """LLVM's intrinsic or PTX's opcode, unless LLVM finds it by itself."""
+    """LLVM's intrinsic, PTX's opcode or HIP's built-in, unless LLVM finds it by itself."""
     vector_bits: tuple[int, ...] = ()
     """The widths that a CPU's intrinsic has."""
 
@@ -241,6 +253,35 @@ def _wgmma(kind: str, dtype: DType) -> MatrixInstruction:
     )
 
 
+def _amd(name: str, needs: str, dtype: DType, lanes: int, rate: float, *, is_rdna3: bool = False) -> MatrixInstruction:
+    """MFMA or WMMA. Sixteen lanes side by side take the left factor's rows, or the other matrices' columns."""
+    depth, groups = 4 if dtype is FLOAT32 else 16, lanes // 16
+    if is_rdna3:
+        # Both halves of the warp hold all of each factor, and they take the rows of the sums in turn.
+        run, group_step = depth, 0
+        sums = Share((Digit(16, columns=1), Digit(groups, rows=1)), (Digit(16 // groups, rows=groups),))
+    else:
+        run = group_step = depth // groups
+        sums = Share((Digit(16, columns=1), Digit(groups, rows=16 // groups)), (Digit(16 // groups, rows=1),))
+    return MatrixInstruction(
+        name=name,
+        needs=_needs(needs),
+        left=dtype,
+        right=dtype,
+        sums=FLOAT32,
+        rows=16,
+        columns=16,
+        depth=depth,
+        sums_share=sums,
+        factor_shares=(
+            Share((Digit(16, rows=1), Digit(groups, columns=group_step)), (Digit(run, columns=1),)),
+            Share((Digit(16, columns=1), Digit(groups, rows=group_step)), (Digit(run, rows=1),)),
+        ),
+        rate=rate,
+        spelling=f"__builtin_amdgcn_{name}",
+    )
+
+
 _INT8, _SHORTS = as_dtype("int8"), (as_dtype("int16"), as_dtype("int16"))
 
 _BRAIN_FLOATS = (BFLOAT16, BFLOAT16)
@@ -272,6 +313,15 @@ INSTRUCTIONS = (
     _mma("f16", FLOAT16, "sm_80"),
     _mma("bf16", BFLOAT16, "sm_80"),
     _mma("tf32", FLOAT32, "sm_80 tf32", ignored_bits=13),
+    # CDNA 2 would take float16's subnormals, which reach 6e-5, to be zero. So there they are widened.
+    _amd("mfma_f32_16x16x16f16", "cdna3", FLOAT16, 64, 1 / 4),
+    _amd("mfma_f32_16x16x16bf16_1k", "cdna3", BFLOAT16, 64, 1 / 4),
+    replace(_amd("mfma_f32_16x16x16bf16_1k", "cdna2", BFLOAT16, 64, 1 / 8), flushes_subnormals=True),
+    _amd("mfma_f32_16x16x4f32", "cdna", FLOAT32, 64, 1 / 8),
+    _amd("wmma_f32_16x16x16_f16_w32", "rdna3", FLOAT16, 32, 1 / 16, is_rdna3=True),
+    _amd("wmma_f32_16x16x16_bf16_w32", "rdna3", BFLOAT16, 32, 1 / 16, is_rdna3=True),
+    _amd("wmma_f32_16x16x16_f16_w32_gfx12", "rdna4", FLOAT16, 32, 1 / 8),
+    _amd("wmma_f32_16x16x16_bf16_w32_gfx12", "rdna4", BFLOAT16, 32, 1 / 8),
 )
 """Of those that can do a job, the fastest comes first."""
 

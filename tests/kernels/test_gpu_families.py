@@ -105,10 +105,14 @@ def resnet():
     return resnet18().model
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_resnet18_compiles_for_amd_without_spills(require_compiler, resnet, arch):
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [("gfx90a", "float32"), *(pytest.param(arch, "float16", marks=pytest.mark.slow) for arch in ARCHITECTURES[1:])],
+)
+def test_resnet18_compiles_for_amds_matrix_cores_without_spills(require_compiler, resnet, arch, precision):
     require_compiler("rocm")
-    kernels = tw.compile(resnet, f"rocm -mcpu={arch}")._plan.kernels
+    kernels = tw.compile(resnet, f"rocm -mcpu={arch}", precision=precision)._plan.kernels
+    assert any(b"__builtin_amdgcn" in kernel.source for kernel in kernels)
     for code in {kernel.code for kernel in kernels}:
         threads = [kernel.block[0] for kernel in kernels if kernel.code == code]
         assert metadata(code, ".max_flat_workgroup_size") == threads

@@ -8,7 +8,7 @@ import pytest
 from gpu_kernels import interpreted, launch, prepare
 from tilewright.ir import Buffer, Builder
 from tilewright.ir.dot_products import dot_product
-from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.ir.gpu import multiply_fragments, run_of
 from tilewright.matrix_instructions import INSTRUCTIONS
 from tilewright.target import parse_target
 
@@ -29,7 +29,11 @@ NAMED = {instruction.name: instruction for instruction in INSTRUCTIONS}
         ("cuda -arch=sm_90", "multiply_f16 multiply_bf16"),
         ("cuda -arch=sm_90a", "group_multiply_f16 group_multiply_bf16 multiply_f16 multiply_bf16"),
         ("cuda -arch=sm_100a", "multiply_f16 multiply_bf16"),
-        ("rocm -mcpu=gfx90a", ""),
+        ("rocm -mcpu=gfx906", ""),
+        ("rocm -mcpu=gfx90a", "mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),
+        ("rocm -mcpu=gfx942", "mfma_f32_16x16x16f16 mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),
+        ("rocm -mcpu=gfx1100", "wmma_f32_16x16x16_f16_w32 wmma_f32_16x16x16_bf16_w32"),
+        ("rocm -mcpu=gfx1201", "wmma_f32_16x16x16_f16_w32_gfx12 wmma_f32_16x16x16_bf16_w32_gfx12"),
     ],
 )
 def test_what_targets_list(target, names):
@@ -44,8 +48,27 @@ def test_tf32_is_listed_only_when_it_is_allowed():
 def test_the_shares_cover_each_matrix_once(each):
     shapes = [(each.rows, each.columns), (each.rows, each.depth), (each.depth, each.columns)]
     for share, shape in zip([each.sums_share, *(each.factor_shares or ())], shapes, strict=False):
-        assert (share.lanes, share.elements) == (each.lanes, np.prod(shape) // each.lanes)
-        assert sorted(np.ravel_multi_index(share.places, shape).flat) == list(range(np.prod(shape)))
+        copies = 2 if "rdna3" in each.needs and share is not each.sums_share else 1
+        assert (share.lanes, share.elements) == (each.lanes, copies * np.prod(shape) // each.lanes)
+        assert np.bincount(np.ravel_multi_index(share.places, shape).flat).tolist() == [copies] * np.prod(shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "depth_of", "row_of"),
+    [
+        ("mfma_f32_16x16x4f32", lambda group, n: group + n, lambda group, n: 4 * group + n),
+        ("mfma_f32_16x16x16f16", lambda group, n: 4 * group + n, lambda group, n: 4 * group + n),
+        ("wmma_f32_16x16x16_f16_w32", lambda group, n: 0 * group + n, lambda group, n: 2 * n + group),
+        ("wmma_f32_16x16x16_f16_w32_gfx12", lambda group, n: 8 * group + n, lambda group, n: 8 * group + n),
+    ],
+)
+def test_amds_lanes_hold_what_its_samples_load_and_store(name, depth_of, row_of):
+    each = NAMED[name]
+    group, member = np.divmod(np.arange(each.lanes)[:, None], 16)
+    left, right = each.factor_shares
+    depth, row = depth_of(group, np.arange(left.elements)), row_of(group, np.arange(each.sums_share.elements))
+    for share, places in [(left, (member, depth)), (right, (depth, member)), (each.sums_share, (row, member))]:
+        np.testing.assert_array_equal(share.places, np.broadcast_arrays(*places))
 
 
 @pytest.mark.parametrize("name", ["vpdpbusd", "sdot", "pmaddwd"])
@@ -81,7 +104,7 @@ def test_a_warp_multiplies_its_fragments(name, where, monkeypatch, require_compi
     arrays = [sums, *(factor.view(np.uint32) | (1 << each.ignored_bits) - 1 for factor in (left, right))]
     buffers = [Buffer(f"x{n}", array.dtype, array.shape) for n, array in enumerate(arrays)]
     with launch(1, 32) as (b, _, lane):
-        ptx.multiply(b, each, *(ptx.run_of(buffer, lane, 0, count=buffer.shape[1]) for buffer in buffers))
+        multiply_fragments(b, each, *(run_of(buffer, lane, 0, count=buffer.shape[1]) for buffer in buffers))
     function = b.function("multiply", buffers)
     if where == "interpreter":
         result = interpreted(function, *arrays)[0]

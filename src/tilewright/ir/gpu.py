@@ -1,16 +1,22 @@
-"""What only GPUs have: a grid of blocks of threads, warp shuffles, and inline PTX."""
+"""What only GPUs have: a grid of blocks of threads, warp shuffles, matrix instructions and inline PTX."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tilewright.dtype import INT32
 from tilewright.errors import Error
-from tilewright.ir.expr import Expr, ExprLike, Intrinsic, call, cast
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.builder import Builder
+from tilewright.ir.expr import Dim, Expr, ExprLike, Intrinsic, call, cast, load, ramp
 from tilewright.ir.stmt import Block, For, Function, Loop
 from tilewright.ir.traverse import statements
+from tilewright.matrix_instructions import MatrixInstruction
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -35,6 +41,8 @@ class Instruction(Intrinsic):
     threads: int = 1
     ptx: str = ""
     updates: int | None = None
+    builtin: str = ""
+    """In place of `ptx`: HIP's function for a matrix instruction, whose operands are the sums and the two factors."""
 
 
 def _shuffle(name: str, source: Callable[[int, int], int]) -> Instruction:
@@ -60,6 +68,28 @@ def shuffle(value: Expr, lane: ExprLike) -> Expr:
 
 def shuffle_xor(value: Expr, mask: ExprLike) -> Expr:
     return call(SHUFFLE_XOR, value.dtype, value, cast(mask, INT32))
+
+
+def run_of(registers: Buffer, *first: Dim, count: int) -> Expr:
+    """`count` neighbouring elements as one vector, to read or to store to."""
+    start = registers.offset(first)
+    return load(registers, ramp(start, 1, count) if count > 1 else start)
+
+
+def multiply_fragments(b: Builder, instruction: MatrixInstruction, sums: Expr, left: Expr, right: Expr) -> None:
+    """A warp adds a product to sums. Each argument is this thread's share, laid out as the instruction says."""
+    b.store(sums, call(_warp_multiply(instruction), sums.dtype, sums, left, right))
+
+
+@functools.cache
+def _warp_multiply(instruction: MatrixInstruction) -> Instruction:
+    def meaning(*fragments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(instruction.apply(*(np.stack(each).reshape(instruction.lanes, -1) for each in fragments)))
+
+    common = Instruction(instruction.name, meaning, threads=instruction.lanes, updates=0)
+    if instruction.spelling.startswith("__builtin"):
+        return replace(common, builtin=instruction.spelling)
+    return replace(common, ptx=instruction.spelling + " {$r}, {$1}, {$2}, {$0};")
 
 
 def split_launch(function: Function) -> tuple[dict[str, For], Block]:

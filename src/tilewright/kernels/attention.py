@@ -13,6 +13,9 @@ from tilewright.kernels.operand import Operand
 from tilewright.ops.linear import split_scale
 from tilewright.ops.rules import broadcast_indices, widen
 
+FLOAT16_DOUBLINGS = 14
+"""Weights are scaled up by these, or the many small ones of a long row would be lost to float16's range."""
+
 
 def element(operand: Operand, head: Sequence[Expr], row: ExprLike, column: ExprLike) -> Expr:
     """Of the matrix that an operand has for one head. Narrow floats are widened."""

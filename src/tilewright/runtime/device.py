@@ -52,6 +52,11 @@ class Limits:
     """The longest side of an image, in pixels."""
 
 
+def wavefront_size(arch: str) -> int:
+    """The lanes of an AMD architecture's warp: 32 from gfx10 (RDNA) on."""
+    return 32 if len(arch) == len("gfx1000") else 64
+
+
 class Memory:
     """Some bytes of an allocation, which lasts as long as its `handle`.
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
 from tilewright.matrix_instructions import MatrixInstruction, available
-from tilewright.runtime.device import Limits, get_device
+from tilewright.runtime.device import Limits, get_device, wavefront_size
 from tilewright.target.cpu import CpuTarget
 from tilewright.target.spec import KINDS, TargetSpec
 
 # For each compute capability: KiB of shared memory that a block may ask for, and a typical card's multiprocessors.
 _NVIDIA = {70: (96, 80), 75: (64, 40), 80: (163, 108), 86: (99, 82), 87: (163, 16), 89: (99, 128), 90: (227, 132)}
 _NVIDIA |= {100: (227, 148), 103: (227, 148), 120: (99, 170)}
+_AMD = {"cdna": "gfx90a|gfx94.", "cdna2": "gfx90a", "cdna3": "gfx94.", "rdna3": "gfx11..", "rdna4": "gfx120."}
+"""The architectures of each family that has matrix cores."""
 _DEFAULT_ARCH = {"cuda": "sm_75", "rocm": "gfx90a"}
 _ARCH_PATTERN = {"cuda": (r"sm_\d{2,3}[af]?", "sm_80"), "rocm": (r"gfx[0-9a-f]{3,4}", "gfx942")}
 
@@ -52,9 +54,10 @@ class GpuTarget:
 
     @property
     def matrix_instructions(self) -> tuple[MatrixInstruction, ...]:
-        """An architecture has those of the earlier ones, except those that need a letter in its name."""
+        """An architecture of NVIDIA's has those of the earlier ones, except those that need a letter in its name."""
         earlier = [f"sm_{capability}" for capability in _NVIDIA if capability <= self.capability]
-        return available(frozenset([self.arch, *earlier, *(["tf32"] if self.tf32 else [])]))
+        families = [family for family, pattern in _AMD.items() if re.fullmatch(pattern, self.arch)]
+        return available(frozenset([self.arch, *earlier, *families, *(["tf32"] if self.tf32 else [])]))
 
     def __str__(self) -> str:
         arch = "" if self.emulated else self.arch
@@ -110,8 +113,7 @@ def _typical_limits(kind: str, arch: str) -> Limits:
         kibibytes, multiprocessors = _NVIDIA.get(_capability(arch), (48, 40))
         return Limits("", arch, 32, 1024, kibibytes << 10, multiprocessors)
     if kind == "rocm":
-        # From gfx10 on (RDNA) a wavefront has 32 lanes.
-        return Limits("", arch, 32 if len(arch) == len("gfx1000") else 64, 1024, 64 << 10, 104)
+        return Limits("", arch, wavefront_size(arch), 1024, 64 << 10, 104)
     defaults = KINDS[kind].defaults
     shared_bytes, arguments = defaults.get("max_shared_memory_per_block", 16 << 10), 60 if kind == "opencl" else 8
     return Limits("", arch, 1, defaults["max_num_threads"], shared_bytes, 16, max_arguments=arguments)

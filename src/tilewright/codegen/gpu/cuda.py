@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from tilewright.codegen.gpu import ptx
+from tilewright.codegen.gpu import amd, ptx
 from tilewright.codegen.gpu.dialect import Dialect, apply, block_size
 from tilewright.codegen.gpu.shared import shared_alignment
 from tilewright.codegen.gpu.source import NAME, Code
@@ -130,6 +130,8 @@ class Cuda(Dialect):
             return [Code(f"(long long)atomicAdd(tw_alias<{unsigned}>({values[0]}), ({unsigned})({values[1]}))")]
         if intrinsic is intrinsics.ATOMIC_ADD and node.dtype.bits >= 32:
             return [apply("atomicAdd", *values)]
+        if isinstance(intrinsic, gpu.Instruction) and intrinsic.builtin and self.target.kind == "rocm":
+            return amd.write_multiply(self, node, operands)
         if isinstance(intrinsic, gpu.Instruction) and intrinsic.ptx and self.target.kind == "cuda":
             return ptx.write_instruction(self, node, operands)
         raise self.refuse(f"'{intrinsic.name}' of {node.dtype}")

@@ -24,7 +24,7 @@ def write_instruction(dialect: Dialect, node: Call, operands: Sequence[Sequence[
     for name in results:
         dialect.variable(name, register)
     if instruction.updates is not None:
-        for name, value in zip(results, _packed(dialect, node.dtype, operands[instruction.updates]), strict=True):
+        for name, value in zip(results, packed(dialect, node.dtype, operands[instruction.updates]), strict=True):
             out.line(f"{name} = {value};")
     mode = "=" if instruction.updates is None else "+"
     outputs = [f'"{mode}{_constraint(register)}"({name})' for name in results]
@@ -61,7 +61,7 @@ def _emulated_arguments(
         yield f"{{{', '.join(f'&{name}' for name in results)}}}"
     for position, (operand, lanes) in enumerate(zip(node.operands, operands, strict=True)):
         if position != node.intrinsic.updates:
-            yield lanes[0] if len(lanes) == 1 else f"{{{', '.join(_packed(dialect, operand.dtype, lanes))}}}"
+            yield lanes[0] if len(lanes) == 1 else f"{{{', '.join(packed(dialect, operand.dtype, lanes))}}}"
 
 
 def _registers(dtype: DType) -> tuple[DType, int]:
@@ -79,10 +79,11 @@ def _inputs(dialect: Dialect, operand: Expr, lanes: Sequence[Code]) -> list[str]
     if isinstance(operand, Address) and operand.buffer.scope is Scope.SHARED:
         return [f'"r"((unsigned)__cvta_generic_to_shared({lanes[0]}))']
     constraint = _constraint(_registers(operand.dtype)[0])
-    return [f'"{constraint}"({value})' for value in _packed(dialect, operand.dtype, lanes)]
+    return [f'"{constraint}"({value})' for value in packed(dialect, operand.dtype, lanes)]
 
 
-def _packed(dialect: Dialect, dtype: DType, lanes: Sequence[Code]) -> Sequence[str]:
+def packed(dialect: Dialect, dtype: DType, lanes: Sequence[Code]) -> Sequence[str]:
+    """The registers that hold a value's lanes."""
     if _registers(dtype)[0] is dtype.scalar:
         return lanes
     unsigned, share = dialect.type(as_dtype(f"uint{dtype.bits}")), 32 // dtype.bits

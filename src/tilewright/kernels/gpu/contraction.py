@@ -17,7 +17,8 @@ from tilewright.kernels.fused import Fused, Store, store_into
 from tilewright.kernels.gemm import Gemm, is_contraction
 from tilewright.kernels.gpu import grid, tiles
 from tilewright.kernels.gpu.factors import Factors
-from tilewright.kernels.gpu.staging import LANES, Matrix, Patch, Transfer, Window, storing_vector
+from tilewright.kernels.gpu.matrix_cores import choose_multiplier
+from tilewright.kernels.gpu.staging import LANES, Matrix, Multiplier, Patch, Transfer, Window, storing_vector
 from tilewright.kernels.gpu.tiles import Problem, Tile
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
@@ -27,7 +28,14 @@ _TILES_OFFERED = 200
 
 
 def applies(fused: Fused, target: GpuTarget) -> bool:
-    return is_contraction(fused) and tiles.has_room(target, accumulator(fused.dtype).bytes)
+    return is_contraction(fused) and tiles.has_room(target, Multiplier(accumulator(fused.dtype)))
+
+
+def _multiplier(gemm: Gemm, factors: Factors, target: GpuTarget) -> Multiplier:
+    dtypes = gemm.left.operand.dtype, gemm.right.operand.dtype
+    sizes = [typical(size) for size in (factors.rows, gemm.columns, factors.depth)]
+    best = choose_multiplier(target, dtypes, gemm.dtype, sizes)
+    return best if tiles.has_room(target, best) else Multiplier(accumulator(gemm.dtype))
 
 
 def candidates(gemm: Gemm, factors: Factors, target: GpuTarget) -> list[Tile]:
@@ -36,8 +44,8 @@ def candidates(gemm: Gemm, factors: Factors, target: GpuTarget) -> list[Tile]:
     batch, rows, columns, depth = (max(1, typical(size)) for size in (*result, factors.depth))
     first = [as_index(0)] * len(gemm.batch)
     left, right = (grid.vector_width(x.run, x.dtype, LANES) for x in (factors.left(first), factors.right(first)))
-    right, element_bytes = LANES if factors.packs_right else right, accumulator(gemm.dtype).bytes
-    problem = Problem(batch, rows, columns, depth, element_bytes, left, right, may_split=is_static(result))
+    right, multiplier = LANES if factors.packs_right else right, _multiplier(gemm, factors, target)
+    problem = Problem(batch, rows, columns, depth, multiplier, left, right, may_split=is_static(result))
     return tiles.candidates(problem, target, _TILES_OFFERED)
 
 
@@ -70,21 +78,26 @@ def _multiply(
     recorder: Recorder, target: GpuTarget, gemm: Gemm, factors: Factors, tile: Tile, store: Store, launches: Dim
 ) -> None:
     """`store` takes the indices (split, *batch, row, column)."""
-    dtype = accumulator(gemm.dtype)
+    multiplier = _multiplier(gemm, factors, target)
     b, steps = Builder(), as_dim(ceil_div(factors.depth, tile.depth * tile.splits))
     counts = [*gemm.batch, tile.splits, ceil_div(factors.rows, tile.rows), ceil_div(gemm.columns, tile.columns)]
     with grid.blocks(b, target, product([*counts, launches]), tile.threads) as (block, thread):
         *batch, split, row_tile, column_tile = unravel(block, counts)
         first_row, first_column = row_tile * tile.rows, column_tile * tile.columns
         number, member = unravel(thread, [tile.slices, tile.down * tile.across])
-        patch = Patch(member, tile.down, tile.across, tile.thread_rows, tile.thread_vectors)
-        shared = b.allocate("tiles", dtype, [int(tile.shared_elements)], Scope.SHARED)
-        right = _packed(recorder, gemm, factors, tile, batch) if factors.packs_right else factors.right(batch)
-        lefts = Transfer(b, thread, tile.threads, factors.left(batch), (tile.rows, tile.depth))
-        rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns))
-        sums = patch.zeros(b, "sums", dtype)
-        left_window = Window(shared, 0, tile.depth + LANES)
-        right_window = Window(shared, tile.rows * left_window.stride, tile.columns + LANES)
+        patch = multiplier.patch(member, tile.down, tile.across, tile.thread_rows, tile.thread_vectors)
+        shared = b.allocate("tiles", multiplier.dtype, [int(tile.shared_elements(multiplier))], Scope.SHARED)
+        by_columns = multiplier.right_by_columns
+        left_window = Window(shared, 0, tile.depth + multiplier.vector)
+        stride = (tile.depth if by_columns else tile.columns) + multiplier.vector
+        right_window = Window(shared, tile.rows * left_window.stride, stride, by_columns)
+        if factors.packs_right:
+            right = _packed(recorder, gemm, factors, tile, batch, by_columns)
+        else:
+            right = factors.right(batch)
+        lefts = Transfer(b, thread, tile.threads, factors.left(batch), (tile.rows, tile.depth), left_window)
+        rights = Transfer(b, thread, tile.threads, right, (tile.depth, tile.columns), right_window)
+        sums = patch.zeros(b, "sums", accumulator(gemm.dtype))
 
         kind = Loop.ROLLED if target.kind == "rocm" else Loop.SERIAL  # AMD's compiler would unroll it, and spill
 
@@ -96,13 +109,13 @@ def _multiply(
                 first = (split * steps + step) * tile.depth
                 lefts.fetch([first_row, first])
                 rights.fetch([first, first_column])
-            with b.if_(step > 0), b.unroll(tile.slice_depth // LANES, "part") as part:
-                patch.multiply(b, sums, left_window, right_window, number * tile.slice_depth + part * LANES)
+            with b.if_(step > 0), b.unroll(tile.slice_depth // multiplier.depth, "part") as part:
+                patch.multiply(b, sums, left_window, right_window, number * tile.slice_depth + part * multiplier.depth)
             end_step(step)
             b.evaluate(barrier())
             with b.if_(step < steps):
-                lefts.stash(left_window)
-                rights.stash(right_window)
+                lefts.stash()
+                rights.stash()
             b.evaluate(barrier())
 
         with _results(b, tile, thread, patch, sums, shared) as (row, column, total):
@@ -136,8 +149,10 @@ def _results(
         yield first // tile.columns, column, lambda lane: _sum(tile.slices, lambda n: window(n)[line, column + lane])
 
 
-def _packed(recorder: Recorder, gemm: Gemm, factors: Factors, tile: Tile, batch: Sequence[Expr]) -> Matrix:
-    """Constant weights in whole tiles, each of which lies together."""
+def _packed(
+    recorder: Recorder, gemm: Gemm, factors: Factors, tile: Tile, batch: Sequence[Expr], by_columns: bool
+) -> Matrix:
+    """Constant weights in whole tiles, each of which lies together, as it will in shared memory."""
     depth, columns = round_up(factors.depth, tile.depth * tile.splits), round_up(gemm.columns, tile.columns)
 
     def pack(weights: Value) -> Value:
@@ -146,12 +161,15 @@ def _packed(recorder: Recorder, gemm: Gemm, factors: Factors, tile: Tile, batch:
         whole = ops.pad(matrices, widths=widths) if any(after for _, after in widths) else matrices
         panels = ops.reshape(whole, shape=(-1, depth, columns // tile.columns, tile.columns))
         steps = (-1, depth // tile.depth, tile.depth, tile.columns)
-        return ops.reshape(ops.transpose(panels, axes=(0, 2, 1, 3)), shape=steps)
+        by_rows = ops.reshape(ops.transpose(panels, axes=(0, 2, 1, 3)), shape=steps)
+        return ops.transpose(by_rows, axes=(0, 1, 3, 2)) if by_columns else by_rows
 
     packed, number = recorder.prepared(gemm.right.operand, pack), ravel(gemm.matrix(batch), gemm.matrices)
 
     def element(k: Expr, column: Expr) -> Expr:
         panel = number * (columns // tile.columns) + column // tile.columns
-        return packed[panel, k // tile.depth, k % tile.depth, column % tile.columns]
+        within = k % tile.depth, column % tile.columns
+        return packed[(panel, k // tile.depth, *(reversed(within) if by_columns else within))]
 
-    return Matrix(element, packed.dtype, (depth, columns), along=1, run=tile.columns)
+    along, run = (0, tile.depth) if by_columns else (1, tile.columns)
+    return Matrix(element, packed.dtype, (depth, columns), along, run)

@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilewright.dtype import DType
 from tilewright.ir import Buffer, Builder, Dim, Expr, Scope, Var, as_index, cast, const, if_then_else, minimum
@@ -21,9 +22,9 @@ LANES = 4
 """Elements in one access to shared memory."""
 
 
-def padded(length: int) -> int:
+def padded(length: int, vector: int) -> int:
     """A stride of an odd number of vectors, which puts neighbouring lines in different banks."""
-    return (ceil_div(length, LANES) | 1) * LANES
+    return (ceil_div(length, vector) | 1) * vector
 
 
 def nearest_axis(operand: Operand) -> int:
@@ -54,25 +55,30 @@ def matrix_of(operand: Operand, batch: Sequence[Expr]) -> Matrix:
 
 @dataclass(frozen=True)
 class Window:
-    """A row-major part of a shared buffer."""
+    """A part of a shared buffer, which holds a matrix by rows or `by_columns`."""
 
     buffer: Buffer
     start: Dim
     stride: int
+    by_columns: bool = False
 
     def __getitem__(self, at: Sequence[Dim]) -> Expr:
-        return self.buffer[self.start + at[0] * self.stride + at[1]]
+        line, place = reversed(at) if self.by_columns else at
+        return self.buffer[self.start + line * self.stride + place]
 
 
 class Transfer:
     """Moves a part of a matrix to shared memory, in two halves so that other work can hide the wait between them."""
 
-    def __init__(self, b: Builder, thread: Expr, threads: int, matrix: Matrix, shape: tuple[int, int]) -> None:
-        self._b, self._thread, self._threads, self._matrix = b, thread, threads, matrix
+    def __init__(
+        self, b: Builder, thread: Expr, threads: int, matrix: Matrix, shape: tuple[int, int], window: Window
+    ) -> None:
+        self._b, self._thread, self._threads, self._matrix, self._window = b, thread, threads, matrix, window
         self._width = math.gcd(grid.vector_width(matrix.run, matrix.dtype, LANES), shape[matrix.along])
         vectors, lines = shape[matrix.along] // self._width, shape[1 - matrix.along]
         # To transpose, neighbours take different lines, and so write to different banks.
-        together = vectors if matrix.along == 1 else math.gcd(vectors, 2 * LANES // self._width)
+        transposes = (matrix.along == 0) != window.by_columns
+        together = math.gcd(vectors, 2 * LANES // self._width) if transposes else vectors
         self._items = (vectors // together, lines, together)
         self._held = b.allocate("held", matrix.dtype, [ceil_div(vectors * lines, threads), self._width])
 
@@ -83,9 +89,10 @@ class Transfer:
             element = matrix.element(origin[0] + at[0], origin[1] + at[1])
             self._b.store(held, if_then_else(inside[0] & inside[1], element, const(0, matrix.dtype)))
 
-    def stash(self, window: Window) -> None:
+    def stash(self, factor: float = 1) -> None:
         with self._each_element() as (held, _, at):
-            self._b.store(window[at], cast(held, window.buffer.dtype))
+            element = cast(held, self._window.buffer.dtype)
+            self._b.store(self._window[at], element if factor == 1 else element * factor)
 
     @contextlib.contextmanager
     def _each_element(self) -> Iterator[tuple[Expr, Sequence[Expr], Sequence[Expr]]]:
@@ -138,7 +145,7 @@ class Patch:
         return sums
 
     def multiply(self, b: Builder, sums: Buffer, left: Window, right: Window, first: Dim) -> None:
-        """Adds the terms of one vector's worth of the depth, from `first` on."""
+        """Adds as many terms as its `Multiplier` takes at once, from `first` on."""
         lefts = b.allocate("lefts", sums.dtype, [self.rows, LANES])
         with b.unroll(self.rows, "row") as row, b.vectorize(LANES) as k:
             b.store(lefts[row, k], left[self.row(row), first + k])
@@ -148,6 +155,30 @@ class Patch:
                 b.store(rights[vector, lane], right[first + k, self.column(vector) + lane])
             with self.each(b) as (row, vector), b.vectorize(LANES) as lane:
                 b.store(sums[row, vector, lane], lefts[row, k] * rights[vector, lane] + sums[row, vector, lane])
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """How a block multiplies windows of `dtype`. Here each thread does so by itself."""
+
+    dtype: DType
+
+    depth: ClassVar[int] = LANES
+    """The terms that a patch adds at once."""
+    right_by_columns: ClassVar[bool] = False
+
+    @property
+    def vector(self) -> int:
+        """The elements that a window's lines are aligned to."""
+        return LANES
+
+    @property
+    def least(self) -> tuple[int, int, int]:
+        """What a patch's `down`, `across` and `vectors` must be multiples of."""
+        return 1, 1, 1
+
+    def patch(self, thread: Expr, down: int, across: int, rows: int, vectors: int) -> Patch:
+        return Patch(thread, down, across, rows, vectors)
 
 
 @contextlib.contextmanager

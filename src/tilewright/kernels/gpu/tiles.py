@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.gpu.staging import LANES
+from tilewright.dtype import FLOAT32
+from tilewright.kernels.gpu.matrix_cores import MatrixCores
+from tilewright.kernels.gpu.staging import LANES, Multiplier
 from tilewright.target import GpuTarget
 
 _SPILLING = 10
 """How many times slower a kernel is taken to be if its registers may not suffice."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_FLOATS = Multiplier(FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Problem:
     rows: int
     columns: int
     depth: int
-    element_bytes: int = 4
+    multiplier: Multiplier = _FLOATS
     left_width: int = LANES
     """How many elements of the left operand one load brings."""
     right_width: int = LANES
@@ -68,10 +71,10 @@ class Tile:
     def sums(self) -> Any:
         return self.thread_rows * self.thread_vectors * LANES
 
-    @property
-    def shared_elements(self) -> Any:
+    def shared_elements(self, multiplier: Multiplier) -> Any:
         """The slices' sums meet in the memory that held the operands."""
-        operands = self.rows * (self.depth + LANES) + self.depth * (self.columns + LANES)
+        lines, length = (self.columns, self.depth) if multiplier.right_by_columns else (self.depth, self.columns)
+        operands = self.rows * (self.depth + multiplier.vector) + lines * (length + multiplier.vector)
         return np.maximum(operands, (self.slices > 1) * self.threads * self.sums)
 
     @property
@@ -118,16 +121,19 @@ def core_of(target: GpuTarget) -> Core:
 
 
 @functools.cache
-def _fitting(core: Core, element_bytes: int) -> Tile:
-    twos = (1, 2, 4, 8, 16, 32)
+def _fitting(core: Core, multiplier: Multiplier) -> Tile:
+    twos, element_bytes = (1, 2, 4, 8, 16, 32), multiplier.dtype.bytes
     choices = (range(1, 9), (1, 2), twos, twos, twos, (8, 16, 32))
+    if isinstance(multiplier, MatrixCores):
+        down, across, vectors = (np.array([1, 2, 4]) * least for least in multiplier.least)
+        choices = (range(1, 9), vectors, down, across, (1,), (16, 32, 64))
     fields = np.stack(np.meshgrid(*choices, indexing="ij")).reshape(len(choices), -1)
     tile = Tile(*fields)
     fits = (
         (min(64, core.most_threads // 2) <= tile.threads)
         & (tile.threads <= core.most_threads)
         & (tile.registers * max(1, element_bytes // 4) <= core.most_registers)
-        & (tile.shared_elements * element_bytes <= core.most_shared_bytes)
+        & (tile.shared_elements(multiplier) * element_bytes <= core.most_shared_bytes)
         & (tile.across >= 4)
     )
     return Tile(*fields[:, fits])
@@ -166,11 +172,12 @@ COSTS = Costs()
 
 def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs: Costs = COSTS) -> Any:
     """A step takes as long as the slowest of issuing, shared memory, the cache and one warp's waits, or longer."""
+    multiplier, element_bytes = problem.multiplier, problem.multiplier.dtype.bytes
     blocks = problem.batch * -(-problem.rows // tile.rows) * -(-problem.columns // tile.columns) * tile.splits
     steps = -(-problem.depth // (tile.depth * tile.splits))
     room = np.minimum(
         core.register_file // (tile.threads * tile.registers),
-        core.shared_bytes // (tile.shared_elements * problem.element_bytes),
+        core.shared_bytes // (tile.shared_elements(multiplier) * element_bytes),
     )
     queued = -(-blocks // multiprocessors)
     waves = np.ceil(queued / np.maximum(room, 1))
@@ -181,32 +188,36 @@ def cycles(problem: Problem, tile: Tile, core: Core, multiprocessors: int, costs
     loads, products = np.ceil(vectors / tile.threads), tile.slice_depth * tile.sums
     reads = tile.slice_depth * (tile.thread_rows / LANES + tile.thread_vectors)
     crowded = (tile.down == 1) | (tile.down * tile.across < 16)
+    if isinstance(multiplier, MatrixCores):
+        products = products * core.warp / multiplier.instruction.products_per_cycle / costs.product
+        fragments = tile.thread_rows + tile.thread_vectors / multiplier.least[2]
+        reads = tile.slice_depth / multiplier.depth * fragments * multiplier.run / multiplier.vector
     issue = (products + reads) * costs.product + loads * costs.load
     limits = (
         warps * issue,
         warps * (reads * (costs.read + crowded * costs.crowded_read) + loads * costs.write),
-        together * tile.held * tile.threads * problem.element_bytes * costs.byte,
+        together * tile.held * tile.threads * element_bytes * costs.byte,
         np.maximum(issue / costs.product * costs.alone, costs.latency),
     )
     step = sum(limit**costs.overlap for limit in limits) ** (1 / costs.overlap) + 2 * costs.barrier
 
     finish = warps * tile.sums / LANES * (costs.store / tile.slices + (tile.slices > 1) * costs.meet)
-    partials = tile.splits * problem.batch * problem.rows * problem.columns * problem.element_bytes
+    partials = tile.splits * problem.batch * problem.rows * problem.columns * max(element_bytes, 4)
     second_launch = (tile.splits > 1) * (costs.launch + partials / multiprocessors * costs.partial_byte)
     total = waves * (costs.start + steps * step + finish) + second_launch
     return total * np.where(loads > core.most_loads, _SPILLING, 1)
 
 
-def has_room(target: GpuTarget, element_bytes: int) -> bool:
+def has_room(target: GpuTarget, multiplier: Multiplier) -> bool:
     """Whether any tile is within the target's limits."""
-    return np.size(_fitting(core_of(target), element_bytes).threads) > 0
+    return np.size(_fitting(core_of(target), multiplier).threads) > 0
 
 
 def candidates(problem: Problem, target: GpuTarget, count: int = 1) -> list[Tile]:
     """The `count` tiles that should be fastest, best first."""
     core = core_of(target)
     splits = np.array(_SPLITS if problem.may_split else [1])
-    every = replace(_fitting(core, problem.element_bytes), splits=splits[:, None])
+    every = replace(_fitting(core, problem.multiplier), splits=splits[:, None])
     times = cycles(problem, every, core, target.multiprocessors)
     best = np.argsort(times, axis=None, kind="stable")[:count]
     fields = [np.broadcast_to(field, times.shape).flat[best].tolist() for field in vars(every).values()]

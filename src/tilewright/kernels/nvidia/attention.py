@@ -33,15 +33,16 @@ from tilewright.ir import (
     select,
 )
 from tilewright.ir.expr import address, pack
+from tilewright.ir.gpu import multiply_fragments, run_of
 from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_size, unravel
 from tilewright.ir.summation import Blocks
-from tilewright.kernels.attention import halvings
+from tilewright.kernels.attention import FLOAT16_DOUBLINGS, halvings
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu.online import RunningSums, filled, weigh_by_zero
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
-from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
+from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD
 from tilewright.kernels.nvidia.operands import Strided, with_runs
 from tilewright.kernels.nvidia.splits import Grouped, Splits
 from tilewright.kernels.operand import Operand
@@ -55,8 +56,6 @@ _LANES = 8
 _WIDEST_HEAD = 160
 _SUM_BLOCKS = Blocks(4096, 8192)
 """In keys. An instruction adds 16 of them at once, and the result is narrow."""
-_FLOAT16_DOUBLINGS = 14
-"""Weights are scaled up by these, or the many small ones of a long row would be lost to float16's range."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +173,7 @@ class _Block(Grouped):
         self.lane, self.key_warp = thread % WARP, thread // WARP // blocking.query_warps
         self.own_query = thread // WARP % blocking.query_warps * _QUERIES
         self.own_key = self.key_warp * blocking.keys
-        doublings = const(_FLOAT16_DOUBLINGS) if self.dtype is FLOAT16 else -halvings(self.key_count)
+        doublings = const(FLOAT16_DOUBLINGS) if self.dtype is FLOAT16 else -halvings(self.key_count)
         self.doublings = b.let(cast(doublings, FLOAT32), "doublings")
 
     def copy(self, tiles: Buffer, stage: Dim, number: int, source: Strided, first: Dim, count: Dim) -> None:
@@ -259,7 +258,7 @@ class _Block(Grouped):
         columns = self.b.allocate("columns", WORD, (4,))
         self.b.store(run_of(columns, 0, count=4), matrices)
         with self.b.unroll(2) as n:
-            ptx.multiply(
+            multiply_fragments(
                 self.b, self.instruction, run_of(sums, pair * 2 + n, 0, count=4), rows, run_of(columns, n * 2, count=2)
             )
 

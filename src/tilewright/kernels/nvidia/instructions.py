@@ -5,14 +5,11 @@ A fragment is one thread's share of a small matrix: 32-bit registers, laid out a
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-
 import numpy as np
 
 from tilewright.dtype import FLOAT32, INT32, VOID, DType, as_dtype
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, ExprLike, as_index, cast, ramp
+from tilewright.ir import Buffer, Builder, Expr, ExprLike, as_index, cast, ramp
 from tilewright.ir.expr import call, load
 from tilewright.ir.gpu import Instruction, shuffle
 from tilewright.matrix_instructions import MatrixInstruction
@@ -35,11 +32,6 @@ def _do(b: Builder, name: str, ptx: str, *operands: ExprLike) -> None:
 
 def _int(value: ExprLike) -> Expr:
     return cast(value, INT32)
-
-
-def run_of(registers: Buffer, *first: Dim, count: int) -> Expr:
-    """`count` neighbouring elements as one vector, to read or to store to."""
-    return load(registers, ramp(registers.offset(first), 1, count))
 
 
 # Dependent launch: a kernel may start while the one before it still runs
@@ -152,20 +144,6 @@ def find_multiply(target: GpuTarget, dtype: DType, threads: int) -> MatrixInstru
     """The target's instruction for factors of this type, by a warp or by a warp group."""
     fitting = (each for each in target.matrix_instructions if each.left is each.right is dtype)
     return next((each for each in fitting if each.lanes == threads), None)
-
-
-def multiply(b: Builder, instruction: MatrixInstruction, sums: Expr, left: Expr, right: Expr) -> None:
-    """Adds to a fragment of sums the product of two fragments."""
-    b.store(sums, call(_warp_multiply(instruction), sums.dtype, sums, left, right))
-
-
-@functools.cache
-def _warp_multiply(instruction: MatrixInstruction) -> Instruction:
-    def meaning(*fragments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return list(instruction.apply(*map(np.stack, fragments)))
-
-    ptx = instruction.spelling + " {$r}, {$1}, {$2}, {$0};"
-    return Instruction(instruction.name, meaning, ptx=ptx, threads=instruction.lanes, updates=0)
 
 
 def round_to_tf32(word: Expr) -> Expr:

@@ -7,12 +7,13 @@ With two teams, one also multiplies while the other is in its epilogue.
 from __future__ import annotations
 
 from tilewright.ir import Builder, Dim, Expr, Loop, Scope, select
+from tilewright.ir.gpu import run_of
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
-from tilewright.kernels.nvidia.instructions import LINE, WARP, WARP_GROUP, run_of
+from tilewright.kernels.nvidia.instructions import LINE, WARP, WARP_GROUP
 from tilewright.kernels.nvidia.tile import FRAGMENT_ROWS, LeftCopier, Place, Tiling
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop
 from tilewright.ir.expr import pack
+from tilewright.ir.gpu import multiply_fragments, run_of
 from tilewright.ir.intrinsics import barrier, extract
 from tilewright.ir.summation import blocked
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD, run_of
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD
 from tilewright.kernels.nvidia.tile import BLOCKS, FRAGMENT_ROWS, PANEL, LeftCopier, Tiling
 
 
@@ -82,4 +83,4 @@ def _multiply(
             load(part + 1)
         with b.loops((tile.fragments, matrices), kind=Loop.UNROLLED) as (m, n):
             operands = run_of(rows, part, m, 0, count=4), run_of(columns, part, n, 0, count=2)
-            ptx.multiply(b, tiling.instruction, run_of(sums, m, n, 0, count=4), *operands)
+            multiply_fragments(b, tiling.instruction, run_of(sums, m, n, 0, count=4), *operands)

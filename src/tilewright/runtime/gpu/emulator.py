@@ -24,7 +24,7 @@ from tilewright.files import scratch_folder
 from tilewright.runtime.cache import cached
 from tilewright.runtime.cpu import host as cpu
 from tilewright.runtime.cpu.device import HostDevice
-from tilewright.runtime.device import Argument, Device, Limits, Memory, Program
+from tilewright.runtime.device import Argument, Device, Limits, Memory, Program, wavefront_size
 from tilewright.runtime.gpu.emulator_matrix import matrix_definitions
 from tilewright.runtime.gpu.launches import Geometry, GpuProgram, Launcher, missing_index
 from tilewright.runtime.plan import Kernel
@@ -126,22 +126,17 @@ class _Program(GpuProgram):
         instructions = _instructions(kernel.source)
         entries = "".join(f"\nTW_ENTRY({name})" for name in sorted(self._names[kernel.source]))
         entry = _library(instructions + kernel.source + entries.encode())[f"{kernel.name}_entry"]
-        return _Launcher(self.device, entry, geometry, kernel.cluster, arguments)
+        warp_size = wavefront_size(kernel.arch) if self.device.kind == "rocm" else self.device.limits.warp_size
+        setting = [*geometry.grid, *geometry.block, geometry.shared_bytes, warp_size, kernel.cluster]
+        return _Launcher(self.device, entry, setting, arguments)
 
 
 class _Launcher(Launcher):
     def __init__(
-        self,
-        device: Device,
-        entry: ctypes._NamedFuncPointer,
-        geometry: Geometry,
-        cluster: int,
-        arguments: Sequence[Argument],
+        self, device: Device, entry: ctypes._NamedFuncPointer, setting: Sequence[int], arguments: Sequence[Argument]
     ) -> None:
         self._device, self._entry = device, entry
-        self._setting = np.array(
-            [*geometry.grid, *geometry.block, geometry.shared_bytes, device.limits.warp_size, cluster], np.int64
-        )
+        self._setting = np.array(setting, np.int64)
         self._words = (ctypes.c_int64 * (2 * len(arguments)))()
         for position, argument in enumerate(arguments):
             self.set(position, argument)

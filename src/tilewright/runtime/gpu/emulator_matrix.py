@@ -6,13 +6,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tilewright.dtype import FLOAT32, DType
-from tilewright.matrix_instructions import INSTRUCTIONS, Digit, MatrixInstruction, Share
+from tilewright.matrix_instructions import INSTRUCTIONS, Digit, MatrixInstruction, Share, weighted
 
 
 @functools.cache
 def matrix_definitions() -> bytes:
     """Gives each instruction of a GPU its name in the namespace `tw_ptx`."""
-    return "".join(f"{line}\n" for each in INSTRUCTIONS if each.lanes > 1 for line in _definition(each)).encode()
+    named = {each.name: each for each in INSTRUCTIONS if each.lanes > 1}
+    return "".join(f"{line}\n" for each in named.values() for line in _definition(each)).encode()
 
 
 def _definition(instruction: MatrixInstruction) -> Iterator[str]:
@@ -36,19 +37,12 @@ def _value(dtype: DType, ignored_bits: int) -> str:
     return f"tw_{dtype}_to_float32(words[element / 2] >> element % 2 * 16)"
 
 
-def _weighted(digits: Sequence[Digit]) -> Iterator[tuple[Digit, int]]:
-    weight = 1
-    for digit in digits:
-        yield digit, weight
-        weight *= digit.values
-
-
 def _place(share: Share) -> str:
     """The row and the column of a lane's element."""
     rows: list[str] = []
     columns: list[str] = []
     for number, digits in (("lane", share.lane), ("element", share.element)):
-        for digit, weight in _weighted(digits):
+        for digit, weight in weighted(digits):
             (rows if digit.rows else columns).append(
                 f"{number} / {weight} % {digit.values} * {digit.rows or digit.columns}"
             )
@@ -59,5 +53,5 @@ def _number(digits: Sequence[Digit]) -> str:
     """Of the lane, or of its element, that holds a row and a column."""
     return " + ".join(
         f"{'row' if digit.rows else 'column'} / {digit.rows or digit.columns} % {digit.values} * {weight}"
-        for digit, weight in _weighted(digits)
+        for digit, weight in weighted(digits)
     )

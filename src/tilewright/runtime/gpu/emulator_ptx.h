@@ -11,7 +11,7 @@ struct Thread {
   long long cluster;
   int turn, batches, copies;
   unsigned cluster_phase;
-  unsigned offered[2][6];
+  unsigned offered[2][16];
   Copy copy[MOST_COPIES];
 };
 static Thread threads[TW_MOST_THREADS];

@@ -12,10 +12,11 @@ from tilewright.dtype import FLOAT16, FLOAT32, INT32, DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, cast, const
 from tilewright.ir.expr import pack
+from tilewright.ir.gpu import multiply_fragments, run_of
 from tilewright.ir.intrinsics import extract, multiply_add
 from tilewright.kernels.gpu.online import filled
 from tilewright.kernels.nvidia import instructions as ptx
-from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD, run_of
+from tilewright.kernels.nvidia.instructions import CHUNK, WARP, WORD
 from tilewright.kernels.nvidia.streamed.layer import Layer
 from tilewright.kernels.nvidia.streamed.tiles import FRAGMENT_ROWS, Tile
 from tilewright.matrix_instructions import MatrixInstruction
@@ -73,7 +74,7 @@ class Weights:
             b.store(run_of(right, 0, 0, count=4), ptx.load_matrices(chunk))
             with b.unroll(2) as half, b.unroll(self.tile.panels) as panel:
                 factors = run_of(left, panel, half, 0, count=4), run_of(right, half, 0, count=2)
-                ptx.multiply(b, self.instruction, run_of(sums, panel, fragment, 0, count=4), *factors)
+                multiply_fragments(b, self.instruction, run_of(sums, panel, fragment, 0, count=4), *factors)
 
 
 class PackedWeights(Weights):
@@ -138,7 +139,7 @@ class PackedWeights(Weights):
     def _product(self, left: Sequence[Expr], right: Sequence[Expr]) -> Buffer:
         part = filled(self.b, "part", (4,), 0.0)
         for factors in zip(left, right, strict=True):
-            ptx.multiply(self.b, self.instruction, run_of(part, 0, count=4), *factors)
+            multiply_fragments(self.b, self.instruction, run_of(part, 0, count=4), *factors)
         return part
 
     def _read(self, unit: Unit, panel: Expr, side: int, field: Field, index: Dim) -> Expr:
