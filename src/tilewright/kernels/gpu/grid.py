@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Expr, Loop, Scope, as_dim, as_index, prove
+from tilewright.ir import Builder, Dim, Expr, Loop, Scope, as_dim, as_index, prove, select
 from tilewright.ir.gpu import shuffle_xor
 from tilewright.ir.intrinsics import barrier
 from tilewright.ir.shapes import ceil_div, smaller
@@ -48,6 +48,11 @@ def dividing_width(extent: Dim, most: int) -> int:
     while not prove(as_index(extent % width).equal(0)):
         width //= 2
     return width
+
+
+def only_if(condition: Expr | bool) -> Dim:
+    """A factor for a grid. A launch with no blocks is left out, so the sizes of a run can choose among kernels."""
+    return as_dim(select(condition, as_index(1), 0))
 
 
 @contextlib.contextmanager

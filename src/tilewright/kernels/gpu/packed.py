@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Builder, Dim, Loop, Scope, as_dim, as_index, minimum, select
+from tilewright.ir import Builder, Dim, Loop, Scope, as_index, minimum
 from tilewright.ir.intrinsics import barrier, multiply_add
 from tilewright.ir.shapes import ceil_div, product, same_size, unravel
 from tilewright.ir.summation import CONTRACTION, blocked
@@ -45,10 +45,7 @@ def _threads(target: GpuTarget) -> int:
 def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     gemm = Gemm(fused)
     rows = as_index(product(gemm.rows))
-    one, few, many = (
-        as_dim(select(condition, as_index(1), 0))
-        for condition in (rows.equal(1), (rows > 1) & (rows <= _FEW_ROWS), rows > _FEW_ROWS)
-    )
+    one, few, many = map(grid.only_if, (rows.equal(1), (rows > 1) & (rows <= _FEW_ROWS), rows > _FEW_ROWS))
     if not same_size(one, 0):
         _multiply(gemm, recorder, target, 1, one)
     if not same_size(few, 0):

@@ -23,7 +23,6 @@ from tilewright.ir import (
     Expr,
     Loop,
     Scope,
-    as_dim,
     as_index,
     cast,
     const,
@@ -39,6 +38,7 @@ from tilewright.ir.shapes import ceil_div, is_static, product, round_up, same_si
 from tilewright.ir.summation import Blocks
 from tilewright.kernels.attention import FLOAT16_DOUBLINGS, halvings
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.gpu.grid import only_if
 from tilewright.kernels.gpu.online import RunningSums, filled, weigh_by_zero
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
@@ -138,7 +138,7 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         launch(few, splits, decodes)
         splits.join()
     if not same_size(decodes, 1):
-        others = as_dim(select(as_index(decodes).equal(0), as_index(1), 0))
+        others = only_if(as_index(decodes).equal(0))
         launch(recorder.choose(candidates(fused, target)), None, others)
 
 

@@ -19,9 +19,25 @@ def is_available(target: GpuTarget) -> bool:
 
 def wait(b: Builder, target: GpuTarget) -> None:
     """Comes before a thread first touches any global memory but constants."""
+    wait_for_inputs(b, target)
+    start_next(b, target)
+
+
+def wait_for_inputs(b: Builder, target: GpuTarget) -> None:
     if is_available(target):
         ptx.wait_for_earlier_kernels(b)
+
+
+def start_next(b: Builder, target: GpuTarget) -> None:
+    """The next kernel starts once all blocks have come here. It still waits for the end of this one."""
+    if is_available(target):
         ptx.let_next_kernel_start(b)
+
+
+def wait_briefly(b: Builder, target: GpuTarget) -> None:
+    """For a kernel that is too short to hide the loading of the next one's weights, which then begins earlier."""
+    start_next(b, target)
+    wait_for_inputs(b, target)
 
 
 def overlapping(function: Function, target: GpuTarget, is_fixed: Callable[[Buffer], bool]) -> Function:

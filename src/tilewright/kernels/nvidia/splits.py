@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, maximum, minimum, select
+from tilewright.ir import Attributes, Buffer, Builder, Dim, Expr, as_dim, as_index, maximum, minimum, select
 from tilewright.ir.intrinsics import multiply_add
-from tilewright.ir.shapes import is_one, larger, product, smaller, unravel
+from tilewright.ir.shapes import ceil_div, is_one, larger, product, smaller, unravel
 from tilewright.kernels.attention import Attention, shift
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
+from tilewright.kernels.gpu.grid import only_if
 from tilewright.kernels.nvidia import instructions as ptx
+from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.recorder import Recorder
 from tilewright.target import GpuTarget
 
@@ -54,7 +56,7 @@ class Grouped(Attention):
         is_short = isinstance(self.key_count, int) and self.key_count < _FEWEST_KEYS
         if is_short or self.zeroes_nan_rows or typical(self.query_count) > _MOST_TYPICAL_QUERIES:
             return 0
-        return as_dim(select(as_index(self.rows) <= FEW_ROWS, as_index(1), 0))
+        return only_if(self.rows <= FEW_ROWS)
 
 
 class Splits:
@@ -63,8 +65,8 @@ class Splits:
     def __init__(self, problem: Grouped, steps: Dim, recorder: Recorder, target: GpuTarget) -> None:
         self._problem, self._recorder, self._target = problem, recorder, target
         self._width, self._heads = typical(problem.fused.shape[-1]), product(problem.heads)
-        idle = as_dim(target.multiprocessors // larger(self._heads, 1))
-        self.count = larger(smaller(smaller(idle, _MOST_SPLITS), steps), 1)
+        self._most = smaller(as_dim(target.multiprocessors // larger(self._heads, 1)), _MOST_SPLITS)
+        self.count = larger(smaller(self._most, steps), 1)
         self.partial = recorder.temporary("partial", FLOAT32, (target.multiprocessors, FEW_ROWS, self._width + _SPARE))
 
     def store(self, b: Builder, block: Expr, row: Expr, first: Expr, sums: Buffer, peak: Expr, total: Expr) -> None:
@@ -81,10 +83,14 @@ class Splits:
         if is_one(self.count):
             return
         shape = (self._heads, smaller(problem.rows, FEW_ROWS), width)
-        is_needed = select(as_index(self.count) > 1, as_index(problem.decodes), 0)
-        with grid.each_thread(b, self._target, product([*shape, is_needed])) as number:
-            head, row, column = unravel(number, shape)
+        # Where only the device knows the count of the keys, the host can still tell that there are no blocks to spare.
+        launches = [problem.decodes, *(only_if(count > 1) for count in (self._most, self.count))]
+        threads = grid.block_threads(self._target)
+        with grid.blocks(b, self._target, product([ceil_div(product(shape), threads), *launches]), threads) as place:
+            number = place[0] * threads + place[1]
+            head, row, column = map(b.let, unravel(minimum(number, product(shape) - 1), shape))
             count = b.let(self.count, "count")
+            overlap.wait_briefly(b, self._target)
 
             def fetch(place: Dim) -> list[Expr]:
                 """Before any is used, so that the loads overlap. Spare ones repeat the last."""
@@ -102,5 +108,6 @@ class Splits:
                 return total
 
             at = [*problem.query(unravel(head, problem.heads), row), column]
-            problem.fused.store(b, at, joined(sums) / problem.divisor(joined(totals)))
-        self._recorder.launch(b, "attention")
+            with b.if_(number < product(shape)):
+                problem.fused.store(b, at, joined(sums) / problem.divisor(joined(totals)))
+        self._recorder.launch(b, "attention", Attributes(starts_early=overlap.is_available(self._target)))

@@ -12,7 +12,7 @@ from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.graph.fusion import Group
 from tilewright.graph.nodes import Node, Value, typical
-from tilewright.ir import Attributes, Builder, Dim, as_dim, as_index, select
+from tilewright.ir import Attributes, Builder, as_index
 from tilewright.ir.shapes import product, round_up, same_shape, same_size
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.gpu import grid
@@ -31,8 +31,6 @@ from tilewright.target import GpuTarget
 _WIDEST_NORM = 8192
 _NORM_THREADS = 256
 _DEEPEST_STEP = 2048
-_REGISTERS_OF_TWO_KERNELS = {1: 64, 16: 128}
-"""The most for a thread, by the rows of its tile, so that the next kernel's blocks fit beside it."""
 
 
 def serves(node: Node, target: GpuTarget, dtype: DType | None = None) -> bool:
@@ -76,7 +74,7 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         is_wanted = as_index(layer.rows) > fewer
         if rows != ROWS[-1]:
             is_wanted = is_wanted & (layer.rows <= rows)
-        fewer, launches = rows, as_dim(select(is_wanted, as_index(1), 0))
+        fewer, launches = rows, grid.only_if(is_wanted)
         if same_size(launches, 0):
             continue
         source: Strided | Callable[[Operand], Fused]
@@ -89,9 +87,7 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         b, count = Builder(), product([*grid_of(layer, tile), launches])
         with b.threads(count, "blockIdx.x") as number, b.threads(tile.threads, "threadIdx.x") as thread:
             Block(b, job, tile, target, number, thread).run(source)
-        registers = _REGISTERS_OF_TWO_KERNELS.get(rows)
-        resident = (1 << 16) // (registers * tile.threads) if registers else 1
-        attributes = Attributes(min_blocks=resident, starts_early=overlap.is_available(target))
+        attributes = Attributes(min_blocks=tile.blocks_by_registers, starts_early=overlap.is_available(target))
         recorder.launch(b, job.anchor.op.name, attributes)
 
 
@@ -124,8 +120,9 @@ def _activations(job: Job, recorder: Recorder, target: GpuTarget) -> Strided:
     if lead is None:
         return with_runs(recorder, target, x)
     b, normalised = Builder(), recorder.temporary("normalised", x.dtype, x.shape)
-    rows: Dim = as_dim(select(as_index(job.layer.rows) > 1, as_index(job.layer.rows), 0))
+    rows = product([job.layer.rows, grid.only_if(job.layer.rows > 1)])
     with grid.blocks(b, target, rows, _NORM_THREADS) as (row, thread):
+        overlap.wait_briefly(b, target)
         norm.standardise(b, lead(Operand.of(normalised)), grid.Team(target, thread, _NORM_THREADS), row, 64)
-    recorder.launch(b, "norm")
+    recorder.launch(b, "norm", Attributes(starts_early=overlap.is_available(target)))
     return Strided(normalised, 0, normalised.strides)

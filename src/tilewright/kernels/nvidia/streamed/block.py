@@ -106,12 +106,12 @@ class Block:
         if isinstance(source, Strided):
             activations, stream = self._activation_stream(source)
             streams.append(stream)
-            overlap.wait(b, self.target)
+            overlap.wait_for_inputs(b, self.target)
             with b.unroll(lead, "step") as step:
                 stream.copy(step, step)
                 ptx.commit_copies(b)
         else:
-            overlap.wait(b, self.target)
+            overlap.wait_for_inputs(b, self.target)
             activations = self._normalised(source)
 
         partial, held = self._sum_buffers()
@@ -124,6 +124,9 @@ class Block:
                 for stream in streams:
                     stream.copy((step + lead) % tile.stages, step + lead)
             ptx.commit_copies(b)
+            # The next kernel's loads follow our last ones, and keep the memory busy while this kernel ends.
+            with b.if_(step.equal(max(self.steps - tile.stages, 0))):
+                overlap.start_next(b, self.target)
             stages = step % tile.stages, step % activations.shape[0]
             with b.unroll(tile.units) as unit:
                 self.weights.multiply(sums, activations, Unit(self.depth_warp * tile.units + unit, *stages))

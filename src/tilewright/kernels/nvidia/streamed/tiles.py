@@ -16,7 +16,9 @@ ROWS = (1, 16, 64)
 """Of a tile. Each has a kernel, and a run launches the first that holds its rows, or else the last."""
 FRAGMENT_ROWS = 8
 _TYPICAL_PROMPT = 256
-_MOST_STAGES, _MOST_SUMS = 8, 64
+_MOST_STAGES, _REGISTERS = 8, 1 << 16
+_MOST_PANELS = {1: (7, 8), 16: (4, 8), 64: (2, 4)}
+"""By the rows of a tile: for a warp, and times its units. More would not fit the registers."""
 _SYSTEM_BYTES = 1024
 """Of shared memory, which the GPU takes for each block."""
 _SHORTEST_RUN = 256
@@ -50,6 +52,8 @@ class Tile:
     column_warps: int
     depth_warps: int
     stages: int = 2
+    resident: int = 1
+    """Blocks that share a multiprocessor."""
 
     @property
     def threads(self) -> int:
@@ -67,6 +71,12 @@ class Tile:
     @property
     def fragments(self) -> int:
         return ceil_div(self.rows, FRAGMENT_ROWS)
+
+    @property
+    def blocks_by_registers(self) -> int:
+        """How many must fit on a multiprocessor: as many again for the next kernel, unless registers would spill."""
+        needed = 255 if self.rows == ROWS[-1] else 64 if self.rows == 1 and self.panels <= 2 else 128
+        return max(1, min(2 * self.resident, _REGISTERS // (needed * self.threads)))
 
     @property
     def sum_pitch(self) -> int:
@@ -102,27 +112,28 @@ def choose_tile(layer: Layer, rows: int, target: GpuTarget, budget: Budget, *, i
             room = shared_bytes // resident - reserved - _SYSTEM_BYTES
             stages = min(room // tile.stage_bytes(layer), ceil_div(layer.depth, tile.depth) + 1, _MOST_STAGES)
             if stages >= 2 and tile.sum_bytes <= room:
-                staged = replace(tile, stages=stages)
-                ranked.append((_cycles(layer, staged, turns, resident, target), staged))
+                staged = replace(tile, stages=stages, resident=resident)
+                ranked.append((_cycles(layer, staged, turns, target), staged))
     return min(ranked, key=lambda pair: pair[0])[1]
 
 
 def _tiles(layer: Layer, rows: int, target: GpuTarget, is_paired: bool) -> Iterator[Tile]:
+    most_panels, most_units = _MOST_PANELS[rows]
     for sizes in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8, 16)):
         tile = Tile(rows, *sizes)
         most_threads = min(target.max_threads, 256 if rows == ROWS[-1] else 512)
-        if not 4 * WARP <= tile.threads <= most_threads or tile.panels * tile.fragments * 4 > _MOST_SUMS:
+        if not 4 * WARP <= tile.threads <= most_threads or (is_paired and tile.columns % (2 * PANEL)):
             continue
-        if tile.panels * tile.units > 8 or (is_paired and tile.columns % (2 * PANEL)):
+        if tile.panels > most_panels or tile.panels * tile.units > most_units:
             continue
         if tile.depth % layer.form.group == 0 if layer.form else tile.depth * layer.dtype.bytes >= _SHORTEST_RUN:
             yield tile
 
 
-def _cycles(layer: Layer, tile: Tile, turns: int, resident: int, target: GpuTarget) -> float:
-    """Each multiprocessor runs `turns` blocks, so many at a time."""
-    steps, waves = ceil_div(layer.depth, tile.depth), ceil_div(turns, resident)
-    warps = resident * tile.threads // WARP
+def _cycles(layer: Layer, tile: Tile, turns: int, target: GpuTarget) -> float:
+    """Each multiprocessor runs `turns` blocks."""
+    steps, waves = ceil_div(layer.depth, tile.depth), ceil_div(turns, tile.resident)
+    warps = tile.resident * tile.threads // WARP
     decoding = (36 if layer.form.factors else 18) if layer.form else 2
     for_a_fragment = tile.panels * (2 * _MULTIPLY_CYCLES if tile.rows > 1 else 4) + 6
     copying = tile.stage_bytes(layer) / CHUNK / tile.threads * 4
