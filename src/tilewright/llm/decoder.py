@@ -21,6 +21,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.runtime.array import Array
+from tilewright.runtime.device import target_device
 from tilewright.runtime.executor import Executor
 
 PAST = "past"
@@ -38,6 +40,9 @@ class Decoder:
         self._padding = _NONE
         self._held: list[int] = []
         """The tokens of the first sequence that are in the cache."""
+        plan = executor.plan
+        self._device = target_device(plan.target, plan.storages[plan.inputs[0].storage].device)
+        self._placed: dict[str, tuple[bytes, Array]] = {}
 
     def start(self, prompts: Sequence[Sequence[int]], reuse: bool = False) -> np.ndarray:
         """Gives the ids to feed next. With `reuse`, the cache keeps what it shares with the one prompt."""
@@ -70,10 +75,18 @@ class Decoder:
             yield self._run(chunk, rows, NO_DRAWS, rows)[2]
 
     def _run(self, ids: np.ndarray, scored: np.ndarray, draws: np.ndarray, shown: np.ndarray) -> list[np.ndarray]:
-        feed = {"ids": ids, "padding": self._padding, "scored": scored, "draws": draws, "shown": shown}
-        outputs = self._state.run(feed)
+        steady = {"padding": self._padding, "scored": scored, "shown": shown}
+        feed = {name: self._on_device(name, array) for name, array in steady.items()}
+        outputs = self._state.run({"ids": ids, "draws": draws, **feed}, on_device=False)
         self._held += ids[0].tolist()
         return outputs
+
+    def _on_device(self, name: str, vector: np.ndarray) -> Array:
+        """An input that is the same from token to token is sent once."""
+        content = vector.tobytes()
+        if name not in self._placed or self._placed[name][0] != content:
+            self._placed[name] = content, Array.from_numpy(vector, self._device)
+        return self._placed[name][1]
 
 
 def _chunks(ids: np.ndarray) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,13 +110,8 @@ class CudaDevice(Device):
         finally:
             self.driver.cuCtxPopCurrent()
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        self._push_context()
-        try:
-            yield
-        finally:
-            self.driver.cuCtxPopCurrent()
+    def current(self) -> _Current:
+        return _Current(self)
 
     def _push_context(self) -> None:
         if self._context is None:
@@ -270,6 +265,19 @@ def _size_class(nbytes: int) -> int:
     All are whole in 16 bytes, to which NVIDIA's assembler may widen an aligned load.
     """
     return align(max(int(nbytes), 1), min(max(1 << int(nbytes).bit_length() >> 3, 16), _PAGE))
+
+
+class _Current:
+    """Has a thread work in a device's context. A decoder pays for this at each copy, and a generator is slower."""
+
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._device._push_context()
+
+    def __exit__(self, *details: object) -> None:
+        self._device.driver.cuCtxPopCurrent()
 
 
 class _Block:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.runtime.device import Download, Memory
+from tilewright.runtime.device import Download, Memory, host_address
 from tilewright.runtime.memory import align
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Staging:
         device = self._device
         with device.current(), self._lock:
             place = self._reserve(source.nbytes)
-            ctypes.memmove(place, source.ctypes.data, source.nbytes)
+            ctypes.memmove(place, host_address(source), source.nbytes)
             device.checked("cuMemcpyHtoDAsync", destination.address, place, source.nbytes, device.stream)
 
     def read_all(self, downloads: Sequence[Download]) -> None:
@@ -53,7 +53,7 @@ class Staging:
                 device.checked("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
             device.checked("cuStreamSynchronize", device.stream)
         for destination, place in staged:
-            ctypes.memmove(destination.ctypes.data, place, destination.nbytes)
+            ctypes.memmove(host_address(destination), place, destination.nbytes)
         self._idle_blocks.append(block)
 
     def _borrow_block(self) -> int:
