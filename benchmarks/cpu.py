@@ -99,7 +99,7 @@ def main() -> None:
         peak = max(peak, peak_flops(host_cpu(), options.threads))
         races.append(run_race(model, engines, options.threads, options.rounds))
 
-    console.print_conditions(models, options.threads)
+    console.print_conditions(models, options.threads, options.precision)
     print(f"Engines: {', '.join(f'{name} ' + (version or 'NOT INSTALLED') for name, version in versions.items())}.")
     print(f"Rounds: {options.rounds}{'' if options.rounds >= MEANINGFUL_ROUNDS else ', too few to quote'}.")
     print_results(races, engines, peak)

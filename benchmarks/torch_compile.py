@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from benchmarks import console
-from benchmarks.accuracy import TOLERANCE, relative_error
-from benchmarks.cpu import MEANINGFUL_ROUNDS, print_engines
+from benchmarks.accuracy import BFLOAT16_TOLERANCE, TOLERANCE, relative_error
+from benchmarks.cpu import MEANINGFUL_ROUNDS, PRECISIONS, print_engines
 from benchmarks.engines import Inputs, Run
 from benchmarks.models import Facts
 from benchmarks.race import PEER_TOLERANCE, Entry, Race, Spread, take_turns
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 EAGER = "eager"
 ENGINES = (EAGER, "inductor", "inductor-frozen", "tilewright", "tilewright-frozen")
 PAIRS = (("inductor", "tilewright"), ("inductor-frozen", "tilewright-frozen"))
-MODELS = ("resnet50", "mobilenetv2", "bert-128", "bert-384")
+MODELS = ("resnet50", "mobilenetv2", "bert-128", "bert-384", "vit")
 
 
 def build(name: str) -> Network:
@@ -38,6 +38,11 @@ def build(name: str) -> Network:
     from benchmarks import networks
 
     torch.manual_seed(0)
+    if name == "vit":
+        from transformers import ViTConfig, ViTForImageClassification
+
+        classifier = ViTForImageClassification(ViTConfig(num_labels=1000))
+        return networks.Network(networks.FirstOutput(classifier, ["pixel_values"]), {"input": networks.images(1)})
     if not name.startswith("bert"):
         return networks.from_torchvision(name.replace("v2", "_v2"))
     from transformers import BertConfig, BertModel
@@ -46,8 +51,8 @@ def build(name: str) -> Network:
     return networks.Network(networks.FirstOutput(BertModel(BertConfig()), list(inputs)), inputs)
 
 
-def load(engine: str, name: str, threads: int) -> tuple[Run, Inputs, FirstResult]:
-    """Runs in the engine's own process."""
+def load(engine: str, name: str, threads: int, precision: str) -> tuple[Run, Inputs, FirstResult]:
+    """Runs in the engine's own process. Both back ends get bfloat16 from autocast, and eager stays float32."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(os.environ["TILEWRIGHT_CACHE"], engine)
     import torch
     from torch._inductor import config
@@ -61,7 +66,8 @@ def load(engine: str, name: str, threads: int) -> tuple[Run, Inputs, FirstResult
 
     @torch.no_grad()
     def run(inputs: Inputs) -> list[np.ndarray]:
-        return [forward(*map(torch.from_numpy, inputs.values())).numpy()]
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16" and engine != EAGER):
+            return [forward(*map(torch.from_numpy, inputs.values())).float().numpy()]
 
     inputs, start = {key: x.numpy() for key, x in network.inputs.items()}, time.perf_counter()
     outputs = run(inputs)
@@ -69,7 +75,7 @@ def load(engine: str, name: str, threads: int) -> tuple[Run, Inputs, FirstResult
     return run, inputs, FirstResult(outputs, seconds, seconds, None)
 
 
-def run_race(name: str, engines: list[str], threads: int, rounds: int) -> Race:
+def run_race(name: str, engines: list[str], threads: int, rounds: int, precision: str) -> Race:
     race = Race(name, Facts("seeded", 0, {}))
     with ExitStack() as stack:
         cold_cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -78,15 +84,18 @@ def run_race(name: str, engines: list[str], threads: int, rounds: int) -> Race:
             console.progress(f"{name}: {engine}")
             workers[engine] = stack.enter_context(Worker(cold_cache / engine))
             try:
-                results[engine] = workers[engine].call("load_pytorch", engine, name, threads)
+                results[engine] = workers[engine].call("load_pytorch", engine, name, threads, precision)
             except EngineError as error:
                 race.remarks[engine] = str(error)
         for engine, result in results.items() if EAGER in results else ():
             error = relative_error(result.outputs, results[EAGER].outputs)
-            if error <= (TOLERANCE if is_ours(engine) else PEER_TOLERANCE):
+            in_float32 = TOLERANCE if is_ours(engine) else PEER_TOLERANCE
+            if error <= (in_float32 if precision == "float32" else BFLOAT16_TOLERANCE):
                 race.entries[engine] = Entry(result.seconds, None, error)
             else:
                 race.remarks[engine] = f"wrong outputs: {error:.1e} from eager"
+        if precision != "float32":
+            race.entries.pop(EAGER, None)
         take_turns(race, workers, rounds)
     return race
 
@@ -120,13 +129,15 @@ def main() -> None:
     console.add_names(parser, "--models", MODELS, default=MODELS)
     console.add_names(parser, "--engines", ENGINES, default=ENGINES)
     parser.add_argument("--rounds", type=console.positive, default=MEANINGFUL_ROUNDS, help="default: %(default)s")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="default: %(default)s")
     options = parser.parse_args()
 
     # Eager always takes part, since its outputs are the ones to match.
     engines = [engine for engine in ENGINES if engine in (EAGER, *options.engines)]
-    races = [run_race(name, engines, options.threads, options.rounds) for name in options.models]
+    races = [run_race(name, engines, options.threads, options.rounds, options.precision) for name in options.models]
     conditions = {"cpu": console.cpu_name(), "threads": options.threads, "torch": metadata.version("torch")}
-    print(f"{conditions['cpu']}, {options.threads} threads, float32, PyTorch {conditions['torch']}. Seeded weights.")
+    print(f"{conditions['cpu']}, {options.threads} threads, {options.precision}, PyTorch {conditions['torch']}.")
+    print("Seeded weights.", end=" ")
     print(f"Rounds: {options.rounds}{'' if options.rounds >= MEANINGFUL_ROUNDS else ', too few to quote'}.")
     print_results(races, engines)
     console.write_json(options.json, conditions | {"races": list(map(asdict, races))})

@@ -47,11 +47,11 @@ class Service:
         end, peak = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout.split()
         return float(end) - start, int(peak) * (1 if sys.platform == "darwin" else 1024)
 
-    def load_pytorch(self, engine_name: str, model_name: str, threads: int) -> FirstResult:
+    def load_pytorch(self, engine_name: str, model_name: str, threads: int, precision: str) -> FirstResult:
         """A module, eager or under one of torch.compile's back ends."""
         from benchmarks import torch_compile  # here, since it imports parts of Tilewright
 
-        self.run, self.inputs, first = torch_compile.load(engine_name, model_name, threads)
+        self.run, self.inputs, first = torch_compile.load(engine_name, model_name, threads, precision)
         return first
 
     def load_file(self, path: Path, inputs: Inputs, target: str, threads: int, precision: str) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nets import Net, check, in_onnxruntime
+from nets import Net, check, in_onnxruntime, run
 
 MICROSOFT = {"domain": "com.microsoft"}
 PER_CHANNEL = np.float32([1 / 8, 1 / 4, 1 / 2, 1, 1 / 16])
@@ -75,3 +75,23 @@ def test_a_network_between_conversions():
     x = rounded(net.Flatten(x), 1 / 4, np.uint8(0))
     y = rounded(net.Gemm(x, net.DequantizeLinear(*weights(net, 5, 60), axis=0), transB=1), 16.0, np.int8(-3))
     check(net, y, sizes=[{"n": 1}, {"n": 3}], reference=in_onnxruntime)
+
+
+def test_quantising_by_a_constant_rounds_as_division_does():
+    """Around every tie, where a product with the reciprocal would differ."""
+    net, outputs, expected = Net(), [], []
+    scales = np.array([0.1, 1 / 3, 0.9999999, 1.0, 0.25, 7e-13, 0.0234567, 1.9999999], "float32")
+    for scale, zero in zip(scales, [*np.uint8([0, 3, 128, 255]), *np.int8([0, -128, 5, 127])], strict=True):
+        ties = (np.arange(-260, 260, dtype="float32") + 0.5) * scale
+        near = (ties.view("int32")[:, None] + np.arange(-3, 4, dtype="int32")).view("float32")
+        x, limits = (
+            np.append(near, np.float32([np.inf, -np.inf, 3e38, -3e38, -0.0, 1e-44, np.nan])),
+            np.iinfo(zero.dtype),
+        )
+        with np.errstate(over="ignore"):
+            codes = np.clip(np.nan_to_num(np.rint(x / scale), nan=-1e9) + zero, limits.min, limits.max)
+        outputs.append(net.QuantizeLinear(net.feed(x), scale, zero))
+        outputs.append(net.Neg(net.DequantizeLinear(net.QuantizeLinear(net.feed(x), scale, zero), scale, zero)))
+        expected += [codes.astype(zero.dtype), -((codes - zero) * scale)]
+    for ours, theirs in zip(run(net, *outputs), expected, strict=True):
+        assert ours.tobytes() == theirs.tobytes()

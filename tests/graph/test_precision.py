@@ -46,6 +46,14 @@ def test_kernels_pass_narrow_values_and_casts_add_no_kernel():
     assert {y.dtype for group in narrow[:-1] for y in group.outputs} == {"float16"}
 
 
+def test_a_cpu_keeps_the_residual_stream_in_float32():
+    net = Net()
+    x = net.LayerNormalization(net.input(4, 16), net.random(16))
+    x = net.LayerNormalization(net.Add(x, net.MatMul(x, net.random(16, 16))), net.random(16))
+    steps = tw.compile(net.model(x), precision="bfloat16")._plan.steps
+    assert [sorted(str(y.dtype) for y in step.writes) for step in steps[:2]] == [["bfloat16", "float32"], ["float32"]]
+
+
 def test_values_beyond_the_range_stay_float32():
     net = Net()
     x = net.MatMul(net.input(3, 8), net.random(8, 8))

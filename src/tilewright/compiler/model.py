@@ -24,6 +24,7 @@ from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.compact import narrow_weights, share_tables, unfold_expansions
 from tilewright.graph.passes.decoding import prepare_decoding
+from tilewright.graph.passes.integers import quantise_without_dividing
 from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.quantise_weights import quantise_weights
 from tilewright.graph.passes.siblings import merge_siblings
@@ -81,7 +82,9 @@ def compile_subgraph(
     graph = quantise_weights(graph, WEIGHT_BITS[options.weights]) if options.weights else graph
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
-    graph = lower_precision(graph, narrow) if narrow else graph
+    graph = lower_precision(graph, narrow, keeps_residuals=cpu is not None) if narrow else graph
+    if level > 0 and isinstance(cpu, CpuTarget) and cpu.has_fma and not placement.rules:
+        graph = quantise_without_dividing(graph)
     graph = _keep_compact(graph, placement) if level > 0 else graph
     gpu = placement.targets[placement.fallback]
     if level > 0 and not placement.rules and isinstance(gpu, GpuTarget) and nvidia.serves(gpu):

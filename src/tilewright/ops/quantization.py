@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tilewright import ir
 from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, coded, intrinsics
 from tilewright.ir.expr import constant_value
+from tilewright.ir.passes.approximate import ROUNDER
 from tilewright.ir.shapes import format_shape, same_shape
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import describe_matmul, matmul
@@ -63,6 +66,21 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return ir.cast(_saturated(intrinsics.round_even((x[i] - low[row]) * inverse[row]), 0, 255), "uint8")
 
     return compute(x.shape, code, "quantize_rows"), step, low
+
+
+@elementwise
+def steps_by_reciprocal(x: Expr, *, scale: float, lowest: int, highest: int, zero: int, dtype: str) -> Expr:
+    """`whole_steps` plus `zero`, to the same bits, for a moderate scale and a device with a fused multiply-add.
+
+    A product with the rounded reciprocal, corrected once by its remainder, is the rounded quotient (Markstein).
+    """
+    least, most = (float(np.float32(steps * scale)) for steps in (lowest, highest))
+    reciprocal, x = float(np.float32(1) / np.float32(scale)), _saturated(x, least, most)
+    quotient = x * reciprocal
+    if reciprocal * scale != 1:
+        quotient = intrinsics.multiply_add(intrinsics.multiply_add(quotient, -scale, x), reciprocal, quotient)
+    shifted = quotient + ROUNDER
+    return shifted - ROUNDER if dtype == FLOAT32 else ir.cast(intrinsics.reinterpret(shifted, INT32) + zero, dtype)
 
 
 @elementwise_with(Properties(widens=always))

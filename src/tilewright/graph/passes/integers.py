@@ -14,12 +14,13 @@ from tilewright.graph.constants import constant_array, scalar_value
 from tilewright.graph.nodes import Graph, Node, Value, constant, typical
 from tilewright.graph.passes.matching import New, made_by
 from tilewright.ir.shapes import is_one, product, same_shape
-from tilewright.ops.quantization import whole_steps
+from tilewright.ops.quantization import steps_by_reciprocal, whole_steps
 from tilewright.ops.rules import normal_axis
 
 _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
 _MOST_VIEWS = 16
+_MODERATE = 2.0**60
 _LARGEST_TERM = 255 * 255
 """Of two bytes, each less its zero point."""
 
@@ -59,6 +60,30 @@ def skip_round_trips(graph: Graph) -> Graph:
         steps = whole_steps(new(x), new(scale), lowest=kind.lowest - offset, highest=kind.highest - offset)
         result = ops.multiply(steps, new(node.operands[1]))
         return result if same_shape(result.shape, node.output.shape) and stays_in_registers(node) else None
+
+    return graph.rewrite(rule)
+
+
+def quantise_without_dividing(graph: Graph) -> Graph:
+    """Once products are quick, a division for each result would take longer than they do."""
+
+    def rule(node: Node, new: New) -> Value | None:
+        if node.op not in (ops.quantize, whole_steps) or node.output.is_constant:
+            return None
+        x, kind, scale = node.operands[0], node.output.dtype, scalar_value(node.operands[1])
+        is_plain = x.dtype is node.operands[1].dtype is FLOAT32 and same_shape(x.shape, node.output.shape)
+        if not is_plain or scale is None or not 1 / _MODERATE < scale < _MODERATE:
+            return None
+        if node.op is whole_steps:
+            zero, lowest, highest = 0, node.attrs["lowest"], node.attrs["highest"]
+        elif kind in ("int8", "uint8") and (zero := scalar_value(node.operands[2])) is not None:
+            lowest, highest = kind.lowest - zero, kind.highest - zero
+        else:
+            return None
+        if any(number != int(number) or abs(number) > 1 << 16 for number in (zero, lowest, highest)):
+            return None
+        limits = {"lowest": int(lowest), "highest": int(highest), "zero": int(zero)}
+        return steps_by_reciprocal(new(x), scale=float(scale), **limits, dtype=kind)
 
     return graph.rewrite(rule)
 

@@ -19,7 +19,7 @@ from tilewright.graph.constants import constant_array
 from tilewright.graph.dependence import in_order
 from tilewright.graph.fusion import fuse
 from tilewright.graph.nodes import Graph, Node, Value, typical
-from tilewright.graph.passes.matching import New
+from tilewright.graph.passes.matching import New, made_by
 from tilewright.graph.statements import Statement
 from tilewright.ir.shapes import is_empty, product
 from tilewright.ops.properties import Magnitude
@@ -29,8 +29,11 @@ _TABLE = 1 << 16
 """A constant with so many elements is taken to hold weights."""
 
 
-def lower_precision(graph: Graph, narrow: DType) -> Graph:
+def lower_precision(graph: Graph, narrow: DType, *, keeps_residuals: bool = False) -> Graph:
+    """If it `keeps_residuals`, a transformer's running sum stays float32, which spares it a rounding in each layer."""
     stored = {y for group in fuse(graph) for y in group.outputs} - set(graph.outputs)
+    if keeps_residuals:
+        stored -= _residual_stream(graph)
     unfit = _unfit_values(graph, narrow)
     moderate = _moderate_values(graph) - unfit
 
@@ -83,6 +86,17 @@ def factors_fit(graph: Graph, weights: Collection[Value], narrow: DType) -> Valu
     )
     is_normal = ops.bitwise_or(ops.equal(largest, 0.0), ops.less_equal(float(limits.tiny), largest))
     return ops.reduce_min(ops.bitwise_and(is_normal, ops.less_equal(largest, float(limits.max))))
+
+
+def _residual_stream(graph: Graph) -> set[Value]:
+    """The sums that norms take, and their terms."""
+    stream: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op.properties.magnitude is Magnitude.NORMALISED:
+            stream.update(x for x in node.operands[:1] if made_by(x, ops.add))
+        elif node.op is ops.add and node.output in stream:
+            stream.update(node.operands)
+    return stream
 
 
 def _factors(node: Node) -> tuple[Value, ...]:

@@ -33,7 +33,7 @@ _TANH_NUMERATOR = (1.0, 0.133797192, 0.00349403597, 2.05835032e-05, 1.33190996e-
 _TANH_DENOMINATOR = (1.0, 0.467130344, 0.0258710787, 0.000328309509, 7.76203133e-07)
 
 # Adding this rounds a float32 to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # ln 2 in two parts. The first has few bits, so that its product with the exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -77,8 +77,8 @@ def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """A fraction near 1, and a value whose low nine bits are n, such that exp(x) = fraction * 2**n."""
-    shifted = multiply_add(x, math.log2(math.e), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = multiply_add(x, math.log2(math.e), ROUNDER)
+    n = shifted - ROUNDER
     rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
     return _horner(rest, _EXP), reinterpret(shifted, INT32)
 
@@ -102,7 +102,7 @@ def exp_of_nonpositive(x: Expr) -> Expr:
 
 def rough_exp_of_nonpositive(x: Expr, halvings: Expr) -> Expr:
     """exp(x) / 2**halvings to within 0.011%, for results that become bfloat16. It too gives zero for denormals."""
-    rounder = _ROUNDER + cast(127 - halvings, FLOAT32)  # so that the low bits are the exponent's field
+    rounder = ROUNDER + cast(127 - halvings, FLOAT32)  # so that the low bits are the exponent's field
     shifted = multiply_add(x, math.log2(math.e), rounder)
     fraction = _horner(multiply_add(x, math.log2(math.e), rounder - shifted), _ROUGH_EXP2)
     least = cast(halvings, FLOAT32) * math.log(2) - 87.0
