@@ -16,6 +16,9 @@ import numpy as np
 
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType, as_dtype
 
+_INT8, _SHORTS = as_dtype("int8"), (as_dtype("int16"), as_dtype("int16"))
+_BRAIN_FLOATS = (BFLOAT16, BFLOAT16)
+
 
 class Digit(NamedTuple):
     """A digit of a number, with so many values. Each step of it moves some `rows` or some `columns` in a matrix.
@@ -209,8 +212,13 @@ def _tile_product(name: str, needs: str, left: DType, right: DType) -> MatrixIns
 _SUMS_OF_A_WARP = Share((Digit(4, columns=2), Digit(8, rows=1)), (Digit(2, columns=1), Digit(2, rows=8)))
 
 
+def _tensor_core_types(kind: str, dtype: DType) -> tuple[DType, DType, str]:
+    """The right factor's type, that of the sums, and how PTX spells the sums' and the factors'. Weights are signed."""
+    return (dtype, FLOAT32, f"f32.{kind}.{kind}") if dtype.is_float else (_INT8, INT32, f"s32.{kind}.s8")
+
+
 def _mma(kind: str, dtype: DType, needs: str, ignored_bits: int = 0) -> MatrixInstruction:
-    word = 32 // dtype.bits
+    word, (right_type, sums, types) = 32 // dtype.bits, _tensor_core_types(kind, dtype)
     left = Share(
         lane=(Digit(4, columns=word), Digit(8, rows=1)),
         element=(Digit(word, columns=1), Digit(2, rows=8), Digit(2, columns=4 * word)),
@@ -222,8 +230,8 @@ def _mma(kind: str, dtype: DType, needs: str, ignored_bits: int = 0) -> MatrixIn
         name=f"multiply_{kind}",
         needs=_needs(needs),
         left=dtype,
-        right=dtype,
-        sums=FLOAT32,
+        right=right_type,
+        sums=sums,
         rows=16,
         columns=8,
         depth=8 * word,
@@ -231,25 +239,26 @@ def _mma(kind: str, dtype: DType, needs: str, ignored_bits: int = 0) -> MatrixIn
         factor_shares=(left, right),
         rate=1170 / (16 * 8 * 16),  # fitted with the other rates of kernels/nvidia/costs.py
         ignored_bits=ignored_bits,
-        spelling=f"mma.sync.aligned.m16n8k{8 * word}.row.col.f32.{kind}.{kind}.f32",
+        spelling=f"mma.sync.aligned.m16n8k{8 * word}.row.col.{types}.{types[:3]}",
     )
 
 
 def _wgmma(kind: str, dtype: DType) -> MatrixInstruction:
     """Its widest form. With fewer columns, in steps of 8, each lane has only the first of its sums."""
+    depth, (right_type, sums, types) = 256 // dtype.bits, _tensor_core_types(kind, dtype)
     return MatrixInstruction(
         name=f"group_multiply_{kind}",
         needs=_needs("sm_90a"),
         left=dtype,
-        right=dtype,
-        sums=FLOAT32,
+        right=right_type,
+        sums=sums,
         rows=64,
         columns=256,
-        depth=16,
+        depth=depth,
         sums_share=Share((*_SUMS_OF_A_WARP.lane, Digit(4, rows=16)), (*_SUMS_OF_A_WARP.element, Digit(32, columns=8))),
         factor_shares=None,
         rate=2030 / (64 * 256 * 16),
-        spelling=f"wgmma.mma_async.sync.aligned.m64n{{columns}}k16.f32.{kind}.{kind}",
+        spelling=f"wgmma.mma_async.sync.aligned.m64n{{columns}}k{depth}.{types}",
     )
 
 
@@ -282,10 +291,6 @@ def _amd(name: str, needs: str, dtype: DType, lanes: int, rate: float, *, is_rdn
     )
 
 
-_INT8, _SHORTS = as_dtype("int8"), (as_dtype("int16"), as_dtype("int16"))
-
-_BRAIN_FLOATS = (BFLOAT16, BFLOAT16)
-
 INSTRUCTIONS = (
     _tile_product("tdpbf16ps", "amx-bf16", *_BRAIN_FLOATS),
     _tile_product("tdpbusd", "amx-int8", UINT8, _INT8),
@@ -310,6 +315,10 @@ INSTRUCTIONS = (
     _multiply_add("multiply", "cpu", accumulates=False),
     _wgmma("f16", FLOAT16),
     _wgmma("bf16", BFLOAT16),
+    _wgmma("u8", UINT8),
+    _wgmma("s8", _INT8),
+    _mma("u8", UINT8, "sm_80"),
+    _mma("s8", _INT8, "sm_80"),
     _mma("f16", FLOAT16, "sm_80"),
     _mma("bf16", BFLOAT16, "sm_80"),
     _mma("tf32", FLOAT32, "sm_80 tf32", ignored_bits=13),
@@ -329,3 +338,8 @@ INSTRUCTIONS = (
 @functools.cache
 def available(features: frozenset[str]) -> tuple[MatrixInstruction, ...]:
     return tuple(instruction for instruction in INSTRUCTIONS if instruction.needs <= features)
+
+
+def byte_products(instructions: Sequence[MatrixInstruction]) -> tuple[str, str] | None:
+    """The types of bytes that the fastest of these multiplies, without saturating."""
+    return next(((each.left, each.right) for each in instructions if each.left.bits == 8), None)

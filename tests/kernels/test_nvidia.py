@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from kernel_cases import extremes
 from nets import Net, assert_close, in_float64
 from tilewright.compiler.model import compile_graph
 from tilewright.frontends.onnx import import_onnx
@@ -68,6 +69,38 @@ def test_each_kind_of_tile_convolves_with_an_epilogue(name, target_for, monkeypa
     y = net.Transpose(net.Conv(x, net.random(72, 32, 3, 3), net.random(72), pads=[1, 0, 1, 2]), perm=[0, 2, 3, 1])
     y = net.Relu(net.Add(y, net.input(3, 9, 11, 72)))
     check(net, y, target=target_for(arch), family="wgmma" if tile.teams else "mma.sync")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "specialised cluster" else pytest.param(name, marks=pytest.mark.slow) for name in TILES]
+)
+def test_each_kind_of_tile_multiplies_bytes_exactly(name, target_for, monkeypatch):
+    """The sums pass 2**24, so that float32 on their way would show."""
+    arch, tile = TILES[name]
+    monkeypatch.setattr(costs, "candidates", lambda *_: [tile])
+    net = Net()
+    x, w = net.rng.integers(200, 256, (37, 900), "uint8"), net.rng.integers(100, 128, (900, 42), "int8")
+    w[:, ::2] = ~w[:, ::2]
+    y = net.MatMulInteger(net.feed(x), w, np.uint8(3))
+    check(net, y, target=target_for(arch), family=".s32.u8.s8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_integer_convolutions_pad_with_the_zero_point(arch, target_for):
+    net = Net()
+    stem, plain, thin = (
+        net.ConvInteger(
+            net.feed(extremes(net, dtype, 2, channels * group, 9, 7)),
+            extremes(net, "int8", 10 * group, channels, 3, 3),
+            np.array(100, dtype),
+            pads=[1, 1, 0, 2],
+            strides=[2, 1],
+            group=group,
+        )
+        for dtype, channels, group in (("uint8", 3, 1), ("int8", 20, 2), ("uint8", 2, 3))
+    )
+    check(net, stem, plain, thin, target=target_for(arch), family=".s32.u8.s8")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

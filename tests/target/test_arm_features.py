@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import tilewright as tw
+from tilewright.matrix_instructions import byte_products
 from tilewright.runtime.cpu import host
 from tilewright.target import host_cpu, parse_target
 from tilewright.target.cpu import reported_cpu
@@ -28,7 +29,7 @@ def pretend(monkeypatch):
 
 def test_a_newer_processor_uses_dotprod(pretend):
     pretend(NEOVERSE_N1)
-    assert host_cpu.__wrapped__().byte_products == ("int8", "int8")
+    assert byte_products(host_cpu.__wrapped__().matrix_instructions) == ("int8", "int8")
     host.require(TRIPLE, ["neon", "dotprod", "fullfp16", "v8.2a"])
     with pytest.raises(tw.Error, match="lacks: i8mm, sve;"):
         host.require(TRIPLE, ["neon", "i8mm", "sve"])

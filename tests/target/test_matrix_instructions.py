@@ -26,9 +26,13 @@ NAMED = {instruction.name: instruction for instruction in INSTRUCTIONS}
         ("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4", "vdpbf16ps vpdpbusd pmaddwd fma multiply"),
         ("llvm -mtriple=riscv64-linux-gnu", "multiply"),
         ("cuda -arch=sm_75", ""),
-        ("cuda -arch=sm_90", "multiply_f16 multiply_bf16"),
-        ("cuda -arch=sm_90a", "group_multiply_f16 group_multiply_bf16 multiply_f16 multiply_bf16"),
-        ("cuda -arch=sm_100a", "multiply_f16 multiply_bf16"),
+        ("cuda -arch=sm_90", "multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
+        (
+            "cuda -arch=sm_90a",
+            "group_multiply_f16 group_multiply_bf16 group_multiply_u8 group_multiply_s8 "
+            "multiply_u8 multiply_s8 multiply_f16 multiply_bf16",
+        ),
+        ("cuda -arch=sm_100a", "multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
         ("rocm -mcpu=gfx906", ""),
         ("rocm -mcpu=gfx90a", "mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),
         ("rocm -mcpu=gfx942", "mfma_f32_16x16x16f16 mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),
@@ -89,18 +93,24 @@ def fragments(name, a, b, c):
     group, member, n = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4, np.arange(8)
     if name == "multiply_tf32":
         left, right = a[group + n[:4] % 2 * 8, member + n[:4] // 2 * 4], b[member + n[:2] * 4, group]
+    elif name == "multiply_s8":
+        n = np.arange(16)
+        left = a[group + n // 4 % 2 * 8, member * 4 + n % 4 + n // 8 * 16]
+        right = b[member * 4 + n[:8] % 4 + n[:8] // 4 * 16, group]
     else:
         left = a[group + n // 2 % 2 * 8, member * 2 + n % 2 + n // 4 * 8]
         right = b[member * 2 + n[:4] % 2 + n[:4] // 2 * 8, group]
     return left.copy(), right.copy(), c[group + n[:4] // 2 * 8, member * 2 + n[:4] % 2].copy()
 
 
-@pytest.mark.parametrize("name", ["multiply_f16", "multiply_bf16", "multiply_tf32"])
+@pytest.mark.parametrize("name", ["multiply_f16", "multiply_bf16", "multiply_tf32", "multiply_s8"])
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("emulator", marks=pytest.mark.slow)])
 def test_a_warp_multiplies_its_fragments(name, where, monkeypatch, require_compiler):
     each, rng = NAMED[name], np.random.default_rng(0)
     x, w, start = (rng.integers(-9, 10, shape) for shape in [(16, each.depth), (each.depth, 8), (16, 8)])
-    left, right, sums = fragments(name, x.astype(each.left.numpy), w.astype(each.right.numpy), start.astype("float32"))
+    left, right, sums = fragments(
+        name, x.astype(each.left.numpy), w.astype(each.right.numpy), start.astype(each.sums.numpy)
+    )
     arrays = [sums, *(factor.view(np.uint32) | (1 << each.ignored_bits) - 1 for factor in (left, right))]
     buffers = [Buffer(f"x{n}", array.dtype, array.shape) for n, array in enumerate(arrays)]
     with launch(1, 32) as (b, _, lane):

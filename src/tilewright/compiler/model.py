@@ -33,6 +33,7 @@ from tilewright.graph.weights import defer_weights
 from tilewright.ir import Function
 from tilewright.kernels import nvidia
 from tilewright.kernels.cpu import Machine
+from tilewright.matrix_instructions import byte_products
 from tilewright.options import WEIGHT_BITS, Options
 from tilewright.runtime.plan import Kernel, Plan
 from tilewright.target import CpuTarget, GpuTarget
@@ -76,19 +77,17 @@ def compile_subgraph(
     if options.late_weights:
         given, graph = graph.inputs, defer_weights(graph)
         homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
-    cpu = placement.targets.get("cpu") if placement.fallback == "cpu" else None
-    byte_products = cpu.byte_products if isinstance(cpu, CpuTarget) else None
-    graph = optimise(graph, byte_products) if level > 0 else graph
+    target = placement.targets[placement.fallback]
+    graph = optimise(graph, byte_products(target.matrix_instructions)) if level > 0 else graph
     graph = quantise_weights(graph, WEIGHT_BITS[options.weights]) if options.weights else graph
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
-    graph = lower_precision(graph, narrow, keeps_residuals=cpu is not None) if narrow else graph
-    if level > 0 and isinstance(cpu, CpuTarget) and cpu.has_fma and not placement.rules:
+    graph = lower_precision(graph, narrow, keeps_residuals=isinstance(target, CpuTarget)) if narrow else graph
+    if level > 0 and isinstance(target, CpuTarget) and target.has_fma and not placement.rules:
         graph = quantise_without_dividing(graph)
     graph = _keep_compact(graph, placement) if level > 0 else graph
-    gpu = placement.targets[placement.fallback]
-    if level > 0 and not placement.rules and isinstance(gpu, GpuTarget) and nvidia.serves(gpu):
-        graph = prepare_decoding(graph, functools.partial(nvidia.streamed.serves, target=gpu))
+    if level > 0 and not placement.rules and isinstance(target, GpuTarget) and nvidia.serves(target):
+        graph = prepare_decoding(graph, functools.partial(nvidia.streamed.serves, target=target))
     graph, caches = append_in_place(graph, ties, [bound for _, bound in options.max_sizes], narrow)
     graph = separate_storage(graph)
     devices = find_devices(graph, homes) if placement.rules else {}

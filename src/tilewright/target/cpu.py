@@ -132,11 +132,6 @@ class CpuTarget:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
-    @property
-    def byte_products(self) -> tuple[str, str] | None:
-        """The types whose products one instruction sums by fours, without saturating."""
-        return next(((each.left, each.right) for each in self.matrix_instructions if each.left.bits == 8), None)
-
     def __str__(self) -> str:
         attributes = ",".join(f"+{feature}" for feature in sorted(self.features))
         options = {"mtriple": self.triple, "mcpu": self.name, "mattr": attributes, "libs": ",".join(self.libs)}

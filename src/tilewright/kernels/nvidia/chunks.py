@@ -17,6 +17,7 @@ from tilewright.kernels.nvidia.operands import Strided, in_place, is_multiple, p
 from tilewright.kernels.operand import Arrange, Array, Indices
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.products import IndexMap
+from tilewright.ops.rules import accumulator
 from tilewright.ops.windows import Slide
 from tilewright.target import GpuTarget
 
@@ -51,6 +52,10 @@ class ChunkedGemm:
     @property
     def dtype(self) -> DType:
         return self.gemm.left.operand.dtype
+
+    @property
+    def sums_dtype(self) -> DType:
+        return accumulator(self.gemm.dtype)
 
     @property
     def batch(self) -> Dim:

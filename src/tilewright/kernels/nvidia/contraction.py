@@ -26,7 +26,9 @@ def applies(fused: Fused, target: GpuTarget) -> bool:
     if gemm.window and (gemm.loops.is_transposed or not is_static(right.shape) or _has_thin_groups(gemm)):
         return False
     instruction = find_multiply(target, left.dtype, WARP)
-    return instruction is not None and right.dtype is left.dtype and gemm.dtype in (left.dtype, instruction.sums)
+    if instruction is None or right.dtype is not instruction.right:
+        return False
+    return gemm.dtype is instruction.sums or (gemm.dtype is left.dtype and left.dtype.is_float)
 
 
 def _has_thin_groups(gemm: Gemm) -> bool:

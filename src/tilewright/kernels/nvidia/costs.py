@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tilewright.dtype import FLOAT32, DType
+from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Builder, Load, Var
 from tilewright.ir.expr import Call
@@ -107,7 +107,7 @@ class Work:
     @staticmethod
     def of(problem: ChunkedGemm) -> Work:
         draft, row = Builder(), Var("row")
-        problem.store(draft, Var("batch"), row, Var("column"), Var("total", FLOAT32, is_data=True))
+        problem.store(draft, Var("batch"), row, Var("column"), Var("total", problem.sums_dtype, is_data=True))
         parts = list(block_nodes(draft.block()))
         streams = 1 + sum(isinstance(part, Load) and row in part.free_vars for part in parts)
         batch, rows, columns, steps = map(typical, (problem.batch, problem.rows, problem.columns, problem.steps))
@@ -123,7 +123,7 @@ def candidates(problem: ChunkedGemm, target: GpuTarget) -> list[Tile]:
     """The quickest first."""
     has_groups = find_multiply(target, problem.dtype, WARP_GROUP) is not None
     work, shapes = Work.of(problem), _STAGED + (_SPECIALISED + _FILLING if has_groups else _LARGE_STAGED)
-    if BLOCKS.are_needed(FLOAT32, problem.steps):
+    if BLOCKS.are_needed(problem.sums_dtype, problem.steps):
         shapes = _STAGED  # which have registers to spare for the totals
     tiles = [tile for shape in shapes for tile in _variants(work, target, shape)]
     return sorted(tiles, key=lambda tile: cycles(work, target, tile))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from tilewright.dtype import FLOAT32
+from tilewright.dtype import FLOAT32, DType
 from tilewright.ir import Buffer, Builder, Dim, Expr, Load, Loop, Scope, Var, as_index, minimum, select, substitute
 from tilewright.ir.expr import Call, Select, const, pack
 from tilewright.ir.intrinsics import absolute, copysign, multiply_add
@@ -56,6 +56,7 @@ class Results:
     rows: Dim
     columns: Dim
     store: Callable[[Builder, Expr, Expr, Expr], None]
+    dtype: DType = FLOAT32
 
 
 class Cells:
@@ -75,7 +76,7 @@ class Cells:
     ) -> None:
         self._results, self._count, self._height, self._locate = results, count, height, locate
         self._whole = is_multiple(results.columns, CELL)
-        self._row, self._column, self._total = Var("row"), Var("column"), Var("total", FLOAT32, is_data=True)
+        self._row, self._column, self._total = Var("row"), Var("column"), Var("total", results.dtype, is_data=True)
         draft = Builder()
         results.store(draft, self._row, self._column, self._total)
         self._body = draft.block()
@@ -120,11 +121,12 @@ class Cells:
                 self._fetch(b, batch + self._ahead)
 
 
-def allocate_sums(b: Builder, tile: Tile) -> Buffer:
+def allocate_sums(b: Builder, tiling: Tiling) -> Buffer:
     """As (fragment, matrix of 8 columns, 4): a pair of columns in one row, then in the eighth row below it."""
-    sums = b.allocate("sums", FLOAT32, (tile.fragments, tile.panels * PANEL // 8, 4))
+    tile = tiling.tile
+    sums = b.allocate("sums", tiling.problem.sums_dtype, (tile.fragments, tile.panels * PANEL // 8, 4))
     with b.loops(sums.shape, kind=Loop.UNROLLED) as at:
-        b.store(sums[at], 0.0)
+        b.store(sums[at], 0)
     return sums
 
 
@@ -152,8 +154,8 @@ class Finisher:
     def _fetch(
         self, b: Builder, place: Place, count: int, height: int, locate: Callable[[Expr, Expr], tuple[Expr, Expr]]
     ) -> None:
-        tiling = self._tiling
-        results = Results(tiling.problem.rows, tiling.problem.columns, functools.partial(tiling.store, place))
+        tiling, problem = self._tiling, self._tiling.problem
+        results = Results(problem.rows, problem.columns, functools.partial(tiling.store, place), problem.sums_dtype)
         self._cells = Cells(b, results, count, height, locate, tiling.tile.spare_registers)
 
     def finish(self, b: Builder, sums: Buffer) -> None:
@@ -171,12 +173,13 @@ class _ClusterFinisher(Finisher):
         tile, self._rank = tiling.tile, rank
         self._pieces = tile.sums // CELL * tile.warps
         self._turns = ceil_div(tile.sums // CELL, tile.splits)
-        self._inbox = b.allocate("inbox", FLOAT32, (self._turns * tile.warps, tile.splits, 2, WARP, 4), Scope.SHARED)
+        dtype = tiling.problem.sums_dtype
+        self._inbox = b.allocate("inbox", dtype, (self._turns * tile.warps, tile.splits, 2, WARP, 4), Scope.SHARED)
         self._delivered = b.allocate("delivered", "uint64", (1,), Scope.SHARED).address()
         with b.if_(thread.equal(0)):
             ptx.start_signal(b, self._delivered, 1)
             own = ceil_div(self._pieces - rank, tile.splits)
-            ptx.expect_bytes(b, self._delivered, own * tile.splits * WARP * CELL * FLOAT32.bytes)
+            ptx.expect_bytes(b, self._delivered, own * tile.splits * WARP * CELL * dtype.bytes)
         ptx.arrive_at_cluster(b)
 
     def begin(self, b: Builder, place: Place, warp: Expr, lane: Expr) -> None:
@@ -205,7 +208,7 @@ class _ClusterFinisher(Finisher):
         ptx.wait_for_phase(b, self._delivered, 0)
 
         def totals(turn: Expr, _: Expr) -> Callable[[Expr], Expr]:
-            total = b.allocate("total", FLOAT32, (CELL,))
+            total = b.allocate("total", inbox.dtype, (CELL,))
             with b.unroll(2) as half, b.vectorize(4) as lane:
                 parts = [inbox[turn * tile.warps + self._warp, n, half, self._lane, lane] for n in range(tile.splits)]
                 b.store(total[half * 4 + lane], sum(parts[1:], parts[0]))

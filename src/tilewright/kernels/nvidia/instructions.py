@@ -125,9 +125,10 @@ def wait_for_cluster(b: Builder) -> None:
 
 
 def send_to_block(b: Builder, rank: ExprLike, destination: Expr, values: Expr, signal: Expr) -> None:
-    """Writes four floats where `destination` lies in a block of the cluster, and tells that block's `signal`."""
+    """Writes four words where `destination` lies in a block of the cluster, and tells that block's `signal`."""
     ptx = "{ .reg .b32 there, signal; mapa.shared::cluster.u32 there, $1, $0; mapa.shared::cluster.u32 signal, $3, $0; "
-    ptx += "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {$2}, [signal]; }"
+    ptx += f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.{'f32' if values.dtype.is_float else 's32'} "
+    ptx += "[there], {$2}, [signal]; }"
     _do(b, "send_to_block", ptx, _int(rank), destination, values, signal)
 
 
@@ -141,8 +142,8 @@ def load_matrices(row: Expr, *, transposed: bool = False) -> Expr:
 
 
 def find_multiply(target: GpuTarget, dtype: DType, threads: int) -> MatrixInstruction | None:
-    """The target's instruction for factors of this type, by a warp or by a warp group."""
-    fitting = (each for each in target.matrix_instructions if each.left is each.right is dtype)
+    """The target's instruction for a left factor of this type, by a warp or by a warp group."""
+    fitting = (each for each in target.matrix_instructions if each.left is dtype)
     return next((each for each in fitting if each.lanes == threads), None)
 
 
@@ -202,7 +203,8 @@ def start_group_multiply(b: Builder, instruction: MatrixInstruction, sums: Expr,
     ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
     ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
     ptx += instruction.spelling.format(columns=sums.dtype.lanes * instruction.lanes // instruction.rows)
-    ptx += " {$r}, left, right, add, 1, 1, 0, 0; }"
+    # Only floats take signs for the factors, and whether to transpose them.
+    ptx += " {$r}, left, right, add, 1, 1, 0, 0; }" if instruction.sums.is_float else " {$r}, left, right, add; }"
     start = Instruction(instruction.name, ptx=ptx, threads=instruction.lanes, updates=0)
     b.store(sums, call(start, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
 

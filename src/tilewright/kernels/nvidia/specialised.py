@@ -102,7 +102,7 @@ class _Ring:
         with b.loop(ceil_div(self.rounds - uniform_team, tile.teams), "round", Loop.ROLLED) as number:
             place, first = self.place(number * tile.teams + team), (number * tile.teams + uniform_team) * tiling.steps
             self.finisher.begin(b, place, warp, lane)
-            sums = allocate_sums(b, tile)
+            sums = allocate_sums(b, tiling)
             ptx.pin(b, sums)
             if tile.teams > 1:
                 ptx.wait_for_phase(b, self.turn(team), number + team + 1)

@@ -39,7 +39,7 @@ def write(b: Builder, tiling: Tiling) -> None:
             ptx.commit_copies(b)
 
         finisher.begin(b, place, warp, lane)
-        sums = allocate_sums(b, tile)
+        sums = allocate_sums(b, tiling)
         carried = blocked(b, sums, tiling.problem.steps, BLOCKS)
         with carried as end_step, b.loop(steps, "step", tiling.step_loop) as step:
             ptx.wait_for_copies(b, lead - 1)

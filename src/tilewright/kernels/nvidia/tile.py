@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import ops
-from tilewright.dtype import FLOAT32, DType
+from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
 from tilewright.ir import Buffer, Builder, Dim, Expr, Loop, Scope, all_of, as_dim, select
 from tilewright.ir.expr import address
@@ -119,7 +119,7 @@ class Tiling:
         self.partial: Buffer | None = None
         if tile.splits > 1 and not self.clustered:
             shape = (tile.splits, problem.batch, problem.rows, problem.columns)
-            self.partial = recorder.temporary("partial", FLOAT32, shape)
+            self.partial = recorder.temporary("partial", problem.sums_dtype, shape)
         # Tiles that run at the same time keep to a band of columns that the L2 cache can hold.
         band = self.column_tiles
         if isinstance(band, int):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from tilewright.dtype import FLOAT32, DType
+from tilewright.dtype import FLOAT32, UINT8, DType
 from tilewright.matrix_instructions import INSTRUCTIONS, Digit, MatrixInstruction, Share, weighted
 
 
@@ -23,7 +23,7 @@ def _definition(instruction: MatrixInstruction) -> Iterator[str]:
     yield f"  static tw_ptx::Place sum(int lane, int element) {{ return {_place(instruction.sums_share)}; }}"
     for name, dtype in (("left", instruction.left), ("right", instruction.right)):
         value = _value(dtype, instruction.ignored_bits)
-        yield f"  static float {name}_value(const unsigned* words, int element) {{ return {value}; }}"
+        yield f"  static auto {name}_value(const unsigned* words, int element) {{ return {value}; }}"
     for name, share in zip(("left", "right"), instruction.factor_shares or (), strict=False):
         holder = f"{{{_number(share.lane)}, {_number(share.element)}}}"
         yield f"  static tw_ptx::Holder {name}(int row, int column) {{ return {holder}; }}"
@@ -34,6 +34,8 @@ def _definition(instruction: MatrixInstruction) -> Iterator[str]:
 def _value(dtype: DType, ignored_bits: int) -> str:
     if dtype is FLOAT32:
         return f"tw_pun<float>(words[element] >> {ignored_bits} << {ignored_bits})"
+    if dtype.is_integer:  # unsigned, so that sums wrap
+        return f"(unsigned)(({'un' if dtype is UINT8 else ''}signed char*)words)[element]"
     return f"tw_{dtype}_to_float32(words[element / 2] >> element % 2 * 16)"
 
 

@@ -115,7 +115,7 @@ template <class T> void expect_bytes(Pointer<T> p, int nbytes) {
   signal(p).missing += nbytes / CHUNK;
   arrive(p);
 }
-template <class T, class U> void send_to_block(int rank, Pointer<T> destination, const float (&values)[4], Pointer<U> p) {
+template <class T, class U> void send_to_block(int rank, Pointer<T> destination, const T (&values)[4], Pointer<U> p) {
   int distance = (rank - tw->rank) * TW_MOST_SHARED_BYTES;
   __builtin_memcpy(checked(destination, CHUNK) + distance, values, CHUNK);
   count(*(Signal*)((char*)&signal(p) + distance));
@@ -174,8 +174,8 @@ template <class T> void load_matrices_transposed(unsigned* const (&words)[4], Po
 struct Place { int row, column; };
 struct Holder { int lane, element; };
 
-template <class Entry, int N, int L, int R> __attribute__((noinline))
-void multiply(float* const (&sums)[N], const unsigned (&left)[L], const unsigned (&right)[R]) {
+template <class Entry, class Sum, int N, int L, int R> __attribute__((noinline))
+void multiply(Sum* const (&sums)[N], const unsigned (&left)[L], const unsigned (&right)[R]) {
   unsigned words[L + R];
   static_assert(sizeof words <= sizeof Thread::offered[0]);
   __builtin_memcpy(words, left, sizeof left);
@@ -199,8 +199,8 @@ template <class T> const unsigned* described(Pointer<T> start, long long layout,
   return (const unsigned*)checked(start + (at - first) / (long long)sizeof(T), CHUNK);
 }
 
-template <class Entry, int N, class T> __attribute__((noinline))
-void group_multiply(float* const (&sums)[N], Pointer<T> left, long long rows, Pointer<T> right, long long columns) {
+template <class Entry, class Sum, int N, class T> __attribute__((noinline))
+void group_multiply(Sum* const (&sums)[N], Pointer<T> left, long long rows, Pointer<T> right, long long columns) {
   constexpr int ELEMENTS = CHUNK / sizeof(T);
   for (int n = 0; n < N; ++n) {
     Place sum = Entry::sum(tw->thread.x % Entry::LANES, n);
