@@ -114,7 +114,7 @@ def test_what_tensors_and_axes_tell():
         (lambda a: topi.nn.dense(a, X), "NumPy array"),
         (lambda a: topi.concatenate(a), "concatenate can't take"),
         (lambda a: topi.nn.upsampling(a, 2, 2), "layout NCHW"),
-        (lambda a: topi.nn.upsampling(te.placeholder((1, 1, 2, 2)), 2, 2, output_shape=(1, 1, 5, 5)), "output_shape"),
+        (lambda a: topi.nn.upsampling(te.placeholder((1, 1, 2, 2)), 2, 2, output_shape=(1, 2, 5, 5)), "output_shape"),
         (lambda a: te.extern((4,), a, print), "list of tensors"),
         (lambda a: te.extern((16,), [a], lambda ins, _: tir.decl_buffer((16,), data=ins[0].data)), "can't share"),
     ],

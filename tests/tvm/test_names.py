@@ -1,6 +1,7 @@
 """Each public name of TVM 0.19 is here with its signature, or in the table of what is left out."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import classic_names
 import tvm
 from classic_names import recorder, signature_fault
+from tvm._left_out import LEFT_OUT
 
 
 def test_no_name_is_unexplained():
@@ -46,6 +48,15 @@ def test_what_is_left_out_says_what_to_use():
         importlib.import_module("tvm.relax.frontend")
     with pytest.raises(ImportError, match=r"microTVM"):
         exec("import tvm.micro")
+
+
+def test_the_manual_lists_what_is_left_out():
+    section = (
+        (Path(__file__).parents[2] / "docs/classic-tvm.md").read_text().lower().partition("## what is left out")[2]
+    )
+    for table, planned in zip(section.split("not supported yet"), (False, True), strict=True):
+        rows = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[1:]
+        assert sorted(rows) == sorted(reason.what.lower() for reason in LEFT_OUT if reason.planned == planned)
 
 
 def test_a_module_is_one_object_under_all_its_names():

@@ -1,0 +1,5 @@
+"""There are no pipelines of models, as in a TVM that was built without them."""
+
+
+def pipeline_executor_enabled() -> bool:
+    return False
