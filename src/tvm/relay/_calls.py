@@ -27,8 +27,9 @@ def arguments_of(
     attrs = {name: with_sizes(value, sizes) for name, value in call.attrs.items()} if sizes else call.attrs
     given = op.arguments(args, attrs)
     _shape_weights(op, given)
+    tensors = op.kept_as_tensors(given)
     for name, value in given.items():
-        if isinstance(value, Value | Unshaped) and name not in op.tensors:
+        if isinstance(value, Value | Unshaped) and name not in tensors:
             given[name] = _attribute(op, name, settled(value), from_data)
     _require_tensors(op, given)
     return {name: settled(value) for name, value in given.items()}

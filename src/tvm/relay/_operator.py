@@ -164,6 +164,10 @@ class Op(ir.Op):
         }
         return {**self.defaults, **{name: unboxed(value) for name, value in attrs.items()}, **inputs, **extra}
 
+    def kept_as_tensors(self, given: Mapping[str, object]) -> set[str]:
+        """Of a call's `arguments`, those that are not to be read as numbers, even if they are constant."""
+        return self.tensors
+
     def get_attr(self, attr_name: str) -> Any:
         return self._registered.get(attr_name, (0, None))[1]
 

@@ -48,6 +48,13 @@ class BackwardOp(Op):
         inputs = " ".join([*names[:2], *forward.inputs])
         super().__init__(forward.name + GRADIENT_SUFFIX, definition, in_full=forward.in_full, inputs=inputs)
 
+    def kept_as_tensors(self, given: Mapping[str, object]) -> set[str]:
+        """A number has no gradient, so one that needs a gradient stays a tensor: the start of a range, for one."""
+        wanted, parameters = given[_own_names(self.forward)[2]], self.signature.parameters
+        numbers = {name for name, each in parameters.items() if each.annotation == "Numbers"}
+        varied = numbers.intersection(wanted) if isinstance(wanted, tuple | list) else set()
+        return self.tensors | self.forward.kept_as_tensors(given) | varied
+
     def _compared(self) -> list[tuple[str, object]]:
         return [("forward", self.forward)]
 

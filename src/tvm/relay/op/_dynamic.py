@@ -159,6 +159,8 @@ def range_length(start: Number, stop: Number, step: Number) -> Dim:
     bounds = (start, stop, step)
     dtype = _real_type(*bounds) if any(map(_is_real, bounds)) else "int64"
     count = ops.range_length(*(scalar(x, dtype) for x in bounds))
+    if count.is_constant and isinstance(known := integers(count)[0], int) and known >= 0:
+        return known
     return measure_size(checked(ops.maximum(count, 0), ops.greater_equal(count, 0), "a range's step can't be zero"))
 
 
