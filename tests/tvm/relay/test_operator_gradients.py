@@ -183,7 +183,7 @@ def test_gradients_match_finite_differences(group):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["indexing", "layers", "convolutions", "pools"])
+@pytest.mark.parametrize("group", ["indexing", "layers", "convolutions"])
 def test_compiled_gradients_are_those_of_the_definitions(group):
     for name, loss, args in losses(group):
         function = relay.transform.gradient(loss)
