@@ -33,3 +33,6 @@ cases = {
 }
 for name, (pattern, exprs) in cases.items():
     print(name, [bool(pattern.match(expr)) for expr in exprs])
+
+regrouped = (anything() * anything() / anything()).partition(x * (y / z))
+print([arg.name_hint for arg in regrouped.args])

@@ -8,6 +8,7 @@ import tvm
 from tvm import relay
 from tvm.relay import nn, transform
 from tvm.relay.testing import count_ops, run_infer_type, run_opt_pass
+from tvm.relay.testing.temp_op_attr import TempOpAttr
 
 X = relay.var("x", shape=(2, 3, 2))
 DATA = np.arange(12, dtype="float32").reshape(2, 3, 2)
@@ -157,3 +158,10 @@ def test_an_operator_says_how_it_follows_a_layout():
     finally:
         y.op.reset_attr("FInferCorrectLayout")
     assert (after.op.name, after.args[0].attrs.axis) == ("layout_transform", 3)
+
+
+def test_an_executor_calls_hooks():
+    x = relay.var("x", shape=(2,))
+    with TempOpAttr("sin", "FTVMLegalize", lambda attrs, inputs, types: -inputs[0]):
+        run = relay.create_executor("vm").evaluate(relay.Function([x], relay.sin(x)))
+    assert run(np.float32([1, -2])).numpy().tolist() == [-1, 2]

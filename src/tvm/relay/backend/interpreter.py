@@ -13,6 +13,7 @@ from tvm.ir import IRModule
 from tvm.relay import ty
 from tvm.relay.backend._compile import compile_function
 from tvm.relay.expr import Constant, Expr, Function, GlobalVar, Tuple, TupleWrapper, Var, as_function, bind, const
+from tvm.relay.transform import before_build
 from tvm.runtime.container import ADT
 from tvm.runtime.devices import Device, device
 from tvm.transform import PassContext
@@ -41,7 +42,10 @@ class Executor:
         return call if function is expr else call()
 
     def _callable(self, function: Function) -> Callable[..., Any]:
-        program_for = functools.lru_cache(_PROGRAMS_KEPT)(functools.partial(self._compile, function))
+        names = self.mod.by_name
+        name = next((name for name in names if names[name] is function), "_".join(["evaluated", *names]))
+        mod = before_build(self.mod.with_functions({**names, name: function}), self.target)
+        program_for = functools.lru_cache(_PROGRAMS_KEPT)(functools.partial(self._compile, mod, mod[name]))
 
         def call(*positional: Any, **named: Any) -> Any:
             args = tuple(map(_argument, _in_order(function.params, positional, named), function.params))
@@ -51,8 +55,8 @@ class Executor:
 
         return call
 
-    def _compile(self, function: Function, types: Sequence[ty.Type]) -> tuple[LoadedProgram, Signature]:
-        compiled = compile_function(self.mod, function, types, self._context, self.target)
+    def _compile(self, mod: IRModule, function: Function, types: Sequence[ty.Type]) -> tuple[LoadedProgram, Signature]:
+        compiled = compile_function(mod, function, types, self._context, self.target)
         home = self.device or device(compiled.placement.fallback)
         if home.native.kind not in compiled.placement.targets:
             raise TVMError(f"the device {home} can't run code for the target {self.target}")

@@ -192,7 +192,7 @@ def _spellings(pattern: p.CallPattern, call: Call) -> Iterator[tuple[p.DFPattern
         yield pattern.op, operands[::-1]
     if (operands := _calls(pattern, "divide")) and is_call(call, "multiply"):
         factors = _calls(operands[0], "multiply")
-        for a, b in (factors, factors[::-1]) if factors else ():
+        for a, b in (factors[::-1], factors) if factors else ():
             quotient = pattern.op(b, operands[1])
             yield p.is_op("multiply"), (a, quotient)
             yield p.is_op("multiply"), (quotient, a)
