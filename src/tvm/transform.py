@@ -31,6 +31,15 @@ class PassContext(Scope, Object):
     which passes may use to hand notes to each other.
     """
 
+    opt_level: int
+    required_pass: list[str]
+    disabled_pass: list[str]
+    instruments: list[PassInstrument]
+    config: dict[str, Any]
+    trace_stack: list[object]
+    num_evals: int
+    _database: object
+
     def __init__(
         self,
         opt_level: int = 2,

@@ -9,6 +9,7 @@ from typing import ClassVar
 from tvm._views import Object
 from tvm.error import TVMError
 from tvm.relay._operator import get
+from tvm.relay._rewriting import region
 from tvm.relay.expr import Expr, require_expr
 from tvm.relay.ty import Type
 
@@ -117,16 +118,7 @@ def require_pattern(value: object) -> DFPattern:
 
 def parts_of(pattern: DFPattern) -> list[DFPattern]:
     """Each once, after its own parts."""
-    order: dict[DFPattern, None] = {}
-    stack = [(pattern, False)]
-    while stack:
-        part, children_done = stack.pop()
-        if children_done:
-            order[part] = None
-        elif part not in order:
-            stack.append((part, True))
-            stack.extend((child, False) for child in reversed(part.children))
-    return list(order)
+    return region(pattern, ())  # type: ignore[arg-type, return-value]  # it needs only `children`
 
 
 class WildcardPattern(DFPattern):

@@ -160,7 +160,7 @@ def _registered(call: Call, key: str, last: object) -> _Change | None:
         return None
     kinds = [arg.checked_type for arg in call.args]
     tensors = [each for kind in kinds for each in (kind.fields if isinstance(kind, TupleType) else [kind])]
-    placeholders = [_placeholder(kind) for kind in tensors]
+    placeholders = [_placeholder(kind) for kind in tensors if isinstance(kind, TensorType)]
     return lambda old, args: hook_result(hook(old.attrs, args, placeholders, last), key, old.op.name)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tvm.error import TVMError
 from tvm.ir.affine_type import TensorAffineType
-from tvm.relay._rewriting import array_of, with_types
+from tvm.relay._rewriting import array_of, remade, with_types
 from tvm.relay.expr import Call, Constant, Expr, Tuple, const
 from tvm.relay.op.op import register_fake_quantization_to_integer
 from tvm.relay.transform import _fake_quantization as _pass
@@ -33,7 +33,7 @@ def _hook(rule: _pass.Rule) -> Hook:
             return _pass.Integers(operand, _pass.Steps.of(type_map[operand], with_types(operand)))
 
         typed = with_types(expr.with_children([expr.op, *(_as_real(arg, type_map) for arg in expr.args)]))
-        call = expr.with_children(expr.children)
+        call = remade(expr, expr.args)
         call._checked_type_ = typed.checked_type
         result = rule(call, list(map(form, expr.args)), _pass.Steps.of(type_map[expr], typed))
         return [result.expr, result.steps.affine_type]
