@@ -11,6 +11,7 @@ from tvm.relay import dataflow_pattern as dp
 from tvm.relay import nn
 from tvm.relay import transform as T
 from tvm.relay.testing import count_ops, run_infer_type, run_opt_pass
+from tvm.relay.transform import suffixes
 
 RANDOM = np.random.default_rng(0)
 
@@ -149,6 +150,15 @@ def test_effects_in_operands_are_neither_dropped_nor_moved():
     assert [results[4].tolist(), results[6].tolist()] == [[64, -128], [128, -256]]
 
 
+def test_a_read_that_a_closure_shares_happens_before_it_is_made():
+    x, y = relay.var("x", shape=(1,)), relay.var("y", shape=(1,))
+    cell, closure = relay.var("cell"), relay.var("closure")
+    read = relay.RefRead(cell)
+    body = relay.Let(relay.var("_"), relay.RefWrite(cell, x * relay.const(10.0)), closure(x) + read)
+    body = relay.Let(cell, relay.RefCreate(x), relay.Let(closure, relay.Function([y], y + read), body))
+    assert assert_agree([relay.Function([x], body)], np.float32([1])) == [3]
+
+
 def test_a_dead_branch_needs_no_types():
     x, y = relay.var("x", shape=(2,)), relay.var("y", shape=(2,))
     v = relay.var("v")
@@ -245,3 +255,55 @@ def test_deep_programs():
     for step in steps:
         mod = step(mod)
     assert count_ops(mod["main"]) == {"layout_transform": 3, "nn.conv2d": 1, "negative": 1100}
+
+
+@pytest.mark.slow
+def test_convolutions_in_other_forms():
+    x = relay.var("x", shape=(4, 4, 4, 4))
+    pruned = RANDOM.uniform(0.5, 1.5, (4, 4, 3, 3)).astype("float32")
+    pruned[:2, 1:] = pruned[2:, :3] = 0
+    narrow, image = pruned[:, :, :1, :1], {"data_layout": "NHWC", "kernel_layout": "HWIO"}
+    spread = nn.space_to_batch_nd(x, (2, 2), ((2, 2), (2, 2)))
+    atrous = nn.batch_to_space_nd(nn.conv2d(spread, weights(3, 3, 4, 2), **image), (2, 2), ((0, 0), (0, 0)))
+    cases = [
+        (nn.conv2d(x, relay.const(narrow)), T.Conv2dToSparse2("NCHW", 1, (2, 1), 0.4), "nn.sparse_conv2d"),
+        (nn.conv2d(x, relay.const(narrow.T), **image), T.Conv2dToSparse2("NHWC", 1, (2, 2), 0.4), "nn.sparse_conv2d"),
+        (
+            nn.conv2d(x, relay.const(pruned), padding=1),
+            T.Conv2dToSparse2("NCHW", 3, (2, 1), 0.4),
+            "nn.sparse_conv2d",
+        ),
+        (
+            nn.conv2d(x, relay.const(pruned.transpose(2, 3, 1, 0)), padding=1, **image),
+            T.Conv2dToSparse2("NHWC", 3, (2, 1), 0.4),
+            "nn.sparse_conv2d",
+        ),
+        (
+            nn.conv2d(x, relay.const(pruned)),
+            T.ConvertLayout({"nn.conv2d": ["NCHW2c", "OIHW2i2o"]}),
+            "nn.contrib_conv2d_NCHWc",
+        ),
+        (atrous, T.FlattenAtrousConv(), "nn.conv2d"),
+    ]
+    after = [rewritten(relay.Function([x], expr), step)["main"] for expr, step, _ in cases]
+    assert [set(count_ops(each)) - {"layout_transform"} for each in after] == [{name} for *_, name in cases]
+    functions = [relay.Function([x], relay.Tuple(each)) for each in ([c[0] for c in cases], [f.body for f in after])]
+    assert_agree(functions, data(4, 4, 4, 4), tolerance=1e-4)
+
+
+def test_split_arguments_and_recast():
+    x = relay.var("x", shape=(2, 2))
+    function = relay.Function([x], nn.dense(relay.concatenate([x, -x, x * x, x + x, x], 0), weights(3, 2)))
+    split, wide = rewritten(function, T.SplitArgs(4))["main"], T.recast(function, "float64", "float64", ["nn.dense"])
+    assert count_ops(split)["concatenate"] == 2 and count_ops(wide)["cast"] == 3
+    assert_agree([function, split, wide], data(2, 2))
+
+
+def test_spans():
+    shared = relay.exp(relay.var("x", shape=(2,)))
+    annotated = T.AnnotateSpans()(tvm.IRModule.from_expr(-shared + shared))
+    body = annotated["main"].body
+    assert body.args[1].span.line < body.args[0].span.line < body.span.line
+    assert suffixes.tag_suffixes(annotated)["main"].body.span.source_name.name == "GeneratedSource_PART_2"
+    body = T.CapturePostDfsIndexInSpans()(annotated)["main"].body
+    assert body.args[1].span.column == body.args[0].span.column == body.span.line

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvm.ir import IRModule
-from tvm.relay._rewriting import is_call
-from tvm.relay.expr import post_order
+from tvm.relay._normal_forms import order_dependent, sequenced
+from tvm.relay._rewriting import is_call, users_of
+from tvm.relay.expr import Function, RefWrite, post_order
 from tvm.relay.transform._constants import FoldConstant
 from tvm.relay.transform._fusion import FuseOps
 from tvm.relay.transform._hooks import Legalize, legalizing
@@ -30,13 +31,22 @@ def before_build(mod: IRModule, target: Any) -> IRModule:
     """
     context = PassContext.current()
     is_watched = bool(context.instruments or context.trace)
-    calls = (part for function in mod.by_name.values() for part in post_order(function) if is_call(part))
-    if not is_watched and not any(call.op.has_attr(key) for call in calls for key in _HOOKS):
+    parts = [part for function in mod.by_name.values() for part in post_order(function)]
+    if any(isinstance(part, RefWrite) for part in parts):
+        mod = mod.with_functions({name: _with_shared_effects_bound(f, mod) for name, f in mod.by_name.items()})
+    if not is_watched and not any(part.op.has_attr(key) for part in parts if is_call(part) for key in _HOOKS):
         return mod
     mod = _after_hooks(mod, target)
     if is_watched:
         _optimisations()(mod)
     return mod
+
+
+def _with_shared_effects_bound(function: Function, mod: IRModule) -> Function:
+    """As in TVM, a read that an inner function shares with its surroundings happens before the function is made."""
+    users = users_of(post_order(function))
+    is_shared = any(len(users[part]) > 1 for part in order_dependent(function, mod))
+    return sequenced(function, mod) if is_shared else function
 
 
 def optimized(mod: IRModule, target: Any) -> IRModule:

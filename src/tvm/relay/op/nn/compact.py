@@ -56,8 +56,22 @@ def sparse_transpose(x: Any) -> TupleWrapper:
 def sparse_conv2d(
     dense: Value, data: Value, indices: Value, indptr: Value, layout: str = "NHWC", kernel_size: Any = (1, 1)
 ) -> Any:
-    """Only passes make calls of this."""
-    return topi.nn.sparse_conv2d(dense, data, indices, indptr, layout, max(kernel_size))
+    """Only passes make calls of this. The image keeps its size."""
+    size = max(kernel_size)
+    return topi.nn.sparse_conv2d(dense if size == 1 else _patches(dense, layout, size), data, indices, indptr, layout)
+
+
+def _patches(image: Value, layout: str, size: int) -> Value:
+    """Each pixel's window as its channels, in the order of a kernel in "HWIO", or for "NCHW" in "OIHW"."""
+    rows, channels = layout.index("H"), layout.index("C")
+    padded = ops.pad(image, widths=tuple((size // 2 * (axis in "HW"),) * 2 for axis in layout))
+
+    def shifted(x: Value, axis: int, offset: int) -> Value:
+        return ops.slice_axis(x, axis, offset, offset + image.shape[axis])
+
+    views = [shifted(shifted(padded, rows, y), rows + 1, x) for y in range(size) for x in range(size)]
+    shape = tuple(n * size**2 if axis == channels else n for axis, n in enumerate(image.shape))
+    return ops.reshape(ops.stack(views, 2 if layout == "NCHW" else 3), shape=shape)
 
 
 @operator("nn")
