@@ -35,7 +35,8 @@ class OpAttributeUnImplemented(OpError, NotImplementedError):
 
 
 # These tell apart where in TVM an error arose. Ours are of one class, so a program that expects one must get that.
-DiagnosticError = RPCError = RPCSessionTimeoutError = TVMError
+DiagnosticError = TVMError
+RPCError = RPCSessionTimeoutError = TVMError
 
 ERROR_TYPE: dict[str, type] = {}
 

@@ -231,9 +231,9 @@ def rewritten(schedule: Schedule, change: Callable[[Expr], Expr]) -> Schedule:
             result._redefine(stage, ExternOp(op.name, op.inputs, op.in_buffers, op.out_buffers, block))
         if stage.tensorized:
             axis, intrinsic = stage.tensorized
-            parts = {part: getattr(intrinsic, part) for part in ("body", "reset", "update")}
-            blocks = {part: block and map_expressions(block, change) for part, block in parts.items()}
-            stage.tensorized = axis, replace(intrinsic, **blocks)
+            parts = intrinsic.body, intrinsic.reset, intrinsic.update
+            whole, reset, update = (part and map_expressions(part, change) for part in parts)
+            stage.tensorized = axis, replace(intrinsic, body=whole, reset=reset, update=update)
     return result
 
 

@@ -72,7 +72,7 @@ def _failed(failure: core.Failure, seconds: float) -> MeasureResult:
 
 class BuildResult(NamedTuple):
     filename: str
-    arg_info: tuple[tuple[tuple[int, ...], str], ...]
+    arg_info: tuple[tuple[Sequence[object], str], ...]
     error: Exception | None
     time_cost: float
 

@@ -121,4 +121,4 @@ def _check_result(name: str, definition: Callable[..., Any], inputs: Any, option
 def _own_kernel(definition: Callable[..., Any], inputs: Any, options: Any, kind: str) -> Callable[..., None]:
     tensors = _defined(definition, inputs, options)
     with tvm.target.Target(kind):
-        return tvm.build(tvm.topi.generic.schedule_injective(tensors[-1]), tensors)
+        return tvm.build(topi.schedules.generic(tensors[-1]), tensors)

@@ -19,7 +19,7 @@ def _kernel(definition: Callable[..., Any], inputs: Any, options: Any, kind: str
     with tvm.target.Target(kind):
         results = definition(*tensors, *options)
         results = list(results) if isinstance(results, list | tuple) else [results]
-        return tvm.build(topi.generic.schedule_injective(results), [*tensors, *results])
+        return tvm.build(topi.schedules.generic(results), [*tensors, *results])
 
 
 def _run(definition: Callable[..., Any], inputs: list[NDArray], outputs: list[NDArray], *options: object) -> None:

@@ -55,7 +55,7 @@ class Ratio(_Metric):
 
 Cell: TypeAlias = float | str | None
 Row: TypeAlias = Mapping[str, Cell]
-_KINDS = {"string": str, **{kind.field: kind for kind in (Count, Duration, Percent, Ratio)}}
+_KINDS: dict[str, type] = {"string": str, **{kind.field: kind for kind in (Count, Duration, Percent, Ratio)}}
 
 
 def _total(cells: Sequence[Cell]) -> Cell:

@@ -12,6 +12,7 @@ from tilewright import ir
 from tilewright.dtype import as_dtype
 from tilewright.ir.traverse import substitute
 from tvm import te
+from tvm._views import plain
 from tvm.error import InvalidValue
 from tvm.tir import PrimExpr
 from tvm.tir.arithmetic import operand, promoted
@@ -41,7 +42,7 @@ def check_bool_expr_is_true(bool_expr: PrimExpr, vranges: Mapping[PrimExpr, Any]
 
 def get_dtype_range(dtype: str) -> tuple[float, float]:
     kind = as_dtype(dtype)
-    return (tvm.tir.min_value(kind).value, tvm.tir.max_value(kind).value)
+    return plain(tvm.tir.min_value(kind)), plain(tvm.tir.max_value(kind))
 
 
 def generate_ref_data(

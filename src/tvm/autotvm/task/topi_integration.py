@@ -21,6 +21,7 @@ class TaskExtractEnv:
     """Inside it, each call of a registered compute is noted as a task."""
 
     current: ClassVar[TaskExtractEnv | None] = None
+    task_collection: list[tuple[str, tuple[Any, ...]]]
 
     def __init__(self, allow_duplicate: bool = False) -> None:
         self.allow_duplicate, self.tracing = allow_duplicate, False
@@ -34,7 +35,7 @@ class TaskExtractEnv:
         self.tracing = False
 
     def reset(self, wanted_relay_ops: object = None) -> None:
-        self.task_collection: list[tuple[str, tuple[Any, ...]]] = []
+        self.task_collection = []
         self.wanted_relay_ops = wanted_relay_ops
 
     def add_task(self, task_name: str, args: Sequence[Any]) -> None:
