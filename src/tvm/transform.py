@@ -295,7 +295,7 @@ def ApplyPassToFunction(
 
 def PrintIR(header: str = "", show_meta_data: bool = False) -> Pass:
     def show(mod: IRModule, context: PassContext) -> IRModule:
-        print(header, mod.astext(show_meta_data), sep="\n")
+        print(header, mod.astext() if show_meta_data else mod, sep="\n")
         return mod
 
     return ModulePass(show, PassInfo(0, "PrintIR"))

@@ -234,8 +234,9 @@ def _transposed_in(layout: str, name: str) -> Callable[..., Any]:
         out_dtype: str | None = None,
         output_padding: Any = 0,
         groups: int = 1,
+        dilation: Any = 1,
     ) -> Any:
-        return conv_transpose(data, kernel, strides, padding, out_dtype, output_padding, groups, layout=layout)
+        return conv_transpose(data, kernel, strides, padding, out_dtype, output_padding, groups, dilation, layout)
 
     return with_synonyms(operator(name, name)(convolution))
 
