@@ -25,6 +25,7 @@ LEFT_OUT = [
             "tvm.ir.*": "show",
             "tvm.runtime": "ObjectPath ObjectPathPair Scriptable object_path script_printer",
             "tvm.te.*": "HybridOp",
+            "tvm.topi.*": "hybrid_*",
         },
     ),
     LeftOut(
@@ -46,6 +47,8 @@ LEFT_OUT = [
             " create_barriers get_active_lane_mask isnullptr lookup_param mma_* ptx_* ret tvm_access_ptr"
             " tvm_check_return tvm_stack_* tvm_struct_* tvm_thr* tvm_tuple type_annotation undef vector*",
             "tvm.tir.*": "analysis call_llvm_intrin call_llvm_pure_intrin schedule stmt stmt_functor transform usmp",
+            "tvm.topi.*": "*_ir schedule_*_TIR",
+            "tvm.topi.arm_cpu.*": "*_sme SMEAttributes compute_conv2d_NHWC_SME_transposed_B pstate_attributes",
         },
     ),
     LeftOut(
@@ -134,6 +137,7 @@ LEFT_OUT = [
             **{f"tvm.contrib.{name}": "*" for name in ("emcc", "hexagon", "mps", "sdaccel", "tvmjs", "xcode")},
             "tvm.rpc": "server_ios_launcher",
             "tvm.topi.hexagon": "*",
+            "tvm.relay.op.strategy": "hexagon hls *_hexagon *_hls",
         },
     ),
     LeftOut(
@@ -216,13 +220,13 @@ LEFT_OUT = [
             #
             # topi: the hooks of TVM's passes, the steps of its schedules, and the loops and layouts within its kernels.
             "tvm.topi.*": """
-                *_alter_layout *_alter_op *_infer_layout *_legalize *_preprocess *_ir hybrid_* Workload Workload3D
+                *_alter_layout *_alter_op *_infer_layout *_legalize *_preprocess Workload Workload3D
                 binary_search bilinear_sample_* compute_*_without_*transform conv*_without_weight_transform
                 conv2d_gemm_weight_transform conv2d_winograd_nnpack_weight_transform fuse_and_bind tile_and_bind
                 tile_and_bind3d is_int8_hw_support tensor_intrin schedule_bgemm_* schedule_conv2d_gemm_interleaved
                 schedule_conv2d_gemm_native schedule_conv2d_spatial_pack_* schedule_conv_NCHWc_cpu_* schedule_direct_*
                 schedule_gemm schedule_unrollable_gemm schedule_reduce_impl schedule_transpose_from_existing
-                schedule_winograd_* schedule_*_cuda schedule_*_KCRSk schedule_*_HWOI schedule_*_TIR schedule_conv2d_NHWC
+                schedule_winograd_* schedule_*_cuda schedule_*_KCRSk schedule_*_HWOI schedule_conv2d_NHWC
                 schedule_conv2d_nhwc_direct schedule_conv2d_transpose_NCHWc schedule_conv2d_winograd
                 schedule_conv2d_winograd_impl schedule_qnn_*
             """,
@@ -231,8 +235,8 @@ LEFT_OUT = [
                 pack_* split_to_chunks utils
             """,
             "tvm.topi.arm_cpu.*": """
-                *_sme SMEAttributes arm_utils compute_conv2d_NHWC compute_conv2d_NHWC_SME_transposed_B conv2d_gemm
-                conv2d_spatial_pack* dense_gemm* dot_* get_tiling_* matmul pad_dim_to_multiple pstate_attributes smlal_*
+                arm_utils compute_conv2d_NHWC conv2d_gemm
+                conv2d_spatial_pack* dense_gemm* dot_* get_tiling_* matmul pad_dim_to_multiple smlal_*
             """,
             "tvm.topi.bifrost.*": "*gemm* interleave_transpose transforms transpose_interleave",
             "tvm.topi.cpp": "*",

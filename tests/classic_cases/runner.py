@@ -18,6 +18,7 @@ LENGTH = 8
 """The number of elements in the inputs of a tensor expression."""
 TVM_TARGET = "llvm -opt-level=0"
 SHAPED_BY_DATA = ("segment_sum", "sparse_fill_empty_rows", "sparse_reshape")
+"""Operators whose results' shapes TVM leaves open."""
 NAMES = {"np": np, "te": te, "tir": tir, "topi": topi, "relay": relay, "C": relay.const}
 
 
@@ -71,21 +72,29 @@ def run_expressions(cases, target, device):
     return [[pack(result.numpy(), dtypes[n])] for n, result in enumerate(results)]
 
 
-def run_relay(cases, target, device):
-    """One function gives the results of all."""
+def relay_module(cases, is_open=None):
+    """One function that gives the results of all, its arguments, and each case's results.
+
+    `is_open(case, input, axis)` says which sizes are declared as `Any()`.
+    """
     arrays, results = {}, []
     for n, case in enumerate(cases):
         names = {}
         for name, packed in case["inputs"].items():
-            names[name] = relay.var(f"{name}{n}", shape=packed[1], dtype=packed[0])
+            shape = [relay.Any() if is_open and is_open(case, name, at) else x for at, x in enumerate(packed[1])]
+            names[name] = relay.var(f"{name}{n}", shape=shape, dtype=packed[0])
             arrays[f"{name}{n}"] = unpack(packed)
         result = eval(case["program"], {**NAMES, **names})
         several = isinstance(result, (list, relay.expr.TupleWrapper))
         results.append([result[at] for at in range(len(result))] if several else [result])
     module = tvm.IRModule.from_expr(relay.Tuple([x for each in results for x in each]))
-    arrays = {param.name_hint: arrays[param.name_hint] for param in module["main"].params}
-    if any(name in case["program"] for case in cases for name in SHAPED_BY_DATA):  # whose shapes TVM leaves open
-        given = list(relay.create_executor("vm", module, device, target).evaluate()(**arrays))
+    return module, {param.name_hint: arrays[param.name_hint] for param in module["main"].params}, results
+
+
+def run_relay(cases, target, device, is_open=None):
+    module, arrays, results = relay_module(cases, is_open)
+    if is_open or any(name in case["program"] for case in cases for name in SHAPED_BY_DATA):
+        given = tvm.runtime.vm.VirtualMachine(relay.vm.compile(module, target), device).run(**arrays)
     else:
         executor = graph_executor.GraphModule(relay.build(module, target)["default"](device))
         executor.run(**arrays)

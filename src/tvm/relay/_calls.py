@@ -55,7 +55,9 @@ def _require_tensors(op: Op, given: Mapping[str, Any]) -> None:
 
 def _attribute(op: Op, name: str, value: Value, from_data: bool) -> Any:
     """As a number, or as nested tuples."""
-    found, kind = elements(value), op.signature.parameters[name].annotation
+    kind = op.signature.parameters[name].annotation
+    value = ops.cast(value, dtype="int64") if kind == "Sizes" and value.dtype.is_float else value
+    found = elements(value)
     if found is None and kind not in ("Sizes", "Numbers"):
         raise TVMError(f"{name} can't depend on the inputs' values")
     if found is None and not from_data:
@@ -63,7 +65,7 @@ def _attribute(op: Op, name: str, value: Value, from_data: bool) -> Any:
     if found is None or comes_from_data(*found):
         if kind == "Numbers":
             return value
-        found = list(integers(ops.cast(value, dtype="int64") if value.dtype.is_float else value))
+        found = list(integers(value))
     nested = np.empty(len(found), object)
     nested[:] = [ir.as_dim(item) if isinstance(item, ir.Expr) and item.dtype.is_integer else item for item in found]
     return plain(nested.reshape(value.shape))  # type: ignore[arg-type]

@@ -100,7 +100,8 @@ class Op(ir.Op):
         for name, value in given.items():
             is_attribute = name not in self.tensors and name not in self.inputs
             if is_attribute and isinstance(value, Constant):
-                given[name] = value.data
+                is_size = self.signature.parameters[name].annotation == "Sizes"
+                given[name] = value.data.numpy().astype("int64") if is_size else value.data
         is_computed = self.dynamic and any(
             isinstance(given.get(name), Expr) for name in self.dynamic.inputs if name not in self.inputs
         )

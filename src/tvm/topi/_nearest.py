@@ -9,6 +9,7 @@ from tilewright import ir, ops
 from tilewright.dtype import FLOAT32, INT64
 from tilewright.graph import Value
 from tilewright.ir import Dim, Expr, intrinsics
+from tilewright.ir.shapes import larger
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.rules import one_of
 from tilewright.te import Tensor, compute
@@ -53,6 +54,12 @@ def nearest_in_float32(
         places = [source_place(index, old, new, mode, region) for index, old, new, region in axes]
         pairs = list(zip(places, extents, strict=True))
         at = [ir.clamp(ir.cast(ROUNDINGS[rounding](place), INT64), 0, extent - 1) for place, extent in pairs]
+        if _divides_integers(mode, size):  # only a run may tell whether the factors are whole
+            is_whole = ir.all_of(*(ir.equal(new % larger(old, 1), 0) for old, new in zip(extents, size, strict=True)))
+            at = [
+                ir.select(is_whole, k * old // larger(new, 1), near)
+                for k, old, new, near in zip(i, extents, size, at, strict=True)
+            ]
         if mode != CROPPING:
             return x[(n, c, *at)]
         checked = pairs[-2:]  # TVM clamps the depth instead
@@ -68,12 +75,17 @@ def resize_nearest(x: _Image, size: Sequence[Dim], mode: str, rounding: str, reg
     one_of(rounding, list(ROUNDINGS), "rounding mode")
     factors = [_whole_factor(old, new) for old, new in zip(x.shape[2:], size, strict=True)]
     shape = (*x.shape[:2], *size)
-    if mode == "asymmetric" and len(size) == 2 and all(factors):  # here TVM divides integers, whatever the rounding
+    if _divides_integers(mode, size) and all(factors):
         return ops.resize(x, shape=shape, coordinates=mode, rounding="floor")
     if mode in _EVEN_MODES and all(factor.bit_count() == 1 for factor in factors):
         exact = "round_prefer_ceil" if rounding == "round" else rounding
         return ops.resize(x, shape=shape, coordinates=mode, rounding=exact)
     return nearest_in_float32(x, size=tuple(size), mode=mode, rounding=rounding, regions=regions, fill=fill)
+
+
+def _divides_integers(mode: str, size: Sequence[Dim]) -> bool:
+    """Whether TVM does so where the factors are whole, whatever the rounding."""
+    return mode == "asymmetric" and len(size) == 2
 
 
 def _whole_factor(old: Dim, new: Dim) -> int:

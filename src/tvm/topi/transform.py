@@ -18,7 +18,7 @@ from tilewright.ops.rules import Requirements, normal_axis, one_of, replaced
 from tilewright.te.reduction import reduce_by
 from tilewright.te.tensor import Tensor, compute, scalar, size_var
 from tvm._views import sizes
-from tvm.error import InvalidValue, TVMError
+from tvm.error import InvalidValue, TVMError, refuse_options
 from tvm.topi import tag
 from tvm.topi._adapt import alike, as_type, operator, range_plan
 from tvm.topi._values import composite, count_to, first, true_first
@@ -178,6 +178,7 @@ def tile(a: Any, reps: Any) -> Any:
 
 @injective
 def layout_transform(array: Any, src_layout: str, dst_layout: str, schedule_rule: str = "None") -> Any:
+    refuse_options("layout_transform", schedule_rule=schedule_rule != "None" and schedule_rule)
     return ops.change_layout(array, src_layout, dst_layout)
 
 

@@ -12,6 +12,7 @@ results = [
     relay.trunc_divide(relay.cast(rows, "int"), relay.const(-3)),
     relay.trunc_mod(relay.cast(rows, "float"), relay.const(-2.5)),
     relay.reshape(x, relay.var("shape", shape=(2,), dtype="float32")),
+    relay.reshape(relay.const([1, 2]), relay.const([2.0, 1.0])),
 ]
 module = tvm.IRModule.from_expr(relay.Tuple(results))
 image = np.arange(16, dtype="float32").reshape(1, 1, 4, 4) - 5

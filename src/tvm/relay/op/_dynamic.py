@@ -25,10 +25,15 @@ def extents(shape: object) -> Shape:
     return tuple(named(size) if comes_from_data(size) else size for size in sizes(shape))
 
 
+def is_open(*sizes: Dim) -> bool:
+    """Whether one of them is `Any()`, or comes from data."""
+    return any(map(is_any, sizes))
+
+
 def assume(x: Value, axis: int, size: Dim) -> Value:
     """`x` with a size that an operator needs it to have. If only the run can tell whether it has, that checks."""
     axis = normal_axis(axis, x.ndim)
-    if same_size(x.shape[axis], size) or not comes_from_data(x.shape[axis], size):
+    if same_size(x.shape[axis], size) or not is_open(x.shape[axis], size):
         return x
     x = checked(x, equal(x.shape[axis], size), f"axis {axis} of {format_shape(x.shape)} must have the size {size}")
     return ops.reshape(x, shape=replaced(x.shape, axis, size))

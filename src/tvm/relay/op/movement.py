@@ -72,14 +72,14 @@ def layout_transform(data: Value, src_layout: str, dst_layout: str) -> Any:
 
 @operator(dynamic="data shape", in_full=lists("shape"))
 def broadcast_to(data: Value, shape: Sizes) -> Any:
-    if comes_from_data(*data.shape, *sizes(shape)):
+    if _dynamic.is_open(*data.shape, *sizes(shape)):
         return _dynamic.broadcast_to(data, _dynamic.extents(shape))
     return topi.broadcast_to(data, shape)
 
 
 @operator()
 def broadcast_to_like(data: Value, broadcast_type: Value) -> Any:
-    if comes_from_data(*data.shape, *broadcast_type.shape):
+    if _dynamic.is_open(*data.shape, *broadcast_type.shape):
         return _dynamic.broadcast_to(data, broadcast_type.shape)
     return topi.broadcast_to(data, broadcast_type.shape)
 
@@ -193,7 +193,7 @@ def gather_nd(data: Value, indices: Value, batch_dims: int = 0, index_rank: int 
 
 @operator()
 def adv_index(inputs: Values) -> Any:
-    return topi.adv_index(inputs[0], inputs[1:])
+    return topi.adv_index(inputs[0], _dynamic.broadcast(*inputs[1:]))
 
 
 @operator()

@@ -10,6 +10,7 @@ from tilewright.graph import Value
 from tvm.error import InvalidValue
 from tvm.relay._operator import define, lists, operator
 from tvm.relay.expr import Constant, const
+from tvm.relay.op import _dynamic
 from tvm.topi import random
 
 
@@ -20,16 +21,20 @@ def threefry_key(seed: int) -> Constant:
     return const(np.array([*words, 0, 0, 0, 0, random.TOP_BIT, 0], "uint64"))
 
 
+def _whole(key: Value) -> Value:
+    return _dynamic.assume(key, 0, random.KEY_WORDS) if key.ndim else key
+
+
 def _bits(key: Value, out_shape: Any) -> Any:
-    return random.threefry_generate(key, out_shape)
+    return random.threefry_generate(_whole(key), out_shape)
 
 
 def _uniform(key: Value, low: Value, high: Value, out_shape: Any, out_dtype: str) -> Any:
-    return random.uniform(key, low, high, out_shape, out_dtype)
+    return random.uniform(_whole(key), low, high, out_shape, out_dtype)
 
 
 def _normal(key: Value, mean: Value, scale: Value, out_shape: Any, out_dtype: str) -> Any:
-    return random.normal(key, mean, scale, out_shape, out_dtype)
+    return random.normal(_whole(key), mean, scale, out_shape, out_dtype)
 
 
 _draw_bits = define("random.threefry_generate", _bits, in_full=lists("out_shape"))
@@ -55,9 +60,9 @@ def normal(key: Any, shape: Any, dtype: str = "float32", mean: Any = 0.0, scale:
 
 @operator("random")
 def threefry_split(key: Value) -> Any:
-    return random.threefry_split(key)
+    return random.threefry_split(_whole(key))
 
 
 @operator("random")
 def multinomial(key: Value, probs: Value, num_samples: int) -> Any:
-    return random.multinomial(key, probs, num_samples)
+    return random.multinomial(_whole(key), probs, num_samples)

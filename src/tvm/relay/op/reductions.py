@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright import ops
+from tilewright import ir, ops, te
 from tilewright.graph import Value, apply, constant
 from tilewright.graph.measuring import comes_from_data
-from tilewright.ir.shapes import is_one, product
-from tilewright.ops.rules import normal_axes
+from tilewright.ir import Dim
+from tilewright.ir.shapes import is_one, product, same_size
+from tilewright.ops.definition import Kind
+from tilewright.ops.definition import operator as core_operator
+from tilewright.ops.rules import Requirements, normal_axes, replaced, widen
 from tvm import topi
 from tvm._views import sizes
 from tvm.relay._operator import Sizes, Values, define, lists, operator
@@ -108,11 +111,27 @@ def mean_std(data: Any, axis: Any = None, keepdims: bool = False, exclude: bool 
     return TupleWrapper(Tuple([center if keepdims else squeeze(center), std(data, axis, keepdims, exclude)]), 2)
 
 
+@core_operator(Kind.HEAVY)
+def sum_to_size(x: te.Tensor, *, axis: int, size: Dim) -> te.Tensor:
+    """The sum along the axis if `size` turns out to be 1, and otherwise `x`."""
+    requires, is_summed = Requirements(), ir.equal(size, 1)
+    requires.that(is_summed | ir.equal(size, x.shape[axis]), f"{size} doesn't broadcast to {x.shape[axis]}")
+
+    def element(*i: ir.Expr) -> ir.Expr:
+        k = te.reduce_axis(ir.select(is_summed, ir.as_index(x.shape[axis]), 1))
+        return ir.cast(te.sum(widen(x[replaced(i, axis, i[axis] + k)]), k), x.dtype)
+
+    return te.compute(replaced(x.shape, axis, size), element, "sum_to_size", requires)
+
+
 def _collapsed(data: Value, shape: Any) -> Any:
     """The reverse of broadcasting from `shape`."""
     padded = (1,) * (data.ndim - len(shape)) + tuple(shape)
     for axis, size in enumerate(padded[: data.ndim]):
-        data = data if is_one(size) else _dynamic.assume(data, axis, size)
+        if _dynamic.is_open(size) and not same_size(size, data.shape[axis]):
+            data = sum_to_size(data, axis=axis, size=size)
+        elif not is_one(size):
+            data = _dynamic.assume(data, axis, size)
     topi.broadcast_to(Value(data.dtype, shape), data.shape)
     axes = tuple(n for n, size in enumerate(padded) if isinstance(size, int) and size == 1)
     return ops.reshape(ops.reduce_sum(data, axes=axes, keepdims=True) if axes else data, shape=shape)

@@ -83,6 +83,16 @@ def _levels(x: Any, bits: int, pack_dtype: str, dtype: str, signed: bool) -> Any
     return as_type(ops.subtract(ops.multiply(value, 2), mask) if signed else value, dtype)
 
 
+@composite("elemwise")
+def _unpacked(planes: Any) -> Any:
+    """The matrix of numbers that (rows, bits, words) holds."""
+    rows, bits, words = planes.shape
+    places = ops.flip(count_to(planes.dtype.bits, planes.dtype), 0)
+    ones = as_type(ops.bitwise_and(ops.right_shift(ops.expand_dims(planes, [-1]), places), 1), "int64")
+    numbers = ops.reduce_sum(ops.left_shift(ones, ops.along_axis(count_to(bits), 1, 4)), axes=1)
+    return ops.reshape(numbers, shape=(rows, words * planes.dtype.bits))
+
+
 def bitserial_dense(
     data: Any,
     weight: Any,
@@ -92,8 +102,8 @@ def bitserial_dense(
     out_dtype: str = "int16",
     unipolar: bool = True,
 ) -> Any:
-    if weight.ndim != 2:
-        raise InvalidValue("bitserial_dense takes its weight as a matrix that is not packed")
+    """A weight with three axes is what `bitpack` made of the matrix, with both `pack_axis` and `bit_axis` 1."""
+    weight = _unpacked(weight) if weight.ndim == 3 else weight
     x, w = (
         _levels(data, data_bits, pack_dtype, out_dtype, False),
         _levels(weight, weight_bits, pack_dtype, out_dtype, unipolar),

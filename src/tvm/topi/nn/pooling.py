@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from tilewright import ir, ops
 from tilewright.ir.shapes import ceil_div, larger, same_size
 from tilewright.ops.rules import one_of
+from tilewright.te import Tensor
 from tvm._views import native, plain, sizes
 from tvm.error import InvalidValue
-from tvm.tir import min_value, nearbyint
+from tvm.tir import min_value
 from tvm.topi._adapt import as_type, channels_first, from_finite, in_layout, operator, per_axis
 from tvm.topi.image import resize_nd
 from tvm.topi.nn.utils import window
@@ -137,9 +139,14 @@ def pool_grad(
 def _times(size: ir.Dim, scale: Any) -> ir.Dim:
     if not isinstance(scale, float):
         return size * scale
-    if scale.is_integer():
-        return size * int(scale)
-    return round(size * scale) if isinstance(size, int) else ir.cast(nearbyint(size * scale), "int64")
+    if isinstance(size, int):
+        return round(size * scale)
+    # Sizes are computed in integers. As in `round`, a half goes to the even neighbour.
+    above, below = Fraction(scale).limit_denominator(1 << 20).as_integer_ratio()
+    if below == 1:
+        return ir.as_dim(size * above)
+    parity = size * above // below % 2
+    return ir.as_dim((2 * size * above + below - 1 + parity) // (2 * below))
 
 
 def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str, output_shape: Any) -> Any:
@@ -150,6 +157,8 @@ def _scaled(data: Any, scales: Any, layout: str, method: str, coordinates: str, 
         )
     old = [native(data).shape[letters.index(axis)] for axis in channels_first(layout)[2:]]
     if output_shape is None:
+        if any(isinstance(x, Tensor) or (isinstance(x, ir.Expr) and x.dtype.is_float) for x in sizes(scales)):
+            raise InvalidValue("with scales from tensors, upsampling needs output_shape")
         size = [_times(extent, scale) for extent, scale in zip(old, sizes(scales), strict=True)]
     else:  # it decides, and the scales may then be read from tensors
         size = [sizes(output_shape)[letters.index(axis)] for axis in channels_first(layout)[2:]]

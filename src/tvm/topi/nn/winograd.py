@@ -99,7 +99,7 @@ def conv3d_winograd_weight_transform(kernel: Any, tile_size: int) -> Any:
 
 @composite("conv2d_winograd")
 def _from_transformed(data: Any, weight: Any, padding: Any, layout: str, out_dtype: str) -> Any:
-    """The kernel was 3 by 3."""
+    """The kernel was 3 by 3. As in TVM, the weight ends in (outputs, inputs) for NHWC, but the reverse for NCHW."""
     x, span = as_type(ops.change_layout(data, layout, "NCHW"), out_dtype), weight.shape[0]
     tile, (top, left, bottom, right) = span - 2, get_pad_tuple(padding, (3, 3))
     height, width = x.shape[2] + top + bottom - 2, x.shape[3] + left + right - 2
@@ -107,7 +107,8 @@ def _from_transformed(data: Any, weight: Any, padding: Any, layout: str, out_dty
     widths = (0, 0), (0, 0), (top, bottom + rows * tile - height), (left, right + columns * tile - width)
     patches = ops.sliding_window(ops.pad(x, widths=widths), axis=2, size=(span, span), strides=(tile, tile))
     a, b, _ = _matrices(tile, 3)
-    products = ops.einsum("uvncyx,uvoc->noyxuv", _along(b.T, patches, range(2)), as_type(weight, x.dtype))
+    equation = f"uvncyx,uv{'co' if layout == 'NCHW' else 'oc'}->noyxuv"
+    products = ops.einsum(equation, _along(b.T, patches, range(2)), as_type(weight, x.dtype))
     tiles = ops.transpose(_along(a.T, products, range(2)), axes=(2, 3, 4, 0, 5, 1))
     image = ops.reshape(tiles, shape=(*tiles.shape[:2], rows * tile, columns * tile))
     return ops.change_layout(first(first(image, 2, height), 3, width), "NCHW", layout)

@@ -20,7 +20,10 @@ def attention_python(
     window_size: int | None = None,
     layout: str = "BSNH",
 ) -> Array:
-    """A causal mask's diagonal starts at the "TopLeft", or ends at the "BottomRight". Heads may share keys."""
+    """A causal mask's diagonal starts at the "TopLeft", or ends at the "BottomRight". Heads may share keys.
+
+    As in TVM, a window reaches back from the top left diagonal in both cases.
+    """
     order = [layout.index(axis) for axis in "BNSH"]
     q, k, v = (x.transpose(order) for x in (q, k, v))
     k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -28,8 +31,8 @@ def attention_python(
     scores = scores if bias is None else scores + bias
     if causal not in (None, "none"):
         queries, keys = scores.shape[-2:]
-        age = np.arange(queries)[:, None] + {"TopLeft": 0, "BottomRight": abs(keys - queries)}[causal] - np.arange(keys)
-        scores = np.where((age >= 0) & (age < (window_size or np.inf)), scores, -np.inf)
+        age, lead = np.arange(queries)[:, None] - np.arange(keys), {"TopLeft": 0, "BottomRight": abs(keys - queries)}
+        scores = np.where((age >= -lead[causal]) & (age < (window_size or np.inf)), scores, -np.inf)
     return np.asarray(softmax_python(scores, -1) @ v, q.dtype).transpose(np.argsort(order))
 
 

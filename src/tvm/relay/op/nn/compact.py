@@ -9,7 +9,7 @@ from tilewright.graph import Value
 from tvm import topi
 from tvm.relay._operator import define, operator
 from tvm.relay.expr import TupleWrapper
-from tvm.relay.op.nn.windows import require_declared, window_in_full
+from tvm.relay.op.nn.windows import declared_weight, window_in_full
 from tvm.topi._adapt import in_layout, require_shape
 
 __all__ = ["bitpack", "bitserial_conv2d", "bitserial_dense", "sparse_add", "sparse_dense", "sparse_transpose"]
@@ -115,6 +115,6 @@ def bitserial_conv2d(
     """As in TVM, the weights of NHWC data are HWIO if their layout is left at its default."""
     layout = "HWIO" if (data_layout, kernel_layout) == ("NHWC", "OIHW") else kernel_layout
     w = ops.change_layout(weight, layout, "OIHW")
-    require_declared(w, w.shape[0], channels, kernel_size)
+    w = declared_weight(w, channels, kernel_size)
     options = strides, padding, activation_bits, weight_bits, pack_dtype, out_dtype, unipolar
     return in_layout(data, data_layout, lambda x: topi.nn.bitserial_conv2d_nchw(x, w, *options))

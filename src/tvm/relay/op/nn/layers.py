@@ -29,6 +29,7 @@ def _channelwise(data: Value, axis: int, *vectors: Value) -> list[Any]:
 
 def _product(a: Value, b: Value, units: Any, out_dtype: str, transpose_a: bool, transpose_b: bool) -> Any:
     rows = ops.expand_dims(a, [0]) if a.ndim == 1 else a
+    b = b if units is None else _dynamic.assume(b, -1 - bool(transpose_b), units)
     result = topi.nn.matmul(rows, b, None, out_dtype, transpose_a, transpose_b)
     if units is not None and not same_size(result.shape[-1], units):
         raise TVMError(f"the weights don't have units={units}")

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.graph import Value
-from tilewright.graph.measuring import comes_from_data
 from tilewright.ir.shapes import format_shape, same_shape, same_size
 from tvm import topi
 from tvm.error import TVMError
@@ -58,16 +57,21 @@ def standard_weight(
     standard = channels_first(data_layout)
     result = ops.change_layout(weight, kernel_layout, "OI" + standard[2:])
     inputs = standard_shape(data, data_layout, standard)[1]
-    if comes_from_data(inputs):  # then only the weight can tell, and the convolution checks that the data fits
+    if _dynamic.is_open(inputs):  # then only the weight can tell, and the convolution checks that the data fits
         inputs = groups if channels is not None and not same_size(result.shape[0], channels) else inputs
     depthwise = same_size(inputs, groups) and same_size(result.shape[0], groups)
     return ops.reshape(result, shape=(-1, 1, *result.shape[2:])) if depthwise and groups > 1 else result
 
 
-def require_declared(weight: Value, outputs: Any, channels: Any, kernel_size: Any) -> None:
+def declared_weight(weight: Value, channels: Any, kernel_size: Any, axis: int = 0, groups: int = 1) -> Value:
+    """The weight with the sizes that the attributes give it. Along `axis` lie the outputs of one of `groups`."""
     kernel = weight.shape[2:] if kernel_size is None else per_axis(kernel_size, weight.ndim - 2, "kernel_size")
+    for at, size in [*enumerate(kernel, 2), *([] if channels is None else [(axis, channels // groups)])]:
+        weight = _dynamic.assume(weight, at, size)
+    outputs = weight.shape[axis] * groups
     if not same_shape((outputs, *weight.shape[2:]), (outputs if channels is None else channels, *kernel)):
         raise TVMError(f"the weights don't have channels={channels} and kernel_size={format_shape(kernel)}")
+    return weight
 
 
 def _convolution(rank: int, name: str = "", blocks: str = "") -> Callable[..., Any]:
@@ -86,7 +90,7 @@ def _convolution(rank: int, name: str = "", blocks: str = "") -> Callable[..., A
         out_dtype: str = "",
     ) -> Any:
         w = standard_weight(data, weight, groups, channels, data_layout, kernel_layout)
-        require_declared(w, w.shape[0], channels, kernel_size)
+        w = declared_weight(w, channels, kernel_size)
         layouts = data_layout, "OI" + _AXES[rank]
         return topi.nn.conv(data, w, strides, padding, dilation, groups, *layouts, out_dtype, out_layout=out_layout)
 
@@ -126,7 +130,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Any]:
         out_dtype: str = "",
     ) -> Any:
         w = transposed_weight(data, weight, data_layout, kernel_layout)
-        require_declared(w, w.shape[1] * groups, channels, kernel_size)
+        w = declared_weight(w, channels, kernel_size, 1, groups)
         y = topi.nn.conv_transpose(data, w, strides, padding, out_dtype, output_padding, groups, dilation, data_layout)
         return ops.change_layout(y, data_layout, out_layout or data_layout)
 
@@ -210,7 +214,7 @@ def deformable_conv2d(
 ) -> Any:
     x, shifts = (ops.change_layout(tensor, data_layout, "NCHW") for tensor in (data, offset))
     w = ops.change_layout(weight, kernel_layout, "OIHW")
-    require_declared(w, w.shape[0], channels, kernel_size)
+    w = declared_weight(w, channels, kernel_size)
     options = strides, padding, dilation, deformable_groups, groups, out_dtype
     return ops.change_layout(topi.nn.deformable_conv2d_nchw(x, shifts, w, *options), "NCHW", out_layout or data_layout)
 

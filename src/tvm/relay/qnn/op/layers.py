@@ -13,7 +13,7 @@ from tvm import topi
 from tvm.error import TVMError
 from tvm.relay._operator import Values, define, get, operator
 from tvm.relay.op import _dynamic, reshape
-from tvm.relay.op.nn.windows import require_declared, standard_weight, transposed_weight, window_in_full
+from tvm.relay.op.nn.windows import declared_weight, standard_weight, transposed_weight, window_in_full
 from tvm.relay.qnn._config import COMPUTE_TYPES, ROUNDINGS
 from tvm.relay.qnn._rescale import rescale
 from tvm.topi._adapt import as_type
@@ -141,7 +141,7 @@ def conv2d(
         ops.change_layout(data, data_layout, "NCHW"),
         standard_weight(data, kernel, groups, channels, data_layout, kernel_layout),
     )
-    require_declared(w, w.shape[0], channels, kernel_size)
+    w = declared_weight(w, channels, kernel_size)
     zeros = *_along(1, x, input_zero_point), *_along(0, w, kernel_zero_point)
     result = ops.integer_conv(x, w, *zeros, window=window(w.shape[2:], strides, dilation, padding), groups=groups)
     return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
@@ -173,7 +173,7 @@ def conv2d_transpose(
 ) -> Any:
     x = _centered(ops.change_layout(data, data_layout, "NCHW"), input_zero_point, 1)
     w = _centered(transposed_weight(data, weight, data_layout, kernel_layout), kernel_zero_point, 1)
-    require_declared(w, w.shape[1] * groups, channels, kernel_size)
+    w = declared_weight(w, channels, kernel_size, 1, groups)
     result = topi.nn.conv_transpose(x, w, strides, padding, None, output_padding, groups, dilation)
     return ops.change_layout(as_type(result, out_dtype), "NCHW", out_layout or data_layout)
 
@@ -229,6 +229,7 @@ def dense(
     units: Any = None,
     out_dtype: str = "int32",
 ) -> Any:
+    weight = weight if units is None else _dynamic.assume(weight, 0, units)
     if units is not None and not same_size(weight.shape[0], units):
         raise TVMError(f"the weights don't have units={units}")
     return as_type(ops.integer_matmul(data, ops.swap_last_axes(weight), input_zero_point, kernel_zero_point), out_dtype)
@@ -244,6 +245,7 @@ def batch_matmul(
     y_scale: Value,
     out_dtype: str = "int32",
 ) -> Any:
+    x, y = _dynamic.broadcast(x, y, kept=2)
     return as_type(ops.integer_matmul(x, ops.swap_last_axes(y), x_zero_point, y_zero_point), out_dtype)
 
 
