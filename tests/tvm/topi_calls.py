@@ -67,7 +67,7 @@ CALLS = {
         f(1, 5, 5, 2), f(6, 6, 3, 2), (1, 1), (1, 1), (1, 1), "float32"
     ),
     "winograd_nchw, transformed": lambda: nn.conv2d_winograd_nchw_without_weight_transform(
-        f(1, 2, 5, 5), f(6, 6, 2, 3), (1, 1), (1, 1), (1, 1), "float32"
+        f(1, 2, 4, 4), f(6, 6, 2, 3), (1, 1), (1, 1), (1, 1), "float32"
     ),
     "winograd_transform_matrices": lambda: nn.winograd_util.winograd_transform_matrices(4, 3, "float32"),
     "group_conv1d_nwc": lambda: nn.group_conv1d_nwc(f(1, 6, 4), f(3, 2, 4), 2, 1, 1, 2),
