@@ -20,7 +20,7 @@ from tilewright.target import host_cpu
 
 
 def race(
-    name: str, engines: dict[str, tuple[str, str]], threads: int, rounds: int
+    name: str, engines: dict[str, tuple[str, str]], threads: int, rounds: int, any_batch: bool
 ) -> dict[str, list[dict[str, float]]]:
     """Each engine is an interpreter and a target, and has a process and a cold cache of its own."""
     with ExitStack() as stack:
@@ -34,7 +34,8 @@ def race(
         results: dict[str, list[dict[str, float]]] = {engine: [] for engine in engines}
         for _ in range(rounds):
             for engine, (_, target) in engines.items():
-                results[engine].append(measure(processes[engine], json.dumps([name, target, threads, reference])))
+                case = json.dumps([name, target, threads, any_batch, reference])
+                results[engine].append(measure(processes[engine], case))
     return results
 
 
@@ -42,6 +43,7 @@ def main() -> None:
     parser = console.new_parser(__doc__)
     parser.add_argument("--classic", metavar="PYTHON", help="an interpreter that has classic TVM")
     parser.add_argument("--mcpu", default=f"{host_cpu().name},core-avx2", help="the processors to try classic TVM with")
+    parser.add_argument("--vm", action="store_true", help="compile for any batch size, and run Relay in relay.vm")
     parser.add_argument("--rounds", type=console.positive, default=9)
     console.add_names(parser, "--models", NETWORKS, list(NETWORKS))
     options = parser.parse_args()
@@ -51,7 +53,8 @@ def main() -> None:
     engines = {"Relay": (sys.executable, "llvm"), "ONNX": (sys.executable, "onnx")}
     for cpu in options.mcpu.split(",") if options.classic else ():
         engines[f"classic TVM, {cpu}"] = (options.classic, f"llvm -mcpu={cpu}")
-    document, rows = {name: race(name, engines, options.threads, options.rounds) for name in options.models}, []
+    document = {name: race(name, engines, options.threads, options.rounds, options.vm) for name in options.models}
+    rows = []
     for name, results in document.items():
         for engine, rounds in results.items():
             ratio = Spread.of([a["seconds"] / b["seconds"] for a, b in zip(rounds, results["Relay"], strict=True)])

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+Inference = Callable[[], np.ndarray]
 IMAGE = np.random.default_rng(1).standard_normal((1, 3, 224, 224), "float32")
 
 
@@ -82,8 +83,8 @@ class OnnxNet(Net):
         return self.nodes[-1].output[0]
 
 
-def resnet18(net: Any) -> Any:
-    x, width = net.max_pool(net.relu(net.layer(net.variable("data", IMAGE.shape), 3, 64, 7, 2))), 64
+def resnet18(net: Any, data: Any) -> Any:
+    x, width = net.max_pool(net.relu(net.layer(data, 3, 64, 7, 2))), 64
     for channels in (64, 64, 128, 128, 256, 256, 512, 512):
         stride = channels // width
         y = net.layer(net.relu(net.layer(x, width, channels, 3, stride)), channels, channels, 3)
@@ -91,8 +92,8 @@ def resnet18(net: Any) -> Any:
     return net.classify(x, net.weight(1000, width), net.weight(1000))
 
 
-def mobilenet(net: Any) -> Any:
-    x, width = net.relu(net.layer(net.variable("data", IMAGE.shape), 3, 32, 3, 2)), 32
+def mobilenet(net: Any, data: Any) -> Any:
+    x, width = net.relu(net.layer(data, 3, 32, 3, 2)), 32
     for channels in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
         x = net.relu(net.layer(x, width, width, 3, 2 if channels > width > 32 else 1, groups=width))
         x, width = net.relu(net.layer(x, width, channels, 1)), channels
@@ -102,41 +103,57 @@ def mobilenet(net: Any) -> Any:
 NETWORKS = {"resnet18": resnet18, "mobilenet": mobilenet}
 
 
-def as_onnx(name: str) -> Any:
+def as_onnx(name: str, batch: int | str = 1) -> Any:
     from onnx import TensorProto, helper, numpy_helper
 
     net = OnnxNet()
-    ends = ("data", IMAGE.shape), (NETWORKS[name](net), (1, 1000))
+    ends = ("data", (batch, *IMAGE.shape[1:])), (NETWORKS[name](net, "data"), (batch, 1000))
     x, y = (helper.make_tensor_value_info(end, TensorProto.FLOAT, shape) for end, shape in ends)
     weights = [numpy_helper.from_array(array, key) for key, array in net.weights.items()]
     graph = helper.make_graph(net.nodes, name, [x], [y], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-@functools.cache
-def compiled(name: str, target: str, threads: int) -> tuple[Callable[[], np.ndarray], float]:
-    """A whole inference, and the seconds from the model to its first result. The target "onnx" means through ONNX."""
-    if target == "onnx":
-        import tilewright as tw
+def through_onnx(name: str, threads: int, any_batch: bool) -> Callable[[], Inference]:
+    import tilewright as tw
 
-        source, compile_model = as_onnx(name), tw.compile
-        start = time.perf_counter()
-        run = functools.partial(compile_model(source, threads=threads), IMAGE)
-    else:
-        import tvm
-        from tvm import relay
-        from tvm.contrib import graph_executor
+    source, compile_model = as_onnx(name, "batch" if any_batch else 1), tw.compile
+    return lambda: functools.partial(compile_model(source, threads=threads), IMAGE)
 
-        net = RelayNet()
-        mod = tvm.IRModule.from_expr(NETWORKS[name](net))
-        start = time.perf_counter()
+
+def through_relay(name: str, target: str, any_batch: bool) -> Callable[[], Inference]:
+    import tvm
+    from tvm import relay
+    from tvm.contrib import graph_executor
+    from tvm.runtime.vm import VirtualMachine
+
+    net = RelayNet()
+    data = net.variable("data", (relay.Any() if any_batch else 1, *IMAGE.shape[1:]))
+    mod = tvm.IRModule.from_expr(NETWORKS[name](net, data))
+
+    def build() -> Inference:
         with tvm.transform.PassContext(opt_level=3):
-            module = graph_executor.GraphModule(relay.build(mod, target, params=net.weights)["default"](tvm.cpu()))
+            built = (relay.vm.compile if any_batch else relay.build)(mod, target, params=net.weights)
+        if any_batch:
+            machine = VirtualMachine(built, tvm.cpu())
+            return lambda: machine.run(IMAGE).numpy()
+        module = graph_executor.GraphModule(built["default"](tvm.cpu()))
 
         def run() -> np.ndarray:
             module.run(data=IMAGE)
             return module.get_output(0).numpy()
 
+        return run
+
+    return build
+
+
+@functools.cache
+def compiled(name: str, target: str, threads: int, any_batch: bool) -> tuple[Inference, float]:
+    """With the seconds from the model to its first result. The target "onnx" means through ONNX."""
+    build = through_onnx(name, threads, any_batch) if target == "onnx" else through_relay(name, target, any_batch)
+    start = time.perf_counter()
+    run = build()
     run()
     return run, time.perf_counter() - start
 
