@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tvm._modules import missing_member
 from tvm.error import InvalidValue
 from tvm.ir._node import Node
 from tvm.ir.type import Type
@@ -47,6 +48,9 @@ class RelayExpr(BaseExpr):
         from tvm.relay.base import pretty_print
 
         return pretty_print(self)
+
+    if not TYPE_CHECKING:  # which would then let any attribute pass
+        __getattr__ = missing_member("tvm.relay.expr.Expr")
 
     def __call__(self, *args: RelayExpr) -> Call:
         from tvm.relay.expr import Call

@@ -147,6 +147,7 @@ class VirtualMachine:
         devices = list(map(either_device, given if isinstance(given, list | tuple) and given else [given]))
         self.module: Module = module["vm_load_executable"]()
         self._device = devices[0]
+        self._copies: dict[tuple[int, int], NDArray] = {}
         self.module["init"](*(n for each in devices for n in (*self._place(each), _allocator(memory_cfg, each))))
         names, params, result = json.loads(self.module["get_signature"]())
         self._signature = Signature(tuple(names), _tuples(params), _tuples(result))
@@ -159,7 +160,15 @@ class VirtualMachine:
     def _arrays(self, index: int, value: object) -> list[NDArray]:
         """One parameter's tensors. NumPy's are copied to the device, and others are used where they are."""
         tensors = flat(as_tensors(value, self._signature.params[index], self._signature.names[index]))
-        return [array(x, self._device) if isinstance(x, np.ndarray) else NDArray(x) for x in tensors]
+        return [self._copy(x, (index, n)) if isinstance(x, np.ndarray) else NDArray(x) for n, x in enumerate(tensors)]
+
+    def _copy(self, values: np.ndarray, place: tuple[int, int]) -> NDArray:
+        """Into the last input's memory if it fits, since new pages take longer than the copy."""
+        last = self._copies.get(place)
+        if last is not None and (last.shape, last.native.dtype.numpy) == (values.shape, values.dtype):
+            return last.copyfrom(values)
+        self._copies[place] = array(values, self._device)
+        return self._copies[place]
 
     def _all_arrays(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[NDArray]:
         """As in TVM, other names are passed over, so the weights that were compiled in may be given again."""

@@ -30,16 +30,16 @@ def check(machine, rows=ROWS):
     np.testing.assert_array_equal(y.numpy(), rows @ WEIGHT.T * 2)
     np.testing.assert_array_equal(same.numpy(), rows)
     assert number.numpy() == 7
-    return y
+    return same
 
 
 @pytest.mark.parametrize("memory", ["pooled", {tvm.cpu(): "naive"}])
 def test_one_compilation_serves_all_shapes(compilations, memory):
     machine = VirtualMachine(relay.vm.compile(layer(), params={"w": WEIGHT}), tvm.cpu(), memory)
     first = check(machine)
-    for count in (0, 1, 67):
+    for count in (5, 0, 1, 67):
         check(machine, np.ones((count, 4), "float32"))
-    np.testing.assert_array_equal(first.numpy(), ROWS @ WEIGHT.T * 2)
+    np.testing.assert_array_equal(first.numpy(), ROWS)
     assert len(compilations) == 1
 
 
@@ -62,6 +62,8 @@ def test_any_may_turn_out_to_be_one_but_a_named_size_is_the_same_everywhere():
         machine.run(ROWS, ROWS[:2])
     with pytest.raises(tvm.TVMError, match="the size 'n' is 5"):
         adding(lambda: n).run(ROWS, ROWS[:1])
+    with pytest.raises(tvm.TVMError, match="'n' must be the whole of some parameter's axis"):
+        adding(lambda: 2 * n)
 
 
 def test_inputs_stay_set_and_results_are_the_callers_own(executable):

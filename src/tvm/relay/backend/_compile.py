@@ -21,6 +21,7 @@ from tvm._graph.build import placement_for
 from tvm._postproc import registered_callbacks
 from tvm._vm.program import Signature
 from tvm._vm.values import each_leaf
+from tvm.error import TVMError
 from tvm.ir import IRModule, Type
 from tvm.relay._lower import Lowering, Purpose, as_graph, settled
 from tvm.relay.expr import Function
@@ -69,5 +70,8 @@ def compile_function(
     functions: dict[str, ir.Function] = {}
     with registered_callbacks(), logged_choices() as choices:
         plan = compile_model(graph, options, functions=functions, choices=choices)
+    for port in plan.inputs:
+        if port.symbol:
+            raise TVMError(f"the size {port.name!r} must be the whole of some parameter's axis, for a run to find it")
     params, returned = each_leaf(lambda value: str(value.dtype), settled((args, result)))
     return Compiled(plan, Signature(names, params, returned), placement, functions)
