@@ -16,6 +16,21 @@ if TYPE_CHECKING:
     from tvm.relay.expr import Call
 
 
+def _operator(name: str) -> Any:
+    from tvm.relay._operator import get
+
+    return get(name).call
+
+
+def _infix(name: str, *, swapped: bool = False) -> Callable[[RelayExpr, Any], Call]:
+    def method(self: RelayExpr, other: Any) -> Call:
+        if not isinstance(other, RelayExpr):
+            raise TypeError(f"can't {name} an expression and a {type(other).__name__}; wrap that in relay.const()")
+        return _operator(name)(other, self) if swapped else _operator(name)(self, other)
+
+    return method
+
+
 class BaseExpr(Node):
     pass
 
@@ -63,27 +78,12 @@ class RelayExpr(BaseExpr):
     def __neg__(self) -> Call:
         return _operator("negative")(self)
 
-
-def _operator(name: str) -> Any:
-    from tvm.relay._operator import get
-
-    return get(name).call
-
-
-def _infix(name: str, *, swapped: bool = False) -> Callable[[RelayExpr, Any], Call]:
-    def method(self: RelayExpr, other: Any) -> Call:
-        if not isinstance(other, RelayExpr):
-            raise TypeError(f"can't {name} an expression and a {type(other).__name__}; wrap that in relay.const()")
-        return _operator(name)(other, self) if swapped else _operator(name)(self, other)
-
-    return method
-
-
-for _method, _name in {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}.items():
-    setattr(RelayExpr, f"__{_method}__", _infix(_name))
-    setattr(RelayExpr, f"__r{_method}__", _infix(_name, swapped=True))
-for _method, _name in {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}.items():
-    setattr(RelayExpr, f"__{_method}__", _infix(_name))
+    __add__, __radd__ = _infix("add"), _infix("add", swapped=True)
+    __sub__, __rsub__ = _infix("subtract"), _infix("subtract", swapped=True)
+    __mul__, __rmul__ = _infix("multiply"), _infix("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _infix("divide"), _infix("divide", swapped=True)
+    __lt__, __le__ = _infix("less"), _infix("less_equal")
+    __gt__, __ge__ = _infix("greater"), _infix("greater_equal")
 
 
 class GlobalVar(RelayExpr):

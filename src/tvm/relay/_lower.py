@@ -74,11 +74,11 @@ class Lowering(Typing):
     def call(self, closure: Closure, args: Sequence[Result]) -> Result:
         """A stack of generators stands in for Python's own, which networks would overflow."""
         stack: list[Steps] = [self._calls.enter(closure, args)]
-        result = None
+        result: Result = None
         while stack:
             try:
                 raised = isinstance(result, TVMError | Signal)
-                expr, scope = stack[-1].throw(result) if raised else stack[-1].send(result)  # type: ignore[arg-type]
+                expr, scope = stack[-1].throw(result) if raised else stack[-1].send(result)
             except StopIteration as finished:
                 stack.pop()
                 result = finished.value

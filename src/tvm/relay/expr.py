@@ -288,7 +288,7 @@ def with_fields(expr: _Kind, *fields: object, span: Span | None = None) -> _Kind
 
 def _with_classic_fields(expr: _Kind, *fields: Any) -> _Kind:
     """Takes the constructor's arguments, then a virtual device, then a span. None, or nothing, leaves one as it is."""
-    *own, virtual_device, span = (*fields, *[None] * (len(expr._fields) + 2 - len(fields)))
+    *own, virtual_device, span = list(fields) + [None] * (len(expr._fields) + 2 - len(fields))
     refuse_options(f"{type(expr).__name__}WithFields", virtual_device=virtual_device)
     return with_fields(expr, *(each.name_hint if isinstance(each, Id) else each for each in own), span=span)
 

@@ -63,6 +63,7 @@ def test_imported_models(again):
         assert_structural_equal(again(module), module)
 
 
+@pytest.mark.slow
 @either_way
 def test_long_programs(again):
     y = x = relay.var("x", "int32")

@@ -22,7 +22,11 @@ _PARAMETERS = {
     "sorted": "is_sorted",
 }
 """Fields that an operator's function may have under another name."""
-_FIXED = {"qnn.batch_matmul": {"transpose_b": True}, "sort": {"dtype": ""}, "nn.space_to_depth": {"mode": ""}}
+_FIXED: dict[str, dict[str, object]] = {
+    "qnn.batch_matmul": {"transpose_b": True},
+    "sort": {"dtype": ""},
+    "nn.space_to_depth": {"mode": ""},
+}
 """Fields that have one value in every call."""
 
 

@@ -41,7 +41,7 @@ _INFIX = {
 """How tightly each binds, and its operator."""
 _ANY_INFIX = "|".join(map(re.escape, _INFIX))
 _ATTRIBUTE = rf"(?:{NAME}|{STRING})\s*=(?!=)"
-_REFERENCES = {"ref": RefCreate, "ref_read": RefRead, "ref_write": RefWrite}
+_REFERENCES: dict[str, type[Expr]] = {"ref": RefCreate, "ref_read": RefRead, "ref_write": RefWrite}
 _LONGEST_NAME_TRIED = 1024
 
 
@@ -267,7 +267,9 @@ class Parser(Literals):
         return expr
 
     def _function(self, start: int) -> Function:
-        type_params, attrs, params = self.type_params(), {}, {}
+        type_params = self.type_params()
+        attrs: dict[str, object] = {}
+        params: dict[str, Var] = {}
 
         def parameter() -> None:
             first = self.position

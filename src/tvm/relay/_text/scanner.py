@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tvm.error import DiagnosticError
+from tvm.error import DiagnosticError, TVMError
 from tvm.ir import SourceName, Span
 
 HEADER = '#[version = "0.0.5"]'
@@ -109,10 +109,10 @@ class Scanner:
         (line, column), (end_line, end_column) = self._place(start), self._place(self._last_end)
         return Span(self._source, line, end_line, column, end_column)
 
-    def error(self, message: str, position: int | None = None) -> DiagnosticError:
+    def error(self, message: str, position: int | None = None) -> TVMError:
         line, column = self._place(self.position if position is None else position)
         return DiagnosticError(f"{self._source.name}, line {line}, column {column}: {message}")
 
-    def unexpected(self, wanted: str) -> DiagnosticError:
+    def unexpected(self, wanted: str) -> TVMError:
         found = self.peek(r"[%@]?\w{1,40}|\S")
         return self.error(f"expected {wanted}, but found {repr(found[0]) if found else 'the end of the text'}")
