@@ -259,7 +259,7 @@ LEFT_OUT = [
             """,
             #
             # relay.testing and relay.quantize.
-            "tvm.relay.testing.*": "OUTPUT_VAR_NAME PROLOGUE PythonConverter to_python",
+            "tvm.relay.testing.*": "PROLOGUE PythonConverter",
         },
     ),
     LeftOut(

@@ -242,6 +242,11 @@ def test_scatters_are_the_gathers_transposed():
         np.testing.assert_allclose(*products, rtol=1e-10)
 
 
+def test_the_sign_of_zero_has_no_slope():
+    x = constant([0.0, 2.0])
+    assert constant_array(gradients([ops.sign(x)], [constant([1.0, 1.0])], [x])[0]).tolist() == [0, 0]
+
+
 def test_of_several_updates_only_the_last_has_a_gradient():
     x, updates, ids = constant([1.0, 2, 3]), constant([4.0, 5, 6, 7]), constant([2, 0, 2])
     found = gradients([ops.scatter_along_axis(x, ids, updates)], [constant([10.0, 20, 30])], [x, updates])

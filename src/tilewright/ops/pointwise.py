@@ -123,8 +123,12 @@ def cast(x: Expr, *, dtype: str) -> Expr:
     return ir.cast(x, as_dtype(dtype))
 
 
-@elementwise
+zeros_like = elementwise(lambda x: ir.const(0, x.dtype), "zeros")
+
+
+@elementwise_with(Properties(gradient=lambda call, _: zeros_like(call.cotangent)))
 def sign(x: Expr) -> Expr:
+    """A zero or a NaN passes through, but its gradient must not."""
     return ir.select(x > 0, ir.const(1, x.dtype), ir.select(x < 0, ir.const(-1, x.dtype), x))
 
 

@@ -137,8 +137,8 @@ class Properties:
 
     # Gradients
     gradient: Callable[[Backward, int], TensorLike | None] | None = None
-    """The gradient at the operand of that position, where the one from the tensor expression would be slow. It may give
-    None, for that one."""
+    """The gradient at the operand of that position, where the one from the tensor expression would be slow or
+    misleading. It may give None, for that one."""
     shares_ties: bool = False
     """Whether equal maxima or minima of a reduction share its gradient evenly. Otherwise the first gets it all."""
 

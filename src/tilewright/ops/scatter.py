@@ -51,7 +51,7 @@ def _scatter_gradient(
     if combine not in ("add", "replace"):
         return None
     if position == 0:
-        return g if combine == "add" else scatter(g, indices, _zeros(updates), **call.attrs)
+        return g if combine == "add" else scatter(g, indices, pw.zeros_like(updates), **call.attrs)
     if combine == "add":
         return gather(g)
     numbers = _numbered(updates)
@@ -134,7 +134,6 @@ def scatter_mean(
     return pw.cast((pw.divide if x.dtype.is_float else pw.floor_divide)(total, count), dtype=x.dtype)
 
 
-_zeros = pw.elementwise(lambda x: ir.const(0, x.dtype), "zeros")
 _ones = pw.elementwise(lambda x: ir.const(1, x.dtype), "ones")
 
 

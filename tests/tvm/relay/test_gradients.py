@@ -71,6 +71,13 @@ def test_recursion_is_unrolled_if_constants_end_it():
         gradient(power, mod)
 
 
+def test_a_program_as_a_python_script():
+    mod, power = power_module()
+    scope = {}
+    exec(compile(relay.testing.to_python(power(C([2.0, 3.0]), C(2)), mod), "script", "exec"), scope)
+    assert plain(scope[relay.testing.py_converter.OUTPUT_VAR_NAME]) == [4, 9]
+
+
 def test_second_derivatives():
     first = gradient(relay.Function([X], X * X * X))
     slope = relay.TupleGetItem(relay.TupleGetItem(first(Y), 1), 0)

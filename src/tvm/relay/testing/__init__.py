@@ -22,6 +22,6 @@ from tvm.relay.testing import (
 from tvm.relay.testing.config import ctx_list
 from tvm.relay.testing.helpers import check_grad, count_ops, rand, run_infer_type, run_opt_pass
 from tvm.relay.testing.init import create_workload
-from tvm.relay.testing.py_converter import run_as_python
+from tvm.relay.testing.py_converter import run_as_python, to_python
 from tvm.relay.transform import gradient
 from tvm.testing import enabled_targets
