@@ -104,7 +104,7 @@ def _through(
     found: dict[int, Value | None] = {}
     if node.op.properties.gradient and cotangents[0] and outputs[0]:
         call = _Backward([x for x in inputs if x], outputs[0], node.attrs, cotangents[0])
-        found = {n: term for n in wanted if (term := node.op.properties.gradient(call, n))}
+        found = {n: term for n in wanted if isinstance(term := node.op.properties.gradient(call, n), Value)}
     rest = tuple(n for n in wanted if n not in found)
     if rest:
         try:
@@ -138,7 +138,7 @@ class _Program:
                 values[op.outputs[0]] = ops.scatter_nd(zeros, *operands, combine="add")
             else:
                 raise Error(f"a gradient can't compute '{op.name}' again")
-        return [y and values[y] for y in self._results]
+        return [values[y] if y else None for y in self._results]
 
 
 @functools.lru_cache(maxsize=1024)

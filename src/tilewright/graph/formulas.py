@@ -25,6 +25,7 @@ class Formula:
         self.op, self.operands = op, op.input_tensors
         parts = [*op.body, *op.outputs[0].shape, *(each.condition for each in op.requires)]
         self.symbols = tuple(var for var in size_vars(parts) if var not in op.axis)
+        self._operator: ops.Operator[Tensor] | ops.Operator[tuple[Tensor, ...]]
         if self._is_elementwise():
             self._operator = _mapped
         else:
@@ -48,7 +49,7 @@ class Formula:
             if not all(is_one(size) or (index is axis and same_size(size, axis.extent)) for index, size, axis in own):
                 return False
         fills_shape = any(x.ndim == len(shape) and all(map(same_size, x.shape, shape)) for x in self.operands)
-        scalars = {read: Var("element", read.dtype, is_data=True) for read in reads}
+        scalars: dict[Expr, Expr] = {read: Var("element", read.dtype, is_data=True) for read in reads}
         uses_position = not rewriter(lambda node: scalars.get(node, node))(op.body[0]).free_vars.isdisjoint(op.axis)
         fits = all(x.ndim <= len(shape) for x in self.operands)
         return fills_shape and fits and not uses_position

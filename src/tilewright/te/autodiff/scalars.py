@@ -78,7 +78,7 @@ def leaf_adjoints(root: Expr, seed: Adjoint, varies: Callable[[Expr], bool]) -> 
         if is_active and node.dtype.is_float:
             active.add(node)
     uses: defaultdict[Expr, list[Adjoint]] = defaultdict(list, {root: [seed]})
-    leaves = {}
+    leaves: dict[Expr, Adjoint] = {}
     for node in reversed(ordered):
         if node not in active or node not in uses:
             continue

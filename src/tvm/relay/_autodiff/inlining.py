@@ -212,7 +212,7 @@ class _Inliner:
 
         differing = list(pairs(first, second))
         sides = differing[0] if len(differing) == 1 else [tuple(pair[n] for pair in differing) for n in (0, 1)]
-        choice = self._made(lambda parts: If(*parts), [condition, *sides])
+        choice = self._made(lambda parts: If(parts[0], parts[1], parts[2]), [condition, *sides])
         chosen = iter([choice] if len(differing) == 1 else [self._field(choice, n) for n in range(len(differing))])
         return list(map(merge, first, second))
 

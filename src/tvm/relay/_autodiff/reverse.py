@@ -124,8 +124,8 @@ class _Reverse:
         elif isinstance(expr, If):
             sides = [self.through(side, cotangent, at, copies=True) for side in (expr.true_branch, expr.false_branch)]
             used = list(sides[0] | sides[1])
-            branches = (Tuple(_dense(side.get(x), at[x], x.checked_type) for x in used) for side in sides)
-            chosen = If(at[expr.cond], *branches)
+            then, otherwise = (Tuple(_dense(side.get(x), at[x], x.checked_type) for x in used) for side in sides)
+            chosen = If(at[expr.cond], then, otherwise)
             yield from ((x, _in_fields(TupleGetItem(chosen, n), x.checked_type)) for n, x in enumerate(used))
         elif isinstance(expr, Call) and isinstance(call := at[expr], Call):
             given = _dense(cotangent, call, expr.checked_type)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tvm.relay.expr import Function, as_function, var
+from tvm.relay.expr import Expr, Function, as_function, var
 from tvm.relay.op import nn
 from tvm.relay.testing import layers
 
@@ -19,7 +19,7 @@ def get_net(
     dtype: str = "float32",
     layout: str = "NCHW",
 ) -> Function:
-    x = var("data", shape=(batch_size, *image_shape), dtype=dtype)
+    x: Expr = var("data", shape=(batch_size, *image_shape), dtype=dtype)
     for number, (channels, size, stride) in enumerate(_CONVOLUTIONS, start=1):
         x = layers.conv(x, f"conv{number}", channels, size, stride, layout, padding=(0, 0))
         x = nn.relu(nn.bias_add(x, var(f"conv{number}_bias"), layout.index("C")))

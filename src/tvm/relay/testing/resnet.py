@@ -67,7 +67,7 @@ def resnet(
     if not len(units) == num_stages < len(filter_list):
         raise InvalidValue(f"{num_stages} stages need as many numbers of units, and one more of filters")
     is_video, kernel_layout = "D" in layout, layers.conv_kernel_layout(layout)
-    x = var("data", shape=data_shape, dtype=dtype)
+    x: Expr = var("data", shape=data_shape, dtype=dtype)
     x = layers.batch_norm_infer(x, name="bn_data", scale=False, **_norm(layout))
     if data_shape[layout.index("H")] <= 32:
         x = layers.conv(x, "conv0", filter_list[0], 3, 1, layout)
