@@ -72,6 +72,7 @@ def test_a_transposed_kernel_keeps_its_meaning():
     assert_agree([function, rewritten(function, step)["main"]], data(1, 2, 1, 1, 2))
 
 
+@pytest.mark.slow
 def test_weights_take_in_scales_padding_and_siblings():
     x = relay.var("x", shape=(1, 2, 4, 4))
     padded = nn.pad(nn.relu(x * weights(2, 1, 1)), ((0, 0), (0, 0), (1, 0), (0, 2)))
@@ -107,6 +108,7 @@ def control_flow():
     return relay.Function([x], relay.Let(loop, relay.Function([n, total], step, total.type_annotation), result))
 
 
+@pytest.mark.slow
 def test_passes_keep_recursion_and_references():
     function, given = control_flow(), np.float32([0.5, -0.25])
     steps = [
@@ -245,6 +247,7 @@ def test_quantised_operators_in_plain_ones():
     assert_agree([function, plain], data(8), tolerance=0)
 
 
+@pytest.mark.slow
 def test_deep_programs():
     x = y = relay.var("x", shape=(1, 2, 2, 2))
     y = nn.conv2d(y, weights(2, 2, 1, 1))
