@@ -8,15 +8,12 @@ import pytest
 
 import classic_names
 import tvm
-from classic_names import recorder, signature_fault
+from classic_names import signature_fault
 from tvm._left_out import LEFT_OUT
 
 
 def test_no_name_is_unexplained():
-    lists = Path(classic_names.__file__).with_name("missing").glob("*.txt")
-    pending = {name for path in lists for name in path.read_text().split()}
-    faults = classic_names.unexplained()
-    assert not {n: f for n, f in faults.items() if not any(recorder.is_under(n, each) for each in pending)}
+    assert not classic_names.unexplained()
 
 
 @pytest.mark.parametrize(
