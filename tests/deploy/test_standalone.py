@@ -247,7 +247,7 @@ def test_a_feature_that_a_library_cannot_ask_for_is_refused(tmp_path):
     [
         ("-mattr=+dotprod", "neoverse-n1", "cortex-a53"),
         # The name brings no SVE and no LSE atomics, which only -mattr asks for.
-        ("-mcpu=neoverse-v1 -mattr=-dotprod,-fullfp16", "cortex-a53", None),
+        ("-mcpu=neoverse-v1 -mattr=-dotprod,-fullfp16,-fp16fml,-i8mm,-bf16", "cortex-a53", None),
         ("-mcpu=cortex-a76", "cortex-a76", "cortex-a72"),
         ("-mattr=+v8.2a", "cortex-a76", "cortex-a72"),
         ("-mattr=+i8mm", "max", "neoverse-n1"),

@@ -130,4 +130,4 @@ def test_on_a_gpu(require_gpu):
     ]
     model = check(net, *outputs, target=require_gpu("cuda"), sizes=[{"n": 0, "k": 41}, {"n": 16500, "k": 300}])
     steps = [(step.name, len(step.launches)) for step in model._plan.steps]
-    assert steps == [("scan", 2), ("sort", 3), ("scatter", 4), ("reduce", 3), ("scan", 2)]
+    assert steps == [("scan", 2), ("sort", 3), ("scatter", 4), ("reduce", 2), ("scan", 2)]

@@ -36,9 +36,9 @@ def fed(monkeypatch):
     """How many tokens each run is given."""
     counts, run = [], HeldState.run
 
-    def count_and_run(self, feed):
+    def count_and_run(self, feed, **options):
         counts.append(feed["ids"].size)
-        return run(self, feed)
+        return run(self, feed, **options)
 
     monkeypatch.setattr(HeldState, "run", count_and_run)
     return counts
@@ -150,8 +150,8 @@ def test_calls_that_overlap_do_not_disturb_each_other(lm):
 def test_the_model_outlives_an_interruption(lm, monkeypatch):
     expected, run = lm.chat(HELLO, max_tokens=6), HeldState.run
 
-    def run_and_interrupt(self, feed):
-        run(self, feed)
+    def run_and_interrupt(self, feed, **options):
+        run(self, feed, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -68,7 +68,7 @@ def test_the_first_format_is_read():
 
 def test_the_model_goes_before_the_keys_and_failures_never_count():
     board, other = record(3.0, "cuda -model=t4"), record(2.0, "cuda -keys=cuda,gpu -unheard-of=1")
-    history = History([record(0.1, "cuda", status=4), board, other, record(0.1, "cuda", size=9), record(9, "hexagon")])
+    history = History([record(0.1, "cuda", status=4), board, other, record(0.1, "cuda", size=9), record(9, "abacus")])
     found = [history.find(target, board.workload) for target in ("cuda -model=t4", "cuda", "opencl", "llvm")]
     assert found == [board, other, other, None]
     alike = [hardware("cuda -model=t4").is_like(hardware(text)) for text in ("cuda", "opencl", "cuda -model=a10")]
