@@ -135,6 +135,7 @@ def prepare(page, code, require_gpu, require_programs):
     for name in re.findall(r"[\w-]+\.onnx\b", page.read_text()):
         onnx.save(model, name)
     np.save("image.npy", IMAGE)
+    np.savez("typical.npz", input=np.random.default_rng(1).random((4, *IMAGE.shape), "float32"))
     for kind in set(re.findall(r"""(?:["']|--target )(cuda|rocm|opencl|vulkan)\b""", code)):
         require_gpu(kind)
     if re.search(r"\.so\b", code):

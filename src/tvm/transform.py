@@ -61,7 +61,7 @@ class PassContext(Scope, Object):
             instruments, trace = None, instruments
         refuse_options("PassContext", make_traceable=make_traceable)
         self.opt_level = int(opt_level)
-        self.fallback_device = fallback_device
+        self.fallback_device: object = fallback_device
         self.required_pass = _names(required_pass, "required_pass")
         self.disabled_pass = _names(disabled_pass, "disabled_pass")
         self.instruments = _instruments(instruments)

@@ -79,6 +79,7 @@ def built(tmp_path_factory, require_programs):
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.slow
 def test_under_qemu(built, name):
     (program, kernel_names), plans = built
     case, _ = EVERYTHING[name]

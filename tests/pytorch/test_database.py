@@ -15,15 +15,12 @@ TOOL = Path(__file__).parents[2] / "tools" / "check-operators"
     ("options", "fewest_right"),
     [
         ("--share 10 --most 1", 30),
-        pytest.param(
-            "--share 80 --most 2 --seed 1 --dtypes float32 --sizes fixed --special", 60, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            "--share 12 --most 1 --seed 2 --dtypes float16 --ways exported compiled", 12, marks=pytest.mark.slow
-        ),
+        ("--share 80 --most 2 --seed 1 --dtypes float32 --sizes fixed --special", 60),
+        ("--share 12 --most 1 --seed 2 --dtypes float16 --ways exported compiled", 12),
     ],
     ids=["types", "special", "ways"],
 )
+@pytest.mark.slow
 def test_operators_give_what_eager_does(options, fewest_right, tmp_path):
     if not os.environ.get("CI"):
         pytest.importorskip("expecttest")

@@ -89,6 +89,7 @@ def test_a_kernel_is_uploaded_called_and_timed(server, tmp_path, is_local):
     assert not module.implements_function("absent")
 
 
+@pytest.mark.slow
 def test_a_graph_runs_on_a_trackers_opencl_device(require_gpu, tmp_path):
     random = np.random.default_rng(0)
     image, weight = random.standard_normal((1, 4, 6, 6), "float32"), random.standard_normal((8, 4, 1, 1), "float32")

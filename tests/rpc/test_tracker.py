@@ -117,6 +117,7 @@ def test_commands(address, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_a_crowd_while_servers_are_killed():
     command = [sys.executable, "-m", "benchmarks.rpc_crowd", "--clients=6", "--servers=1", "--kills=1"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -78,9 +78,8 @@ def test_on_a_full_disk_models_compile_and_old_files_stay(dense, python, tmp_pat
     assert left == {"model.tw": "old", "model.so": "old"}
 
 
-@pytest.mark.parametrize(
-    ("target", "trials"), [("cpu", []), pytest.param("opencl", ["inferences", "shapes"], marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("target", "trials"), [("cpu", []), ("opencl", ["inferences", "shapes"])])
+@pytest.mark.slow
 def test_memory_is_flat(target, trials, require_gpu):
     target = target if target == "cpu" else require_gpu(target)
     command = [sys.executable, "-m", "benchmarks.endurance", *trials, f"--target={target}", "--threads=1", "--brief"]

@@ -271,6 +271,7 @@ def test_on_a_cpu():
         check(seed, "cpu")
 
 
+@pytest.mark.slow
 def test_on_a_gpu(gpu):
     for seed in range(COUNT or 5):
         check(seed, gpu)

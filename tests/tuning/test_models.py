@@ -58,6 +58,7 @@ tw.tune("net.onnx", budget="1h", threads=1, progress=progress)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_script_is_resumed_by_the_command(tmp_path, capsys, monkeypatch):
     net, y = product()
     onnx.save(net.model(y), path := tmp_path / "net.onnx")

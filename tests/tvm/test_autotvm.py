@@ -35,6 +35,7 @@ def task():
 
 
 @pytest.mark.parametrize("kind", ["opencl", "rocm", "cuda"])
+@pytest.mark.slow
 def test_a_convolution_is_tuned_logged_and_rebuilt(kind, require_gpu, tmp_path):
     if kind == "cuda" and not tvm.cuda().exist:
         pytest.skip("there is no NVIDIA GPU, and ROCm's case covers the emulator")
@@ -133,6 +134,7 @@ tuner.tune(4, option, callbacks=[autotvm.callback.log_to_file(sys.argv[1]), die]
 """
 
 
+@pytest.mark.slow
 def test_a_killed_script_with_no_main_guard_keeps_its_trials(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     # The workers share the script's stderr, so this returns only when they have ended too.

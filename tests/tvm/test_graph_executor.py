@@ -300,6 +300,7 @@ def test_a_shared_library_holds_the_whole_model(bound, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["cuda", "opencl"])
+@pytest.mark.slow
 def test_a_split_model_with_late_weights_runs_here_and_from_an_archive(kind, require_gpu, tmp_path):
     gpu = require_gpu(kind)
     built = Network(["llvm", gpu], weights_are_inputs=True, placement={"Gemm": gpu, "BatchNormalization": gpu})

@@ -89,6 +89,7 @@ def test_time_evaluator_counts_its_runs():
     assert (known.mean, known.median, known.std) == (3, 2, pytest.approx(np.std([1, 2, 6]))) and "mean" in str(known)
 
 
+@pytest.mark.slow
 def test_an_export_runs_in_a_new_process(gpu):
     folder, suffix = utils.tempdir(), ".so" if gpu == "cuda" and cc.get_cc() else ".tar"
     module = tvm.build({gpu: tvm.lower(*adding(1), name="far"), "llvm": tvm.lower(*adding(2), name="near")})

@@ -403,5 +403,6 @@ def test_on_the_cpu(name):
 
 
 @pytest.mark.parametrize("name", ON_GPUS)
+@pytest.mark.slow
 def test_on_a_gpu(name, gpu):
     check(name, gpu)

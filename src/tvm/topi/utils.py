@@ -80,7 +80,9 @@ def is_dynamic_shape(shape: Iterable[Any]) -> bool:
 
 def is_target(names: str | Iterable[str]) -> bool:
     """Whether the enclosing target has one of these keys."""
-    return any(name in Target.current(allow_none=False).keys for name in ([names] if isinstance(names, str) else names))
+    target = Target.current(allow_none=False)
+    assert target is not None
+    return any(name in target.keys for name in ([names] if isinstance(names, str) else names))
 
 
 def _has_blocks(layout: str, axes: str, blocks: str) -> bool:

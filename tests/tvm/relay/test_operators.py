@@ -12,6 +12,7 @@ def test_operators_agree_with_numpy(group):
 
 
 @pytest.mark.parametrize("group", ["ordering", "images", "detectors", "quantized"])
+@pytest.mark.slow
 def test_operators_on_a_gpu(group, require_gpu):
     check(GROUPS[group], require_gpu("opencl"), tvm.opencl())
 

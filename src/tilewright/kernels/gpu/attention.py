@@ -214,6 +214,8 @@ def _weigh(
 ) -> None:
     """Turns scores into weights, times `factor`, in shared memory, and brings the sums so far to the same scale."""
     sums, largest, total = running.sums, running.peaks, running.totals
+    output_vectors = sums.shape[1]
+    assert isinstance(output_vectors, int)
     places = list(itertools.product(range(patch.vectors), range(LANES)))
     with b.unroll(patch.rows, "row") as row:
         own = functools.reduce(maximum, (scores[(row, *place)] for place in places))
@@ -229,6 +231,6 @@ def _weigh(
             b.store(scores[row, vector, lane], cast(weight, FLOAT32))
             b.store(out[patch.row(row), patch.column(vector) + lane], weight)
         b.store(total[row], sum((scores[(row, *place)] for place in places), total[row] * shrink))
-        with b.unroll(sums.shape[1], "vector") as vector, b.vectorize(LANES) as lane:
+        with b.unroll(output_vectors, "vector") as vector, b.vectorize(LANES) as lane:
             b.store(sums[row, vector, lane], sums[row, vector, lane] * shrink)
     b.evaluate(barrier())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tilewright.dtype import FLOAT32
 from tilewright.kernels.gpu.matrix_cores import MatrixCores
@@ -123,7 +124,7 @@ def core_of(target: GpuTarget) -> Core:
 @functools.cache
 def _fitting(core: Core, multiplier: Multiplier) -> Tile:
     twos, element_bytes = (1, 2, 4, 8, 16, 32), multiplier.dtype.bytes
-    choices = (range(1, 9), (1, 2), twos, twos, twos, (8, 16, 32))
+    choices: tuple[ArrayLike, ...] = (range(1, 9), (1, 2), twos, twos, twos, (8, 16, 32))
     if isinstance(multiplier, MatrixCores):
         down, across, vectors = (np.array([1, 2, 4]) * least for least in multiplier.least)
         choices = (range(1, 9), vectors, down, across, (1,), (16, 32, 64))

@@ -226,7 +226,8 @@ def pad(data: Value, pad_width: Sizes, pad_value: Value | float = 0, pad_mode: s
 
 @operator("nn")
 def mirror_pad(data: Value, pad_width: Any, mode: str = "SYMMETRIC") -> Any:
-    return topi.nn.mirror_pad(data, *zip(*pad_width, strict=True), mode)
+    before, after = zip(*pad_width, strict=True)
+    return topi.nn.mirror_pad(data, before, after, mode)
 
 
 @operator("nn")
