@@ -189,7 +189,7 @@ LEFT_OUT = [
             "tvm.rpc.tracker": "PopenTrackerServerState *Scheduler TCPEventHandler TrackerServerHandler",
             #
             # tvm.ir and Relay's language.
-            "tvm.relay": "debug",
+            "tvm.relay": "copy_shape_func debug memory_plan",
             "tvm.relay.*": "TypeRelation virtual_device_ visit_type_relation",
             "tvm.relay.backend": "graph_executor_codegen",
             "tvm.relay.backend.interpreter": "RefValue",

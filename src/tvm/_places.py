@@ -137,9 +137,12 @@ ALIASES = {
     #
     # Relay's operators.
     "tvm.relay.annotation": "tvm.relay.op.annotation",
+    "tvm.relay.contrib": "tvm.relay.op.contrib",
+    "tvm.relay.dyn": "tvm.relay.op",
     "tvm.relay.image": "tvm.relay.op.image",
     "tvm.relay.nn": "tvm.relay.op.nn",
     "tvm.relay.random": "tvm.relay.op.random",
+    "tvm.relay.reg": "tvm.relay.op.op",
     "tvm.relay.vision": "tvm.relay.op.vision",
     "tvm.relay.op.reg": "tvm.relay.op.op",
     #
