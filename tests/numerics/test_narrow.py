@@ -24,6 +24,15 @@ def test_a_product_stays_wide_if_float16_cannot_hold_its_weights(target, size):
     assert np.linalg.norm(ours - expected) / np.linalg.norm(expected) < 3e-3
 
 
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_a_bias_joins_the_sums_of_a_narrowed_convolution_before_they_round(target, op):
+    net = Net()
+    w = np.full((8, 8, 1, 1), 64, "float32") + np.eye(8, dtype="float32")[..., None, None] / 16
+    y = getattr(net, op)(net.feed(np.ones((1, 8, 4, 4), "float32")), w, np.full(8, -512, "float32"))
+    (ours,) = tw.compile(net.model(y), target, precision="float16").run(net.feeds())
+    np.testing.assert_array_equal(ours, np.full((1, 8, 4, 4), 1 / 16))
+
+
 def test_a_table_that_float16_cannot_hold(target):
     net = Net()
     table = net.random(1024, 64) * np.float32(1e5)

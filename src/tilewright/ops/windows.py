@@ -206,6 +206,7 @@ def conv(x: Tensor, w: Tensor, *, window: Sequence[Slide], groups: int = 1, out_
         arrangement=Arrangement.CHANNELS_LAST,
         magnitude=Magnitude.PRODUCT,
         factors=2,
+        keeps_wide_sums=True,
         gradient=_conv_transpose_gradient,
     ),
 )
