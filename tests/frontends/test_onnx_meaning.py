@@ -228,6 +228,15 @@ def test_before_ir_version_4_none_may_be_fed(with_default):
         tw.compile(model).run(fed)
 
 
+def test_a_shape_from_data_infers_one_size_at_most():
+    net = Net()
+    x = np.arange(6, dtype="float32")
+    model = tw.compile(net.model(net.Reshape(net.feed(x), net.feed(np.array([1, 1, 6])))))
+    np.testing.assert_array_equal(model(x, np.array([-1, 1, 6])), x.reshape(1, 1, 6), strict=True)
+    with pytest.raises(tw.Error, match="more than one size is -1"):
+        model(x, np.array([-1, -1, 6]))
+
+
 def test_a_computed_zero_is_not_taken_for_itself_where_it_copies():
     net = Net()
     x = net.input("b", "s", 5)

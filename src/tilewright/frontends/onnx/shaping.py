@@ -97,6 +97,8 @@ def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     if may_be_negative(*wanted):  # Then any of them may turn out to be 0, for a copy, or -1, for the rest.
         for n in range(min(len(wanted), x.ndim) if copies else 0):
             wanted[n] = _or_copied(wanted[n], x.shape[n]) if may_be_negative(wanted[n]) else wanted[n]
+        inferred = sum(select(equal(size, -1), as_index(1), as_index(0)) for size in wanted)
+        x = checked(x, inferred <= 1, "can't reshape to a shape in which more than one size is -1")
         rest = _rest(x.shape, wanted)
         wanted = [named(select(equal(size, -1), rest, as_index(size))) for size in wanted]
     elif copies and any(same_size(size, -1) for size in wanted):
