@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nets import Net, in_float64, in_onnxruntime
+from nets import Net, in_float64
 
 
 class Whole(Net):
@@ -70,8 +70,7 @@ def more(net):
 
 
 def assert_exact(runners, model, feeds):
-    is_integer = model.graph.node[-1].op_type.endswith("Integer")
-    expected = (in_onnxruntime if is_integer else in_float64)(model, feeds)
+    expected = in_float64(model, feeds)  # ONNX Runtime's sums of bytes saturate on a CPU without VNNI
     for runner in runners:
         for number, (ours, theirs) in enumerate(zip(runner.run(feeds), expected, strict=True)):
             rounded = theirs.astype(ours.dtype).astype("float64")
