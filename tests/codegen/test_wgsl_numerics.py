@@ -102,6 +102,16 @@ def test_no_rule_of_real_numbers_is_applied(vulkan, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rounding_to_whole_numbers_is_exact(vulkan, dtype):
+    near_powers = (2.0 ** np.arange(66)[:, None] + [-1.5, -0.75, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5]).ravel()
+    x = np.r_[near_powers, 0, 1e-30, np.nextafter(0.5, 0), np.nextafter(0.5, 1), np.inf, np.nan].astype(dtype)
+    inputs = [np.r_[x, -x]] * 2
+    roundings = (intrinsics.floor, intrinsics.ceil, intrinsics.trunc, intrinsics.round_even)
+    for name, actual, expected in apply_all(vulkan, [lambda a, b, f=f: f(a) for f in roundings], *inputs):
+        assert_near(actual, expected, 0, inputs, name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_division_remainder_and_root_are_exact(vulkan, dtype):
     inputs = [np.r_[edges, spread(2000, seed)].astype(dtype) for seed, edges in enumerate(every_pair(EDGES))]
     formulas = [

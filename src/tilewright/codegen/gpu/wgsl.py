@@ -32,7 +32,7 @@ _LANES = 4
 _MISCOMPILED_WHEN_WIDE = ("lt", "le", "and", "or", "shl", "shr")
 _NUMBER = re.compile(r"-?\d[\d.e+-]*l?f")
 _RENAMED = {"fabs": "abs", "rint": "round", "popcount": "countOneBits"}
-_IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "fma")
+_IN_FLOAT64 = ("sqrt", "fabs", "floor", "ceil", "fma")
 
 
 class Wgsl(Dialect):

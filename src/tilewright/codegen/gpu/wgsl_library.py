@@ -58,6 +58,16 @@ _WIDTHS: tuple[dict[str, object], ...] = (
     | dict(bias=1023, fraction=52, spare=11),
 )
 
+# lavapipe 22 without AVX-512 gets these wrong for float64: at ties, above 2^24, and in the sign of a zero.
+_WHOLE_NUMBERS = """\
+fn tw_trunc_f64(x: f64) -> f64 { return tw_copysign_f64(floor(abs(x)), x); }
+
+fn tw_rint_f64(x: f64) -> f64 {
+  let whole = 4503599627370496.0lf;  // from 2^52 up there are no fractions, so adding it rounds
+  let rounded = tw_copysign_f64(tw_left_f64(abs(x) + whole) - whole, x);
+  return select(x, rounded, tw_magnitude_f64(x) < tw_magnitude_f64(whole));
+}"""
+
 _INTEGERS = """\
 fn tw_zero() -> u32 { return arguments[1].z; }
 
@@ -334,5 +344,5 @@ fn tw_asin_f32(x: f32) -> f32 { return tw_atan2_f32(x, tw_other_leg(x)); }
 
 fn tw_acos_f32(x: f32) -> f32 { return tw_atan2_f32(tw_other_leg(x), x); }"""
 
-_GROUPS = (*map(_EACH_WIDTH.substitute, _WIDTHS), _INTEGERS, _ROUNDED, _EXPONENTIALS, _ANGLES)
+_GROUPS = (*map(_EACH_WIDTH.substitute, _WIDTHS), _WHOLE_NUMBERS, _INTEGERS, _ROUNDED, _EXPONENTIALS, _ANGLES)
 LIBRARY = {text[len("fn ") : text.index("(")]: text for group in _GROUPS for text in group.split("\n\n")}
