@@ -49,10 +49,11 @@ def _ties(model: Model) -> dict[str, str]:
     return {name: name.replace("past", "present") for name in model.inputs() if name.startswith("past")}
 
 
-def load_session(model: Model, threads: int) -> Step:
+def load_session(model: Model, threads: int, target: str = "cpu") -> Step:
     import tilewright as tw
 
-    session = tw.compile(model.onnx, threads=threads, state=_ties(model), max_sizes={"past": LONGEST}).session()
+    state = {"state": _ties(model), "max_sizes": {"past": LONGEST}}
+    session = tw.compile(model.onnx, target, threads=threads, precision=model.precision, **state).session()
 
     def step(feed: Inputs) -> np.ndarray:
         if feed["attention_mask"].size == 1:

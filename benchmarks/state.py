@@ -35,17 +35,21 @@ def spread(numerators: list[float], denominators: list[float]) -> str:
 def main() -> None:
     parser = console.new_parser(__doc__)
     parser.add_argument("--rounds", type=console.positive, default=5, help="default: %(default)s")
+    parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu", help="on a GPU, ours runs alone")
+    parser.add_argument("--precision", choices=("float32", "float16"), default="float32")
     options = parser.parse_args()
-    model = Model("distilgpt2")
+    model = Model("distilgpt2", options.precision)
+    peers = [name for name in DECODERS if name != OURS and options.target == "cpu"]
     export_missing([model], "benchmarks.transformer_export")
     expected = np.load(model.file(".derived") / "tokens.npy")[0].tolist()
 
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in DECODERS}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in (OURS, *peers)}
     with ExitStack() as stack:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        workers = {name: stack.enter_context(Worker(cache)) for name in DECODERS}
-        for name, worker in workers.items():
-            worker.call("load_decoder", name, model, options.threads)
+        workers = {name: stack.enter_context(Worker(cache)) for name in rounds}
+        workers[OURS].call("load_decoder", OURS, model, options.threads, options.target)
+        for name in peers:
+            workers[name].call("load_decoder", name, model, options.threads)
         for number in range(options.rounds):
             console.progress(f"[{number + 1}/{options.rounds}]")
             for name, worker in workers.items():
@@ -58,11 +62,12 @@ def main() -> None:
     def times(name: str, column: str) -> list[float]:
         return [each[column] for each in rounds[name]]
 
-    columns, peers = list(rounds[OURS][0]), [name for name in DECODERS if name != OURS]
-    rows = [[name, *(f"{statistics.median(times(name, c)) * 1e3:.2f}" for c in columns)] for name in DECODERS]
-    fastest = {c: min((times(peer, c) for peer in peers), key=statistics.median) for c in columns}
-    rows.append(["the faster of those two / ours", *(spread(fastest[c], times(OURS, c)) for c in columns)])
-    console.print_conditions([model], options.threads)
+    columns = list(rounds[OURS][0])
+    rows = [[name, *(f"{statistics.median(times(name, c)) * 1e3:.2f}" for c in columns)] for name in rounds]
+    if peers:
+        fastest = {c: min((times(peer, c) for peer in peers), key=statistics.median) for c in columns}
+        rows.append(["the faster of those two / ours", *(spread(fastest[c], times(OURS, c)) for c in columns)])
+    console.print_conditions([model], options.threads, options.precision)
     print(f"All generate PyTorch's {TOKENS} greedy tokens. Rounds: {options.rounds}.")
     console.print_table("Milliseconds a token, by the length of the cache", ["engine", *columns], rows)
     print(f"\nOurs {columns[-2]} / ours {columns[0]}: {spread(times(OURS, columns[-2]), times(OURS, columns[0]))}")

@@ -102,8 +102,9 @@ class Service:
         self.run = lambda prompt: [generate(step, prompt)]
         return self.run(self.inputs)[0]
 
-    def load_decoder(self, engine_name: str, model: Model, threads: int) -> None:
-        self.step, self.inputs = DECODERS[engine_name](model, threads), model.inputs()
+    def load_decoder(self, engine_name: str, model: Model, threads: int, *target: str) -> None:
+        """Only ours takes a target."""
+        self.step, self.inputs = DECODERS[engine_name](model, threads, *target), model.inputs()
 
     def time_tokens(self) -> tuple[list[int], list[float]]:
         return time_tokens(self.step, self.inputs["input_ids"][0].tolist())
