@@ -50,7 +50,7 @@ class Entry:
 @dataclass
 class Race:
     model: str
-    facts: Facts
+    facts: Facts | None
     entries: dict[str, Entry] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)  # By engine; says why, for one that has no entry.
 

@@ -65,6 +65,15 @@ class Service:
             self.run = lambda given: (model.run(given), torch.cuda.synchronize())[0]
         return model.run(inputs)
 
+    def load_litert(self, path: Path, threads: int) -> tuple[Inputs, list[np.ndarray], list[np.ndarray]]:
+        """Gives seeded inputs, its outputs, and the right ones: for integers, those of its reference kernels."""
+        from benchmarks.tflite import load_litert
+
+        self.run, self.inputs = load_litert(path, threads)
+        outputs = self.run(self.inputs)
+        is_quantised = any(x.dtype.kind != "f" for x in self.inputs.values())
+        return self.inputs, outputs, load_litert(path, 1, "BUILTIN_REF")[0](self.inputs) if is_quantised else outputs
+
     def time(self, seconds: float) -> float:
         """The median time of a run in a burst of about that length."""
         return statistics.median(self._burst(seconds))

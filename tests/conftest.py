@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 
@@ -21,6 +22,14 @@ def kernel_cache(tmp_path_factory):
 def missing(what):
     """CI installs every back end, so there a missing one is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture(scope="session")
+def lite():
+    """Writes TFLite models, and runs them with LiteRT."""
+    if importlib.util.find_spec("ai_edge_litert") is None:
+        missing("LiteRT is not installed")
+    return importlib.import_module("tflite_models")
 
 
 @pytest.fixture(scope="session")

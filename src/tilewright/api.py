@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.collector import seldom_collecting
 from tilewright.errors import Error
 from tilewright.files import as_path
-from tilewright.frontends.formats import is_checkpoint, is_onnx, is_pytorch
+from tilewright.frontends.formats import is_checkpoint, is_onnx, is_pytorch, is_tflite
 from tilewright.frontends.overrides import Overrides
 from tilewright.frontends.snapshot import as_source
 from tilewright.model import Model
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
     target: str = "cpu",
     *,
     example_inputs: Any = None,
@@ -56,8 +56,9 @@ def compile(
     log: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
-    """Compiles an ONNX model, a PyTorch module, exported program or .pt2 file, or an MXNet `<prefix>-symbol.json`.
+    """Compiles an ONNX or TFLite model, a PyTorch module, exported program or .pt2 file, or an MXNet checkpoint.
 
+    An ONNX or TFLite model may also be given as the bytes of its file.
     `example_inputs` are what a PyTorch module is called with: a tensor, a tuple of arguments, or a dictionary of them.
     `target` is "cpu" for this machine, or a classic target string. `threads` defaults to the available cores.
     `shapes` fixes sizes that the model leaves open; those still open may differ at each run.
@@ -86,9 +87,10 @@ def compile(
         log=None if log is None else log_content(log),
     )
     log_name = "" if log is None else as_path(log)
+    model = _decoded(model) if isinstance(model, bytes | bytearray | memoryview) else model
     with seldom_collecting():
-        if is_onnx(model) and example_inputs is None:
-            compiled = _compile_onnx(model, options, log_name, progress)  # type: ignore[arg-type]
+        if (is_onnx(model) or is_tflite(model)) and example_inputs is None:
+            compiled = _compile_cached(model, options, log_name, progress)  # type: ignore[arg-type]
         else:
             graph = read_model(model, dict(options.shapes) or None, example_inputs)
             compiled = _compilation(options, log_name, progress).of_graph(graph)
@@ -111,16 +113,25 @@ def compile(
     return Model(compiled.plan, options.threads, overrides)
 
 
-def _compile_onnx(
-    model: str | os.PathLike[str] | onnx.ModelProto, options: Options, log_name: str, progress: Progress | None
+def _decoded(content: bytes | bytearray | memoryview) -> bytes | onnx.ModelProto:
+    """A TFLite model is read where it lies."""
+    if is_tflite(content := bytes(content)):
+        return content
+    from tilewright.frontends.onnx.reader import parse_model
+
+    return parse_model(content)
+
+
+def _compile_cached(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Options, log_name: str, progress: Progress | None
 ) -> Compiled:
     compilation = functools.partial(_compilation, options, log_name, progress)
     entry = find_entry(as_source(model), options)
     if entry is None:
-        return compilation().of_onnx(model, None)
+        return compilation().of_source(model, None)
     found = entry.load(lambda description: compilation().pack_again(entry, description))
     if found is None:
-        return compilation().of_onnx(model, entry)
+        return compilation().of_source(model, entry)
     if progress is not None:
         progress("compiling kernels", len(found.plan.kernels), len(found.plan.kernels))
     return found
@@ -138,13 +149,17 @@ def read_model(
     from tilewright.frontends.mxnet import import_checkpoint
     from tilewright.frontends.onnx import import_onnx
     from tilewright.frontends.pytorch import import_pytorch
+    from tilewright.frontends.tflite import import_tflite
 
+    model = _decoded(model) if isinstance(model, bytes | bytearray | memoryview) else model
     if is_pytorch(model):
         return import_pytorch(model, shapes, example_inputs)
-    if not is_onnx(model) and not is_checkpoint(model):
-        kinds = "the path of an ONNX file or an onnx.ModelProto, or a PyTorch module or exported program"
+    if not (is_onnx(model) or is_tflite(model) or is_checkpoint(model)):
+        kinds = "the path or the bytes of a model's file, an onnx.ModelProto, or a PyTorch module or exported program"
         raise Error(f"expected {kinds}, not a {type(model).__name__}")
     if example_inputs is not None:
         raise Error("example_inputs are only for a PyTorch module; shapes fixes the open sizes of any other model")
-    importer: Callable[..., Graph] = import_checkpoint if is_checkpoint(model) else import_onnx
+    importer: Callable[..., Graph] = import_onnx
+    if not is_onnx(model):
+        importer = import_checkpoint if is_checkpoint(model) else import_tflite
     return importer(model, shapes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,9 @@ from tilewright.compiler.packing import describe_packing, restore_packing
 from tilewright.compiler.placement import check_rules
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
+from tilewright.frontends import tflite
 from tilewright.frontends.arrays import WeightsFile
+from tilewright.frontends.formats import is_tflite
 from tilewright.frontends.onnx.importer import import_file
 from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.frontends.onnx.signature import defaults
@@ -45,7 +47,19 @@ class Compilation:
         plan = compile_model(graph, options, self.progress, choices=choices, pool=pool)
         return Compiled(plan, choices.complaint() if choices else None, quantisation=report)
 
-    def of_onnx(self, model: str | os.PathLike[str] | onnx.ModelProto, entry: Entry | None) -> Compiled:
+    def of_source(self, model: str | os.PathLike[str] | bytes | onnx.ModelProto, entry: Entry | None) -> Compiled:
+        if isinstance(model, onnx.ModelProto) or not (isinstance(model, bytes) or is_tflite(model)):
+            return self._of_onnx(model, entry)
+        file, pool = tflite.read_model(model), ConstantPool()
+        compiled = self.of_graph(tflite.import_file(file, dict(self.options.shapes)), pool)
+        if entry is not None:
+            files = [file.holder] if isinstance(file.holder, WeightsFile) else []
+            entry.store(
+                compiled, files, functools.partial(_describe, pool, _References([as_source(model)], entry.snapshot))
+            )
+        return compiled
+
+    def _of_onnx(self, model: str | os.PathLike[str] | onnx.ModelProto, entry: Entry | None) -> Compiled:
         file = ModelFile(model) if isinstance(model, onnx.ModelProto) else read_model(model)
         shapes, pool = dict(self.options.shapes), ConstantPool()
         ranks = {name: rank for name, rank in defaults(file.model).items() if name not in shapes}
@@ -62,32 +76,36 @@ class Compilation:
             snapshot = Snapshot.of(as_source(model), data_locations(file.model))
         compiled = replace(self.of_graph(import_file(file, shapes), pool), defaults=ranks, snapshot=snapshot)
         if entry is not None:
-            describe = functools.partial(_describe, pool, file.model, entry.snapshot)
+            describe = functools.partial(_describe, pool, _References(all_tensors(file.model), entry.snapshot))
             entry.store(compiled, file.files.values(), describe)
         return compiled
 
     def pack_again(self, entry: Entry, description: bytes) -> np.ndarray:
-        model = entry.source if isinstance(entry.source, onnx.ModelProto) else read_model(entry.source).model
-        return restore_packing(description, _References(model, entry.snapshot)).pack(self.progress)
+        source = entry.source
+        if isinstance(source, bytes) or is_tflite(source):
+            parts: Sequence[object] = [source]
+        else:
+            parts = all_tensors(source if isinstance(source, onnx.ModelProto) else read_model(source).model)
+        return restore_packing(description, _References(parts, entry.snapshot)).pack(self.progress)
 
 
-def _describe(pool: ConstantPool, model: onnx.ModelProto, snapshot: Snapshot) -> bytes | None:
+def _describe(pool: ConstantPool, references: _References) -> bytes | None:
     try:
-        return describe_packing(pool, _References(model, snapshot))
+        return describe_packing(pool, references)
     except Exception:  # pickle has no one error for what it can't write, and the cache must never fail a compilation
         return None
 
 
 class _References:
-    """A tensor goes by its number, and a file by its location, so they hold for any copy of the model."""
+    """A part in memory goes by its number, and a file by its location, so they hold for any copy of the model."""
 
-    def __init__(self, model: onnx.ModelProto, snapshot: Snapshot) -> None:
-        self._tensors, self._files = all_tensors(model), snapshot.files
-        self._numbers = {id(tensor): number for number, tensor in enumerate(self._tensors)}
+    def __init__(self, parts: Sequence[object], snapshot: Snapshot) -> None:
+        self._parts, self._files = parts, snapshot.files
+        self._numbers = {id(part): number for number, part in enumerate(parts)}
         self._locations = {file: location for location, file in snapshot.files.items()}
 
     def name(self, part: object) -> Hashable | None:
         return self._locations[part] if isinstance(part, WeightsFile) else self._numbers.get(id(part))
 
     def find(self, name: Hashable) -> object:
-        return self._tensors[name] if isinstance(name, int) else self._files[str(name)]
+        return self._parts[name] if isinstance(name, int) else self._files[str(name)]

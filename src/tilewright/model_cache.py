@@ -1,4 +1,4 @@
-"""Whole compiled ONNX models in the disk cache. Finding one there imports neither onnx nor the compiler.
+"""Whole compiled ONNX and TFLite models in the disk cache. Finding one there imports neither onnx nor the compiler.
 
 | Entry | Its key | Holds |
 |---|---|---|

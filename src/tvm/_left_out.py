@@ -198,10 +198,17 @@ LEFT_OUT = [
             "tvm.relay.expr": "StaticMemoryPlan StorageInfo TempExpr",
             "tvm.relay.scope_builder": "WithScope",
             # The parts that its importers are made of: all but their from_ functions.
-            "tvm.relay.frontend": "mxnet_qnn_op_utils nnvm_common pytorch_utils qnn_torch quantize_conv_bias_*",
+            "tvm.relay.frontend": "mxnet_qnn_op_utils nnvm_common pytorch_utils qnn_torch quantize_conv_bias_*"
+            " tensorflow2 tensorflow2_ops tensorflow_ops tflite_flexbuffer",
+            "tvm.relay.frontend.keras": "keras_op_to_relay",
+            "tvm.relay.testing.tflite": "*",
+            "tvm.relay.testing.tf": "convert_to_list do_tf_sample get_workload* pick_from_weight vmobj_to_list",
             "tvm.relay.frontend.common": "AttrCvt DuplicateFilter ExprTable Renamer RequiredAttr StrAttrsDict autopad"
             " ensure_scalar_shape gru_cell lstm_cell rnn_cell set_span try_resolve_var_to_const",
-            **{f"tvm.relay.frontend.{importer}": "[!f]* f[!r]*" for importer in ("oneflow", "onnx", "pytorch")},
+            **{
+                f"tvm.relay.frontend.{importer}": "[!f]* f[!r]*"
+                for importer in ("oneflow", "onnx", "pytorch", "tensorflow", "tflite")
+            },
             #
             # Relay's passes and patterns.
             "tvm.ir.transform.PassContext": "diag_ctx",
@@ -318,15 +325,6 @@ LEFT_OUT = [
         "tensor cores in schedules",
         "Whole models use tensor cores by themselves.",
         {"tvm.tir.*": "tvm_bmma_sync tvm_fill_fragment tvm_load_matrix_sync tvm_mma_sync tvm_store_matrix_sync"},
-        planned=True,
-    ),
-    LeftOut(
-        "TFLite, Keras and TensorFlow models",
-        "Convert the model to ONNX, and use relay.frontend.from_onnx.",
-        {
-            "tvm.relay.frontend.*": "keras tensorflow* tflite* from_keras from_tensorflow from_tflite",
-            "tvm.relay.testing": "tf tflite",
-        },
         planned=True,
     ),
 ]

@@ -13,7 +13,7 @@ PARTS = {
     # tvm.ir and Relay's language.
     "tvm.relay": "module param_dict",
     "tvm.relay.backend": "executor runtime",
-    "tvm.relay.frontend": "mxnet oneflow onnx pytorch",
+    "tvm.relay.frontend": "keras mxnet oneflow onnx pytorch tensorflow tflite",
     #
     # Relay's passes and patterns.
     "tvm.relay.analysis": "analysis count_layers",

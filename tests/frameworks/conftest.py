@@ -5,4 +5,6 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent))
-collect_ignore = [f"test_{name}.py" for name in ("mxnet", "oneflow") if importlib.util.find_spec(name) is None]
+collect_ignore = [
+    f"test_{name}.py" for name in ("mxnet", "oneflow", "tensorflow") if importlib.util.find_spec(name) is None
+]

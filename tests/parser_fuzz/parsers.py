@@ -23,6 +23,7 @@ from tilewright.frontends.mxnet import import_checkpoint
 from tilewright.frontends.mxnet.reader import read_params
 from tilewright.frontends.onnx import import_onnx
 from tilewright.frontends.onnx.reader import read_model
+from tilewright.frontends.tflite import import_tflite
 from tilewright.runtime import saved
 from tilewright.target import parse_target
 from tilewright.tuning import log
@@ -253,5 +254,22 @@ def onnx_graph(folder):
     return _onnx(folder), _writing(folder / "model.onnx", import_onnx)
 
 
+def tflite(folder):
+    valid = (MXNET.parent / "tflite" / "sample.tflite").read_bytes()
+
+    def make(rng):
+        """Mostly in place, since a byte more or less breaks every offset."""
+        content = bytearray(valid)
+        for _ in mutate.times(rng):
+            at, number = rng.randrange(len(content) // 4) * 4, rng.choice((*mutate.INTEGERS, rng.randrange(170)))
+            content[at : at + 4] = (number % 2**32).to_bytes(4, "little")
+        return mutate.of_bytes(rng, valid) if rng.random() < 0.3 else bytes(content)
+
+    def read(path):
+        return [x.load() for x in import_tflite(path).users if x.load and np.prod(x.shape, dtype=float) < 1e6]
+
+    return make, _writing(folder / "model.tflite", read)
+
+
 PARSERS = (saved_model, saved_module, params, graph_json, mxnet_symbol, mxnet_params, tuning_log, target)
-PARSERS += (onnx_file, onnx_graph, relay_text, relay_json, vm_executable)
+PARSERS += (onnx_file, onnx_graph, tflite, relay_text, relay_json, vm_executable)

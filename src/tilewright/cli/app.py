@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.cli.rpc import rpc_app
 
 app = typer.Typer(
-    help="Compile ONNX, PyTorch and language models to fast native code, and run them.",
+    help="Compile ONNX, TFLite, PyTorch and language models to fast native code, and run them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,10 +18,13 @@ app = typer.Typer(
 )
 app.add_typer(rpc_app, name="rpc")
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, or a .tw file from 'compile'.")]
+ModelFile = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file, or a compiled .tw file.")
+]
 _LANGUAGE_MODEL = "a name on the Hugging Face Hub, a folder of safetensors or a .gguf file"
 AnyModel = Annotated[
-    Path, typer.Argument(metavar="MODEL", help=f"An ONNX, .pt2 or .tw file, or a language model: {_LANGUAGE_MODEL}.")
+    Path,
+    typer.Argument(metavar="MODEL", help=f"An ONNX, TFLite, .pt2 or .tw file, or a language model: {_LANGUAGE_MODEL}."),
 ]
 InputFiles = Annotated[
     list[str] | None,
@@ -91,7 +94,7 @@ def demo(target: Target = None, threads: Threads = None, as_json: Json = False) 
 
 @app.command("compile")
 def compile_model(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, or a language model.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file, or a language model.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .tw file, by default beside MODEL, or a .so.")
     ] = None,
@@ -294,7 +297,7 @@ def profile(
 
 @app.command()
 def tune(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.")],
     inputs: InputFiles = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="How long to tune, such as 90s, 5m or 1h.")] = "5m",
     trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop sooner, after so many trials.")] = None,

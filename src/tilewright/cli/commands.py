@@ -18,6 +18,7 @@ from tilewright.cli.sources import is_language_source
 from tilewright.cli.terminal import Facts, Lines, progress_bar, report
 from tilewright.cli.timing import gather_times, time_model, time_runs
 from tilewright.files import atomic_write
+from tilewright.frontends.formats import is_onnx
 
 if TYPE_CHECKING:
     import onnx
@@ -279,7 +280,7 @@ def run(
 ) -> None:
     if tolerance is not None and not (check and tolerance >= 0):
         raise tw.Error("--tolerance takes a number that is not negative, and goes with --check.")
-    if check and (settings.remote or path.suffix.lower() == SAVED_SUFFIX):
+    if check and (settings.remote or path.suffix.lower() == SAVED_SUFFIX or not is_onnx(path)):
         raise tw.Error("--check needs the model's ONNX file, and runs it on this machine.")
     if check and settings.calibration:
         raise tw.Error("--check can't apply to a model that is being quantised, whose report gives its error.")

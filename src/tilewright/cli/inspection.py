@@ -74,13 +74,14 @@ def _language_model(model: tw.Model, lists_steps: bool, folder: Path | None) -> 
 
 
 def _survey(path: Path, settings: Settings) -> Facts:
-    """An ONNX file is described even if it can't be imported. Another framework's must be imported to be seen."""
+    """An ONNX or TFLite file is described even if it can't be imported. Any other must be imported to be seen."""
     from tilewright.api import read_model
-    from tilewright.frontends.formats import is_onnx
-    from tilewright.frontends.onnx.survey import survey
+    from tilewright.frontends.formats import is_onnx, is_tflite
+    from tilewright.frontends.onnx.survey import survey as survey_onnx
+    from tilewright.frontends.tflite.survey import survey as survey_tflite
 
     shapes = settings.shapes or None
-    if not is_onnx(path):
+    if not (is_onnx(path) or is_tflite(path)):
         graph = read_model(path, shapes)
         named = zip(graph.output_names, graph.outputs, strict=True)
         kinds = Counter(kind for kind, _ in {(node.kind, node.origin) for node in graph.nodes})
@@ -91,7 +92,7 @@ def _survey(path: Path, settings: Settings) -> Facts:
             "unsupported": {},
             "problem": None,
         }
-    found = survey(path, shapes)
+    found = (survey_onnx if is_onnx(path) else survey_tflite)(path, shapes)
     return {
         "opset": found.opset,
         "inputs": [_tensor(*x) for x in found.inputs],

@@ -1,4 +1,4 @@
-"""What an ONNX model holds at some time, found without importing onnx."""
+"""What an ONNX or TFLite model holds at some time, found without importing its reader."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from tilewright.runtime.digests import digest_file
 if TYPE_CHECKING:
     import onnx
 
-Source: TypeAlias = "Path | onnx.ModelProto"
+Source: TypeAlias = "Path | bytes | onnx.ModelProto"
 
 
-def as_source(model: str | os.PathLike[str] | onnx.ModelProto) -> Source:
+def as_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Source:
     return Path(as_path(model)).absolute() if isinstance(model, str | os.PathLike) else model
 
 
@@ -42,7 +42,7 @@ class Snapshot:
     def of(source: Source, locations: Iterable[str] = ()) -> Snapshot:
         if not isinstance(source, Path):
             digest = blake3()
-            for part in _parts(source):
+            for part in [source] if isinstance(source, bytes) else _parts(source):
                 digest.update(len(part).to_bytes(8, "little")).update(part)
             return Snapshot(digest.hexdigest())
         with contextlib.suppress(OSError):

@@ -72,7 +72,9 @@ class ModelFile:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, what = entries.get("location", ""), f"the external data of tensor {tensor.name!r}"
         if self.path is None:
-            raise Error(f"{what} is in {location!r}, which can't be found from a ModelProto; pass the model's path")
+            raise Error(
+                f"{what} is in {location!r}, which can't be found from a ModelProto or bytes; pass the model's path"
+            )
         path = data_path(self.path, location, what)
         offset, length = str(entries.get("offset", 0)), str(entries.get("length", nbytes))
         if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
@@ -120,6 +122,16 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
     if not model.HasField("graph"):
         raise Error(f"'{path}' is not an ONNX model: {_diagnose(start)}")
     return ModelFile(model, location, spans, {location: source})
+
+
+def parse_model(content: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph"):
+        raise Error(f"the data is not an ONNX or TFLite model: {_diagnose(content[:256])}")
+    return model
 
 
 def _diagnose(start: bytes) -> str:

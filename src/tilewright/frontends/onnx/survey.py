@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Mapping
 
 import onnx
 
@@ -16,24 +14,7 @@ from tilewright.frontends.onnx.elements import element_type
 from tilewright.frontends.onnx.importer import import_onnx, used_operators
 from tilewright.frontends.onnx.reader import read_model
 from tilewright.frontends.onnx.signature import fed_inputs, standard_opset
-from tilewright.graph import Value
-from tilewright.graph.statements import Found, is_tensor
-from tilewright.ir.shapes import size_vars
-
-Described: TypeAlias = tuple[str, str, Sequence[object]]
-"""A name, a type and a shape."""
-
-
-@dataclass(frozen=True)
-class Survey:
-    opset: int | None
-    inputs: list[Described]
-    outputs: list[Described]
-    operators: Counter[str]
-    unsupported: dict[str, list[str]]
-    """The names of the nodes, by their operator."""
-    problem: str | None
-    """What else stops the import, such as an attribute."""
+from tilewright.frontends.survey import Described, Survey, inferred
 
 
 def survey(path: str | os.PathLike[str], shapes: Mapping[str, Declared] | None = None) -> Survey:
@@ -49,20 +30,13 @@ def survey(path: str | os.PathLike[str], shapes: Mapping[str, Declared] | None =
         if not unsupported:
             imported = import_onnx(path, shapes)
             inputs, outputs = (
-                list(map(_inferred, inputs, imported.inputs)),
-                list(map(_inferred, outputs, imported.outputs)),
+                list(map(inferred, inputs, imported.inputs)),
+                list(map(inferred, outputs, imported.outputs)),
             )
     except Error as error:
         problem = str(error)
     operators = Counter(operator for operator, _, _ in used)
     return Survey(standard_opset(file.model), inputs, outputs, operators, unsupported, problem)
-
-
-def _inferred(declared: Described, value: Value) -> Described:
-    if not is_tensor(value):
-        return declared
-    shape = ["?" if any(isinstance(var, Found) for var in size_vars([size])) else size for size in value.shape]
-    return declared[0], str(value.dtype), shape
 
 
 def _declared(value: onnx.ValueInfoProto) -> Described:

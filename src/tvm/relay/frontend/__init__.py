@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.frontends.mxnet import import_symbol
 from tilewright.frontends.oneflow import import_oneflow
-from tilewright.graph import constant
+from tilewright.graph import Graph, constant
 from tilewright.graph.dependence import is_straight
 from tvm._config import require_known
 from tvm._modules import missing_attribute
 from tvm._views import sizes
 from tvm.error import TVMError, refuse_options
 from tvm.ir import IRModule
-from tvm.relay import ty
+from tvm.relay import op, ty
 from tvm.relay._from_graph import module_of, module_of_one_call
+from tvm.relay.expr import Function, Tuple, Var, bind
 from tvm.relay.frontend.change_datatype import ChangeDatatype as ChangeDatatype
 from tvm.runtime.ndarray import NDArray
+
+if TYPE_CHECKING:
+    from keras import Model as KerasModel
+    from tensorflow.compat.v1 import GraphDef
+
+_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def _shapes(shape: Any) -> Any:
     if not isinstance(shape, Mapping):
         return shape
     return {name: [None if isinstance(n, ty.Any) else n for n in sizes(given)] for name, given in shape.items()}
+
+
+def _require_types(graph: Graph, dtypes: Mapping[str, str]) -> None:
+    for value in graph.inputs:
+        if dtypes.get(value.name, value.dtype) != value.dtype:
+            raise TVMError(f"the model's input {value.name!r} is {value.dtype}, not {dtypes[value.name]}")
 
 
 def from_onnx(
@@ -47,9 +60,7 @@ def from_onnx(
     if opset is not None and opset not in own:
         raise TVMError(f"opset={opset} is not the model's own; leave it out, or use onnx.version_converter")
     graph = import_onnx(model, _shapes(shape))
-    for value in graph.inputs if isinstance(dtype, Mapping) else ():
-        if dtype.get(value.name, value.dtype) != value.dtype:
-            raise TVMError(f"the model's input {value.name!r} is {value.dtype}, not {dtype[value.name]}")
+    _require_types(graph, dtype if isinstance(dtype, Mapping) else {})
     if not is_straight(graph):
         import onnx
 
@@ -114,6 +125,84 @@ def from_oneflow(graph: Any, model_dir_path: str | os.PathLike[str]) -> tuple[IR
     if job is None:
         raise TVMError("expected a OneFlow nn.Graph that has been compiled or called")
     return module_of(import_oneflow(str(job), model_dir_path))
+
+
+def from_tflite(
+    model: object,
+    shape_dict: Mapping[str, Sequence[int]] | None = None,
+    dtype_dict: Mapping[str, str] | None = None,
+    op_converter: object = None,
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """Takes a `Model` of the package `tflite`, or else a file's path or its bytes."""
+    from tilewright.frontends import tflite
+
+    refuse_options("from_tflite", op_converter=op_converter)
+    source = model._tab.Bytes if hasattr(model, "_tab") else model
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise TVMError(f"expected a tflite.Model, or the path or the bytes of one, not a {type(model).__name__}")
+    file = tflite.read_model(source if isinstance(source, str | os.PathLike) else bytes(source))
+    # As in TVM, an input has the shape that it was converted with, even where the file leaves a size open.
+    shapes = {x.name: x.shape for x in file.subgraphs[0].inputs} | _shapes(shape_dict or {})
+    graph = tflite.import_file(file, shapes, plain=True)
+    _require_types(graph, dtype_dict or {})
+    return module_of(graph)
+
+
+def _renamed(graph: Graph, names: Sequence[str], channels_first: bool) -> tuple[IRModule, dict[str, NDArray]]:
+    """With these names for its inputs. With `channels_first`, the images that it takes and gives are transposed."""
+    module, params = module_of(graph)
+    main, variables, replacements = module["main"], [], {}
+    for name, x, old in zip(names, graph.inputs, main.params, strict=False):
+        moves = channels_first and x.ndim == 4
+        variables.append(Var(name, ty.TensorType([x.shape[n] for n in _TO_NCHW] if moves else x.shape, x.dtype)))
+        replacements[old] = op.transpose(variables[-1], _TO_NHWC) if moves else variables[-1]
+    body = bind(main.body, replacements)
+    results = [
+        op.transpose(result, _TO_NCHW) if channels_first and y.ndim == 4 else result
+        for y, result in zip(graph.outputs, body.fields if len(graph.outputs) > 1 else [body], strict=True)
+    ]
+    function = Function([*variables, *main.params[len(names) :]], Tuple(results) if len(results) > 1 else results[0])
+    return IRModule.from_expr(function), params
+
+
+def from_keras(
+    model: KerasModel, shape: Mapping[str, Sequence[int]] | None = None, layout: str = "NCHW"
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """`layout` is that of the images in `shape`, and of those that the result takes and gives."""
+    from tvm.relay.frontend._exporters import Input, import_keras
+
+    if layout not in ("NCHW", "NHWC", "NWC", "NDHWC"):
+        raise TVMError(f"the layout must be NCHW, NHWC, NWC or NDHWC, not {layout!r}")
+    if not hasattr(model, "layers") or not getattr(model, "inputs", None):
+        raise TVMError(f"expected a Keras model that has been built on inputs, not this {type(model).__name__}")
+    given, names = _shapes(shape or {}), getattr(model, "input_names", None) or [x.name for x in model.inputs]
+    if len(names) == len(given) == 1:  # each version of Keras has its own name for an input
+        names = list(given)
+    require_known(given, names, "shape")
+    is_first_already = any(getattr(layer, "data_format", "") == "channels_first" for layer in model._flatten_layers())
+    transposes, inputs = layout == "NCHW" and not is_first_already, []
+    for name, x in zip(names, model.inputs, strict=True):
+        own = given.get(name, [x.shape[0] or 1, *x.shape[1:]])
+        own = [own[n] for n in _TO_NHWC] if name in given and transposes and len(own) == 4 else own
+        inputs.append(Input(name, own, getattr(x.dtype, "name", x.dtype)))
+    return _renamed(import_keras(model, inputs), names, transposes)
+
+
+def from_tensorflow(
+    graph: GraphDef,
+    layout: str | None = "NHWC",
+    shape: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    convert_config: Mapping[str, bool] | None = None,
+) -> tuple[IRModule, dict[str, NDArray]]:
+    """Takes a frozen GraphDef, whose last node is the default output. As in TVM, `layout` changes no input's."""
+    from tvm.relay.frontend._exporters import import_graph_def
+
+    require_known(convert_config or {}, ["use_dense", "use_nt_batch_matmul"], "convert_config")
+    if not getattr(graph, "node", None):
+        raise TVMError(f"expected a GraphDef with nodes, not this {type(graph).__name__}")
+    imported, inputs = import_graph_def(graph, _shapes(shape or {}), outputs or [graph.node[-1].name])
+    return _renamed(imported, [x.name for x in inputs], channels_first=False)
 
 
 __getattr__ = missing_attribute(__name__)
