@@ -254,14 +254,30 @@ def test_the_cache_gives_a_model_back_until_any_of_its_files_changes(tmp_path, m
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_on_cuda_each_token_is_one_launch_of_the_same_graph(lm, folder, cuda_driver, temperature):
     options = {"max_tokens": 8, "temperature": temperature, "seed": 0, "stop_at_end": False}
-    tokens = tw.compile_llm(folder, "cuda", context=32).stream(PROMPT, **options)
+    on_cuda = tw.compile_llm(folder, "cuda", context=32)
+    tokens = on_cuda.stream(PROMPT, **options)
     first = [next(tokens) for _ in range(3)]
     cuda_driver.calls.clear()
     cuda_driver.waits = 0
     assert [*first, *tokens] == lm.generate(PROMPT, **options)
-    assert cuda_driver.calls["cuGraphLaunch"] == cuda_driver.waits == 5
-    for call in ("cuGraphInstantiate", "cuGraphExecKernelNodeSetParams", "cuLaunchKernel", "cuMemAlloc"):
+    assert (cuda_driver.calls["cuGraphLaunch"], cuda_driver.waits) == (4, 5)  # one was under way already
+    unwanted = ("cuGraphInstantiate", "cuGraphExecKernelNodeSetParams", "cuLaunchKernel", "cuMemAlloc")
+    for call in (*unwanted, "cuStreamSynchronize", "cuMemcpyDtoH"):
         assert cuda_driver.calls[call] == 0
+
+    # A stream that is left has a step under way, whose token the cache must know of.
+    for prompts in ([PROMPT], [PROMPT, PROMPT[:2]]):
+        on_cuda_and_cpu = []
+        for model in (on_cuda, lm):
+            own = decoder.Decoder(model._model._executor)
+            steps = own.continuation(own.start(prompts), lambda: decoder.NO_DRAWS, 8)
+            seen = [next(steps).tolist() for _ in range(3)]
+            steps.close()
+            longer = [*PROMPT, *(step[0] for step in seen), 5]
+            on_cuda_and_cpu.append((seen, next(own.logits(own.start([longer], reuse=True)))[-1]))
+        (seen, scores), (expected, expected_scores) = on_cuda_and_cpu
+        assert seen == expected
+        np.testing.assert_allclose(scores, expected_scores, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -163,7 +163,7 @@ class RepeatedRun(Decoder):
             self.next_tokens(ids[:, : self._past], NO_DRAWS)
         self._model, self._work, self._is_prefill = model._model, work, is_prefill
         self._tokens = work.batch * length
-        self._feed = {
+        self._inputs = {
             "ids": np.ascontiguousarray(ids[:, -length:]),
             "padding": self._padding,
             "scored": np.arange(length - 1, self._tokens, length, dtype="int32"),
@@ -173,7 +173,7 @@ class RepeatedRun(Decoder):
 
     def seconds(self) -> float:
         start = time.perf_counter()
-        self._state.run(self._feed)
+        self._state.run(self._inputs)
         elapsed = time.perf_counter() - start
         self._state.shorten(PAST, self._past)
         return elapsed
@@ -189,4 +189,4 @@ class RepeatedRun(Decoder):
         return lines, facts | {"prompt_tokens": self._work.prompt_tokens, "batch": self._work.batch}
 
     def trace(self) -> Trace:
-        return self._state.trace(self._feed)
+        return self._state.trace(self._inputs)

@@ -122,9 +122,10 @@ def _graph(checkpoint: Checkpoint, options: Options, context: int) -> tuple[Grap
     weights.require_all_used()
 
     settings = [ops.squeeze(column, [1]) for column in ops.split(draws, 1, [1] * 4)]
+    sampled = sample(ops.strided_view(scores, axis=0, start=0, size=draws.shape[0]), *settings)
     outputs = [
         ("likeliest", _likeliest(scores, config.vocabulary_size)),
-        ("sampled", sample(ops.strided_view(scores, axis=0, start=0, size=draws.shape[0]), *settings)),
+        ("sampled", ops.cast(sampled, dtype=INT32)),
         ("logits", ops.take(scores, shown)),
         *((f"next {cache.name}", extended) for cache, extended in attention.caches.items()),
     ]

@@ -16,7 +16,7 @@ The outputs are `likeliest` (scored,), which is -1 for logits that are not finit
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -30,6 +30,7 @@ CHUNK = 256
 """The most tokens of one run, over the whole batch. It bounds the temporaries, and the wait for Ctrl-C."""
 NO_DRAWS = np.empty((0, 4), "float32")
 _NONE = np.empty(0, "int32")
+_LIKELIEST, _SAMPLED, _LOGITS = range(3)
 
 
 class Decoder:
@@ -63,23 +64,54 @@ class Decoder:
         for chunk in earlier:
             self._run(chunk, _NONE, NO_DRAWS, _NONE)
         ends = np.arange(last.shape[1] - 1, last.size, last.shape[1], dtype="int32")
-        likeliest, sampled, _ = self._run(last, ends, draws, _NONE)
-        if likeliest.min() < 0:
-            raise Error("the model's logits are not finite: its weights are damaged, or too large for 16-bit floats")
-        return (sampled if len(draws) else likeliest).astype("int32")
+        return _chosen(self._run(last, ends, draws, _NONE))
+
+    def continuation(self, ids: np.ndarray, draw: Callable[[], np.ndarray], count: int) -> Generator[np.ndarray, None, None]:
+        """The next tokens, `count` times. Close it before anything else is asked."""
+        for done in range(1, count + 1):
+            tokens = self.next_tokens(ids, draw())
+            yield tokens
+            ids = tokens[:, None]
+            if self._device.reads_later and done < count:
+                yield from self._running_ahead(ids, draw, count - done)
+                return
+
+    def _running_ahead(self, ids: np.ndarray, draw: Callable[[], np.ndarray], count: int) -> Iterator[np.ndarray]:
+        """Each step is started before the tokens that it takes have come back, so the GPU never waits for Python."""
+        on_device, ends = Array.from_numpy(ids, self._device), np.arange(len(ids), dtype="int32")
+
+        def start() -> Callable[[], list[np.ndarray]]:
+            draws = draw()
+            finish = self._state.start(self._feed(on_device, ends, draws, _NONE))
+            self._state.copy_output(_SAMPLED if len(draws) else _LIKELIEST, on_device)
+            return finish
+
+        latest = start()
+        self._held.append(int(ids[0, 0]))
+        try:
+            for remaining in reversed(range(count)):
+                current, latest = latest, start() if remaining else latest
+                tokens = _chosen(current())
+                if remaining:
+                    self._held.append(int(tokens[0]))
+                yield tokens
+        finally:
+            latest()
 
     def logits(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         """Of one sequence, a few rows at a time."""
         for chunk in _chunks(ids):
             rows = np.arange(chunk.size, dtype="int32")
-            yield self._run(chunk, rows, NO_DRAWS, rows)[2]
+            yield self._run(chunk, rows, NO_DRAWS, rows)[_LOGITS]
 
     def _run(self, ids: np.ndarray, scored: np.ndarray, draws: np.ndarray, shown: np.ndarray) -> list[np.ndarray]:
-        steady = {"padding": self._padding, "scored": scored, "shown": shown}
-        feed = {name: self._on_device(name, array) for name, array in steady.items()}
-        outputs = self._state.run({"ids": ids, "draws": draws, **feed}, on_device=False)
+        outputs = self._state.run(self._feed(ids, scored, draws, shown), on_device=False)
         self._held += ids[0].tolist()
         return outputs
+
+    def _feed(self, ids: object, scored: np.ndarray, draws: np.ndarray, shown: np.ndarray) -> dict[str, object]:
+        steady = {"padding": self._padding, "scored": scored, "shown": shown}
+        return {"ids": ids, "draws": draws} | {name: self._on_device(name, array) for name, array in steady.items()}
 
     def _on_device(self, name: str, vector: np.ndarray) -> Array:
         """An input that is the same from token to token is sent once."""
@@ -87,6 +119,12 @@ class Decoder:
         if name not in self._placed or self._placed[name][0] != content:
             self._placed[name] = content, Array.from_numpy(vector, self._device)
         return self._placed[name][1]
+
+
+def _chosen(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    if outputs[_LIKELIEST].min() < 0:
+        raise Error("the model's logits are not finite: its weights are damaged, or too large for 16-bit floats")
+    return outputs[_SAMPLED if len(outputs[_SAMPLED]) else _LIKELIEST]
 
 
 def _chunks(ids: np.ndarray) -> list[np.ndarray]:

@@ -228,12 +228,11 @@ class LanguageModel:
         count = self.context - max(map(len, prompts)) if request.max_tokens is None else request.max_tokens
         with self._borrowed() as decoder:
             ids = decoder.start(prompts, request.reuses_cache)
-            for step in range(count):
-                tokens = decoder.next_tokens(ids, draw())
-                yield [each.push(t, step == count - 1) for each, t in zip(sequences, tokens.tolist(), strict=True)]
-                if all(sequence.has_stopped for sequence in sequences):
-                    return
-                ids = tokens[:, None]
+            with contextlib.closing(decoder.continuation(ids, draw, count)) as steps:
+                for step, tokens in enumerate(steps):
+                    yield [each.push(t, step == count - 1) for each, t in zip(sequences, tokens.tolist(), strict=True)]
+                    if all(sequence.has_stopped for sequence in sequences):
+                        return
         if request.max_tokens is None:
             filler = "its batch" if request.is_batch else "it"
             message = f"the continuation is unfinished: {filler} has filled the context of {self.context}"

@@ -126,6 +126,10 @@ class Job(abc.ABC):
         """
 
     @abc.abstractmethod
+    def start(self, results: Sequence[Download]) -> Callable[[], int | None]:
+        """Like `run`, but leaves the wait to the function that it gives. More work may be asked for meanwhile."""
+
+    @abc.abstractmethod
     def time(self) -> list[float]:
         """Runs all launches, and gives the seconds that each took."""
 
@@ -146,6 +150,8 @@ class Device(abc.ABC):
 
     exists = True
     emulated = False
+    reads_later = False
+    """Whether `read_later` returns before the work so far is done."""
     limits: Limits
 
     def __init__(self, kind: str, index: int) -> None:
@@ -181,6 +187,11 @@ class Device(abc.ABC):
         """With only one wait, where the device can do that."""
         for destination, source in downloads:
             self.read(destination, source)
+
+    def read_later(self, downloads: Sequence[Download]) -> Callable[[], None]:
+        """Gives a function that waits for these downloads, and not for work that is asked for after them."""
+        self.read_all(downloads)
+        return lambda: None
 
     @abc.abstractmethod
     def copy(self, destination: Memory, source: Memory) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,29 @@ class HeldState:
     def run(self, inputs: Mapping[str, Any], on_device: bool | None = None, entropy: int | None = None) -> list[Any]:
         """As `Executor.run`. After an error, the state is as it was."""
         return self._workspace.run(inputs, on_device, entropy)
+
+    def start(self, inputs: Mapping[str, object]) -> Callable[[], list[np.ndarray]]:
+        """Begins a run of a Plan that is one job of a GPU. The next may begin before the function has given the outputs.
+
+        If that raises a kernel's fault, the state is no longer as it was.
+        """
+        waits: list[Callable[[], None]] = []
+        self._instance.queue.put_off = waits
+        try:
+            outputs = self._workspace.run(inputs, on_device=False)
+        finally:
+            self._instance.queue.put_off = None
+
+        def finish() -> list[np.ndarray]:
+            while waits:
+                waits.pop(0)()
+            return outputs
+
+        return finish
+
+    def copy_output(self, position: int, destination: Array) -> None:
+        """Of the run that was started last, within its GPU."""
+        self._workspace.copy_output(position, destination.memory)
 
     def trace(self, inputs: Mapping[str, Any]) -> Trace:
         """Of a run that leaves the state as it was."""

@@ -93,6 +93,10 @@ class Workspace:
             for array in lent if on_device else ():
                 give_back(array)
 
+    def copy_output(self, position: int, destination: Memory) -> None:
+        """The start of an output of the latest run, which was computed on a GPU for the host."""
+        transfer(destination, self._staging[self._plan.outputs[position].storage].view(0, destination.nbytes))
+
     def trace(self, inputs: Mapping[str, Any]) -> Trace:
         arrays, _ = self._accept(inputs)
         try:

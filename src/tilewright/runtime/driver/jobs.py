@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -47,8 +48,16 @@ class Recording:
     def run(self, moving: Sequence[Memory], results: Sequence[Download]) -> None:
         """The work may still be under way when this returns."""
         self.point(moving)
+        self._check(self.job.run, results)
+
+    def start(self, moving: Sequence[Memory], results: Sequence[Download]) -> Callable[[], None]:
+        """Gives the function that waits for the results, and raises a fault."""
+        self.point(moving)
+        return functools.partial(self._check, self.job.start(results))
+
+    def _check(self, finish: Callable[..., int | None], *arguments: object) -> None:
         try:
-            faulted = self.job.run(results)
+            faulted = finish(*arguments)
         except StrayAccess as stray:
             raise Error(f"{stray}, while computing {self.steps[stray.launch][1].label}") from None
         if faulted is not None:
@@ -66,6 +75,8 @@ class LaunchQueue:
         self.device = ""
         self._moving: list[Memory] = []
         self.latest: Recording | None = None
+        self.put_off: list[Callable[[], None]] | None = None
+        """While it is a list, `flush` leaves its wait there."""
 
     def add(self, number: int, launches: Launches, values: bytes) -> None:
         self.device = launches.device
@@ -83,7 +94,10 @@ class LaunchQueue:
     def flush(self, results: Sequence[Download]) -> None:
         """Runs what is waiting, and then downloads `results`."""
         recording, moving = self._take()
-        recording.run(moving, results)
+        if self.put_off is None:
+            recording.run(moving, results)
+        else:
+            self.put_off.append(recording.start(moving, results))
 
     def time(self, seconds: list[float]) -> None:
         """Runs what is waiting, and adds each step's time to `seconds`."""

@@ -20,7 +20,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Call, Device, Download, Job, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
-from tilewright.runtime.gpu.cuda_staging import LARGEST_STAGED, Staging
+from tilewright.runtime.gpu.cuda_staging import LARGEST_STAGED, UNTIMED_EVENT, Staging
 from tilewright.runtime.gpu.launches import (
     DriverError,
     Geometry,
@@ -34,7 +34,6 @@ from tilewright.runtime.memory import align
 from tilewright.runtime.plan import Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-_UNTIMED_EVENT = 2
 _CARVEOUT = 100
 _MOST_SPARE_BYTES = 128 << 20
 _PAGE = 2 << 20
@@ -66,6 +65,8 @@ def open_device(kind: str, index: int) -> Device:
 
 
 class CudaDevice(Device):
+    reads_later = True
+
     def __init__(self, driver: Any, index: int) -> None:
         super().__init__("cuda", index)
         # Stream 0 would be each thread's own, if cuda.bindings is set up so.
@@ -173,7 +174,7 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def _all_streams(self) -> Any:
-        return self.call("cuEventCreate", _UNTIMED_EVENT)
+        return self.call("cuEventCreate", UNTIMED_EVENT)
 
     def _allocate_anew(self, nbytes: int) -> int:
         try:
@@ -215,7 +216,7 @@ class CudaDevice(Device):
             memory.handle.lent = True
 
     def _order(self, first: Any, then: Any) -> None:
-        event = self.call("cuEventCreate", _UNTIMED_EVENT)
+        event = self.call("cuEventCreate", UNTIMED_EVENT)
         try:
             self.call("cuEventRecord", event, first)
             self.call("cuStreamWaitEvent", then, event, 0)
@@ -236,6 +237,9 @@ class CudaDevice(Device):
             self.read(*downloads[0])
         else:
             self._staging.read_all(downloads)
+
+    def read_later(self, downloads: Sequence[Download]) -> Callable[[], None]:
+        return self._staging.read_later(downloads)
 
     def copy(self, destination: Memory, source: Memory) -> None:
         self.call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, self.stream)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from tilewright.runtime.gpu.cuda import CudaDevice
 
 LARGEST_STAGED = 64 << 10
+UNTIMED_EVENT = 2
 _RING_BYTES = 1 << 20
+_Staged: TypeAlias = tuple[np.ndarray, int]
+"""Where a download is to go, and where it arrives."""
 
 
 class Staging:
@@ -29,6 +32,7 @@ class Staging:
         self._device, self._lock = device, threading.Lock()
         self._start = self._used = 0
         self._idle_blocks: list[int] = []
+        self._events: dict[int, object] = {}
 
     def write(self, destination: Memory, source: np.ndarray) -> None:
         device = self._device
@@ -38,20 +42,43 @@ class Staging:
             device.checked("cuMemcpyHtoDAsync", destination.address, place, source.nbytes, device.stream)
 
     def read_all(self, downloads: Sequence[Download]) -> None:
-        """Those that fit the block are started first, so that they are done when the wait for the others ends."""
-        device, staged, direct = self._device, [], []
+        device = self._device
         with device.current():
-            place = block = self._borrow_block()
-            for destination, source in downloads:
-                if place + destination.nbytes <= block + LARGEST_STAGED:
-                    device.checked("cuMemcpyDtoHAsync", place, source.address, destination.nbytes, device.stream)
-                    staged.append((destination, place))
-                    place += align(destination.nbytes)
-                else:
-                    direct.append((destination, source))
-            for destination, source in direct:
-                device.checked("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
+            block, staged = self._start_reading(downloads)
             device.checked("cuStreamSynchronize", device.stream)
+        self._deliver(block, staged)
+
+    def read_later(self, downloads: Sequence[Download]) -> Callable[[], None]:
+        """The function must be called once, or the block is never used again."""
+        device = self._device
+        with device.current():
+            block, staged = self._start_reading(downloads)
+            if block not in self._events:
+                self._events[block] = device.checked("cuEventCreate", UNTIMED_EVENT)
+            device.checked("cuEventRecord", self._events[block], device.stream)
+
+        def wait() -> None:
+            device.call("cuEventSynchronize", self._events[block])
+            self._deliver(block, staged)
+
+        return wait
+
+    def _start_reading(self, downloads: Sequence[Download]) -> tuple[int, list[_Staged]]:
+        """Those that fit a block are started first, so that they are done when the wait for the others ends."""
+        device, staged, direct = self._device, [], []
+        place = block = self._borrow_block()
+        for destination, source in downloads:
+            if place + destination.nbytes <= block + LARGEST_STAGED:
+                device.checked("cuMemcpyDtoHAsync", place, source.address, destination.nbytes, device.stream)
+                staged.append((destination, place))
+                place += align(destination.nbytes)
+            else:
+                direct.append((destination, source))
+        for destination, source in direct:
+            device.checked("cuMemcpyDtoH", destination.ctypes.data, source.address, destination.nbytes)
+        return block, staged
+
+    def _deliver(self, block: int, staged: Sequence[_Staged]) -> None:
         for destination, place in staged:
             ctypes.memmove(host_address(destination), place, destination.nbytes)
         self._idle_blocks.append(block)

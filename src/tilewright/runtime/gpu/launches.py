@@ -6,7 +6,7 @@ import abc
 import array
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -126,6 +126,17 @@ class GpuJob(Job):
         self._start()
         return self._finish(results)
 
+    def start(self, results: Sequence[Download]) -> Callable[[], int | None]:
+        self._start()
+        flags = np.zeros(len(self._kernels), np.int32)
+        wait = self._device.read_later([*results, Download(flags, self._faults)] if self._faults else results)
+
+        def finish() -> int | None:
+            wait()
+            return self._first_fault(flags)
+
+        return finish
+
     def _start(self) -> None:
         for launcher in self._launchers.values():
             launcher.launch()
@@ -143,7 +154,10 @@ class GpuJob(Job):
             return None
         flags = np.empty(len(self._kernels), np.int32)
         download([*results, Download(flags, self._faults)])
-        if not np.count_nonzero(flags):  # much quicker than any()
+        return self._first_fault(flags)
+
+    def _first_fault(self, flags: np.ndarray) -> int | None:
+        if self._faults is None or not np.count_nonzero(flags):  # much quicker than any()
             return None
         self._device.write(self._faults, np.zeros_like(flags))
         faulted = int(np.flatnonzero(flags)[0])
