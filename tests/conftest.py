@@ -46,10 +46,14 @@ def require_programs():
 
 @pytest.fixture
 def require_gpu(monkeypatch):
-    """A function that makes sure of a kind of device, real if there is one or else emulated, and returns its name."""
+    """A function that makes sure of a kind of device, real if there is one or else emulated, and returns its name.
 
-    def require(kind):
-        if kind in EMULATED_KINDS and not get_device(kind).exists:
+    With an `arch`, a real device of another architecture doesn't count.
+    """
+
+    def require(kind, arch=None):
+        device = get_device(kind)
+        if kind in EMULATED_KINDS and not (device.exists and arch in (None, device.limits.arch)):
             monkeypatch.setenv("TILEWRIGHT_EMULATE", kind, prepend=",")
         if not get_device(kind).exists:
             missing(f"no {kind} device: {get_device(kind).problem}")

@@ -55,7 +55,8 @@ def test_weights_stay_narrow_on_a_gpu(kind, dtype, require_gpu):
     net = Net()
     rows = net.Gather(net.Cast(net.random(ROWS, WIDTH, dtype=dtype), to=1), ids(net))
     y = net.MatMul(rows, net.Cast(net.random(WIDTH, 256, dtype=dtype), to=1))
-    assert held(check(net, y, target=require_gpu(kind))) < 1.1 * (ROWS + 256) * WIDTH * 2
+    target = require_gpu(kind, "sm_75")  # tensor cores would pad so shallow a matrix
+    assert held(check(net, y, target=target)) < 1.1 * (ROWS + 256) * WIDTH * 2
 
 
 def tied(net, dtype, *, written_twice=False):

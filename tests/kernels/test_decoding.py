@@ -15,7 +15,6 @@ from tilewright.kernels.nvidia.streamed import layer
 from tilewright.kernels.nvidia.streamed.tiles import Tile
 from tilewright.model import Model
 from tilewright.options import Options
-from tilewright.runtime.device import get_device
 from tilewright.target import parse_target
 from tilewright.target.placement import Placement
 
@@ -24,16 +23,14 @@ BFLOAT16 = ml_dtypes.bfloat16
 
 
 @pytest.fixture
-def compiled(require_gpu, require_compiler, monkeypatch):
+def compiled(require_gpu, require_compiler):
     """With few multiprocessors, so that small problems take the tiles of large ones."""
 
     def build(inputs, outputs, target="cuda -arch=sm_90a", multiprocessors=2, **options):
         kind, arch = target.split()[0], target.partition(" -arch=")[2]
-        device = get_device(require_gpu(kind))
+        require_gpu(kind, arch or None)
         if arch:
             require_compiler("cuda")
-            if not device.emulated and device.limits.arch != arch:
-                monkeypatch.setenv("TILEWRIGHT_EMULATE", "cuda")
         small = dataclasses.replace(parse_target(target), multiprocessors=multiprocessors)
         graph = Graph(inputs, [(f"y{n}", y) for n, y in enumerate(outputs)])
         return Model(compile_graph(graph, Options(Placement.on(small), 1, **options)), 1)

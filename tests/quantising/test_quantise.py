@@ -216,7 +216,7 @@ def test_a_library_for_c_gives_the_same_bits(dense, tmp_path, require_programs):
 
 
 def test_float8_gives_the_products_of_rounded_factors(require_gpu):
-    require_gpu("cuda")
+    require_gpu("cuda", "sm_89")
     net, model = dense_net()
     compiled = tw.compile(model, "cuda -arch=sm_89", precision="float8", calibration=[net.feeds() for _ in range(8)])
     feed = net.feeds(rows=40)

@@ -66,7 +66,9 @@ class Decoder:
         ends = np.arange(last.shape[1] - 1, last.size, last.shape[1], dtype="int32")
         return _chosen(self._run(last, ends, draws, _NONE))
 
-    def continuation(self, ids: np.ndarray, draw: Callable[[], np.ndarray], count: int) -> Generator[np.ndarray, None, None]:
+    def continuation(
+        self, ids: np.ndarray, draw: Callable[[], np.ndarray], count: int
+    ) -> Generator[np.ndarray, None, None]:
         """The next tokens, `count` times. Close it before anything else is asked."""
         for done in range(1, count + 1):
             tokens = self.next_tokens(ids, draw())

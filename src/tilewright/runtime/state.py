@@ -35,7 +35,7 @@ class HeldState:
         return self._workspace.run(inputs, on_device, entropy)
 
     def start(self, inputs: Mapping[str, object]) -> Callable[[], list[np.ndarray]]:
-        """Begins a run of a Plan that is one job of a GPU. The next may begin before the function has given the outputs.
+        """Begins a run that is one job of a GPU. The next may begin before the function has given the outputs.
 
         If that raises a kernel's fault, the state is no longer as it was.
         """
