@@ -22,7 +22,7 @@ from tilewright.graph.devices import find_devices, insert_copies
 from tilewright.graph.effects import expose_effects
 from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
-from tilewright.graph.passes.compact import narrow_weights, share_tables, unfold_expansions
+from tilewright.graph.passes.compact import narrow_weights, read_tables_in_place, share_tables, unfold_expansions
 from tilewright.graph.passes.decoding import prepare_decoding
 from tilewright.graph.passes.integers import quantise_without_dividing
 from tilewright.graph.passes.precision import lower_precision
@@ -114,6 +114,8 @@ def _keep_compact(graph: Graph, placement: Placement) -> Graph:
     if mixes_types and len(targets) == 1 and isinstance(targets[0], CpuTarget):
         graph = share_tables(graph, Machine(targets[0], 1).lanes(FLOAT32))
     graph = narrow_weights(graph) if mixes_types else graph
+    if mixes_types and len(targets) == 1 and isinstance(targets[0], GpuTarget):
+        graph = read_tables_in_place(graph, functools.partial(nvidia.packs_weights, target=targets[0]))
     return graph if placement.rules else unfold_expansions(graph)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -163,5 +163,21 @@ def share_tables(graph: Graph, lanes: int) -> Graph:
             return None
         rows = ops.take(_at_run_time(from_strips(strips[table], rows=table.shape[0])), new(node.operands[1]))
         return rows if rows.dtype is table.dtype else ops.cast(rows, dtype=table.dtype)
+
+    return graph.rewrite(rule)
+
+
+def read_tables_in_place(graph: Graph, may_pack: Callable[[Node], bool]) -> Graph:
+    """For GPUs. A product that is tied to an embedding reads that table as it would an input, unless it `may_pack`."""
+    tables = embedding_tables(graph)
+
+    def rule(node: Node, new: New) -> Value | None:
+        if (table := tied_table(node, tables)) is None:
+            return None
+        stored = table if table.dtype is node.operands[1].dtype else narrow_form(table)
+        if stored is None:
+            return None
+        weights = ops.transpose(stored, axes=(1, 0))
+        return ops.matmul(new(node.operands[0]), weights if may_pack(node) else _at_run_time(weights), **node.attrs)
 
     return graph.rewrite(rule)

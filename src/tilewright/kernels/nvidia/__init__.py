@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.graph.nodes import Node
 from tilewright.kernels import gpu
 from tilewright.kernels.family import Family
 from tilewright.kernels.nvidia import attention, contraction, norm, streamed
@@ -19,3 +20,8 @@ FAMILIES: tuple[Family[GpuTarget], ...] = (
 
 def serves(target: GpuTarget) -> bool:
     return target.capability >= 80 and target.max_threads >= _THREADS
+
+
+def packs_weights(node: Node, target: GpuTarget) -> bool:
+    """Whether a matmul is much slower unless its right factor is a constant."""
+    return serves(target) and node.operands[0].dtype.bits == 16
