@@ -16,11 +16,11 @@ from tilewright.graph import Graph, Symbol, Value
 from tilewright.graph.broadcasting import members_of
 from tilewright.graph.layout import Cache
 from tilewright.graph.state import Tie
-from tilewright.ir import Analyzer, Buffer, Builder, Dim, Expr, Function, Var, gpu
+from tilewright.ir import Analyzer, Buffer, Dim, Expr, Function, Var, gpu
 from tilewright.ir.passes.device_sizes import Reading, read_sizes
 from tilewright.ir.shapes import ceil_div, product, same_size, size_vars
 from tilewright.ir.upper_bounds import implied_bounds, limited_by, upper_bound
-from tilewright.kernels.nvidia.instructions import wait_for_earlier_kernels
+from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.recipe import rewritten
 
 _MOST_SPARE_BLOCKS = 1024
@@ -186,11 +186,8 @@ class _Rewriter:
         return not self.sizes.held.keys().isdisjoint(size_vars([size]))
 
     def _read_sizes(self, function: Function, offsets: tuple[tuple[Buffer, Dim], ...]) -> Reading | None:
-        # The next kernel waits only for this one. So this one must outlast the one before it, even if it has no work.
-        leaving = Builder()
-        if function.attributes.starts_early:
-            wait_for_earlier_kernels(leaving)
-        return read_sizes(function, self.sizes.held, dict(offsets), leaving.block())
+        leaving = overlap.leaving(function) if function.attributes.starts_early else ()
+        return read_sizes(function, self.sizes.held, dict(offsets), leaving)
 
     def _with_bounds(self, function: Function) -> Function:
         bounds = tuple(self._bounds.get(param) if isinstance(param, Var) else None for param in function.params)

@@ -126,7 +126,7 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
         b, tiles = Builder(), (splits.count if splits else 1, *problem.heads, row_tiles)
         count, threads = product([*tiles, launches]), blocking.warps * WARP
         with b.threads(count, "blockIdx.x") as block, b.threads(threads, "threadIdx.x") as thread:
-            overlap.wait(b, target)
+            (overlap.wait_briefly if splits else overlap.wait)(b, target)
             _Block(b, fused, instruction, blocking, splits, tiles, block, thread).run(recorder, *sources)
         attributes = Attributes(shared_alignment=8 * CHUNK, starts_early=overlap.is_available(target))
         recorder.launch(b, "attention", attributes)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Function, Var, gpu
+from tilewright.ir import Buffer, Builder, Function, Var, all_of, gpu
 from tilewright.ir.expr import address
 from tilewright.ir.shapes import ceil_div
+from tilewright.ir.stmt import Block
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.target import GpuTarget
 
@@ -38,6 +39,18 @@ def wait_briefly(b: Builder, target: GpuTarget) -> None:
     """For a kernel that is too short to hide the loading of the next one's weights, which then begins earlier."""
     start_next(b, target)
     wait_for_inputs(b, target)
+
+
+def leaving(function: Function) -> Block:
+    """For a block with no work. The next kernel waits only for this one, which must so outlast the one before it.
+
+    One block sees to that. The others make room at once.
+    """
+    loops, b = gpu.split_launch(function)[0], Builder()
+    with b.if_(all_of(*(loop.var.equal(0) for axis, loop in loops.items() if axis in gpu.BLOCK_AXES))):
+        ptx.let_next_kernel_start(b)
+        ptx.wait_for_earlier_kernels(b)
+    return b.block()
 
 
 def overlapping(function: Function, target: GpuTarget, is_fixed: Callable[[Buffer], bool]) -> Function:

@@ -20,7 +20,7 @@ from tilewright.kernels.nvidia import norm, overlap
 from tilewright.kernels.nvidia.operands import Strided, with_runs
 from tilewright.kernels.nvidia.streamed.block import Block, Job, grid_of
 from tilewright.kernels.nvidia.streamed.layer import layer_of
-from tilewright.kernels.nvidia.streamed.tiles import BUDGETS, ROWS, choose_tile
+from tilewright.kernels.nvidia.streamed.tiles import ROWS, budgets, choose_tile
 from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.packed import PANEL
@@ -67,8 +67,8 @@ def _distance(node: Node) -> int | None:
 
 
 def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
-    job, budget = _job(fused, recorder, target), recorder.choose(BUDGETS)
-    layer, lead, fewer = job.layer, job.anchor.lead, 0
+    job = _job(fused, recorder, target)
+    layer, lead, budget, fewer = job.layer, job.anchor.lead, recorder.choose(budgets(job.layer)), 0
     stored: Strided | None = None
     for rows in ROWS:
         is_wanted = as_index(layer.rows) > fewer

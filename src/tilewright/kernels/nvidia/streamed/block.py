@@ -85,7 +85,7 @@ class Block:
         # Blocks that run together share their weights in the L2 cache.
         self.number, row_tile = unravel(number, grid_of(self.layer, tile))
         self.first_row = row_tile * tile.rows
-        nbytes = max(tile.stages * tile.stage_bytes(self.layer), tile.sum_bytes)
+        nbytes = max(tile.stages * tile.stage_bytes(self.layer), tile.sum_bytes, tile.least_bytes)
         self.memory = b.allocate("memory", UINT8, [nbytes], Scope.SHARED)
         instruction = ptx.find_multiply(target, self.layer.dtype, WARP)
         assert instruction is not None
@@ -99,8 +99,11 @@ class Block:
     def run(self, source: Strided | Callable[[Operand], Fused]) -> None:
         """The activations come from memory, or for one row from a norm that the block computes."""
         b, tile, lead = self.b, self.tile, self.tile.stages - 1
-        streams = [self._weight_stream()]
+        streams, under_way = [self._weight_stream()], tile.stages_under_way(self.layer)
+        overlap.start_next(b, self.target)
         with b.unroll(lead, "step") as step:
+            if overlap.is_available(self.target):
+                ptx.wait_for_copies(b, under_way - 1)
             streams[0].copy(step, step)
             ptx.commit_copies(b)
         if isinstance(source, Strided):
@@ -124,9 +127,6 @@ class Block:
                 for stream in streams:
                     stream.copy((step + lead) % tile.stages, step + lead)
             ptx.commit_copies(b)
-            # The next kernel's loads follow our last ones, and keep the memory busy while this kernel ends.
-            with b.if_(step.equal(max(self.steps - tile.stages, 0))):
-                overlap.start_next(b, self.target)
             stages = step % tile.stages, step % activations.shape[0]
             with b.unroll(tile.units) as unit:
                 self.weights.multiply(sums, activations, Unit(self.depth_warp * tile.units + unit, *stages))

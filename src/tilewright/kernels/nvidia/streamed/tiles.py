@@ -21,12 +21,18 @@ _MOST_PANELS = {1: (7, 8), 16: (4, 8), 64: (2, 4)}
 """By the rows of a tile: for a warp, and times its units. More would not fit the registers."""
 _SYSTEM_BYTES = 1024
 """Of shared memory, which the GPU takes for each block."""
-_SHORTEST_RUN = 256
+_SHORTEST_RUN = 512
 """Bytes of one row of 16-bit weights in a step. Shorter runs waste the pages of the memory."""
+_BYTES_UNDER_WAY = 36 << 10
+"""Enough for a block to keep the memory busy. More would only queue up ahead of the loads of the kernel before."""
+_SMALL_SHARE = 96 << 10
+"""A layer with fewer bytes for each multiprocessor is bound by latency."""
 
-# An H100's bytes in a cycle for each multiprocessor, and its latencies in cycles. They are estimates, not fitted.
+# An H100's bytes in a cycle for each multiprocessor, and its latencies in cycles.
 _MEMORY_RATE, _CACHE_RATE = 13, 26
 _MEMORY_LATENCY, _STEP_LATENCY, _BLOCK_LATENCY = 1200, 100, 2000
+_SPREAD = 0.15
+"""Some multiprocessors read so much more slowly than others. The last wave of blocks waits for them."""
 _MULTIPLY_CYCLES = 7
 
 
@@ -38,8 +44,10 @@ class Budget:
     warps: int
 
 
-BUDGETS = (Budget(113, 16), Budget(113, 8), Budget(75, 16), Budget(113, 32), Budget(226, 16), Budget(226, 32))
-"""The first leaves half of an H100's shared memory to the next kernel, whose weights then load while this one runs."""
+def budgets(layer: Layer) -> list[Budget]:
+    """The best first. Packed weights take long to decode, and leave room for the next ones to load meanwhile."""
+    kibibytes = (140, 226, 113) if layer.form else (226, 140, 113)
+    return [Budget(kib, warps) for kib in kibibytes for warps in (16, 32)]
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class Tile:
     stages: int = 2
     resident: int = 1
     """Blocks that share a multiprocessor."""
+    least_bytes: int = 0
+    """Of shared memory, even if they are not needed."""
 
     @property
     def threads(self) -> int:
@@ -93,6 +103,11 @@ class Tile:
     def stage_bytes(self, layer: Layer) -> int:
         return self.weight_bytes(layer) + self.rows * self.activation_pitch(layer) * layer.dtype.bytes
 
+    def stages_under_way(self, layer: Layer) -> int:
+        """While the kernel before still runs. Weights that fit are best fetched at once."""
+        fits = ceil_div(layer.depth, self.depth) < self.stages
+        return self.stages if fits else max(1, _BYTES_UNDER_WAY // self.weight_bytes(layer))
+
     @property
     def sum_bytes(self) -> int:
         """The warps' sums, and their totals. They take the place of the stages."""
@@ -104,21 +119,32 @@ def choose_tile(layer: Layer, rows: int, target: GpuTarget, budget: Budget, *, i
     shared_bytes = min(budget.shared_kib << 10, target.max_shared_bytes)
     if rows == ROWS[-1]:  # bound by arithmetic, so the next kernel has no need to start early
         shared_bytes = min(2 * shared_bytes, target.max_shared_bytes)
+    tiles = list(_tiles(layer, rows, target, is_paired))
+    if rows == 1 and _share(layer, target) < _SMALL_SHARE:
+        tiles = [tile for tile in tiles if tile.columns == (2 if is_paired else 1) * PANEL]
     ranked = []
-    for tile in _tiles(layer, rows, target, is_paired):
+    for tile in tiles:
         row_tiles = ceil_div(_TYPICAL_PROMPT, rows) if rows == ROWS[-1] else 1
         turns = ceil_div(row_tiles * ceil_div(layer.columns, tile.columns), target.multiprocessors)
+        # A kernel that starts early would put two blocks where there is room, and none on other multiprocessors.
+        least_bytes = target.max_shared_bytes // 2 + _SYSTEM_BYTES - reserved if turns == 1 else 0
         for resident in range(1, min(turns, budget.warps * WARP // tile.threads) + 1):
             room = shared_bytes // resident - reserved - _SYSTEM_BYTES
             stages = min(room // tile.stage_bytes(layer), ceil_div(layer.depth, tile.depth) + 1, _MOST_STAGES)
             if stages >= 2 and tile.sum_bytes <= room:
-                staged = replace(tile, stages=stages, resident=resident)
+                staged = replace(tile, stages=stages, resident=resident, least_bytes=least_bytes)
                 ranked.append((_cycles(layer, staged, turns, target), staged))
     return min(ranked, key=lambda pair: pair[0])[1]
 
 
+def _share(layer: Layer, target: GpuTarget) -> float:
+    """The bytes of weights for each multiprocessor."""
+    return ceil_div(layer.columns, PANEL) * layer.panel_bytes(layer.depth) / target.multiprocessors
+
+
 def _tiles(layer: Layer, rows: int, target: GpuTarget, is_paired: bool) -> Iterator[Tile]:
     most_panels, most_units = _MOST_PANELS[rows]
+    shortest = _SHORTEST_RUN if rows == 1 else _SHORTEST_RUN // 2
     for sizes in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8, 16)):
         tile = Tile(rows, *sizes)
         most_threads = min(target.max_threads, 256 if rows == ROWS[-1] else 512)
@@ -126,7 +152,7 @@ def _tiles(layer: Layer, rows: int, target: GpuTarget, is_paired: bool) -> Itera
             continue
         if tile.panels > most_panels or tile.panels * tile.units > most_units:
             continue
-        if tile.depth % layer.form.group == 0 if layer.form else tile.depth * layer.dtype.bytes >= _SHORTEST_RUN:
+        if tile.depth % layer.form.group == 0 if layer.form else tile.depth * layer.dtype.bytes >= shortest:
             yield tile
 
 
@@ -139,9 +165,11 @@ def _cycles(layer: Layer, tile: Tile, turns: int, target: GpuTarget) -> float:
     copying = tile.stage_bytes(layer) / CHUNK / tile.threads * 4
     issued = tile.units * (tile.panels * decoding + tile.fragments * for_a_fragment) + copying + 16
     limits = (
-        ceil_div(layer.columns, PANEL) * layer.panel_bytes(layer.depth) / target.multiprocessors / _MEMORY_RATE,
+        _share(layer, target) * (1 if layer.form else 1 + _SPREAD / waves) / _MEMORY_RATE,
         turns * steps * tile.stage_bytes(layer) / _CACHE_RATE,
         waves * steps * (_MEMORY_LATENCY + tile.stage_bytes(layer) / _CACHE_RATE) / (tile.stages - 1),
         waves * steps * (issued * max(warps / 4, 2) + _STEP_LATENCY),
     )
-    return float(max(limits) + sum(limits) / 4 + waves * _BLOCK_LATENCY)
+    # While only the memory is busy, one block's start hides behind the loads of the others.
+    starts = turns if layer.form else waves / tile.resident
+    return float(max(limits) + sum(limits) / 4 + starts * _BLOCK_LATENCY)
