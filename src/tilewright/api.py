@@ -6,6 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.collector import seldom_collecting
@@ -96,9 +97,10 @@ def compile(
             compiled = _compilation(options, log_name, progress).of_graph(graph)
     if compiled.complaint:
         warnings.warn(f"the log '{log}' {compiled.complaint}", stacklevel=2)
+    plan = compiled.plan if threads is None else replace(compiled.plan, threads=options.threads)
     # Scales that were calibrated with an input's default don't hold for other values of it.
     if quantise or not compiled.defaults or compiled.snapshot is None:
-        return Model(compiled.plan, options.threads, quantisation=compiled.quantisation)
+        return Model(plan, options.threads, quantisation=compiled.quantisation)
     again = functools.partial(
         compile,
         target=target,
@@ -110,7 +112,7 @@ def compile(
         max_sizes=dict(options.max_sizes),
     )
     overrides = Overrides(as_source(model), compiled.snapshot, compiled.defaults, options.shapes, again)  # type: ignore[arg-type]
-    return Model(compiled.plan, options.threads, overrides)
+    return Model(plan, options.threads, overrides)
 
 
 def _decoded(content: bytes | bytearray | memoryview) -> bytes | onnx.ModelProto:

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 def load(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Model | LanguageModel:
     """Opens a saved model. The file holds native code, so load only what you would also run.
 
+    `threads` defaults to the number that was given when it was compiled, or else to the available cores.
     With `mmap`, processes share the file's weights instead of reading a copy each. Nothing may then write to the file.
     """
     plan = load_plan(as_path(path), mapped=mmap)
-    model = Model(plan, thread_count(threads))
+    threads = None if threads is None else thread_count(threads)
     try:
+        model = Model(plan, threads or thread_count(plan.threads))
         _ = model._executor
         return _as_language_model(model) if plan.metadata else model
     except Error as error:

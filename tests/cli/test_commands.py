@@ -5,6 +5,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import resnet
+from tilewright.runtime.cpu import available_cores
+from tilewright.runtime.saved import load_plan
 
 
 @pytest.mark.parametrize("inputs", ["x.npy y.npy", "y=y.npy x=x.npy", "y.npy x=x.npy", "xy.npz"])
@@ -44,6 +46,24 @@ def test_bench_makes_up_the_inputs_that_are_not_given(tilewright, example, model
     report = tilewright("bench", model, "x.npy", "--shape", "y=4x3", "--runs", "7", "--threads", "1", "--json").json()
     assert [tensor["shape"] for tensor in report["inputs"]] == [[4, 3], [4, 3]]
     assert (report["runs"], report["threads"]) == (7, 1)
+
+
+def test_one_shape_fixes_sizes_of_the_same_name_and_open_ones_are_listed_together(tilewright, example):
+    tilewright("compile", "sub.onnx")
+    for given in (["--shape", "y=4x3"], ["x.npy"]):
+        report = tilewright("bench", "sub.tw", *given, "--runs", "1", "--json").json()
+        assert [tensor["shape"] for tensor in report["inputs"]] == [[4, 3], [4, 3]]
+    problem = " ".join(tilewright("bench", "sub.tw").err.split())
+    assert "'x' has the symbolic shape [batch, 3]; input 'y' has" in problem and "as in --shape x=1x3." in problem
+
+
+@pytest.mark.parametrize("threads", [None, 3])
+def test_a_saved_model_keeps_the_threads_that_were_given(tilewright, example, threads):
+    shown = tilewright("compile", "sub.onnx", *(["--threads", str(threads)] if threads else [])).out
+    assert "llvm" in shown and "-mattr" not in shown
+    assert load_plan("sub.tw").threads == threads and tw.load("sub.tw", threads=1).threads == 1
+    report = tilewright("bench", "sub.tw", "xy.npz", "--runs", "1", "--json").json()
+    assert report["threads"] == tw.load("sub.tw").threads == (threads or available_cores())
 
 
 def test_demo_agrees_with_its_reference(tilewright):

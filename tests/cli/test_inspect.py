@@ -38,7 +38,8 @@ def test_all_that_is_unsupported_is_named(tilewright):
 
     net = Net()
     onnx.save(net.model(net.Relu(net.input(2), name="act", slope=2.0)), "m.onnx")
-    assert "node 'act' (Relu): the attribute 'slope' is not supported" in tilewright("inspect", "m.onnx").out
+    first_line = tilewright("inspect", "m.onnx").out.splitlines()[0]
+    assert "node 'act' (Relu): the attribute 'slope' is not supported" in first_line
 
 
 def test_steps_arena_and_source(tilewright):

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tilewright as tw
 from nets import Net
 from tilewright.compiler import roofline
 
@@ -39,6 +40,14 @@ def test_figures_follow_from_the_model_and_the_times(tilewright, profile):
         assert kernel["gflops"] * kernel["ms"] == pytest.approx(kernel["flops"] / 1e6)
         assert kernel["roofline_share"] == pytest.approx(max(least.values()) / kernel["ms"])
         assert kernel["bound"] == max(least, key=least.get)
+
+
+@pytest.mark.slow
+def test_winograd_is_rated_by_the_products_that_it_makes():
+    net = Net()
+    y = net.Conv(net.input(1, 64, 24, 24), net.random(64, 64, 3, 3), pads=[1] * 4)
+    (step,) = [step for step in tw.compile(net.model(y), threads=1)._plan.steps if step.name == "winograd"]
+    assert step.flops in [2 * 64 * 64 * (24 // outputs) ** 2 * (outputs + 2) ** 2 for outputs in (2, 4)]
 
 
 def test_the_turns_of_a_loop_add_up_and_a_branch_not_taken_is_left_out(tilewright, profile):

@@ -6,7 +6,7 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,16 +128,35 @@ def _in_files(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if issubclass(dtype.type, np.number | np.bool_) else np.dtype(f"V{dtype.itemsize}")
 
 
-def make_up_input(spec: tw.TensorSpec, shape: Sequence[int | str]) -> np.ndarray:
-    sizes = [size for size in shape if isinstance(size, int)]
-    if len(sizes) < len(shape):
-        example = "x".join(str(size) if isinstance(size, int) else "1" for size in shape)
-        raise tw.Error(
-            f"input {spec.name!r} has the symbolic shape {format_shape(shape)}. "
-            f"Give it a file, or sizes as in --shape {spec.name}={example}."
-        )
+def make_up_missing(specs: Sequence[tw.TensorSpec], given: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+    """A size that one input's array or shape fixes is fixed in every input that has a size of that name."""
+    known = {**shapes, **{name: array.shape for name, array in given.items()}}
+    sizes = {size: n for spec in specs for size, n in zip(spec.shape, known.get(spec.name, ()), strict=False)}
+    wanted = {
+        spec: known.get(spec.name, [sizes.get(size, size) if isinstance(size, str) else size for size in spec.shape])
+        for spec in specs
+        if spec.name not in given
+    }
+    _require_fixed({spec.name: shape for spec, shape in wanted.items()})
+    return {spec.name: _make_up(spec, list(map(int, shape))) for spec, shape in wanted.items()}
+
+
+def _require_fixed(shapes: Mapping[str, Sequence[int | str]]) -> None:
+    problems, options, covered = [], [], set[str]()
+    for name, shape in shapes.items():
+        symbols = {size for size in shape if isinstance(size, str)}
+        if symbols:
+            problems.append(f"input {name!r} has the symbolic shape {format_shape(shape)}")
+        if not symbols <= covered:
+            options.append(f"--shape {name}=" + "x".join("1" if size in symbols else str(size) for size in shape))
+            covered |= symbols
+    if problems:
+        raise tw.Error(f"{'; '.join(problems)}. Give files, or sizes as in {' '.join(options)}.")
+
+
+def _make_up(spec: tw.TensorSpec, shape: Sequence[int]) -> np.ndarray:
     try:
-        return made_up(tuple(sizes), as_dtype(spec.dtype), seed=0, scale=2)
+        return made_up(tuple(shape), as_dtype(spec.dtype), seed=0, scale=2)
     except (MemoryError, ValueError):
         raise tw.Error(f"input {spec.name!r} of shape {format_shape(shape)} doesn't fit in memory.") from None
 

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.cli import arrays
 from tilewright.cli.shapes import format_shape, parse_bounds, parse_shapes, parse_ties
 from tilewright.cli.sources import is_language_source
-from tilewright.cli.terminal import Facts, Lines, progress_bar, report
+from tilewright.cli.terminal import Facts, Lines, brief_target, progress_bar, report
 from tilewright.cli.timing import gather_times, time_model, time_runs
 from tilewright.files import atomic_write
 from tilewright.frontends.formats import is_onnx
@@ -157,7 +157,7 @@ def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
     if path.suffix.lower() == SAVED_SUFFIX:
         plan = load_plan(path)
         refuse({"--remote": plan.metadata}, f"{path} is a language model")
-        return RemoteModel(session, plan, settings.threads or cores)
+        return RemoteModel(session, plan, settings.threads or plan.threads or cores)
     target = str(reported_cpu(triple, name, features)) if settings.target in (None, "cpu") else settings.target
     model = compile_with_progress(path, replace(settings, target=target, threads=settings.threads or cores))
     remote_model = RemoteModel(session, model._plan, model.threads)
@@ -184,7 +184,7 @@ def tensor_lines(label: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[st
 
 
 def target_line(model: tw.Model | tw.LanguageModel) -> tuple[str, str]:
-    return "target", f"{model.target}, {model.threads} thread{'s' * (model.threads != 1)}"
+    return "target", brief_target(model.target, model.threads)
 
 
 def quantisation_report(model: tw.Model | tw.LanguageModel) -> tuple[Lines, Facts]:
@@ -314,9 +314,7 @@ def run(
 
 def complete_inputs(given: arrays.GivenArrays, model: tw.Model, settings: Settings) -> arrays.Arrays:
     inputs = arrays.name_inputs(given, model.inputs)
-    for spec in model.inputs:
-        if spec.name not in inputs:
-            inputs[spec.name] = arrays.make_up_input(spec, settings.shapes.get(spec.name, spec.shape))
+    inputs |= arrays.make_up_missing(model.inputs, inputs, settings.shapes)
     check_shapes(settings, inputs)
     return inputs
 

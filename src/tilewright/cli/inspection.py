@@ -18,7 +18,7 @@ from tilewright.cli.commands import (
 )
 from tilewright.cli.shapes import format_shape
 from tilewright.cli.sources import is_language_source
-from tilewright.cli.terminal import Facts, Lines, progress_bar, report
+from tilewright.cli.terminal import Facts, Lines, brief_target, progress_bar, report
 from tilewright.codegen.gpu.source import identifier
 from tilewright.files import atomic_write
 from tilewright.runtime.cpu.host import thread_count
@@ -37,7 +37,8 @@ def inspect(path: Path, settings: Settings, compiles: bool, folder: Path | None,
     if path.suffix.lower() == SAVED_SUFFIX:
         if settings != Settings():
             raise tw.Error(f"{path} is already compiled, so options for compiling can't apply.")
-        model = tw.Model(load_plan(path), thread_count(None))  # its code is not loaded, so it may be for any machine
+        plan = load_plan(path)
+        model = tw.Model(plan, thread_count(plan.threads))  # its code is not loaded, so it may be for any machine
     elif is_language_source(path):
         model = compile_language_model(path, settings)._model
     else:
@@ -194,18 +195,19 @@ def _plan(plan: Plan) -> Facts:
 
 
 def _lines(facts: Facts) -> Lines:
-    lines = [(kind, f"{x['name']}: {_type(x)}") for kind in ("input", "output") for x in facts[kind + "s"]]
+    """What keeps the model from compiling comes first."""
+    lines = [("problem", facts["problem"])] if facts.get("problem") else []
+    lines += [("unsupported", f"{name}: {_some(nodes)}") for name, nodes in facts.get("unsupported", {}).items()]
+    is_supported = not lines
+    lines += [(kind, f"{x['name']}: {_type(x)}") for kind in ("input", "output") for x in facts[kind + "s"]]
     if facts.get("opset"):
         lines.append(("opset", str(facts["opset"])))
     if "operators" in facts:
         lines += [("operator", f"{operator} x {count}") for operator, count in facts["operators"].items()]
-        lines += [("unsupported", f"{operator}: {_some(nodes)}") for operator, nodes in facts["unsupported"].items()]
-        if facts["problem"]:
-            lines.append(("problem", facts["problem"]))
-        elif not facts["unsupported"]:
+        if is_supported:
             lines.append(("unsupported", "nothing"))
     if "plans" in facts:
-        lines.append(("target", facts["target"]))
+        lines.append(("target", brief_target(facts["target"])))
         lines += _plan_lines(facts["plans"][0])
     return lines + [("source", file) for file in facts.get("files", ())]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,14 @@ Lines: TypeAlias = list[tuple[str, str]]
 def printable(text: str) -> str:
     """Escapes control characters, which a name in a model could use to drive the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def brief_target(target: str, threads: int | None = None) -> str:
+    """Without a CPU's long list of features, which the JSON has."""
+    from tilewright.runtime.cpu import host
+
+    text = re.sub(r" -mattr=\S+", "", target).replace(f" -mtriple={host.triple()}", "")
+    return text if threads is None else f"{text}, {threads} {'thread' if threads == 1 else 'threads'}"
 
 
 def report(lines: Sequence[tuple[str, str]], document: dict[str, Any], as_json: bool) -> None:

@@ -16,7 +16,7 @@ from tilewright.api import read_model
 from tilewright.cli import arrays
 from tilewright.cli.commands import SAVED_SUFFIX, Settings
 from tilewright.cli.remote import RemoteModel, open_session, server_cpu
-from tilewright.cli.terminal import progress_bar, report
+from tilewright.cli.terminal import brief_target, progress_bar, report
 from tilewright.errors import Error
 from tilewright.model import TensorSpec
 from tilewright.rpc.client import Session
@@ -64,7 +64,7 @@ def tune(
 def _lines(result: Tuning) -> list[tuple[str, str]]:
     where = f" on {result.devices} devices" * (result.devices > 1)
     lines = [
-        ("target", f"{result.target}, {result.threads} thread{'s' * (result.threads != 1)}"),
+        ("target", brief_target(result.target, result.threads)),
         ("tried", f"{result.trials} candidates of {result.kernels} kernels in {result.seconds:.0f} s{where}"),
         *(("failed", f"{count}: {reason}") for reason, count in list(result.failures.items())[:_MOST_LINES]),
         *(("faster", str(change)) for change in result.changes[:_MOST_LINES]),

@@ -153,7 +153,7 @@ class _Parts:
             stage.recipe.family if stage.recipe else "transfer",
             tuple(dict.fromkeys(name for node in group.nodes for name in node.origin)),
             (*preparing, *self._launches(stage)),
-            self.size(flops(group) if stage.recipe else 0),
+            self.size(as_dim(flops(group) - stage.recipe.spared_flops) if stage.recipe else 0),
             self.size(bytes_moved(group)),
             reads=self._tensors(reads),
             writes=self._tensors((location, stage.device) for location in stage.results),

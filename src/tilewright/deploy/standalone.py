@@ -61,7 +61,7 @@ from tilewright.runtime.cpu import layout
 from tilewright.runtime.driver import layout as driver
 from tilewright.runtime.driver.bytecode import Bytecode
 from tilewright.runtime.inputs import input_symbols
-from tilewright.runtime.plan import Allocate, Plan, Port
+from tilewright.runtime.plan import Allocate, Plan, Port, SequenceOp, walk
 
 
 def header_path(path: str) -> Path:
@@ -101,7 +101,11 @@ def _check(plan: Plan, path: str) -> None:
     if devices:
         raise Error(f"a standalone library runs on a CPU, but this model uses {devices[0]}; save it as a .tw file")
     if any(storage.kind == "object" for storage in plan.storages):
-        raise Error("a standalone library can't have sequences or optionals; save this model as a .tw file")
+        ports = (port for port in (*plan.inputs, *plan.outputs) if port.sequence or port.optional)
+        nodes = (item.node for item in walk(plan.body) if isinstance(item, SequenceOp) and item.node)
+        culprits = [*(repr(port.name) for port in ports), *(f"node {node!r}" for node in nodes)]
+        where = f", as {culprits[0]} does" if culprits else ""
+        raise Error(f"a standalone library can't have sequences or optionals{where}; save this model as a .tw file")
     if unknown := [x.current.name for x in plan.states if x.initial is None and x.start is None]:
         raise Error(f"a standalone library can't know what shape the state '{unknown[0]}' starts with; fix its sizes")
     if plan.libraries:

@@ -76,10 +76,15 @@ def name_items(values: Iterable[Value], name: str, kind: str) -> None:
             item.origin = name
 
 
+def where_it_branches(graph: Graph) -> str:
+    """For the end of an error: the first node that became a statement."""
+    statements = (item for item in everything(graph.outputs) if isinstance(item, Statement) and item.origin)
+    return next((f" (node {item.origin!r})" for item in statements), "")
+
+
 def require_straight(graph: Graph, user: str) -> None:
     if not is_straight(graph):
-        statements = (item for item in everything(graph.outputs) if isinstance(item, Statement) and item.origin)
-        where = next((f" (node {item.origin!r})" for item in statements), "")
+        where = where_it_branches(graph)
         raise Error(f"{user} can't have control flow, sequences, optionals or sizes that depend on data{where}")
 
 

@@ -79,6 +79,8 @@ class Recipe:
     family: str
     launches: tuple[Launched, ...]
     sources: dict[Buffer, Source]
+    spared_flops: Dim = 0
+    """Those of the operators' definitions that a faster algorithm does without."""
 
     @property
     def functions(self) -> list[Function]:

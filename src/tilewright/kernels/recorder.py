@@ -44,6 +44,7 @@ class Recorder:
         self._alignments = {each.buffer: each.alignment for each in parameters}
         self._temporaries: list[Buffer] = []
         self._launches: list[Launched] = []
+        self.spared_flops: Dim = 0
 
     def choose(self, candidates: Sequence[Candidate]) -> Candidate:
         """Of the ways to do the job, which are dataclasses, the first, unless tuning says otherwise. Once a group."""
@@ -126,4 +127,4 @@ class Recorder:
         names = [each.name for each in self._launches]
         # It is named for its last launch, of the most particular kind.
         names = calls or sorted(names, key=lambda name: (name != "map", name != "reduce")) or ["empty"]
-        return Recipe(names[-1], tuple(self._launches), self._sources)
+        return Recipe(names[-1], tuple(self._launches), self._sources, self.spared_flops)

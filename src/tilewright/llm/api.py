@@ -50,7 +50,7 @@ def compile_llm(
     files = find_files(source)
     with seldom_collecting():
         plan = _plan(files, options, None if context is None else int(context), progress)
-    return LanguageModel(Model(plan, options.threads))
+    return LanguageModel(Model(plan if threads is None else replace(plan, threads=options.threads), options.threads))
 
 
 def _plan(

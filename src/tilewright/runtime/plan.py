@@ -153,7 +153,7 @@ class Step:
     nodes: tuple[str, ...]
     launches: tuple[Launch | Copy | PythonCall | LibraryCall | Loop, ...]
     flops: Size = 0
-    """Of the operators as the model defines them, whatever the algorithm."""
+    """Of the operators as the model defines them, less the products that Winograd's method does without."""
     nbytes: Size = 0
     """Of everything that the step reads and writes, counted once."""
     reads: tuple[Port, ...] = ()
@@ -389,6 +389,8 @@ class Plan:
     states: tuple[State, ...] = ()
     metadata: bytes = b""
     """What a language model needs besides, such as its tokenizer. The runtime only carries it."""
+    threads: int | None = None
+    """How many the user asked for when compiling, which is the default for loading it."""
 
     @functools.cached_property
     def steps(self) -> tuple[Step, ...]:

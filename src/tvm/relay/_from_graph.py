@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright import ops
 from tilewright.graph import Graph, Node, Value
 from tilewright.graph.constants import constant_array
-from tilewright.graph.dependence import require_straight
+from tilewright.graph.dependence import require_straight, where_it_branches
 from tilewright.graph.effects import draws, keys_of_first_run, random_keys
 from tilewright.graph.nodes import producers
 from tilewright.graph.statements import is_tensor, type_of
@@ -66,7 +66,8 @@ def module_of_one_call(graph: Graph, model: onnx.ModelProto) -> IRModule:
         if not is_tensor(value):
             raise TVMError(f"a model for Relay takes and gives only tensors, but {label!r} is {type_of(value)}")
     if draws(graph):
-        raise TVMError("a model for Relay can't have both random operators and control flow; use tilewright.compile")
+        problem = f"a model for Relay can't have both random operators and control flow{where_it_branches(graph)}"
+        raise TVMError(f"{problem}; use tilewright.compile")
     variables = [Var(x.name, TensorType(x.shape, x.dtype)) for x in graph.inputs]
     return IRModule.from_expr(Function(variables, OnnxOp(model, [x.name for x in graph.inputs]).call(variables)))
 

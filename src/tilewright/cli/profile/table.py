@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tilewright.cli.profile.measure import Kernel, Profile
-from tilewright.cli.terminal import printable, report
+from tilewright.cli.terminal import brief_target, printable, report
 
 KERNEL_COLUMNS = ("step", "kernel", "ms", "time", "GFLOP/s", "GB/s", "roofline", "bound", "nodes")
 FAMILY_COLUMNS = ("kernel", "steps", "ms", "time", "GFLOP/s", "GB/s")
@@ -16,7 +16,7 @@ TEXT_COLUMNS = ("kernel", "bound", "nodes")
 
 def summary(profile: Profile) -> list[tuple[str, str]]:
     return [
-        ("target", f"{profile.target}, {profile.threads} thread{'s' * (profile.threads != 1)}"),
+        ("target", brief_target(profile.target, profile.threads)),
         ("time", str(profile.timing)),
         ("kernels", f"{profile.kernels_ms:.3f} ms in {len(profile.kernels)} steps"),
         *(("roofline", str(roofline)) for roofline in profile.rooflines),

@@ -46,6 +46,9 @@ def build(fused: Fused, recorder: Recorder, machine: Machine, choice: Choice) ->
     kernel = _Winograd(fused, recorder, machine, choice)
     shared = kernel.launch_spreading() if choice.shares_patches else None
     kernel.launch_products(shared)
+    columns, channels, *taps = fused.operands[1].shape
+    terms = product([fused.shape[0], *fused.shape[2:], *taps]) - kernel.points * kernel.patches
+    recorder.spared_flops = as_dim(recorder.spared_flops + 2 * columns * channels * terms)
 
 
 @dataclass(frozen=True)
