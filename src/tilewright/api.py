@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.collector import seldom_collecting
+from tilewright.environment import Definition, defining_operators
 from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.frontends.formats import is_checkpoint, is_onnx, is_pytorch, is_tflite
@@ -21,6 +22,7 @@ from tilewright.options import (
     Options,
     log_content,
     parse_max_sizes,
+    parse_operators,
     parse_precision,
     parse_quantise,
     parse_shapes,
@@ -54,6 +56,7 @@ def compile(
     placement: Mapping[str, str] | None = None,
     state: Mapping[str, str] | None = None,
     max_sizes: Mapping[str, int] | None = None,
+    operators: Mapping[str, Definition] | None = None,
     log: str | os.PathLike[str] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Model:
@@ -70,26 +73,27 @@ def compile(
     `placement` gives other targets for some nodes, by their names or their operators: {"Conv": "cuda"}.
     `state` ties inputs to the outputs that replace them at each run of a session: {"past": "present"}.
     `max_sizes` bounds open sizes, by their names: {"past_length": 4096}.
+    `operators` defines ONNX or PyTorch operators by name, each as a function of `tw.te` tensors.
     `log` is what `tune` wrote for this model, target and number of threads.
     `progress` is told the name of each stage, how much of it is done, and how much there is.
     """
     parsed = parse_target(target)
     quantise = parse_quantise(precision, calibration, max_error, weights, parsed)
     parsed, narrow = (parsed, None) if quantise else parse_precision(precision, parsed)
-    options = Options(
-        parse_placement(parsed, placement or {}),
-        thread_count(threads),
-        narrow=narrow,
-        weights=parse_weights(weights),
-        quantise=quantise,
-        state=parse_state(state),
-        max_sizes=parse_max_sizes(max_sizes),
-        shapes=parse_shapes(shapes),
-        log=None if log is None else log_content(log),
-    )
     log_name = "" if log is None else as_path(log)
     model = _decoded(model) if isinstance(model, bytes | bytearray | memoryview) else model
-    with seldom_collecting():
+    with seldom_collecting(), defining_operators(operators := parse_operators(operators)):
+        options = Options(
+            parse_placement(parsed, placement or {}),
+            thread_count(threads),
+            narrow=narrow,
+            weights=parse_weights(weights),
+            quantise=quantise,
+            state=parse_state(state),
+            max_sizes=parse_max_sizes(max_sizes),
+            shapes=parse_shapes(shapes),
+            log=None if log is None else log_content(log),
+        )
         if (is_onnx(model) or is_tflite(model)) and example_inputs is None:
             compiled = _compile_cached(model, options, log_name, progress)  # type: ignore[arg-type]
         else:
@@ -110,6 +114,7 @@ def compile(
         placement=dict(placement or {}),
         state=dict(options.state),
         max_sizes=dict(options.max_sizes),
+        operators=operators,
     )
     overrides = Overrides(as_source(model), compiled.snapshot, compiled.defaults, options.shapes, again)  # type: ignore[arg-type]
     return Model(plan, options.threads, overrides)

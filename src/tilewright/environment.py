@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TypeAlias
 
 from tilewright.errors import Error
@@ -32,6 +33,23 @@ def finishing_kernels(finish: Finish) -> Iterator[None]:
         current_finish.reset(token)
 
 
+Definition: TypeAlias = Callable[..., object]
+"""A user's operator: from tensors of `tw.te`, and attributes, to such tensors."""
+current_operators: contextvars.ContextVar[Mapping[str, Definition]] = contextvars.ContextVar(
+    "operators", default=MappingProxyType({})
+)
+
+
+@contextlib.contextmanager
+def defining_operators(operators: Mapping[str, Definition]) -> Iterator[None]:
+    """Inside it, the importers take these in preference to their own."""
+    token = current_operators.set(operators)
+    try:
+        yield
+    finally:
+        current_operators.reset(token)
+
+
 @dataclass(frozen=True)
 class Environment:
     variables: tuple[tuple[str, str], ...]
@@ -40,6 +58,7 @@ class Environment:
     missing_libraries: tuple[str, ...]
     """Of those that the targets name. Their versions don't matter, since a Plan only names their routines."""
     finish: Finish | None
+    has_own_operators: bool
 
     @staticmethod
     def current(placement: Placement) -> Environment:
@@ -50,6 +69,7 @@ class Environment:
             tuple(_compiler_version(target) for target in targets if isinstance(target, GpuTarget)),
             tuple(name for target in targets for name in target.libs if _is_missing(name, target)),
             current_finish.get(),
+            bool(current_operators.get()),
         )
 
 

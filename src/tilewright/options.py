@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tilewright.calibration import Calibration
 from tilewright.dtype import DType, as_dtype
-from tilewright.environment import Environment
+from tilewright.environment import Definition, Environment
 from tilewright.errors import Error
 from tilewright.files import as_path
 from tilewright.target import GpuTarget, Target
@@ -64,7 +64,7 @@ class Options:
 
     def key(self) -> str | None:
         """A text that is the same in every process, and only for equal options. None if they hold a function."""
-        if self.environment.finish is not None:
+        if self.environment.finish is not None or self.environment.has_own_operators:
             return None
         return json.dumps(self, default=_plain)
 
@@ -171,6 +171,15 @@ def parse_state(state: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
         raise Error(f"state must map the name of an input to the name of the output that replaces it, not be {state!r}")
     return tuple(state.items())
+
+
+def parse_operators(operators: object) -> dict[str, Definition]:
+    """PyTorch writes a name both as library::operator and as library.operator."""
+    if operators is None:
+        return {}
+    if not isinstance(operators, Mapping) or not all(isinstance(k, str) and callable(v) for k, v in operators.items()):
+        raise Error(f"operators must map the name of an operator to the function that defines it, not be {operators!r}")
+    return {name.replace("::", "."): define for name, define in operators.items()}
 
 
 def parse_max_sizes(max_sizes: object) -> tuple[tuple[str, int], ...]:

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from tilewright.environment import current_operators
 from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
+from tilewright.frontends.custom import apply_definition
 from tilewright.frontends.inputs import Declared
 from tilewright.frontends.onnx import control
 from tilewright.frontends.onnx.functions import Functions, subgraphs
-from tilewright.frontends.onnx.node import CONVERTERS, NeedsValues, OnnxNode, Subgraph, inputs_behind
+from tilewright.frontends.onnx.node import CONVERTERS, Converter, NeedsValues, OnnxNode, Subgraph, inputs_behind
 from tilewright.frontends.onnx.order import needed_nodes, node_name, outer_names
 from tilewright.frontends.onnx.reader import ModelFile, read_model
 from tilewright.frontends.onnx.signature import declares_zeros, model_inputs, standard_opset
@@ -112,7 +114,7 @@ class _Importer:
         """The tensors whose shapes are taken in the graph that is being read."""
 
     def supports(self, node: onnx.NodeProto, opset: int) -> bool:
-        return _operator(node) in CONVERTERS or self.functions.can_expand(node, opset)
+        return _converter(node) is not None or self.functions.can_expand(node, opset)
 
     def run(
         self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], scope: MutableMapping[str, Value], opset: int
@@ -171,7 +173,8 @@ class _Importer:
             for name in (*proto.input, *outer_names(proto)):
                 if name and name not in scope:
                     raise Error(f"nothing computes its input {name!r}")
-            if _operator(proto) in CONVERTERS and not self.functions.is_local(proto):
+            is_redefined = _operator(proto) in current_operators.get()
+            if is_redefined or (_operator(proto) in CONVERTERS and not self.functions.is_local(proto)):
                 return self._apply(proto, inputs, scope, opset)
             if not self.supports(proto, opset):
                 raise Error("the operator is not supported")
@@ -200,8 +203,10 @@ class _Importer:
         captured, calls = [scope[name] for name in outer_names(proto)], _Calls()
         read_subgraph = functools.partial(self._subgraph, scope, captured, opset, calls)
         node = OnnxNode(proto, opset, self._file, read_subgraph, captured)
+        convert = _converter(proto)
+        assert convert is not None
         try:
-            result = CONVERTERS[_operator(proto)](node, *inputs)
+            result = convert(node, *inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             reason = _breach_of_schema(proto, opset) or error
             raise Error(f"its inputs or attributes are not what the operator takes ({reason})") from error
@@ -217,6 +222,13 @@ class _Importer:
             results = [calls.unchecked.get(y, y) for y in results]
         name_items(results, node_name(proto), proto.op_type)
         return {name: value for name, value in zip(proto.output, results, strict=False) if name}
+
+
+def _converter(proto: onnx.NodeProto) -> Converter | None:
+    if define := current_operators.get().get(_operator(proto)):
+        names = [attribute.name for attribute in proto.attribute]
+        return lambda node, *inputs: apply_definition(define, inputs, {name: node.attr(name) for name in names})
+    return CONVERTERS.get(_operator(proto))
 
 
 def _deciding_inputs(operands: Sequence[Value], has_subgraphs: bool) -> list[str]:

@@ -15,6 +15,7 @@ from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.pytorch import (  # noqa: F401
     attention,
+    custom,
     indexing,
     layers,
     maths,
@@ -35,8 +36,12 @@ _ITEM = torch.ops.aten._local_scalar_dense.default
 _WITHOUT_CONVERTERS = (operator.getitem, _ITEM, *FLOW, *ASSERTIONS)
 
 
+def converter_name(target: object) -> str | None:
+    return custom.defined_name(target) or _built_in_name(target)
+
+
 @functools.lru_cache(maxsize=4096)
-def converter_name(target: Any) -> str | None:
+def _built_in_name(target: Any) -> str | None:
     """An operator that PyTorch would write as others anyway is kept whole only by its overload's own name."""
     if not isinstance(target, torch._ops.OpOverload):
         return None
@@ -156,7 +161,10 @@ class Importer:
         if node.target in FLOW:
             return (self._branch if node.target is FLOW[0] else self._loop)(*arguments)
         attributes = {**keywords, "out": Result(node, self._sizes)}
-        results = CONVERTERS.convert(str(converter_name(node.target)), self._name(node), arguments, attributes)
+        if custom.defined_name(node.target):
+            results = custom.convert(Result(node, self._sizes), self._name(node), arguments, keywords)
+        else:
+            results = CONVERTERS.convert(str(converter_name(node.target)), self._name(node), arguments, attributes)
         return results if isinstance(example, tuple | list) else results[0]
 
     def _item(self, x: Value, text: int | str) -> Any:
