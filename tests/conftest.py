@@ -1,6 +1,9 @@
 import importlib.util
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +45,31 @@ def require_programs():
                 missing(f"{command} is not installed")
 
     return require
+
+
+@pytest.fixture
+def run_with_ray(tmp_path, require_programs):
+    """Runs a script in tmp_path. Ray reaches for the internet unless it is stopped, so there is only loopback."""
+    if not importlib.util.find_spec("ray"):
+        missing("ray is not installed")
+    require_programs("unshare")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    settings = {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+    def run(script):
+        isolated = [Path(__file__).parents[1] / "tools" / "loopback-only", sys.executable, "-c", script]
+        ended = subprocess.run(
+            isolated, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True, timeout=380
+        )
+        assert ended.returncode == 0, ended.stderr
+        return ended
+
+    return run
 
 
 @pytest.fixture

@@ -92,7 +92,13 @@ class Model:
         return Session(self._executor, initial)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several."""
+        """Like `run`, with inputs by position or by name. Gives the one output, or a tuple of several.
+
+        Given only a dictionary of columns, as a stage of Ray Data is, it gives those with the outputs among them.
+        """
+        if len(positional) == 1 and not named and isinstance(columns := positional[0], Mapping):
+            results = self.run({port.name: columns[port.name] for port in self._inputs if port.name in columns})
+            return {**columns, **{port.name: y for port, y in zip(all_outputs(self._plan), results, strict=True)}}
         outputs = self.run(by_name(self._inputs, positional, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

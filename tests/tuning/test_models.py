@@ -1,12 +1,9 @@
 """Tuning with real kernels, processes and servers."""
 
-import importlib.util
 import json
-import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -157,25 +154,10 @@ print(json.dumps(dataclasses.asdict(result)))
 
 
 @pytest.mark.slow
-def test_a_cluster_finishes_although_a_node_is_killed(tmp_path, require_programs):
-    """Ray reaches for the internet unless it is stopped, so it runs where there is only the loopback interface."""
-    if not (importlib.util.find_spec("ray") or os.environ.get("CI")):
-        pytest.skip("ray is not installed")
-    require_programs("unshare")
+def test_a_cluster_finishes_although_a_node_is_killed(tmp_path, run_with_ray):
     net, y = product()
     onnx.save(net.model(y), tmp_path / "net.onnx")
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    settings = {
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    isolated = [Path(__file__).parents[2] / "tools" / "loopback-only", sys.executable, "-c", CLUSTER]
-    ended = subprocess.run(
-        isolated, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True, timeout=600
-    )
-    assert ended.returncode == 0, ended.stderr
+    ended = run_with_ray(CLUSTER)
     result = json.loads(ended.stdout.splitlines()[-1])
     assert (result["trials"], result["failures"], result["devices"]) == (10, {}, 1)
     assert "goes on without a device" in ended.stderr

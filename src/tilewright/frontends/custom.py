@@ -36,8 +36,9 @@ def apply_definition(define: Definition, arguments: Sequence[object], attributes
         result = define(*map(given, arguments), **{name: given(each) for name, each in attributes.items()})
     except Exception as error:
         raise Error(f"its definition raised {type(error).__name__}: {error}") from error
-    results = list(result) if isinstance(result, list | tuple) else [result]
-    if not results or not all(isinstance(each, Tensor) for each in results):
+    returned = list(result) if isinstance(result, list | tuple) else [result]
+    results = [each for each in returned if isinstance(each, Tensor)]
+    if not results or len(results) < len(returned):
         raise Error(f"its definition must give a tensor of tw.te, or several, not {result!r}")
 
     for op in operations(results):
