@@ -22,11 +22,14 @@ TOLERANCE = 1e-5
 PAUSE_SECONDS = 0.5  # Classic TVM's idle threads spin for longer than other engines'.
 
 
-def start(python: str, threads: int, cache: str, module: str = "benchmarks.schedule_cases") -> subprocess.Popen[str]:
+def start(
+    python: str, threads: int, cache: str, module: str = "benchmarks.schedule_cases", target: str | None = None
+) -> subprocess.Popen[str]:
     settings = {"TVM_NUM_THREADS": str(threads), "TOPHUB_LOCATION": "NONE", "TILEWRIGHT_CACHE": cache}
-    program = ["-m", module, f"llvm -mcpu={host_cpu().name}", str(BURST_SECONDS)]
+    program = ["-m", module, target or f"llvm -mcpu={host_cpu().name}", str(BURST_SECONDS)]
+    isolation = [LOOPBACK_ONLY] if python != sys.executable or can_isolate() else []
     return subprocess.Popen(
-        [LOOPBACK_ONLY, python, *program],
+        [*isolation, python, *program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -25,7 +25,7 @@ from tilewright.options import Options, parse_precision
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.target import parse_target
 from tilewright.target.placement import Placement
-from tilewright.tuning.campaign import Campaign
+from tilewright.tuning.campaign import BUILD_SECONDS, Campaign
 from tilewright.tuning.cluster import cluster_stations
 from tilewright.tuning.excerpt import Excerpt
 from tilewright.tuning.ledger import Ledger
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 _UNITS = {"h": 3600, "m": 60, "min": 60, "s": 1}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(h|min|m|s)\s*"
-_BUILD_SECONDS = 120
 
 
 def tune(
@@ -90,7 +89,7 @@ def tune_on(
         raise Error(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
     graph, ledger = read(), Ledger(log)
     sizes = {symbol.name: typical(symbol) for symbol in size_vars(size for x in graph.inputs for size in x.shape)}
-    with opened as stations, contextlib.closing(Builders(None, _BUILD_SECONDS, [Excerpt.__module__])) as builders:
+    with opened as stations, contextlib.closing(Builders(None, BUILD_SECONDS, [Excerpt.__module__])) as builders:
         target, narrow = parse_precision(precision, stations.target)
         campaign = Campaign(
             lambda choices: compile_model(

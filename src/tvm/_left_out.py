@@ -155,7 +155,7 @@ LEFT_OUT = [
             "tvm.runtime.support": "*",
             "tvm.testing": "ErrorTest FrontendTestModule after_initializer call_*_ffi echo identity_cpp initializer nop"
             " object_use_count popen_pool register_ffi run_check_signal test_*_callback timeout_job *_summation",
-            "tvm.testing.*": "disable_span_filling enable_span_filling",
+            "tvm.testing.*": "auto_scheduler disable_span_filling enable_span_filling fetch_model_from_url",
             "tvm.testing.plugin": "HAVE_XDIST pytest_addoption pytest_sessionfinish",
             # Steps of its lowering, and of its own way to CUDA, ROCm and LLVM.
             "tvm.contrib.cudnn": "conv_*_find_algo",
@@ -177,6 +177,29 @@ LEFT_OUT = [
             "tvm.autotvm.*": "ApplyFixedConfig Executor apply_fixed_config executor",
             "tvm.autotvm.measure.measure_methods": "run_through_rpc set_cuda_target_arch",
             "tvm.autotvm": "testing",
+            "tvm.autotvm.graph_tuner.*": """
+                INVALID_LAYOUT_TIME MAX_OUTPUT_NODES OPT_OUT_OP dynamic_programming_stage get_infer_layout
+                layout_transform utils
+            """,
+            "tvm.auto_scheduler.*": """
+                PreloadCustomSketchRule PythonBasedModel feature get_shape_from_rewritten_layout
+                register_task_input_check_func remove_index_check rewrite_compute_body rewrite_tensor_shape
+            """,
+            "tvm.auto_scheduler.loop_state.State": """
+                bind cache_* compute_* follow_* fuse parallel pragma reorder rfactor split stage* storage_align
+                transform_steps unroll vectorize
+            """,
+            "tvm.driver.tvmc": """
+                arguments composite_target config_options fmtopt pass_config pass_list project registry tracker
+                workspace_pools
+            """,
+            "tvm.driver.tvmc.*": "*_args *_parser *_PARSER drive_*",
+            "tvm.driver.tvmc.autotuner": "*_get_tuning_tasks gen_task_list schedule_tasks tune_tasks",
+            "tvm.driver.tvmc.compiler": "*_dumps build dump_operation_offloads",
+            "tvm.driver.tvmc.frontends": "*Frontend ALL_FRONTENDS get_frontend_by_name guess_frontend lazy_import",
+            "tvm.driver.tvmc.target": "INTERNAL_* is_inline_json parse_target tokenize_target validate_targets",
+            "tvm.driver.tvmc.transform": "MixedPrecision apply_graph_transforms generate_mixed_precision_rule",
+            "tvm.topi.sparse": "utils",
             "tvm.autotvm.task.topi_integration.TaskExtractEnv": "registered",
             "tvm.autotvm.tophub": "*_DEFAULT_LOC PACKAGE_VERSION REFERENCE_LOG_CACHE check_backend download_package",
             "tvm.autotvm.tuner": "model_based_tuner sa_model_optimizer xgboost_cost_model",
@@ -270,18 +293,6 @@ LEFT_OUT = [
         },
     ),
     LeftOut(
-        "the auto-scheduler",
-        "Use autotvm, or `tilewright tune`.",
-        {"tvm.topi.sparse": "utils", "tvm": "auto_scheduler", "tvm.testing": "auto_scheduler"},
-        planned=True,
-    ),
-    LeftOut(
-        "tuning a model's layouts",
-        "`tilewright tune` tunes a whole model.",
-        {"tvm.autotvm.*": "graph_tuner apply_graph_best ApplyGraphBest"},
-        planned=True,
-    ),
-    LeftOut(
         "a schedule's own storage layouts",
         "Write the layout into the compute; compute_at already keeps only the part that a loop needs.",
         {
@@ -315,12 +326,6 @@ LEFT_OUT = [
         planned=True,
     ),
     LeftOut("the RPC proxy", "Connect directly, or through an SSH tunnel.", {"tvm.rpc.proxy": "*"}, planned=True),
-    LeftOut(
-        "tvmc",
-        "Use the `tilewright` command.",
-        {"tvm.driver": "tvmc", "tvm.testing.*": "fetch_model_from_url"},
-        planned=True,
-    ),
     LeftOut(
         "tensor cores in schedules",
         "Whole models use tensor cores by themselves.",

@@ -5,6 +5,8 @@ PARTS = {
     # The top level, runtime, target and the tools.
     "tvm.driver": "build_module",
     "tvm._ffi": "base function registry runtime_ctypes",
+    "tvm.auto_scheduler.cost_model": "cost_model xgb_model",
+    "tvm.autotvm.graph_tuner": "base_graph_tuner dynamic_programming_tuner pbqp_tuner",
     "tvm.autotvm.measure": "measure measure_methods",
     "tvm.autotvm.tuner": "droplet_tuner ga_tuner index_based_tuner tuner xgboost_tuner",
     "tvm.runtime": "object object_generic packed_func",

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from parser_fuzz import mutate
-from tilewright.cli.remote import server_cpu
 from tilewright.dtype import FLOAT32
+from tilewright.remote import server_cpu
 from tilewright.rpc import tracker, wire
 from tilewright.rpc.channel import Channel
 from tilewright.rpc.client import Session

@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from tilewright.tuning.guided import GuidedSearch
-from tilewright.tuning.search import GeneticSearch, RandomSearch, Search
+from tilewright.tuning.search import GeneticSearch, NeighbourSearch, RandomSearch, Search
 from tilewright.tuning.space import OPTION, SPLIT, Knob, Space, divisors, splits
 
 
@@ -72,3 +72,15 @@ def test_learning_beats_chance(make):
 
     learnt, lucky = ([best(each(space, seed)) for seed in range(3)] for each in (make, RandomSearch))
     assert statistics.median(learnt) < statistics.median(lucky)
+
+
+def test_the_search_of_neighbours_starts_first_skips_twins_and_ends():
+    space = Space([Knob("a", OPTION, range(6)), Knob("b", OPTION, range(5)), Knob("idle", OPTION, range(3))])
+    search, tried = NeighbourSearch(space, lambda index: tuple(space.digits(index)[:2])), []
+    while batch := search.propose(4):
+        for index in batch:
+            a, b, _ = space.digits(index)
+            tried.append((a, b))
+            search.learn(index, 1 + abs(a - 4) + abs(b - 2))
+    assert tried[0] == (0, 0) and tried.index((4, 2)) < 16
+    assert len(tried) == len(set(tried)) == 30 and search.is_exhausted

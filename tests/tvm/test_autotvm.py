@@ -261,7 +261,7 @@ def test_fallback_splits(length, bounds, size):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: autotvm.graph_tuner, "not supported yet"),
+        (lambda: autotvm.graph_tuner.DPTuner("net", {}, [], [], "llvm"), "takes a Relay function"),
         (lambda: autotvm.task.create("conv2d_nchw.cuda", (), "cuda"), "no template named"),
         (lambda: autotvm.callback.log_to_file("log", protocol="pickle"), "pickled logs are refused"),
         (lambda: autotvm.apply_history_best("no/such.log"), "can't read the log"),

@@ -148,7 +148,7 @@ def _refuse_for_language_model(path: Path, settings: Settings, input_files: Sequ
 
 
 def open_remote_model(path: Path, remote: str, settings: Settings) -> tw.Model:
-    from tilewright.cli.remote import RemoteModel, open_session, server_cpu
+    from tilewright.remote import RemoteModel, open_session, server_cpu
     from tilewright.runtime.saved import load_plan
     from tilewright.target.cpu import reported_cpu
 

@@ -2,6 +2,7 @@
 
 from tilewright.ir.expr import all_of, any_of, cast, const, if_then_else, maximum, minimum
 from tilewright.ir.intrinsics import absolute, ceil, cos, erf, exp, floor, log, power, sigmoid, sin, sqrt, tanh
+from tilewright.te.auto import auto_schedule
 from tilewright.te.autodiff import gradient
 from tilewright.te.external import call_packed, decl_buffer, extern
 from tilewright.te.intrinsic import decl_tensor_intrin
@@ -19,6 +20,7 @@ __all__ = [
     "absolute",
     "all_of",
     "any_of",
+    "auto_schedule",
     "call_packed",
     "cast",
     "ceil",

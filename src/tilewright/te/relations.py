@@ -6,20 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilewright.ir import Dim, Expr, as_dim, as_index
+from tilewright.ir import Dim, Expr, as_dim, as_index, minimum
 from tilewright.ir.shapes import ceil_div, is_one, larger, product
 from tilewright.te.tensor import Axis
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`count` is the extent of the inner axis, or if `counts_parts`, of the outer."""
+    """`count` is the extent of the inner axis, or if `counts_parts`, of the outer.
+
+    If it `shifts`, a last part that would overhang is moved back to fit, and repeats some of the one before it.
+    """
 
     parent: Axis
     outer: Axis
     inner: Axis
     count: Dim
     counts_parts: bool
+    shifts: bool = False
 
     @property
     def parents(self) -> tuple[Axis, ...]:
@@ -77,7 +81,10 @@ def positions_of(
     positions, guards = dict(leaves), []
     for relation in reversed(relations):
         if isinstance(relation, Split):
-            position = positions[relation.outer] * extents[relation.inner] + positions[relation.inner]
+            start = positions[relation.outer] * extents[relation.inner]
+            if relation.shifts:
+                start = minimum(start, larger(wide(extents[relation.parent]) - extents[relation.inner], 0))
+            position = start + positions[relation.inner]
             positions[relation.parent] = as_index(0) if is_one(extents[relation.parent]) else position
             guards.append(position < extents[relation.parent])
             continue

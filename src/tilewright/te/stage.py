@@ -73,6 +73,7 @@ class Stage:
         self.pragmas: list[tuple[Axis, str, Any]] = []
         self.prefetches: list[tuple[Tensor, Axis, Dim]] = []
         self.alignments: dict[Axis, tuple[int, int]] = {}
+        self.storage_order: tuple[Axis, ...] = ()
         self.tensorized: tuple[Axis, TensorIntrin] | None = None
         self.attachment: tuple[Stage, Axis] | None = None
         self.inlined = self.double_buffered = False
@@ -89,9 +90,19 @@ class Stage:
 
     # Cutting and ordering loops
 
-    def split(self, parent: Axis, factor: ExprLike | None = None, nparts: ExprLike | None = None) -> tuple[Axis, Axis]:
-        """An outer and an inner loop. `factor` is the extent of the inner, or `nparts` that of the outer."""
+    def split(
+        self, parent: Axis, factor: ExprLike | None = None, nparts: ExprLike | None = None, *, shift: bool = False
+    ) -> tuple[Axis, Axis]:
+        """An outer and an inner loop. `factor` is the extent of the inner, or `nparts` that of the outer.
+
+        With `shift`, the last part is moved back to fit instead of being guarded, so some elements are computed twice.
+        """
         position = self._free_position("split", parent)
+        if shift and self.require_compute("split").reduce_axis:
+            reason = (
+                "shift=True could count a reduction's terms twice. Use cache_write, and split the stage that copies"
+            )
+            raise self.refusal("split", parent, reason)
         given = nparts if factor is None else factor
         if given is None or (factor is not None and nparts is not None):
             raise self.refusal("split", parent, "give either factor or nparts")
@@ -102,7 +113,7 @@ class Stage:
                 ("outer", "inner"), split_extents(parent.extent, count, factor is None), strict=True
             )
         )
-        self.relations.append(Split(parent, outer, inner, count, counts_parts=factor is None))
+        self.relations.append(Split(parent, outer, inner, count, counts_parts=factor is None, shifts=shift))
         self.leaves[position : position + 1] = outer, inner
         if parent in self.kinds:
             kind = self.kinds.pop(parent)
@@ -256,6 +267,13 @@ class Stage:
         if axis not in own:
             raise self.refusal("align", axis, f"only the axes of its storage have strides: {list_axes(own)}")
         self.alignments[axis] = int(self._count("align", axis, factor)), int(offset)  # type: ignore[arg-type]
+
+    def reorder_storage(self, *axes: Axis) -> None:
+        """Lays the operation's own axes out in this order, the last one contiguous. An argument stays row-major."""
+        own = self.require_compute("reorder the storage of").axis
+        if len(axes) != len(own) or set(axes) != set(own):
+            raise self.refusal("store", axes, f"name each axis of its storage once: {list_axes(own)}")
+        self.storage_order = axes
 
     def double_buffer(self) -> None:
         """Alternates between two copies of a shared buffer, which saves one of the two barriers around a refill."""

@@ -9,13 +9,13 @@ import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.compiler.choices import Choices, Site
+from tilewright.compiler.choices import Choices, Key, Site
 from tilewright.compiler.stages import Progress
 from tilewright.errors import Error
 from tilewright.graph.nodes import typical
@@ -32,6 +32,7 @@ from tilewright.tuning.search import RankedSearch
 from tilewright.tuning.stations import Stations
 from tilewright.tuning.worker import pack
 
+BUILD_SECONDS = 120
 _ALONE_SHARE = 0.55
 """Of the time. The rest goes to trials within the model."""
 _CONTENDER = 1.05
@@ -70,7 +71,10 @@ _Picks: TypeAlias = dict[_Kernel, str]
 
 
 class Campaign:
-    """`compile` makes the model's Plan. `start` is the position of the candidate that each kernel starts from."""
+    """`compile` makes the model's Plan. `start` is the position of the candidate that each kernel starts from.
+
+    With `only`, the other kernels keep their defaults.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,9 @@ class Campaign:
         budget: float,
         most_trials: float = math.inf,
         start: int = 0,
+        only: Container[Key] | None = None,
     ) -> None:
+        self._only = only
         self._compile, self._stations, self._builders, self._ledger = compile, stations, builders, ledger
         self._progress, self._budget, self._most_trials, self._start = progress, budget, most_trials, start
         self._began, self._trials, self._failures = time.monotonic(), 0, Counter[str]()
@@ -165,7 +171,7 @@ class Campaign:
         nodes = [step.nodes for step in plan.steps]
         for key, site in sites.items():
             steps = [number for number, names in enumerate(nodes) if names in site.steps and seconds[number] > 0]
-            if steps and len(site.candidates) > 1:
+            if steps and len(site.candidates) > 1 and (self._only is None or key in self._only):
                 self._kernels.append(kernel := _Kernel(site, site.candidates[self._start], steps, seconds[steps].sum()))
                 kernel.search = RankedSearch(site.candidates)
                 for candidate, ratio in {kernel.start: 1, **self._medians(ALONE, kernel)}.items():

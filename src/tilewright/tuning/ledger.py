@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilewright.compiler.choices import Choices, Key, Site
 from tilewright.tuning import log
@@ -38,14 +38,9 @@ class LoggedChoices(Choices):
     """The candidates that some records put in place of the defaults."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        confirmed, trials, self._tried = {}, defaultdict(list), set()
-        for name, key, candidate, record in _entries(records):
-            self._tried.add(key)
-            if record.outcome.status == Status.OK and name == CHOICE:
-                confirmed[key] = candidate
-            elif record.outcome.status == Status.OK and name == TASK:
-                trials[key].append((candidate, record))
-        self.by_key = {key: _fastest(each) for key, each in trials.items()} | confirmed
+        records = list(records)
+        self._tried = {key for _, key, _, _ in _entries(records)}
+        self.by_key = {key: candidate for _, key, candidate, _ in _entries(deciding_records(records))}
         super().__init__(self.by_key.get)
 
     def complaint(self) -> str | None:
@@ -65,25 +60,46 @@ class LoggedChoices(Choices):
         return "is for another model, other shapes or another precision, so it changes nothing"
 
 
-def _fastest(trials: Sequence[tuple[str, Record]]) -> str:
+def deciding_records(records: Iterable[Record]) -> list[Record]:
+    """For each kernel, the one record that says which candidate it takes."""
+    confirmed, trials = {}, defaultdict(list)
+    for name, key, _, record in _entries(records):
+        if record.outcome.status == Status.OK and name == CHOICE:
+            confirmed[key] = record
+        elif record.outcome.status == Status.OK and name == TASK:
+            trials[key].append(record)
+    return list(({key: _fastest(each) for key, each in trials.items()} | confirmed).values())
+
+
+def _fastest(trials: Sequence[Record]) -> Record:
     """If the default was measured too, the fastest must beat it in every repeat."""
-    candidate, best = min(trials, key=lambda trial: trial[1].outcome.seconds)
-    defaults = [cost for _, record in trials if record.index == 0 for cost in record.outcome.costs]
-    return candidate if max(best.outcome.costs) < min(defaults, default=math.inf) else _DEFAULT
+    best = min(trials, key=lambda record: record.outcome.seconds)
+    default = min((each for each in trials if each.index == 0), key=lambda each: min(each.outcome.costs), default=None)
+    return best if default is None or max(best.outcome.costs) < min(default.outcome.costs) else default
 
 
 class Ledger:
     """Trials as ratios to the candidate that each raced, kept in a log.
 
     Machines drift, so a record's seconds are its ratios times the seconds that the log first gave for that candidate.
+    `observer` is shown the records once they are in the log.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, observer: Callable[[Sequence[Record]], object] = lambda _: None) -> None:
+        self.path, self._observer = path, observer
         self.earlier = log.read(path) if os.path.exists(path) else []
         log.append(path, [])  # so that a log which can't be written is found out at once
         self._outcomes: defaultdict[tuple[str, Key], dict[str, list[Outcome]]] = defaultdict(dict)
         for name, key, candidate, record in _entries(self.earlier):
+            self._outcomes[name, key].setdefault(candidate, []).append(record.outcome)
+
+    def adopt(self, records: Iterable[Record]) -> None:
+        """Copies another log's records of the kernels that this one has none of, since its times have other units."""
+        known = {key for _, key in self._outcomes}
+        new = [entry for entry in _entries(records) if entry[1] not in known]
+        log.append(self.path, [record for *_, record in new])
+        for name, key, candidate, record in new:
+            self.earlier.append(record)
             self._outcomes[name, key].setdefault(candidate, []).append(record.outcome)
 
     def ratios(self, name: str, site: Site, reference: str) -> dict[str, list[float]]:
@@ -127,15 +143,19 @@ class Ledger:
         """For all sites in one write, each with the seconds of the whole model."""
         outcome = Outcome((seconds,), Status.OK, 0, time.time())
         named = {site: _DEFAULT if name == site.candidates[0] else name for site, name in chosen.items()}
-        log.append(self.path, [_record(CHOICE, site, name, outcome) for site, name in named.items()])
+        self._write([_record(CHOICE, site, name, outcome) for site, name in named.items()])
 
     def _unit(self, name: str, site: Site, reference: str) -> float:
         outcomes = self._outcomes[name, site.key].get(reference, ())
         return next((outcome.seconds for outcome in outcomes if 0 < outcome.seconds < math.inf), 0)
 
     def _add(self, name: str, site: Site, candidate: str, outcome: Outcome) -> None:
-        log.append(self.path, [_record(name, site, candidate, outcome)])
+        self._write([_record(name, site, candidate, outcome)])
         self._outcomes[name, site.key].setdefault(candidate, []).append(outcome)
+
+    def _write(self, records: Sequence[Record]) -> None:
+        log.append(self.path, records)
+        self._observer(records)
 
 
 def _record(name: str, site: Site, candidate: str, outcome: Outcome) -> Record:

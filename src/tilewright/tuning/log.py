@@ -8,6 +8,7 @@ import json
 import math
 import os
 import statistics
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,10 @@ def _as_json(value: Any) -> Any:
     return value.tolist()
 
 
+class ForeignRecord(Error):
+    """A trial of TVM's auto-scheduler, whose steps refer to the stages of TVM's own operators."""
+
+
 def decode(line: str) -> Record:
     line = line.strip()
     if not line.startswith("{") and (line.count("\t") >= 3 or line.startswith("\ufffd")):
@@ -100,6 +105,8 @@ def _record(members: Any) -> Record:
     if not isinstance(members, dict):
         raise TypeError("expected an object")
     version = members["v"] if "v" in members else members["version"]
+    if isinstance(version, str) and version.startswith("v0.") and members.keys() >= {"i", "r"}:
+        raise ForeignRecord("TVM's auto-scheduler wrote it, and its schedules don't apply here")
     if version == 0.1:
         target, name, args, _, _, config = members["i"]
         index, code_hash, knobs, result = config["i"], config["c"], config["e"], members["r"]
@@ -140,18 +147,29 @@ def _is_torn(line: str) -> bool:
     return False
 
 
-def parse(lines: Iterable[str | bytes], name: str) -> Iterator[Record]:
+def parse(lines: Iterable[str | bytes], name: str, skipped: list[str] | None = None) -> Iterator[Record]:
+    """The lines of TVM's auto-scheduler are added to `skipped`, with one warning for all."""
+    foreign = []
     for number, raw in enumerate(lines, 1):
         line = (raw.decode(errors="replace") if isinstance(raw, bytes) else raw).lstrip("\ufeff")
         if line.strip() and not line.lstrip().startswith(("#", "//")) and not _is_torn(line):
             try:
                 yield decode(line)
+            except ForeignRecord:
+                foreign.append(line)
             except Error as error:
                 raise Error(f"can't read line {number} of the log '{name}': {error}") from None
+    if skipped is not None:
+        skipped += foreign
+    if foreign:
+        problem = f"the log '{name}' has trials by TVM's own auto-scheduler, which are skipped"
+        warnings.warn(
+            f"{problem}: Tilewright generates other schedules, so tune again or use its defaults", stacklevel=1
+        )
 
 
-def read(path: str | os.PathLike[str]) -> list[Record]:
-    return list(parse(log_content(path).splitlines(keepends=True), as_path(path)))
+def read(path: str | os.PathLike[str], skipped: list[str] | None = None) -> list[Record]:
+    return list(parse(log_content(path).splitlines(keepends=True), as_path(path), skipped))
 
 
 def append(path: str | os.PathLike[str], records: Iterable[Record]) -> None:

@@ -70,7 +70,7 @@ def _build(candidate: bytes) -> bytes | Failure:
 
 
 @functools.lru_cache(maxsize=16)
-def _sample(position: int, shape: tuple[int, ...], dtype_name: str) -> np.ndarray:
+def sample(position: int, shape: tuple[int, ...], dtype_name: str) -> np.ndarray:
     dtype, random = as_dtype(dtype_name), np.random.default_rng(position)
     shape = (*shape, dtype.lanes) if dtype.lanes > 1 else shape
     # Integers may be indices, so they stay small.
@@ -83,7 +83,7 @@ def sample_arguments(module: Module) -> list[np.ndarray]:
     for position, port in enumerate(module.plan.inputs):
         if port.symbol or not all(isinstance(size, int) for size in port.shape):
             raise Error(f"can't make up a value for '{port.name}', which is not a tensor of a constant shape")
-        samples.append(_sample(position, port.shape, str(port.dtype)))
+        samples.append(sample(position, port.shape, str(port.dtype)))
     return samples
 
 

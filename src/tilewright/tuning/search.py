@@ -6,7 +6,8 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tilewright.tuning.space import OPTION, Knob, Space
 
@@ -109,3 +110,52 @@ class RankedSearch(Search):
                 yield min((len(self._settings[index] ^ self._settings[fastest[0]]), index) for index in left)[1]
             else:
                 yield left[0]
+
+
+class NeighbourSearch(Search):
+    """For knobs whose values are ranked, best first. It starts from all first values, and turns one knob of the fastest
+    so far: to the values that it has tried least, the best ranked first. Then it goes on from the next fastest.
+
+    `outcome` gives what a candidate comes to. One that comes to the same as another is not proposed.
+    """
+
+    def __init__(self, space: Space, outcome: Callable[[int], Hashable]) -> None:
+        super().__init__(space)
+        self._outcome, self._outcomes = outcome, set[Hashable]()
+        self._seen, self._tries = set[int](), Counter[tuple[int, int]]()
+        self._has_ended = False
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._has_ended
+
+    def learn(self, index: int, seconds: float) -> None:
+        super().learn(index, seconds)
+        self._is_new(index)
+
+    def _order(self) -> Iterator[int]:
+        return iter(())
+
+    def _promising(self, count: int) -> Iterator[int]:
+        found = 0
+        for index in itertools.chain([0], *map(self._neighbours, self.fastest(len(self.seconds)) or [0])):
+            if self._is_new(index):
+                found += 1
+                yield index
+        self._has_ended = not found and self._taken <= self.seconds.keys()
+
+    def _neighbours(self, centre: int) -> Iterator[int]:
+        digits, radices = self.space.digits(centre), self.space.radices
+        turns = [(knob, digit) for knob, radix in enumerate(radices) for digit in range(radix)]
+        for knob, digit in sorted(turns, key=lambda turn: self._tries[turn] + 2 * turn[1] / radices[turn[0]]):
+            yield self.space.index([*digits[:knob], digit, *digits[knob + 1 :]])
+
+    def _is_new(self, index: int) -> bool:
+        if index in self._seen:
+            return False
+        self._seen.add(index)
+        if (outcome := self._outcome(index)) in self._outcomes:
+            return False
+        self._outcomes.add(outcome)
+        self._tries.update(enumerate(self.space.digits(index)))
+        return True

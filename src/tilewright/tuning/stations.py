@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.runtime.module import Module
 from tilewright.target import Target
-from tilewright.tuning.measure import DeviceWorker, Failure
+from tilewright.tuning.measure import DeviceWorker, Experiment, Failure, sample_arguments
 from tilewright.tuning.race import Race, run_race
 
 
@@ -80,3 +83,34 @@ class Stations:
         for station in self._every:
             station.close()
         self._pool.shutdown()
+
+
+class StationRunner:
+    """Times built schedules on stations, as a `Runner`. It closes them when it is closed."""
+
+    def __init__(
+        self, opened: contextlib.AbstractContextManager[Stations], experiment: Experiment, timeout: float
+    ) -> None:
+        self._stack, self._experiment, self._timeout = contextlib.ExitStack(), experiment, timeout
+        self._stations = self._stack.enter_context(opened)
+
+    def run(self, code: bytes) -> tuple[float, ...] | Failure:
+        module, experiment = Module.from_bytes(code), self._experiment
+        ports = tuple(replace(port, name=str(n)) for n, port in enumerate(module.plan.inputs))  # tensors share names
+        values = sample_arguments(module) if experiment.arguments is None else experiment.arguments
+        race = Race(
+            [replace(module.plan, inputs=ports)],
+            {port.name: value for port, value in zip(ports, values, strict=True)},
+            self._stations.threads,
+            tolerance=0,
+            rounds=experiment.number * experiment.repeat,
+            seconds=experiment.min_repeat_ms * experiment.repeat / 1000,
+            timeout=self._timeout,
+        )
+        [(_, result, _)] = self._stations.run([race])
+        if isinstance(result, Failure):
+            return result
+        return tuple(float(np.median(part)) for part in np.array_split(result[0].sum(axis=1), experiment.repeat))
+
+    def close(self) -> None:
+        self._stack.close()

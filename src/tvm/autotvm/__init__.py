@@ -20,6 +20,7 @@ from tvm.autotvm.task import (
     register_topi_schedule,
     template,
 )
-from tvm.autotvm.task.dispatcher import ApplyHistoryBest, DispatchContext, FallbackContext
+from tvm.autotvm.task.dispatcher import ApplyGraphBest, ApplyHistoryBest, DispatchContext, FallbackContext
 
 apply_history_best = ApplyHistoryBest
+apply_graph_best = ApplyGraphBest

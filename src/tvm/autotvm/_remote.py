@@ -41,11 +41,15 @@ def export(module: Module, target: Target, build_func: Any, stem: str) -> str:
     return path
 
 
-def _tracker(host: str | None, port: int | None) -> TrackerSession:
+def tracker_address(host: str | None, port: int | None) -> tuple[str, int]:
     address = host or os.environ.get("TVM_TRACKER_HOST"), port or os.environ.get("TVM_TRACKER_PORT")
     if not all(address):
         raise InvalidValue("RPCRunner needs a tracker's host and port, or TVM_TRACKER_HOST and TVM_TRACKER_PORT")
-    return connect_tracker(str(address[0]), int(address[1] or 0))
+    return str(address[0]), int(address[1] or 0)
+
+
+def _tracker(host: str | None, port: int | None) -> TrackerSession:
+    return connect_tracker(*tracker_address(host, port))
 
 
 def _has_server(tracker: TrackerSession, key: str) -> bool:

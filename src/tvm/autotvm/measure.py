@@ -141,7 +141,7 @@ class LocalBuilder(Builder):
         return results
 
 
-class _OwnRunner(Runner):
+class OwnRunner(Runner):
     def open(self, task: Task, builder: LocalBuilder) -> core.Runner:
         raise NotImplementedError
 
@@ -168,7 +168,7 @@ class _OwnRunner(Runner):
 
 
 @dataclass
-class LocalRunner(_OwnRunner):
+class LocalRunner(OwnRunner):
     timeout: float | None = 10
     number: int = 4
     repeat: int = 3
@@ -185,7 +185,7 @@ class LocalRunner(_OwnRunner):
 
 
 @dataclass
-class RPCRunner(_OwnRunner):
+class RPCRunner(OwnRunner):
     """Trials go one at a time, whatever `n_parallel` is."""
 
     key: str
@@ -249,7 +249,7 @@ def measuring(
 ) -> Iterator[tuple[Callable[[Sequence[ConfigEntity]], Iterator[MeasureResult]], int]]:
     """A function that measures configurations, and how many it builds at once. Its workers end with the block."""
     option = measure_option(**option)
-    if type(option["builder"]).build is not LocalBuilder.build or type(option["runner"]).run is not _OwnRunner.run:
+    if type(option["builder"]).build is not LocalBuilder.build or type(option["runner"]).run is not OwnRunner.run:
         # A program's own builder or runner: they meet through files.
         batch = create_measure_batch(task, option)
         yield lambda configs: iter(batch([MeasureInput(task.target, task, x) for x in configs])), batch.n_parallel

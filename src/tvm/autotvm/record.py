@@ -25,7 +25,7 @@ def require_json(protocol: str) -> None:
         raise InvalidValue(log.PICKLE_REFUSAL if protocol == "pickle" else f"there is no protocol {protocol!r}")
 
 
-def _pair(record: log.Record) -> tuple[MeasureInput, MeasureResult]:
+def as_pair(record: log.Record) -> tuple[MeasureInput, MeasureResult]:
     task = Task(record.workload[0], record.workload[1:])
     try:
         task.target = Target(record.target)
@@ -43,11 +43,11 @@ def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> 
 
 def decode(row: str, protocol: str = "json") -> tuple[MeasureInput, MeasureResult]:
     require_json(protocol)
-    return _pair(log.decode(row))
+    return as_pair(log.decode(row))
 
 
 def load_from_file(filepath: Any) -> Iterator[tuple[MeasureInput, MeasureResult]]:
-    return map(_pair, records_in(filepath))
+    return map(as_pair, records_in(filepath))
 
 
 def load_from_buffer(file: Any) -> Iterator[tuple[MeasureInput, MeasureResult]]:

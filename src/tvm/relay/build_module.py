@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler.choices import Choices
-from tilewright.graph import constant
+from tilewright.graph import Graph, constant
 from tilewright.graph.dependence import require_straight
 from tvm._graph.build import build_graph
 from tvm._graph.factory import GraphExecutorFactoryModule
@@ -81,6 +81,15 @@ def build(
     return factory
 
 
+def lowered(mod: Any, target: Any, params: Mapping[str, Any] | None) -> tuple[Graph, Mapping[str, Any]]:
+    """The graph that `build` compiles, and the devices that the program names for its nodes."""
+    module = transform.before_build(with_params(mod, params), target)
+    main = module["main"]
+    lowering = Lowering(module.by_name, Purpose.GRAPH_EXECUTOR)
+    args = [lowering.parameter(param) for param in main.params]
+    return as_graph(args, lowering.apply(main, args)), lowering.placement
+
+
 def build_with(
     choices: Choices | None,
     mod: Any,
@@ -89,17 +98,13 @@ def build_with(
     params: Mapping[str, Any] | None,
     mod_name: str = "default",
 ) -> GraphExecutorFactoryModule:
-    module, context = transform.before_build(with_params(mod, params), target), PassContext.current()
-    main = module["main"]
-    lowering = Lowering(module.by_name, Purpose.GRAPH_EXECUTOR)
-    args = [lowering.parameter(param) for param in main.params]
-    graph = as_graph(args, lowering.apply(main, args))
+    (graph, placement), context = lowered(mod, target, params), PassContext.current()
     require_straight(graph, "unlike create_executor, relay.build's program")
     return build_graph(
         graph,
         target,
         target_host,
-        placement=lowering.placement,
+        placement=placement,
         fallback_device=fallback_device(context),
         opt_level=context.opt_level,
         mod_name=mod_name,

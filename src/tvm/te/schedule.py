@@ -49,7 +49,7 @@ class Stage(View, of=te.Stage):
     forwarded = (
         *("bind", "compute_at", "compute_inline", "compute_root", "double_buffer", "env_threads", "fuse", "is_output"),
         *("op", "origin_op", "parallel", "pragma", "prefetch", "reorder", "scope", "set_scope", "set_store_predicate"),
-        *("split", "storage_align", "tensorize", "tile", "unroll", "vectorize"),
+        *("reorder_storage", "split", "storage_align", "tensorize", "tile", "unroll", "vectorize"),
     )
 
     @property

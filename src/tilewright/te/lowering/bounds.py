@@ -167,14 +167,16 @@ class Bounds:
             loops = refilling_loops(nest)
             copies.append((ravel([level.var for level in loops], [level.extent for level in loops]) % 2, 2))
         shape = [extent for _, extent in copies + box]
-        strides: list[Dim] = []
+        dimension = {axis: len(copies) + n for n, axis in enumerate(nest.op.axis)}
+        alignments = {dimension.get(axis): alignment for axis, alignment in stage.alignments.items()}
+        strides: list[Dim] = [0] * len(shape)
         stride: Dim = 1
-        for size, axis in reversed(list(zip(shape, [None] * len(copies) + [*nest.op.axis], strict=True))):
-            if axis in stage.alignments:
-                factor, offset = stage.alignments[axis]
+        for n in reversed([*range(len(copies)), *(dimension[axis] for axis in stage.storage_order or nest.op.axis)]):
+            if n in alignments:
+                factor, offset = alignments[n]
                 stride = round_up(stride - offset % factor, factor) + offset % factor
-            strides.insert(0, as_dim(stride))
-            stride = stride * size
+            strides[n] = as_dim(stride)
+            stride = stride * shape[n]
         if self.gpu and nest.scope is Scope.LOCAL and not isinstance(as_dim(stride), int):
             raise ScheduleError(
                 f"stage '{stage.name}' would keep {as_dim(stride)} elements in each thread, but on a GPU that must be "

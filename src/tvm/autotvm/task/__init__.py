@@ -4,6 +4,7 @@ from tvm.autotvm.task import dispatcher, relay_integration, space, task
 from tvm.autotvm.task.code_hash import attach_code_hash, attach_code_hash_to_arg
 from tvm.autotvm.task.dispatcher import (
     ApplyConfig,
+    ApplyGraphBest,
     ApplyHistoryBest,
     DispatchContext,
     FallbackContext,

@@ -95,7 +95,9 @@ class ApplyConfig(DispatchContext):
 
 def records_in(source: Any) -> Iterator[log.Record]:
     """Those of a path, an open file, a pair of an input and a result, or any iterable of such."""
-    if isinstance(source, str | bytes | os.PathLike):
+    if isinstance(source, log.Record):
+        yield source
+    elif isinstance(source, str | bytes | os.PathLike):
         yield from log.read(os.fsdecode(source))
     elif hasattr(source, "read"):
         yield from log.parse(source, getattr(source, "name", "in memory"))
@@ -136,6 +138,10 @@ class ApplyHistoryBest(DispatchContext):
         config = ConfigEntity(record.index, record.code_hash, record.settings)
         config.cost = record.outcome.seconds
         return config
+
+
+class ApplyGraphBest(ApplyHistoryBest):
+    """For the log of a graph tuner. Its records name their kernels, so their order doesn't matter."""
 
 
 @contextlib.contextmanager

@@ -1,0 +1,60 @@
+"""Policies: what a search starts from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from tilewright.tuning.log import Record
+from tvm.auto_scheduler.cost_model import CostModel
+from tvm.auto_scheduler.measure_record import read_log
+from tvm.error import InvalidValue
+
+if TYPE_CHECKING:
+    from tvm.auto_scheduler.search_task import SearchTask
+
+
+@dataclass
+class PreloadMeasuredStates:
+    filename: str | os.PathLike[str]
+
+
+class SearchPolicy:
+    most_trials: ClassVar[int | None] = None
+
+    def __init__(self, task: SearchTask, init_search_callbacks: Sequence[PreloadMeasuredStates] | None = None) -> None:
+        self.search_task, self.records = task, list[Record]()
+        for callback in init_search_callbacks or ():
+            if not isinstance(callback, PreloadMeasuredStates):
+                raise InvalidValue(f"a policy's callbacks must be PreloadMeasuredStates, not {callback!r}")
+            self.records += read_log(callback.filename)
+
+    def set_verbose(self, verbose: int) -> None:
+        """The options of `tune` say what is printed."""
+
+
+class EmptyPolicy(SearchPolicy):
+    """Measures the first candidate only."""
+
+    most_trials = 1
+
+
+class SketchPolicy(SearchPolicy):
+    """`params` and `seed` steer TVM's own evolution, and change nothing."""
+
+    DEFAULT_PARAMS: ClassVar[dict[str, object]] = {}
+
+    def __init__(
+        self,
+        task: SearchTask,
+        program_cost_model: CostModel | None = None,
+        params: Mapping[str, object] | None = None,
+        seed: int | None = None,
+        verbose: int = 1,
+        init_search_callbacks: Sequence[PreloadMeasuredStates] | None = None,
+    ) -> None:
+        super().__init__(task, init_search_callbacks)
+        if program_cost_model is not None:
+            self.records += program_cost_model.records

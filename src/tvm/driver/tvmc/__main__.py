@@ -1,0 +1,3 @@
+from tvm.driver.tvmc.main import main
+
+main()
