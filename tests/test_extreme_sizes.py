@@ -30,6 +30,13 @@ def test_empty_tensors():
     check_empty_tensors("cpu")
 
 
+def test_an_empty_constant_with_vast_sizes_sums_to_zero():
+    net = Net()
+    x, empty = net.input(1), net.ConstantOfShape(np.int64([2**40, 2**40, 0]))
+    sums = [net.ReduceSum(each, keepdims=0) for each in (empty, net.Transpose(empty), net.Add(empty, x))]
+    assert tw.compile(net.model(*sums)).run(net.feeds()) == [0, 0, 0]
+
+
 @pytest.mark.slow
 def test_empty_tensors_on_gpus(gpu):
     check_empty_tensors(gpu)

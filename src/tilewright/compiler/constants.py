@@ -10,6 +10,7 @@ from tilewright.compiler.stages import Progress
 from tilewright.graph import Value
 from tilewright.graph.constants import fill_constants
 from tilewright.graph.nodes import Definition, Node, producers, typical
+from tilewright.ir.shapes import is_empty
 from tilewright.runtime import memory
 
 
@@ -41,6 +42,7 @@ class ConstantPool:
         places = {
             value: np.ndarray(tuple(map(typical, value.shape)), value.dtype.numpy, block, offset)
             for value, offset in self.offsets.items()
+            if not is_empty(value.shape)
         }
         for done in itertools.accumulate(fill_constants(places), initial=0):
             if progress:

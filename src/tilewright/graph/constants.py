@@ -52,6 +52,7 @@ def evaluate_node(
     shortcuts: bool = False,
 ) -> Any:
     """The node's results with NumPy: by its definition, or if that is allowed, by its shortcut."""
+    shortcuts = shortcuts and all(map(_count, (*node.operands, *node.outputs)))
     try:
         if shortcuts and node.op is ops.reshape and isinstance(array := arrays[node.operands[0]], np.ndarray):
             return [array.reshape(tuple(map(typical, node.output.shape)))]

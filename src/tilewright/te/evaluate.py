@@ -25,6 +25,8 @@ from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import Reduce
 from tilewright.te.tensor import Axis, ComputeOp, Operation, Read, Tensor, operations
 
+_MOST_EMPTY = 1 << 58
+"""NumPy has no empty array whose other sizes multiply to more. Nothing reads one, so a smaller stands in."""
 _FEW_RESULTS = 1024
 _TERMS_AT_ONCE = 1 << 20
 _TERMS_IN_CACHE = 1 << 16
@@ -135,14 +137,17 @@ class _Grid:
         self.axes, self.arrays, self.sizes = axes, arrays, sizes
         self.shape = tuple(int(evaluate(as_index(axis.extent), sizes)) for axis in axes)
         self.points: dict[Var, Any] = dict(sizes)
-        self.points.update(zip(axes, np.ix_(*map(np.arange, self.shape)), strict=True))
+        counts = [0] * len(axes) if 0 in self.shape else self.shape  # an empty tensor's other axes may be vast
+        self.points.update(zip(axes, np.ix_(*map(np.arange, counts)), strict=True))
         self.analyzer = Analyzer()
         for axis, size in zip(axes, self.shape, strict=True):
             self.analyzer.bind(axis, size)
 
     def compute(self, body: Sequence[Expr]) -> list[np.ndarray]:
         if 0 in self.shape:
-            return [np.empty(self.shape, value.dtype.numpy) for value in body]
+            is_vast = math.prod(filter(None, self.shape)) > _MOST_EMPTY
+            shape = [min(size, 1) for size in self.shape] if is_vast else self.shape
+            return [np.empty(shape, value.dtype.numpy) for value in body]
         if math.prod(self.shape) > _TERMS_AT_ONCE and _has_many_temporaries(body):
             return self._in_slabs(body)
         evaluator = Evaluator(self.points, self._read)
@@ -222,6 +227,8 @@ class _Grid:
         if reducer.op and uniform and math.prod(self.shape) <= _FEW_RESULTS:
             return [self._reduce_in_bulk(node, outer, reducer.op, ranges)]
         running = [outer(identity) for identity in reducer.identity]
+        if any(np.max(high) <= np.min(low) for low, high in ranges):
+            return running
         is_float_sum = reducer.op == "add" and node.dtype is FLOAT32
         if is_float_sum:  # A running sum in float32 would stop growing.
             running = [np.asarray(running[0], np.float64)]
