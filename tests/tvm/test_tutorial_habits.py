@@ -96,3 +96,24 @@ def test_a_kernel_calls_what_clang_compiled():
     np.testing.assert_allclose(y, x**3, rtol=1e-6)
     with pytest.raises(tvm.TVMError, match="could not compile"):
         clang.create_llvm("not C++")
+
+
+def test_writing_to_a_constants_data_changes_the_constant():
+    weight = relay.const(np.float32([1, 2]))
+    weight.data.copyfrom(np.float32([3, 4]))
+    weight.data[:] = weight.data.numpy() * 2
+    tvm.nd.array(weight.data.numpy() + 1).copyto(weight.data)
+    assert relay.frontend.common.fold_constant(-weight).data.numpy().tolist() == [-7, -9]
+
+
+def test_under_relay_build_only_the_chosen_branch_can_fail():
+    x, i = relay.var("x", shape=(4,)), relay.var("i", shape=(), dtype="int32")
+    picked, other = relay.gather(x, 0, relay.reshape(i, [1])), relay.const(np.float32([-1]))
+    body = relay.If(i > relay.const(3), other, relay.If(i > relay.const(-50), picked, other))
+    lib = relay.build(tvm.IRModule.from_expr(relay.Function([x, i], body)), "llvm")
+    module = tvm.contrib.graph_executor.GraphModule(lib["default"](tvm.cpu()))
+    for index, expected in ((9, -1), (2, 20), (-99, -1)):
+        module.run(x=np.float32([0, 10, 20, 30]), i=np.int32(index))
+        assert module.get_output(0).numpy() == expected
+    with pytest.raises(tvm.TVMError, match="out of range"):
+        module.run(i=np.int32(-9))

@@ -8,9 +8,12 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewright import ops
-from tilewright.graph import Graph, Value, effects, flow, recursion
-from tilewright.graph.dependence import name_items, used_from
+from tilewright import ir, ops
+from tilewright.graph import Graph, Node, Value, constant, effects, flow, recursion
+from tilewright.graph.dependence import in_order, name_items, used_from
+from tilewright.ir.intrinsics import CHECKED_INDEX
+from tilewright.ir.traverse import nodes
+from tilewright.te.tensor import ComputeOp, operations
 from tvm.error import TVMError
 from tvm.relay import ty
 from tvm.relay._calls import arguments_of, layer_of, place_of
@@ -202,7 +205,8 @@ class Lowering(Typing):
         return (yield from self._branch(condition, then, otherwise))
 
     def _branch(self, condition: Value, then: Steps, otherwise: Steps) -> Steps:
-        (a, first), (b, second) = (yield from self._arm(then)), (yield from self._arm(otherwise))
+        a, first = yield from self._arm(then, condition)
+        b, second = yield from self._arm(otherwise, ops.logical_not(condition))
         around = self.path
         if isinstance(a, Exception) or isinstance(b, Exception):
             fails, error, result, path = (condition, a, b, second)
@@ -230,10 +234,10 @@ class Lowering(Typing):
         around.computed.update(outputs)
         return result
 
-    def _arm(self, steps: Steps) -> Steps:
+    def _arm(self, steps: Steps, condition: Value) -> Steps:
         """The result of a branch, or the error that taking it must raise, and the path through it."""
         around = self.path
-        path = self.path = around.branched()
+        path = self.path = around.branched(condition)
         try:
             return settled((yield from steps)), path
         except Diverges as signal:
@@ -254,6 +258,8 @@ class Lowering(Typing):
         try:
             given = arguments_of(op, args, call, self.sizes, from_data=self._purpose is not Purpose.GRAPH_EXECUTOR)
             result = op.definition(**given)
+            if self._purpose is Purpose.GRAPH_EXECUTOR and self.path.conditions and _checks_indices(result, args):
+                result = op.definition(**{name: _if_taken(x, self.path.conditions) for name, x in given.items()})
         except (TVMError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             kind = type(error) if isinstance(error, TVMError) else TVMError
             operands = ", ".join(str(self.type_of(arg)) for arg in args)
@@ -265,6 +271,22 @@ class Lowering(Typing):
             device = given.get("device", given.get("dst_device"))
             self.placement.update((name, device) for x in leaves(result) if x.node for name in x.node.origin)
         return result
+
+
+def _checks_indices(result: Result, args: Sequence[Result]) -> bool:
+    items = in_order(tensors(tuple(result) if isinstance(result, list) else result), set(tensors(tuple(args))))
+    stages = (op for item in items if isinstance(item, Node) for op in operations(item.definition.outputs))
+    calls = (node for op in stages if isinstance(op, ComputeOp) for node in nodes(*op.body))
+    return any(isinstance(node, ir.expr.Call) and node.intrinsic is CHECKED_INDEX for node in calls)
+
+
+def _if_taken(given: Any, conditions: Sequence[Value]) -> Any:
+    """A list of calls runs both branches, so in the one that isn't taken, integers become an index that can't fail."""
+    if isinstance(given, tuple):
+        return tuple(_if_taken(each, conditions) for each in given)
+    if not (isinstance(given, Value) and given.dtype.is_integer):
+        return given
+    return ops.where(functools.reduce(ops.bitwise_and, conditions), given, constant(0, given.dtype))
 
 
 def _one(expr: Expr, scope: Scope) -> Steps:

@@ -76,8 +76,11 @@ class Path:
     events: list[Event] = field(default_factory=list)
     """The recursive calls since the innermost branch began."""
 
-    def branched(self) -> Path:
-        return Path(set(self.computed), self.store)
+    conditions: tuple[Value, ...] = ()
+    """All hold if it is taken."""
+
+    def branched(self, *conditions: Value) -> Path:
+        return Path(set(self.computed), self.store, conditions=self.conditions + conditions)
 
 
 class Signal(Exception):

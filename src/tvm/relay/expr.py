@@ -53,6 +53,19 @@ class Var(Expr):
         return [("type_annotation", self.type_annotation)]
 
 
+class _ConstantData(NDArray):
+    """A copy of a constant's elements. What is copied into it changes the constant too."""
+
+    def __init__(self, owner: Constant) -> None:
+        super().__init__(array(constant_array(owner.value)).native)
+        self._owner = owner
+
+    def copyfrom(self, source_array: Any) -> NDArray:
+        super().copyfrom(source_array)
+        self._owner.value = graph.constant(np.array(self), name=self._owner.value.name)
+        return self
+
+
 class Constant(Expr):
     _fields = ("value",)
 
@@ -62,7 +75,7 @@ class Constant(Expr):
 
     @property
     def data(self) -> NDArray:
-        return array(constant_array(self.value))
+        return _ConstantData(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"value": (constant_array(self.value), self.value.name)}
