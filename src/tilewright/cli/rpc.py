@@ -62,6 +62,21 @@ def tracker(
 
 
 @rpc_app.command()
+def proxy(
+    host: Host = _LOOPBACK,
+    port: Port = 9090,
+    port_end: PortEnd = 9199,
+    tracker: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A tracker to list servers with.")] = None,
+    insecure: Insecure = False,
+    silent: Silent = False,
+) -> None:
+    """Join clients to servers that can only dial out."""
+    from tilewright.rpc import channel, process
+
+    process.serve("proxy", (host, port, port_end), insecure, silent, tracker=tracker and channel.parse_address(tracker))
+
+
+@rpc_app.command()
 def status(
     host: Annotated[str, typer.Option(envvar="TVM_TRACKER_HOST", metavar="ADDRESS", help="The tracker's.")] = _LOOPBACK,
     port: Annotated[int, typer.Option(envvar="TVM_TRACKER_PORT", metavar="N", help="The tracker's.")] = 9190,

@@ -1,4 +1,4 @@
-"""Runs a server or a tracker, in this process or in another that ends when this one does."""
+"""Runs a server, a tracker or a proxy, in this process or in another that ends when this one does."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.rpc.channel import Channel, is_loopback, listen, show
+from tilewright.rpc.proxy import Proxy
 from tilewright.rpc.security import SECRET_VARIABLE, find_secret
 from tilewright.rpc.server import Server
 from tilewright.rpc.tracker import Tracker
 
-_ROLES: dict[str, Any] = {"server": Server, "tracker": Tracker}
+_ROLES: dict[str, Any] = {"server": Server, "tracker": Tracker, "proxy": Proxy}
 _RISKS = {"server": "run code on this machine", "tracker": "take its servers, or pose as one"}
+_RISKS["proxy"] = _RISKS["tracker"]
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.rpc.process import _spawned; _spawned()"
 
 

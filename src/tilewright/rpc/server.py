@@ -25,7 +25,7 @@ from tilewright.errors import Error
 from tilewright.rpc import wire
 from tilewright.rpc.channel import HANG_UP, Address, Broken, Channel, is_loopback, show
 from tilewright.rpc.responder import Responder
-from tilewright.rpc.security import Gate
+from tilewright.rpc.security import Gate, open_channel, require_answer
 from tilewright.rpc.tracker import Ask, TrackerClient, log
 
 FOLDER_PREFIX = "tilewright-rpc-"
@@ -34,7 +34,7 @@ _TICK_SECONDS = 1.0
 _UNCLAIMED_SECONDS = 8.0
 
 
-class _Listing:
+class Listing:
     """The server's entry at a tracker, which it makes again whenever that is lost."""
 
     def __init__(self, tracker: Address, secret: str, key: str, host: str | None, port: int) -> None:
@@ -86,8 +86,15 @@ class Server:
         tracker: Sequence[str | int] | None = None,
         advertised: str | None = None,
         time_limit: float = 0,
+        proxy: Sequence[str | int] | None = None,
     ) -> None:
-        """`service` names a subclass of `Service` as module:class. A `time_limit` caps what clients ask for."""
+        """`service` names a subclass of `Service` as module:class. A `time_limit` caps what clients ask for.
+
+        With a `proxy`, clients come only through that.
+        """
+        if proxy and tracker:
+            raise Error("a server behind a proxy has no tracker of its own; give the tracker to the proxy")
+        self._proxy, self._secret = (str(proxy[0]), int(proxy[1])) if proxy else None, secret
         if any(character.isspace() for character in key) or (tracker and not key):
             raise Error(f"a server's key is one word, which a tracker requires, not {key!r}")
         module, _, name = service.partition(":")
@@ -97,11 +104,14 @@ class Server:
         if tracker:
             host, port = listener.getsockname()[:2]
             shown = advertised or (None if host in ("0.0.0.0", "::") else host)
-            self._listing = _Listing((str(tracker[0]), int(tracker[1])), secret, key, shown, port)
+            self._listing = Listing((str(tracker[0]), int(tracker[1])), secret, key, shown, port)
             if not advertised and is_loopback(host) and not re.fullmatch(r"localhost|127\..*|::1", str(tracker[0])):
                 log.warning("this server listens on loopback, so the tracker's clients elsewhere can't reach it")
 
     def serve(self, on_ready: Callable[[], None]) -> None:
+        if self._proxy:
+            on_ready()
+            self._serve_through(self._proxy)
         self._listener.settimeout(_TICK_SECONDS)
         self._keep_listed(is_free=True)
         on_ready()
@@ -119,6 +129,30 @@ class Server:
                 except (Error, OSError) as error:
                     log.warning("%s was turned away: %s", show(address), error)
 
+    def _serve_through(self, proxy: Address) -> NoReturn:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        problem = ""
+        while self._listener.fileno() >= 0:
+            try:
+                with contextlib.closing(open_channel(proxy, self._secret)) as channel:
+                    channel.send_integer(wire.SERVER_MAGIC)
+                    channel.send_text(f"server:{self._key}")
+                    if (answer := channel.read_integer(patient=True)) != wire.KEY_MISMATCH:  # or no client came
+                        require_answer(answer, wire.SERVER_MAGIC, proxy, "a proxy that takes this key")
+                        seconds, problem = self._seconds(channel.read_text().split()), ""
+                        log.info("%s: %s", show(proxy), self._supervise(channel, seconds))
+            except (Error, OSError) as error:
+                if str(error) != problem:
+                    log.warning("%s; trying again every second", error)
+                problem = str(error)
+                time.sleep(_TICK_SECONDS)
+        raise KeyboardInterrupt
+
+    def _seconds(self, options: Sequence[str]) -> float:
+        limits = [float(x[1]) for option in options if (x := re.fullmatch(r"-timeout=(\d+\.?\d*(e[-+]?\d+)?)", option))]
+        return min([self._time_limit, *filter(None, limits)])
+
     def _keep_listed(self, is_free: bool) -> None:
         if self._listing:
             self._listing.keep(is_free)
@@ -133,11 +167,10 @@ class Server:
             raise Error("its key doesn't match")
         if self._listing:
             self._listing.match_key = None
-        limits = [float(x[1]) for option in options if (x := re.fullmatch(r"-timeout=(\d+\.?\d*(e[-+]?\d+)?)", option))]
         channel.deadline = math.inf
         channel.send_integer(wire.SERVER_MAGIC)
         channel.send_text(f"server:{self._key}")
-        return min([self._time_limit, *filter(None, limits)])
+        return self._seconds(options)
 
     def _supervise(self, channel: Channel, seconds: float) -> str:
         """Runs a session to its end, and says what that was."""

@@ -13,7 +13,10 @@ from tvm.error import refuse_options
 
 
 class Server(Background):
-    """It listens on loopback unless told otherwise, and ends when it is terminated or dropped."""
+    """It listens on loopback unless told otherwise, and ends when it is terminated or dropped.
+
+    With `is_proxy`, `host` and `port` are those of a proxy, which it dials.
+    """
 
     def __init__(
         self,
@@ -36,14 +39,12 @@ class Server(Background):
     ) -> None:
         if isinstance(tracker_addr, bool):  # Up to 0.7, use_popen stood here, and the next two after it.
             use_popen, tracker_addr, key, load_library = tracker_addr, key or None, load_library or "", None  # type: ignore[assignment]
-        refuse_options("an RPC server", is_proxy=is_proxy, load_library=load_library, timeout=timeout)
+        refuse_options("an RPC server", load_library=load_library, timeout=timeout)
         # Only a fork has the functions that the program has registered.
         has_functions = any(not name.startswith("tvm.contrib.") for name in FUNCTIONS)
         super().__init__(
             "server",
-            host,
-            port,
-            port_end,
+            *((LOOPBACK, 0, 0) if is_proxy else (host, port, port_end)),
             fork=bool(server_init_callback) or (has_functions and not (use_popen or no_fork)),
             prepare=server_init_callback,
             silent=silent,
@@ -52,4 +53,7 @@ class Server(Background):
             key=key,
             tracker=tracker_addr,
             advertised=custom_addr,
+            proxy=(host, port) if is_proxy else None,
         )
+        if is_proxy:
+            self.host, self.port = host, port
