@@ -20,6 +20,7 @@ from tilewright.ir.passes.guard import guarded_sizes
 from tilewright.ir.shapes import larger, product, size_vars
 from tilewright.ir.stmt import Allocate, Block, For, Let
 from tilewright.ir.traverse import block_nodes, statements, written_buffers
+from tilewright.kernels.nvidia.fragments import expand_fragments
 from tilewright.runtime.module import Module
 from tilewright.runtime.plan import (
     THREADS,
@@ -166,7 +167,8 @@ class _Assembler:
             return Loop(self._name(part.var), self._size(part.extent), tuple(map(self._record, part.parts)))
         if not isinstance(part, KernelBody):
             return self._python_call(part)
-        body = part.body if self.device != "cpu" else as_tasks(part.body)
+        body = expand_fragments(part.name, part.body, self.target)
+        body = body if self.device != "cpu" else as_tasks(body)
         buffers, variables = outside_buffers(body), _outside_variables(body)
         attributes = Attributes(imports=self.program.imports)
         name = f"{self.program.name}_kernel{len(self.functions)}"

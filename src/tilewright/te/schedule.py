@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.ir import Expr, all_of, as_dim, as_index, if_then_else, simplify
 from tilewright.ir.traverse import map_expressions, rewriter, substituter
 from tilewright.te.external import ExternOp
+from tilewright.te.layout import Layout
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import principal_reduction, reduce, replace_reduction
 from tilewright.te.relations import extents_of, positions_of
@@ -49,6 +50,9 @@ class Schedule:
     def original(self, tensor: Tensor) -> Tensor:
         """The tensor by which other stages know this one."""
         return self[tensor].origin_op.outputs[tensor.value_index] if tensor in self else tensor
+
+    def layouts(self, tensor: Tensor) -> Sequence[Layout]:
+        return self[tensor].layouts if tensor in self else ()
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A copy of `tensor` in that scope, which the readers use in its place."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ from tilewright.dtype import BOOL, INT32
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, ExprLike, Loop, as_dim, as_expr, cast
 from tilewright.ir.expr import Arithmetic, constant_value
-from tilewright.te.intrinsic import TensorIntrin
+from tilewright.te import fragments
+from tilewright.te.intrinsic import IntrinsicOp, TensorIntrin
+from tilewright.te.layout import Layout, find_layout, laid_out
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.reduction import can_regroup, principal_reduction
 from tilewright.te.relations import Fuse, Relation, Split, derived_from, fused_extent, split_extents
 from tilewright.te.tensor import Axis, ComputeOp, Operation, PlaceholderOp, Tensor
 
-SCOPES = ("global", "shared", "warp", "local")
+SCOPES = ("global", "shared", "warp", "local", *fragments.SCOPES)
 _PRAGMAS = (
     "auto_unroll_max_step",
     "import_llvm",
@@ -75,7 +77,12 @@ class Stage:
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.storage_order: tuple[Axis, ...] = ()
         self.tensorized: tuple[Axis, TensorIntrin] | None = None
+        if isinstance(op, IntrinsicOp):
+            self.leaves = [*(axis for axis in self.leaves if axis not in op.inner), *op.inner]
+            self.tensorized = op.inner[0], op.intrinsic
+        self.layouts: list[Layout] = []
         self.attachment: tuple[Stage, Axis] | None = None
+        self._layout_loops: list[Axis] = []
         self.inlined = self.double_buffered = False
         self.scope = ""
         self.store_predicate: Expr | None = None
@@ -253,9 +260,19 @@ class Stage:
         self.attachment, self.inlined = None, False
 
     def set_scope(self, scope: str) -> None:
-        if not isinstance(scope, str) or scope.partition(".")[0] not in (*SCOPES, ""):
+        kind = scope if scope in SCOPES or not isinstance(scope, str) else scope.partition(".")[0]
+        if kind not in (*SCOPES, ""):
             raise ScheduleError(f"stage '{self.name}' can't be stored in {scope!r}; the scopes are {', '.join(SCOPES)}")
-        self.scope = scope.partition(".")[0]
+        self.scope = kind
+
+    @property
+    def holds_fragments(self) -> bool:
+        return self.scope in fragments.SCOPES
+
+    @property
+    def runs_in_warps(self) -> bool:
+        """Whether its intrinsic works on fragments, so that the threads of a warp must all run it."""
+        return self.tensorized is not None and self.tensorized[1].uses_fragments
 
     def set_store_predicate(self, predicate: ExprLike) -> None:
         """Stores the result only where `predicate` holds, such as in one thread of those that reduced it."""
@@ -274,6 +291,38 @@ class Stage:
         if len(axes) != len(own) or set(axes) != set(own):
             raise self.refusal("store", axes, f"name each axis of its storage once: {list_axes(own)}")
         self.storage_order = axes
+
+    def transform_layout(self, mapping: Callable[..., Sequence[ExprLike]]) -> list[Axis] | None:
+        """Stores the element at some indices at `mapping(*indices)`, so an argument's array takes that shape.
+
+        A compute's spatial loops then follow the new order, and are returned.
+        """
+        if not isinstance(self.op, ComputeOp | PlaceholderOp):
+            self.require_compute("lay out")
+        shape = laid_out(self.layouts, self.op.outputs[0].shape)
+        layout, loops = find_layout(mapping, shape), None
+        if isinstance(self.op, ComputeOp):
+            spatial = [axis for axis in self.leaves if not axis.is_reduction]
+            if list(map(id, spatial)) != list(map(id, self._layout_loops or self.op.axis)):
+                raise self.refusal("lay out", spatial, "they have been changed. Transform the layout first")
+            loops = self._layout_loops = self._follow(layout, spatial)
+        self.layouts.append(layout)
+        return loops
+
+    def _follow(self, layout: Layout, spatial: Sequence[Axis]) -> list[Axis]:
+        parts, unused = {}, []
+        for number, axis in enumerate(spatial):
+            digits = layout.digits_of(number)
+            for digit in digits[:-1]:
+                axis, parts[digit] = self.split(axis, digit.count)
+            if digits:
+                parts[digits[-1]] = axis
+            else:
+                unused.append(axis)
+        groups = [[parts[digit] for digit in digits] for digits in layout.axes]
+        groups[0][:0] = unused
+        self.reorder(*(axis for group in groups for axis in group), *(x for x in self.leaves if x.is_reduction))
+        return [self.fuse(*group) for group in groups]
 
     def double_buffer(self) -> None:
         """Alternates between two copies of a shared buffer, which saves one of the two barriers around a refill."""

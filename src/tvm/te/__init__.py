@@ -13,8 +13,8 @@ from tvm.te.operation import (
     thread_axis,
     var,
 )
-from tvm.te.schedule import Schedule, SpecializedCondition, Stage, create_schedule
-from tvm.te.tensor import ComputeOp, ExternOp, PlaceholderOp, ScanOp, Tensor, TensorSlice
+from tvm.te.schedule import AXIS_SEPARATOR, Schedule, SpecializedCondition, Stage, create_schedule
+from tvm.te.tensor import ComputeOp, ExternOp, PlaceholderOp, ScanOp, Tensor, TensorComputeOp, TensorSlice
 from tvm.tir import op as _op
 from tvm.tir.op import *
 from tvm.tir.tracing import trace

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright import ir, te
 from tilewright.dtype import INT32, INT64, DType
 from tilewright.te import intrinsic
-from tilewright.te.tensor import compute_many
+from tilewright.te.tensor import Axis, ComputeOp
 from tvm._scopes import Scope, innermost
 from tvm._views import View, classic, native, sizes
-from tvm.error import InvalidValue, refuse_options
-from tvm.te.tensor import Tensor
+from tvm.error import InvalidValue
+from tvm.te.tensor import Tensor, TensorIntrinCall, TensorSlice
 from tvm.tir.arithmetic import const as const
 from tvm.tir.buffer import Buffer, decl_buffer
 from tvm.tir.expr import IterVar, PrimExpr, Range
@@ -77,19 +78,35 @@ def compute(
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names = [each.name for each in positional][: len(extents)]
     any_rank = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    if sum(each.default is each.empty for each in positional) > len(extents) or not (
-        any_rank or len(names) == len(extents)
-    ):
-        raise InvalidValue(f"'{name}' has {len(extents)} axes, but its function takes {len(positional)} indices")
-    names += varargs_names or [f"i{n}" for n in range(len(extents) - len(names))]
-
-    def elements(*indices: Any) -> list[Any]:
-        values = fcompute(*map(PrimExpr, indices))
-        values = values if isinstance(values, tuple | list) else [values]
-        return [value() if isinstance(value, Tensor) else value for value in values]
-
+    miscounted = InvalidValue(f"'{name}' has {len(extents)} axes, but its function takes {len(positional)} indices")
+    if sum(each.default is each.empty for each in positional) > len(extents):
+        raise miscounted
+    if any_rank:
+        more = len(extents) - len(names)
+        names += varargs_names if varargs_names and len(varargs_names) == more else [f"i{n}" for n in range(more)]
     index_type = _index_type(size for size in extents if not hasattr(size, "item"))
-    return _finished(compute_many(sizes(extents), elements, name, (), names, index_type), tag, attrs)
+    axes = [Axis(each, size, dtype=index_type) for each, size in zip(names, sizes(extents), strict=False)]
+    values = fcompute(*map(PrimExpr, axes))
+    if isinstance(values, TensorIntrinCall):
+        return _finished(_called(name, axes, sizes(extents)[len(axes) :], values).outputs, tag, attrs)
+    if len(axes) < len(extents):
+        raise miscounted
+    values = values if isinstance(values, tuple | list) else [values]
+    body = [ir.as_expr(value() if isinstance(value, Tensor) else value) for value in values]
+    return _finished(ComputeOp(name, axes, body).outputs, tag, attrs)
+
+
+def _called(name: str, axes: Sequence[Axis], rest: Sequence[ir.Dim], call: TensorIntrinCall) -> ComputeOp:
+    own = call.intrin.native
+    if len(call.scalar_inputs) != len(own.scalars):
+        raise InvalidValue(
+            f"the intrinsic '{own.name}' takes {len(own.scalars)} scalars, not {len(call.scalar_inputs)}"
+        )
+    scalars = {var: ir.cast(x, var.dtype) for var, x in zip(own.scalars, native(call.scalar_inputs), strict=True)}
+    origins = [[each.min.native for each in region] for region in call.regions]
+    parts = list(zip(native(call.tensors), origins, strict=True))
+    inner = list(map(ir.as_dim, rest))
+    return intrinsic.IntrinsicOp(name, axes, inner, replace(own, scalars=scalars), parts, native(call.reduce_axis))
 
 
 def _bounds(dom: Any) -> tuple[Any, Any]:
@@ -161,6 +178,25 @@ class TensorIntrin(View, of=intrinsic.TensorIntrin):
     def buffers(self) -> list[Buffer]:
         return classic([*self.native.inputs, *self.native.outputs])
 
+    def __call__(self, *args: Any, reduce_axis: Any = (), scalar_inputs: Any = ()) -> TensorIntrinCall:
+        """Takes parts of tensors, such as `A[i, 0:4]`, and then values for its scalar parameters."""
+        parts = [each for each in args if isinstance(each, TensorSlice)]
+        scalars = [*(each for each in args if not isinstance(each, TensorSlice)), *scalar_inputs]
+        axes = list(reduce_axis) if isinstance(reduce_axis, list | tuple) else [reduce_axis]
+        return TensorIntrinCall(self, [part.tensor for part in parts], list(map(_region, parts)), axes, scalars)
+
+
+def _region(part: TensorSlice) -> list[Range]:
+    def covered(index: Any, size: Any) -> Range:
+        if not isinstance(index, slice):
+            return Range.from_min_extent(index, 1)
+        if index.step is not None:
+            raise InvalidValue(f"an intrinsic takes a part of '{part.tensor.name}' with no step, not {index}")
+        return Range(0 if index.start is None else index.start, size if index.stop is None else index.stop)
+
+    indices = [*part.indices, *[slice(None)] * (part.tensor.ndim - len(part.indices))]
+    return [covered(index, size) for index, size in zip(indices, part.tensor.shape, strict=True)]
+
 
 def decl_tensor_intrin(
     op: Any,
@@ -170,15 +206,17 @@ def decl_tensor_intrin(
     scalar_params: Any = None,
     default_buffer_params: Any = None,
 ) -> TensorIntrin:
-    refuse_options("decl_tensor_intrin", scalar_params=scalar_params)
     if default_buffer_params:
         tensors = [*op.input_tensors, *map(op.output, range(op.num_outputs))]
         defaults = {x: decl_buffer(x.shape, x.dtype, x.name, **default_buffer_params) for x in tensors}
         binds = defaults | dict(binds or {})
 
     def parts(ins: Any, outs: Any) -> Any:
-        given = _on_buffers(fcompute)(ins, outs)
+        takes_scalars = len(inspect.signature(fcompute).parameters) == 3 and scalar_params is not None
+        given = native_body(fcompute(classic(ins), classic(outs), *([scalar_params] if takes_scalars else [])))
         is_one_block = isinstance(given, tuple) and all(isinstance(part, ir.stmt.Stmt) for part in given)
         return [given] if is_one_block else given
 
-    return TensorIntrin(te.decl_tensor_intrin(native(op), parts, name, native(binds)))
+    scalars = {var: var for var in native(scalar_params or [])}
+    declared = te.decl_tensor_intrin(native(op), parts, name, native(binds))
+    return TensorIntrin(replace(declared, scalars=scalars))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ from tilewright.te import relations, schedule
 from tilewright.te.tensor import Axis
 from tvm._scopes import Scope, innermost
 from tvm._views import Object, View, classic, native, size_expr
+from tvm.error import InvalidValue
 from tvm.tir.expr import IterVar, PrimExpr
 
+AXIS_SEPARATOR = "axis_separator"
 _ITER_TYPES = {
     Loop.UNROLLED: IterVar.Unrolled,
     Loop.VECTORIZED: IterVar.Vectorized,
@@ -51,6 +54,35 @@ class Stage(View, of=te.Stage):
         *("op", "origin_op", "parallel", "pragma", "prefetch", "reorder", "scope", "set_scope", "set_store_predicate"),
         *("reorder_storage", "split", "storage_align", "tensorize", "tile", "unroll", "vectorize"),
     )
+
+    def transform_layout(self, mapping_function: Callable[..., Any]) -> list[IterVar] | None:
+        """Memory has one axis on all our devices, so separators are only recorded."""
+        separators: list[int] = []
+
+        def mapping(*indices: Any) -> list[Any]:
+            try:
+                inspect.signature(mapping_function).bind(*indices)
+            except TypeError:
+                raise InvalidValue(f"the layout of '{self.native.name}' must take {len(indices)} indices") from None
+            results: list[Any] = []
+            for result in mapping_function(*map(PrimExpr, indices)):
+                if isinstance(result, str) and result == AXIS_SEPARATOR:
+                    separators.append(len(results))
+                else:
+                    results.append(native(result))
+            return results
+
+        loops = self.native.transform_layout(mapping)
+        self.native.axis_separators = separators
+        return classic(loops)
+
+    layout_transforms = property(lambda self: list(self.native.layouts))
+    axis_separators = property(lambda self: list(getattr(self.native, "axis_separators", [])))
+
+    def rolling_buffer(self) -> None:
+        """A mark for a TensorIR pass that `tvm.build` doesn't run, so the stage keeps the part that its loop reads."""
+        if self.native.is_output:
+            raise InvalidValue(f"'{self.native.name}' is an output, so all of it is kept")
 
     @property
     def leaf_iter_vars(self) -> list[Any]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright import ir
 from tilewright.ir.expr import Arithmetic
-from tilewright.te import external, recurrence, tensor
-from tvm._views import View, classic, native, size_expr
+from tilewright.te import external, intrinsic, recurrence, tensor
+from tvm._views import Object, View, classic, native, size_expr
 from tvm.tir.arithmetic import ExprOp, PrimExpr
+from tvm.tir.expr import Range
 
 
 def _has_axis(value: Arithmetic) -> bool:
@@ -72,14 +74,15 @@ class Tensor(View, of=tensor.Tensor):
 
     def __getitem__(self, indices: Any) -> Any:
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
-        return TensorSlice(self, indices) if len(indices) < self.native.ndim else self(*indices)
+        is_part = len(indices) < self.native.ndim or any(isinstance(index, slice) for index in indices)
+        return TensorSlice(self, indices) if is_part else self(*indices)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, op.name={self.native.op.name})"
 
 
 class TensorSlice(ExprOp):
-    """A tensor with only its first indices, as `A[i]` is in `A[i][j]`."""
+    """A tensor with only its first indices, as `A[i]` is in `A[i][j]`, or a part for an intrinsic: `A[i, 0:4]`."""
 
     def __init__(self, tensor: Tensor, indices: Any) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
@@ -135,6 +138,27 @@ class BaseComputeOp(Operation):
 
 class ComputeOp(BaseComputeOp, of=tensor.ComputeOp):
     forwarded = (*Operation.forwarded, "body")
+
+
+class TensorComputeOp(BaseComputeOp, of=intrinsic.IntrinsicOp):
+    intrin = property(lambda self: classic(self.native.intrinsic))
+    inputs = property(lambda self: self.input_tensors)
+    scalar_inputs = property(lambda self: classic(list(self.native.intrinsic.scalars.values())))
+
+    @property
+    def reduce_axis(self) -> list[Any]:  # type: ignore[override]
+        return classic([axis for axis in self.native.reduce_axis if axis not in set(self.native.inner)])
+
+
+@dataclass(frozen=True)
+class TensorIntrinCall(Object):
+    """What calling a tensor intrinsic gives, for `compute`'s function to return."""
+
+    intrin: Any
+    tensors: list[Tensor]
+    regions: list[list[Range]]
+    reduce_axis: list[Any]
+    scalar_inputs: list[Any]
 
 
 class ScanOp(Operation, of=recurrence.ScanOp):

@@ -8,7 +8,7 @@ from tilewright import ir, te
 from tilewright.ir.expr import Address, address, load
 from tilewright.ir.stmt import Store
 from tvm._views import View, native, size_expr, sizes
-from tvm.error import TVMError, refuse_options
+from tvm.error import TVMError
 from tvm.tir.arithmetic import PrimExpr
 
 
@@ -69,10 +69,9 @@ def decl_buffer(
     axis_separators: Any = None,
     span: object = None,
 ) -> Buffer:
-    """Alignments are found from the schedule, so those given here change nothing."""
+    """Alignments come from the schedule, and memory has one axis, so those and separators change nothing."""
     if isinstance(data, Address):
         raise TVMError(f"buffer {name!r} can't share the data of {data.buffer.name!r}; index that buffer itself")
-    refuse_options("decl_buffer", axis_separators=axis_separators)
     broadcast = buffer_type == "auto_broadcast"
     buffer = Buffer(
         te.decl_buffer(sizes(shape), dtype or "float32", name, native(strides), native(elem_offset), scope, broadcast)

@@ -5,14 +5,15 @@ TVM refuses operands of two types in these constructors. Here a number takes the
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable
-from typing import Any
 
 from tilewright import ir
 from tilewright.ir import expr as nodes
 from tilewright.te import reduction
 from tilewright.te.stage import ThreadAxis
 from tilewright.te.tensor import Axis, Read
+from tvm._modules import missing_attribute
 from tvm._views import Object, View, size_expr
 from tvm.error import TVMError
 from tvm.tir import arithmetic
@@ -23,41 +24,43 @@ Expr = PrimExpr
 
 
 class _NodeClass(type):
-    make: Callable[..., Any]
+    make: Callable[..., typing.Any]
     recognises: Callable[[nodes.Expr], bool]
 
-    def __call__(cls, *args: Any, span: Any = None, **kwargs: Any) -> PrimExpr:
+    def __call__(cls, *args: typing.Any, span: typing.Any = None, **kwargs: typing.Any) -> PrimExpr:
         if len(args) == cls.make.__code__.co_argcount + 1:
             args, span = args[:-1], args[-1]
         return arithmetic.located(arithmetic.operand(cls.make(*args, **kwargs)), span)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: typing.Any) -> bool:
         return isinstance(value, PrimExpr) and cls.recognises(value.native)
 
 
-def _node(name: str, make: Callable[..., Any], kind: type, test: Callable[[Any], bool] = lambda _: True) -> Any:
+def _node(
+    name: str, make: Callable[..., typing.Any], kind: type, test: Callable[[typing.Any], bool] = lambda _: True
+) -> typing.Any:
     return _NodeClass(name, (), {"make": make, "recognises": lambda node: isinstance(node, kind) and test(node)})
 
 
-def _extreme(name: str, rule: arithmetic.Rule) -> Any:
-    def make(a: Any, b: Any) -> nodes.Expr:
+def _extreme(name: str, rule: arithmetic.Rule) -> typing.Any:
+    def make(a: typing.Any, b: typing.Any) -> nodes.Expr:
         return rule(*nodes.unify(a, b))
 
     return _node(name, make, nodes.Expr, lambda node: arithmetic.is_made_by(rule, node))
 
 
-def _operator(name: str, op: str) -> Any:
+def _operator(name: str, op: str) -> typing.Any:
     return _node(name, lambda a, b: ir.binary(op, a, b), nodes.Binary, lambda node: node.op == op)
 
 
-def _greater(name: str, op: str) -> Any:
-    def make(a: Any, b: Any) -> nodes.Expr:
+def _greater(name: str, op: str) -> typing.Any:
+    def make(a: typing.Any, b: typing.Any) -> nodes.Expr:
         return nodes.greater(*nodes.unify(a, b), or_equal=op == "le")
 
     return _node(name, make, nodes.Mirrored, lambda node: node.op == op)
 
 
-def _constant(dtype: str, value: Any) -> PrimExpr:
+def _constant(dtype: str, value: typing.Any) -> PrimExpr:
     return arithmetic.const(value, dtype)
 
 
@@ -65,15 +68,15 @@ def _no_constructor(*args: object) -> None:
     raise TVMError("a reduction is made by te.sum, te.max, te.min or a te.comm_reducer")
 
 
-def _select(condition: Any, true_value: Any, false_value: Any) -> nodes.Expr:
+def _select(condition: typing.Any, true_value: typing.Any, false_value: typing.Any) -> nodes.Expr:
     return ir.select(condition, true_value, false_value)
 
 
-def _not(a: Any) -> PrimExpr:
+def _not(a: typing.Any) -> PrimExpr:
     return arithmetic.logical_not(a)
 
 
-def _call(dtype: str, op: Any, args: Any) -> PrimExpr:
+def _call(dtype: str, op: typing.Any, args: typing.Any) -> PrimExpr:
     from tvm.tir.op import call_intrin
 
     return call_intrin(dtype, getattr(op, "name", op), *args)
@@ -107,13 +110,13 @@ class CallEffectKind:
 
 
 class Range(Object):
-    def __init__(self, begin: Any, end: Any = None, span: object = None) -> None:
+    def __init__(self, begin: typing.Any, end: typing.Any = None, span: object = None) -> None:
         self.span = span
         begin, end = (0, begin) if end is None else (begin, end)
         self.min, self.extent = arithmetic.operand(begin), PrimExpr(ir.simplify(ir.as_expr(end - begin)))
 
     @classmethod
-    def from_min_extent(cls, min_value: Any, extent: Any, span: object = None) -> Range:
+    def from_min_extent(cls, min_value: typing.Any, extent: typing.Any, span: object = None) -> Range:
         return cls(min_value, min_value + extent, span)
 
     def __repr__(self) -> str:
@@ -147,3 +150,11 @@ class IterVar(ExprOp, View, of=Axis):  # type: ignore[misc]
     @property
     def iter_type(self) -> int:
         return self.ThreadIndex if self.thread_tag else self.CommReduce if self.native.is_reduction else self.DataPar
+
+
+def __getattr__(name: str) -> object:
+    if name == "Any":  # Its module imports this one.
+        from tvm.ir.tensor_type import Any
+
+        return Any
+    return missing_attribute(__name__)(name)

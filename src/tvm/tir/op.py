@@ -15,7 +15,7 @@ from tilewright.ir.expr import unify
 from tilewright.te.reduction import Reducer, operator_reducer, reduce
 from tvm._views import classic, native, translated
 from tvm.error import InvalidValue
-from tvm.tir import arithmetic, intrinsic_rules
+from tvm.tir import arithmetic, fragments, intrinsic_rules
 from tvm.tir.arithmetic import PrimExpr, cast, const, located, max_value, min_value, operand, promoted
 from tvm.tir.expr import IterVar
 
@@ -336,6 +336,8 @@ def call_intrin(dtype: Any, func_name: str, *args: Any, span: object = None) -> 
     name = {"fabs": "abs"}.get(name, name)
     if name == "storage_sync":
         return PrimExpr(intrinsics.barrier(), span=span)
+    if f"tvm_{name}" in fragments.__all__:
+        return located(getattr(fragments, f"tvm_{name}")(*args), span)
     if name not in __all__:
         return located(intrinsic_rules.call_declared(dtype, func_name, native(args)), span)
     return located(cast(reinterpret(dtype, *args) if name == "reinterpret" else globals()[name](*args), dtype), span)

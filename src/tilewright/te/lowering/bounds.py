@@ -14,6 +14,7 @@ from tilewright.ir.shapes import ravel, round_up
 from tilewright.ir.traverse import substituter
 from tilewright.te.external import ExternOp
 from tilewright.te.inline import element, inliner
+from tilewright.te.layout import laid_out
 from tilewright.te.lowering.nest import AUTOMATIC, VIRTUAL, Level, Nest, Place
 from tilewright.te.lowering.placement import Placement
 from tilewright.te.lowering.spans import Spans
@@ -35,8 +36,10 @@ class Bounds:
         self.schedule, self.arguments, self.gpu, self.map_threads = schedule, arguments, gpu, map_threads
         self.analyzer = Analyzer()
         self.nests: list[Nest] = []
-        self.places = {tensor: Place(buffer, [0] * tensor.ndim) for tensor, buffer in arguments.items()}
+        self.places = {tensor: self._all_in(buffer, tensor) for tensor, buffer in arguments.items()}
         self.levels: dict[Var, Level] = {}
+        self.fragment_parts: dict[Buffer, list[Dim]] = {}
+        """The extents of the parts into which intrinsics cut each buffer of fragments."""
         self._placement = Placement(schedule)
         self.states = self._placement.states
         self._threads: dict[tuple[Nest, str, Dim], Var] = {}
@@ -98,9 +101,12 @@ class Bounds:
 
     def _whole(self, tensor: Tensor) -> Place:
         if tensor not in self.places:
-            buffer = Buffer(tensor.name, tensor.dtype, list(map(wide, tensor.shape)))
-            self.places[tensor] = Place(buffer, [0] * tensor.ndim)
+            shape = laid_out(self.schedule.layouts(tensor), list(map(wide, tensor.shape)))
+            self.places[tensor] = self._all_in(Buffer(tensor.name, tensor.dtype, shape), tensor)
         return self.places[tensor]
+
+    def _all_in(self, buffer: Buffer, tensor: Tensor) -> Place:
+        return Place(buffer, [0] * tensor.ndim, (), self.schedule.layouts(tensor), list(map(wide, tensor.shape)))
 
     @staticmethod
     def _full_box(stage: Stage) -> Box:
@@ -130,6 +136,8 @@ class Bounds:
         if nest.kernel is None:
             return Scope.GLOBAL
         if not self.gpu or any(level.thread == AUTOMATIC for level in nest.kernel.levels):
+            return Scope.LOCAL
+        if nest.stage.holds_fragments:
             return Scope.LOCAL
         # Threads that divide the work among them must see each other's results.
         if nest.stage.scope in ("shared", "warp") or any(not t.is_virtual for t in nest.stage.threads.values()):
@@ -166,12 +174,16 @@ class Bounds:
         if stage.double_buffered and nest.scope is Scope.SHARED and alternates(nest):
             loops = refilling_loops(nest)
             copies.append((ravel([level.var for level in loops], [level.extent for level in loops]) % 2, 2))
-        shape = [extent for _, extent in copies + box]
+        if stage.layouts and (stage.alignments or stage.storage_order):
+            raise ScheduleError(f"stage '{stage.name}' has a transformed layout, so it can't be aligned or reordered")
+        part = [extent for _, extent in box]
+        shape = [*(extent for _, extent in copies), *laid_out(stage.layouts, part)]
         dimension = {axis: len(copies) + n for n, axis in enumerate(nest.op.axis)}
         alignments = {dimension.get(axis): alignment for axis, alignment in stage.alignments.items()}
         strides: list[Dim] = [0] * len(shape)
         stride: Dim = 1
-        for n in reversed([*range(len(copies)), *(dimension[axis] for axis in stage.storage_order or nest.op.axis)]):
+        order = [dimension[axis] for axis in stage.storage_order] or range(len(copies), len(shape))
+        for n in reversed([*range(len(copies)), *order]):
             if n in alignments:
                 factor, offset = alignments[n]
                 stride = round_up(stride - offset % factor, factor) + offset % factor
@@ -183,7 +195,7 @@ class Bounds:
                 "a constant. Compute it at a loop further in, or give it the scope 'shared'"
             )
         buffer = Buffer(tensor.name, tensor.dtype, shape, strides, nest.scope)
-        return Place(buffer, [first for first, _ in box], [index for index, _ in copies])
+        return Place(buffer, [first for first, _ in box], [index for index, _ in copies], stage.layouts, part)
 
     # Loops
 
@@ -274,6 +286,9 @@ class Bounds:
             verb = "bind" if thread else "unroll" if kind is Loop.UNROLLED else "vectorize"
             reason = f"its extent, {extent}, is not a constant. Split it by a factor, and {verb} the inner part"
             raise stage.refusal(verb, leaf, reason)
+        if stage.holds_fragments and "Idx" in thread:
+            reason = "each warp holds fragments of its own. Bind the loops around it, in the stage that it lies in"
+            raise stage.refusal("bind", leaf, reason)
         if "Idx" in thread and not self.gpu:
             raise stage.refusal("bind", leaf, f"a CPU has no {thread}. Use parallel(), or build for a GPU")
         if thread.startswith("blockIdx") and nest.kernel is not None:

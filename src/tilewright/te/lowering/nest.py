@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tilewright.ir import Buffer, Dim, Expr, Loop, Scope, Var, as_index
 from tilewright.ir.stmt import Block, For, If
 from tilewright.ir.traverse import nodes
+from tilewright.te.layout import Layout, relocated
 from tilewright.te.reduction import Reduce, Reducer
 from tilewright.te.stage import Stage
 from tilewright.te.tensor import Axis, ComputeOp, Read, Tensor
@@ -47,9 +48,13 @@ class Place:
     buffer: Buffer
     origin: Sequence[Expr | int]
     copy: Sequence[Expr] = ()
+    layouts: Sequence[Layout] = ()
+    shape: Sequence[Dim] = ()
+    """Of the part that is kept, before the layouts."""
 
     def __getitem__(self, indices: Sequence[Expr]) -> Expr:
-        return self.buffer[[*self.copy, *(i - first for i, first in zip(indices, self.origin, strict=True))]]
+        own = [i - first for i, first in zip(indices, self.origin, strict=True)]
+        return self.buffer[[*self.copy, *relocated(self.layouts, own, self.shape)]]
 
 
 @dataclass(eq=False)

@@ -41,6 +41,8 @@ class Placement:
         user = self._stored_for.get(stage)
         if user and (stage.inlined or (stage.attachment and stage.attachment[0] is not user)):
             raise ScheduleError(f"can't inline or move stage '{stage.name}': '{user.name}' needs all of it in memory")
+        if stage.layouts and (user or stage.origin_op.outputs[0] in self.states):
+            raise ScheduleError(f"can't transform the layout of '{stage.name}': a scan or an extern uses it as it is")
         if is_argument and (self._scans_around[stage] or (user and isinstance(user.op, ScanOp))):
             raise ScheduleError(f"'{stage.name}' is part of a scan, so it can't be an argument; pass the scan's result")
 

@@ -14,6 +14,7 @@ from tilewright.ir.stmt import Alias, Allocate, Block, Store
 from tilewright.ir.traverse import block_nodes, statements, substitute, substitute_block
 from tilewright.target import GpuTarget, Target
 from tilewright.te.external import DeclaredBuffer, ExternOp, buffer_for, redirect
+from tilewright.te.layout import laid_out
 from tilewright.te.lowering.bounds import Bounds
 from tilewright.te.lowering.emit import Emitter
 from tilewright.te.lowering.loops import lift_guards, shorten_vectors
@@ -108,6 +109,11 @@ class _Lowering:
         declared, tensor = buffer_for(arg, binds.get(arg)), self.schedule.original(arg)
         if tensor in self.arguments:
             raise Error(f"'{tensor.name}' stands twice among the arguments")
+        if layouts := self.schedule.layouts(tensor):
+            if arg in binds:
+                raise Error(f"'{tensor.name}' has a transformed layout, so it can't be bound to a buffer")
+            self.arguments[tensor] = Buffer(declared.name, tensor.dtype, laid_out(layouts, tensor.shape))
+            return self.arguments[tensor]
         strides = row_major_strides(declared.shape)
         self._view(declared, declared.shape, strides)
         for size, wanted in zip(declared.shape, tensor.shape, strict=True):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import Buffer, Dim, Expr, Var, all_of, as_dim, as_index
-from tilewright.ir.shapes import format_shape, is_one, product, same_shape
+from tilewright.ir.buffer import row_major_strides
+from tilewright.ir.shapes import format_shape, is_one, product, ravel, same_shape
 from tilewright.ir.stmt import Block, If
 from tilewright.ir.traverse import rewriter, substitute_block, substituter
 from tilewright.te.external import DeclaredBuffer, redirect
-from tilewright.te.lowering.bounds import Bounds
+from tilewright.te.lowering.bounds import Bounds, Box
 from tilewright.te.lowering.nest import Level, Nest, Place
 from tilewright.te.lowering.threads import Launch
 from tilewright.te.reduction import Reducer, principal_reduction
@@ -57,7 +58,8 @@ class _Match:
         if any(level.thread for level in self.inner):
             raise self.refusal("a loop inside it is bound to a thread")
         self.moving: dict[Var, tuple[Dim, Dim]] = {level.var: (0, level.extent) for level in self.inner}
-        self.values: dict[Var, Dim] = {}
+        at_point = substituter(nest.point)
+        self.values: dict[Var, Dim] = {var: at_point(value) for var, value in self.intrinsic.scalars.items()}
         self.views: dict[Buffer, tuple[Buffer, Expr]] = {}
         self._compare()
 
@@ -129,18 +131,49 @@ class _Match:
             raise self.refusal(f"the intrinsic takes a {wanted}, but these loops touch a {found} of '{tensor.name}'")
         for shape in (model.shape, declared.shape):
             self._unify(shape, extents[leading:], f"the part of '{tensor.name}'")
-        strides = place.buffer.strides[len(place.buffer.strides) - model.ndim :]
+        origin = [first for first, _ in box]
+        if declared.elem_offset is not None:
+            self.values[declared.elem_offset] = 0
+        if self.intrinsic.uses_fragments and self.bounds.schedule[tensor].holds_fragments:
+            self._view_fragments(tensor, place, box, declared)
+            return origin
+        strides = self._strides(tensor, place, box)[leading:]
         pairs = zip(declared.strides, strides, extents[leading:], strict=True)
         used = [(wanted, found) for wanted, found, extent in pairs if isinstance(wanted, Var) or not is_one(extent)]
         hint = "; declare the intrinsic's buffer with variables as strides"
         self._unify(
             [wanted for wanted, _ in used], [found for _, found in used], f"the strides of '{tensor.name}'", hint
         )
-        if declared.elem_offset is not None:
-            self.values[declared.elem_offset] = 0
-        origin = [first for first, _ in box]
         self.views[declared] = place.buffer, place[origin].operands[0]
         return origin
+
+    def _strides(self, tensor: Tensor, place: Place, box: Box) -> Sequence[Dim]:
+        if not place.layouts:
+            return place.buffer.strides[len(place.copy) :]
+        analyzer, steps = self.bounds.analyzer, [Var("step", is_size=True) for _ in box]
+        for step, (_, extent) in zip(steps, box, strict=True):
+            analyzer.bind(step, extent)
+        moved = place[[first + step for (first, _), step in zip(box, steps, strict=True)]].operands[0]
+        terms = analyzer.polynomial(moved).terms
+        strides = [terms.get((step,), 0) for step in steps]
+        rest = moved - sum(step * stride for step, stride in zip(steps, strides, strict=True))
+        if not analyzer.simplify(rest).free_vars.isdisjoint(steps):
+            raise self.refusal(f"in its transformed layout, that part of '{tensor.name}' has no strides")
+        return strides
+
+    def _view_fragments(self, tensor: Tensor, place: Place, box: Box, declared: DeclaredBuffer) -> None:
+        """Fragments have no layout, so the parts that an intrinsic takes are simply kept one after another."""
+        firsts = [*place.copy, *(first - start for (first, _), start in zip(box, place.origin, strict=True))]
+        extents = [1] * len(place.copy) + [extent for _, extent in box]
+        if not all(self.bounds.analyzer.prove((i % n).equal(0)) for i, n in zip(firsts, extents, strict=True)):
+            raise self.refusal(f"the parts of '{tensor.name}' that it takes overlap, which fragments can't")
+        if self.bounds.fragment_parts.setdefault(place.buffer, extents) != extents:
+            raise self.refusal(f"another intrinsic cuts '{tensor.name}' into other parts than {format_shape(extents)}")
+        counts = [size // extent for size, extent in zip(place.buffer.shape, extents, strict=True)]
+        part = ravel([first // extent for first, extent in zip(firsts, extents, strict=True)], counts)
+        self.views[declared] = place.buffer, as_index(part) * product(extents)
+        dense = row_major_strides(self._sizes(declared.shape))
+        self.values.update((x, n) for x, n in zip(declared.strides, dense, strict=True) if isinstance(x, Var))
 
     def _sizes(self, sizes: Sequence[Dim]) -> list[Dim]:
         return [as_dim(substituter(self.values)(as_index(size))) for size in sizes]

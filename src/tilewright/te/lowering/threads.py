@@ -10,12 +10,14 @@ from tilewright.ir.gpu import shuffle_xor
 from tilewright.ir.shapes import ceil_div, larger, product, ravel, same_size, smaller, unravel
 from tilewright.ir.stmt import Allocate, Block, For, If, Stmt
 from tilewright.ir.traverse import rewrite_statements, statements, substitute, substitute_block
+from tilewright.te.fragments import WARP_SIZE
 from tilewright.te.lowering.loops import has_barrier
 from tilewright.te.lowering.nest import AUTOMATIC, Nest
 from tilewright.te.serial import combine_into
 from tilewright.te.stage import ScheduleError, ThreadAxis
 
 _TAGS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "zyx"]
+_LANES = "threadIdx.x"
 _AUTOMATIC_BLOCK = 256
 _LARGEST_BLOCK = 1024
 
@@ -27,6 +29,10 @@ class Launch:
         self.root, self.warp_size, self.max_threads = root, warp_size, max_threads
         self.bound = [level for nest in root.members() for level in nest.levels if level.thread in _TAGS]
         extents = {tag: [level.extent for level in self.bound if level.thread == tag] for tag in _TAGS}
+        for nest in root.members():
+            if nest.stage.runs_in_warps:
+                _check_warps(nest)
+                extents[_LANES] = extents[_LANES] or [WARP_SIZE]
         # A block runs even if some of its stages have nothing to do.
         self.extents = {
             tag: functools.reduce(larger, sizes + [1] * tag.startswith("thread"))
@@ -43,7 +49,9 @@ class Launch:
         guards = [self.indices[level.thread] < level.extent for level in short]
         if nest.scope is not Scope.LOCAL:
             taken = {level.thread for level in own} | self._predicate_tags(nest)
-            guards += [self.indices[tag].equal(0) for tag in self.block if tag not in taken]
+            first = {_LANES: WARP_SIZE} if nest.stage.runs_in_warps else {}
+            idle = [(self.indices[tag], first.get(tag)) for tag in self.block if tag not in taken]
+            guards += [index < count if count else index.equal(0) for index, count in idle]
         return guards + nest.guards
 
     def storing(self, nest: Nest) -> list[Expr]:
@@ -124,6 +132,18 @@ class Launch:
                     f"can't compute a shared stage inside loop '{stmt.var.name}' of '{self.root.stage.name}': "
                     "its extent differs from thread to thread. Compute the stage further out, or make it local"
                 )
+
+
+def _check_warps(nest: Nest) -> None:
+    """The threads of a warp must do the same to a fragment."""
+    if any(level.thread == AUTOMATIC for level in nest.root.levels):
+        raise ScheduleError(f"stage '{nest.stage.name}' uses fragments, so bind the loops around it to blockIdx")
+    for level in nest.inherited + nest.levels:
+        if level.thread == _LANES and not level.runs_once:
+            raise ScheduleError(
+                f"stage '{nest.stage.name}' uses fragments, whose threads are those of {_LANES}, but its work "
+                f"depends on that index through '{level.axis.name}'. Bind that loop to threadIdx.y or threadIdx.z"
+            )
 
 
 def in_thread_loops(body: Block, loops: Sequence[tuple[str, Var, Dim]]) -> Block:
