@@ -101,3 +101,8 @@ def _remove_abandoned(folder: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)

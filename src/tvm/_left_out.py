@@ -13,7 +13,6 @@ class LeftOut:
     """For each module or class of TVM, its members that are left out, with all that they hold. `*` matches any text.
     A key that ends in `.*` means that module and everything beneath it. A name that we do have is not affected.
     A module whose members are just `*` can be imported, as programs often do without using it."""
-    planned: bool = False
 
 
 LEFT_OUT = [
@@ -24,6 +23,7 @@ LEFT_OUT = [
             "tvm.*": "script hybrid",
             "tvm.ir.*": "show",
             "tvm.runtime": "ObjectPath ObjectPathPair Scriptable object_path script_printer",
+            "tvm.contrib.torch": "OperatorModuleWrapper as_torch",
             "tvm.te.*": "HybridOp",
             "tvm.topi.*": "hybrid_*",
         },
@@ -37,7 +37,11 @@ LEFT_OUT = [
             "tvm.autotvm.measure.measure_methods": "gpu_verify_pass vtcm_verify_pass",
             "tvm.target.datatype": "*",
             "tvm.te.*": "create_prim_func extern_primfunc",
-            "tvm.te.schedule": "InferBound ScheduleOps SchedulePostProcToPrimFunc VerifyCompactBuffer",
+            "tvm.te.schedule": "InferBound ScheduleOps SchedulePostProcToPrimFunc VerifyCompactBuffer"
+            " CreateAttachPath CreateReadGraph PostDFSOrder ScanFixPoint* ScanGetBody",
+            "tvm.relay.backend.te_compiler.*": "CCache* LoweredOutput items jit lower*",
+            "tvm.relay.build_module.BuildModule": "get_function_metadata get_irmodule",
+            "tvm.target.codegen": "llvm_get_intrinsic_name llvm_lookup_*",
             "tvm.testing.*": "CompareBeforeAfter check_int_constraints_trans_consistency tir",
             "tvm.tir": "*Realize *Region *Stmt* Allocate* Block* BufferLoad *Store CommReducer DataProducer DeclBuffer"
             " Evaluate For* IfThenElse IndexMap Let Prefetch PrimFunc Schedule* Shuffle TensorIntrin While"
@@ -68,6 +72,7 @@ LEFT_OUT = [
         "Use autotvm, or `tilewright tune`.",
         {
             "tvm": "meta_schedule",
+            "tvm.contrib.torch": "GraphExecutorFactoryWrapper optimize_torch",
             "tvm.testing": "local_run rpc_run runner",
         },
     ),
@@ -136,6 +141,8 @@ LEFT_OUT = [
         {
             **{f"tvm.contrib.{name}": "*" for name in ("emcc", "hexagon", "mps", "sdaccel", "tvmjs", "xcode")},
             "tvm.rpc": "server_ios_launcher",
+            "tvm.rpc.proxy": "MIME_MAP RequestHandler WebSocketHandler websocket_proxy_server",
+            "tvm.tir.*": "tvm_bmma_sync",
             "tvm.topi.hexagon": "*",
             "tvm.relay.op.strategy": "hexagon hls *_hexagon *_hls",
         },
@@ -146,7 +153,6 @@ LEFT_OUT = [
         {
             # The top level, runtime, target and the tools. First, the bridge to C++ and its own tests.
             "tvm": "register_extension register_object tvm_wrap_excepthook",
-            "tvm.*": "handle",
             "tvm._ffi.libinfo": "*",
             "tvm.runtime.container": "ObjectTypes getitem_helper",
             "tvm.runtime.ndarray": "numpyasarray",
@@ -155,7 +161,7 @@ LEFT_OUT = [
             "tvm.runtime.support": "*",
             "tvm.testing": "ErrorTest FrontendTestModule after_initializer call_*_ffi echo identity_cpp initializer nop"
             " object_use_count popen_pool register_ffi run_check_signal test_*_callback timeout_job *_summation",
-            "tvm.testing.*": "auto_scheduler disable_span_filling enable_span_filling fetch_model_from_url",
+            "tvm.testing.*": "auto_scheduler fetch_model_from_url",
             "tvm.testing.plugin": "HAVE_XDIST pytest_addoption pytest_sessionfinish",
             # Steps of its lowering, and of its own way to CUDA, ROCm and LLVM.
             "tvm.contrib.cudnn": "conv_*_find_algo",
@@ -163,14 +169,14 @@ LEFT_OUT = [
             "tvm.contrib.rocm": "callback_rocm_bitcode_path callback_rocm_link get_rocm_arch",
             "tvm.contrib.stackvm": "*",
             "tvm.target": "compilation_config make_compilation_config",
-            "tvm.target.codegen": "llvm_get_cpu_archlist llvm_get_intrinsic_name llvm_get_targets llvm_lookup_*",
+            "tvm.target.codegen": "llvm_get_cpu_archlist llvm_get_targets",
             "tvm.target.detect_target": "SUPPORT_DEVICE",
-            "tvm.te.schedule": "CreateAttachPath CreateReadGraph PostDFSOrder ScanFixPoint* ScanGetBody Singleton",
+            "tvm.te.schedule": "Singleton",
             "tvm.te.schedule.Schedule": "keep_schedule_record primitive_record schedule_record",
             "tvm.te.tensor.ScanOp": "spatial_axis_",
             # How it infers types, reports their errors and reads its old JSON. Its containers are Python's here.
             "tvm.ir": "TypeRelation diagnostics json_compact type_relation",
-            "tvm.ir.container.*": "legacy_repr same_as",
+            "tvm.ir.container.*": "handle legacy_repr same_as",
             "tvm.ir.expr.*": "virtual_device_",
             "tvm.ir.op.Op": "op_type",
             # The insides of its tuners and servers, and the logs of its built-in templates.
@@ -208,6 +214,7 @@ LEFT_OUT = [
             "tvm.contrib.popen_pool": "kill_child_processes",
             "tvm.contrib.utils": "DirectoryCreatedPastAtExit",
             "tvm.rpc": "testing tornado_util",
+            "tvm.rpc.proxy": "ForwardHandler PopenProxyServerState ProxyServerHandler TCPHandler",
             "tvm.rpc.server": "PopenRPCServerState",
             "tvm.rpc.tracker": "PopenTrackerServerState *Scheduler TCPEventHandler TrackerServerHandler",
             #
@@ -216,8 +223,7 @@ LEFT_OUT = [
             "tvm.relay.*": "TypeRelation virtual_device_ visit_type_relation",
             "tvm.relay.backend": "graph_executor_codegen",
             "tvm.relay.backend.interpreter": "RefValue",
-            "tvm.relay.backend.te_compiler.*": "CCache* LoweredOutput *_implementation* items jit lower*",
-            "tvm.relay.build_module.BuildModule": "get_function_metadata get_irmodule",
+            "tvm.relay.backend.te_compiler.*": "*_implementation*",
             "tvm.relay.expr": "StaticMemoryPlan StorageInfo TempExpr",
             "tvm.relay.scope_builder": "WithScope",
             # The parts that its importers are made of: all but their from_ functions.
@@ -226,8 +232,6 @@ LEFT_OUT = [
             "tvm.relay.frontend.keras": "keras_op_to_relay",
             "tvm.relay.testing.tflite": "*",
             "tvm.relay.testing.tf": "convert_to_list do_tf_sample get_workload* pick_from_weight vmobj_to_list",
-            "tvm.relay.frontend.common": "AttrCvt DuplicateFilter ExprTable Renamer RequiredAttr StrAttrsDict autopad"
-            " ensure_scalar_shape gru_cell lstm_cell rnn_cell set_span try_resolve_var_to_const",
             **{
                 f"tvm.relay.frontend.{importer}": "[!f]* f[!r]*"
                 for importer in ("oneflow", "onnx", "pytorch", "tensorflow", "tflite")
@@ -241,7 +245,7 @@ LEFT_OUT = [
             # Relay's operators.
             "tvm.relay.op.*": """
                 alloc_storage alloc_tensor call_lowered copy_shape_func debug function_on_device vm
-                *_without_weight_transform contrib_conv2d_gemm_weight_transform
+                *_gemm_without_* *3d_winograd_without_* contrib_conv2d_gemm_weight_transform
                 contrib_conv2d_winograd_nnpack_weight_transform
             """,
             "tvm.relay.op.strategy": "*",
@@ -253,7 +257,7 @@ LEFT_OUT = [
                 *_alter_layout *_alter_op *_infer_layout *_legalize *_preprocess Workload Workload3D
                 binary_search bilinear_sample_* compute_*_without_*transform conv*_without_weight_transform
                 conv2d_gemm_weight_transform conv2d_winograd_nnpack_weight_transform fuse_and_bind tile_and_bind
-                tile_and_bind3d is_int8_hw_support tensor_intrin schedule_bgemm_* schedule_conv2d_gemm_interleaved
+                tile_and_bind3d is_int8_hw_support schedule_bgemm_* schedule_conv2d_gemm_interleaved
                 schedule_conv2d_gemm_native schedule_conv2d_spatial_pack_* schedule_conv_NCHWc_cpu_* schedule_direct_*
                 schedule_gemm schedule_unrollable_gemm schedule_reduce_impl schedule_transpose_from_existing
                 schedule_winograd_* schedule_*_cuda schedule_*_KCRSk schedule_*_HWOI schedule_conv2d_NHWC
@@ -265,14 +269,14 @@ LEFT_OUT = [
                 pack_* split_to_chunks utils
             """,
             "tvm.topi.arm_cpu.*": """
-                arm_utils compute_conv2d_NHWC conv2d_gemm
+                arm_utils compute_conv2d_NHWC conv2d_gemm gemm_*_int32 select_word
                 conv2d_spatial_pack* dense_gemm* dot_* get_tiling_* matmul pad_dim_to_multiple smlal_*
             """,
             "tvm.topi.bifrost.*": "*gemm* interleave_transpose transforms transpose_interleave",
             "tvm.topi.cpp": "*",
             "tvm.topi.cuda.*": """
                 *_cuda *_direct *_rule argwhere_common atomic_add block_size conv2d_backward_weight_cudnn
-                data_weight_transform dp4a gen_* get_reduction_from_exclusive_scan intrin_* *sparse_dense_padded
+                data_weight_transform gen_* get_reduction_from_exclusive_scan *sparse_dense_padded
                 pad_sparse_matrix scan_thrust sparse_dense_tir thread_work transform_loc_pre unpack_HWNCnc_to_hwnc
             """,
             "tvm.topi.generic.*": "conv2d_alter_int8_common fallback_*",
@@ -285,51 +289,11 @@ LEFT_OUT = [
             "tvm.topi.vision.*": "collect_* nms_util reg_bbox reg_iou run_all_class_nms",
             "tvm.topi.x86.*": """
                 *_blas_common *_int8_compute *_schedule acc_* check_int8_applicable conv2d_avx_* dot_*
-                get_simd_32bit_lanes spconv2d_*
+                spconv2d_*
             """,
             #
             # relay.testing and relay.quantize.
             "tvm.relay.testing.*": "PROLOGUE PythonConverter",
         },
-    ),
-    LeftOut(
-        "a schedule's own storage layouts",
-        "Write the layout into the compute; compute_at already keeps only the part that a loop needs.",
-        {
-            "tvm.te.*": "AXIS_SEPARATOR",
-            "tvm.te.schedule.Stage": "axis_separators layout_transforms rolling_buffer transform_layout",
-        },
-        planned=True,
-    ),
-    LeftOut(
-        "calling a tensor intrinsic in a compute",
-        "Write the compute in full, and tensorize its stage.",
-        {"tvm.te.*": "TensorComputeOp TensorIntrinCall"},
-        planned=True,
-    ),
-    LeftOut(
-        "built functions as operators of other frameworks",
-        "contrib.dlpack calls them on those frameworks' tensors, and torch.compile has the back end 'tilewright'.",
-        {"tvm.contrib.tf_op": "*", "tvm.contrib.torch": "*"},
-        planned=True,
-    ),
-    LeftOut(
-        "pipelines of models",
-        "Give each model a graph executor and a thread; a run releases Python's lock.",
-        {"tvm.contrib.pipeline_executor": "*", "tvm.contrib.pipeline_executor_build": "*"},
-        planned=True,
-    ),
-    LeftOut(
-        "drawing programs",
-        "Print the module, or what tvm.lower gives.",
-        {"tvm.contrib.relay_viz": "*", "tvm.contrib.tedd": "*"},
-        planned=True,
-    ),
-    LeftOut("the RPC proxy", "Connect directly, or through an SSH tunnel.", {"tvm.rpc.proxy": "*"}, planned=True),
-    LeftOut(
-        "tensor cores in schedules",
-        "Whole models use tensor cores by themselves.",
-        {"tvm.tir.*": "tvm_bmma_sync tvm_fill_fragment tvm_load_matrix_sync tvm_mma_sync tvm_store_matrix_sync"},
-        planned=True,
     ),
 ]

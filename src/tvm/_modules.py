@@ -55,8 +55,7 @@ def _explanation(owner: str, attribute: str) -> str:
     reason = next(filter(None, (left_out(f"{each}.{attribute}") for each in owners)), None)
     if reason is None:
         return f"{name} is not in Tilewright's classic TVM API; docs/classic-tvm.md says what it has"
-    state = "is not supported yet by" if reason.planned else "is left out of"
-    return f"{name} ({reason.what}) {state} Tilewright's classic TVM API. {reason.instead}"
+    return f"{name} ({reason.what}) is left out of Tilewright's classic TVM API. {reason.instead}"
 
 
 def missing_attribute(module: str) -> Callable[[str], Any]:
@@ -104,6 +103,10 @@ def complete(module: ModuleType) -> None:
         # Importing the part later would replace a function of its name, such as `topi.nn.pad`.
         if not isinstance(members.get(part.rpartition(".")[2], module), ModuleType):
             sys.modules.setdefault(f"{name}.{part}", module)
+    for place, home in ALIASES.items():
+        parent, _, child = place.rpartition(".")
+        if parent == name and home in sys.modules and not isinstance(members.get(child, module), ModuleType):
+            sys.modules.setdefault(place, sys.modules[home])
 
 
 class _Loader(SourceFileLoader):

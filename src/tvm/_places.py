@@ -149,6 +149,7 @@ ALIASES = {
     "tvm.relay.op.reg": "tvm.relay.op.op",
     #
     # topi.
+    **{f"tvm.topi.{device}.tensor_intrin": "tvm.topi._intrinsics" for device in ("arm_cpu", "cuda", "x86")},
     "tvm.topi.nn.util": "tvm.topi.nn.utils",
     "tvm.topi.util": "tvm.topi.utils",
     #

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -21,6 +22,11 @@ class Object:
 
     def same_as(self, other: object) -> bool:
         return other is self
+
+    @property
+    def handle(self) -> Any:
+        """It tells objects apart, but is no address that native code could use."""
+        return ctypes.c_void_p(id(self.native if isinstance(self, View) else self))
 
     def legacy_repr(self) -> str:
         return repr(self)

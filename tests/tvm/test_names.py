@@ -51,9 +51,8 @@ def test_the_manual_lists_what_is_left_out():
     section = (
         (Path(__file__).parents[2] / "docs/classic-tvm.md").read_text().lower().partition("## what is left out")[2]
     )
-    for table, planned in zip(section.split("not supported yet"), (False, True), strict=True):
-        rows = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[1:]
-        assert sorted(rows) == sorted(reason.what.lower() for reason in LEFT_OUT if reason.planned == planned)
+    rows = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)[1:]
+    assert sorted(rows) == sorted(reason.what.lower() for reason in LEFT_OUT)
 
 
 def test_a_module_is_one_object_under_all_its_names():
@@ -64,3 +63,4 @@ def test_a_module_is_one_object_under_all_its_names():
     assert importlib.import_module("tvm.ndarray") is tvm.nd is tvm.runtime.ndarray
     assert importlib.import_module("tvm.relay.nn.layers") is importlib.import_module("tvm.relay.op.nn.layers")
     assert topi.nn.pad is pad and callable(pad)
+    assert importlib.import_module("tvm.relay.transform.recast").recast is tvm.relay.transform.recast

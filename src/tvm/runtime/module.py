@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.files import as_path, atomic_write, scratch_folder
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.timing import time_batches
+from tvm._views import Object
 from tvm.contrib import cc, tar
 from tvm.error import InvalidValue, TVMError
 from tvm.runtime import archive
@@ -68,7 +69,7 @@ class ModulePropertyMask:
     BINARY_SERIALIZABLE, RUNNABLE, DSO_EXPORTABLE = 1, 2, 4
 
 
-class Module:
+class Module(Object):
     """A subclass that can be exported has `state` and `from_state`, and a line in `_SAVED_CLASSES`."""
 
     type_key = "library"

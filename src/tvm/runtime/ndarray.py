@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from tilewright.ir.shapes import format_shape
 from tilewright.runtime import device as back_ends
 from tilewright.runtime.array import Array
+from tilewright.runtime.dlpack import TensorHead, capsule_pointer
 from tvm._views import View, sizes
 from tvm.error import InvalidValue
 from tvm.runtime import devices
@@ -70,6 +73,12 @@ class NDArray(View, of=Array):
 
     def _create_view(self, shape: Any, dtype: Any = None, relative_byte_offset: int = 0) -> NDArray:
         return NDArray(self.native.view(sizes(shape), dtype, relative_byte_offset))
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        """A pointer to a DLTensor, for as long as this object lives."""
+        self._capsule = self.to_dlpack()
+        return ctypes.cast(capsule_pointer(self._capsule, b"dltensor"), ctypes.POINTER(TensorHead))
 
     def to_dlpack(self) -> Any:
         return self.native.__dlpack__()

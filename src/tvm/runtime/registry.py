@@ -19,7 +19,7 @@ from tvm.tir.arithmetic import const
 _LIBRARIES = ("cblas", "cublas", "cudnn", "dnnl", "hipblas", "miopen", "mkl", "random", "rocblas", "sort")
 
 
-class PackedFunc:
+class PackedFunc(Object):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 

@@ -21,6 +21,7 @@ from tvm.testing._checks import *  # noqa: F403
 from tvm.testing._features import *  # noqa: F403
 from tvm.testing._gradients import check_numerical_grads as check_numerical_grads
 from tvm.testing._targets import *  # noqa: F403
+from tvm.transform import PassContext
 
 
 def _pytest() -> Any:
@@ -143,3 +144,11 @@ def main() -> None:
     """Runs pytest, with the plugin, on the file that calls this."""
     caller = sys._getframe(1).f_code.co_filename
     sys.exit(_pytest().main([caller, "-p", "tvm.testing.plugin", *sys.argv[1:]]))
+
+
+def enable_span_filling() -> PassContext:
+    return PassContext(config={"relay.frontend.fill_span": True})
+
+
+def disable_span_filling() -> PassContext:
+    return PassContext(config={"relay.frontend.fill_span": False})

@@ -8,7 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from tvm._modules import alias, complete, left_out, missing_attribute
-from tvm.topi import schedules
+from tvm.target.codegen import get_simd_32bit_lanes
+from tvm.topi import _intrinsics, schedules
 from tvm.topi._adapt import with_synonyms
 from tvm.topi._variants import OF_CUDA, VARIANTS, Compute
 
@@ -16,6 +17,11 @@ _DEVICES = {
     schedules.generic: "generic hexagon hls",
     schedules.for_cpu: "arm_cpu x86",
     schedules.for_gpu: "adreno bifrost cuda gpu intel_graphics mali rocm",
+}
+_INTRINSICS = {
+    "arm_cpu": "dot_int8_int8_int32_neon dot_int8_int8_int32_neon_82",
+    "cuda": "dp4a intrin_wmma_gemm intrin_wmma_load_matrix_A intrin_wmma_load_matrix_W intrin_wmma_store_matrix",
+    "x86": "dot_16x1x16_uint8_int8_int32",
 }
 
 
@@ -60,7 +66,9 @@ def add_modules(package: str) -> None:
         }
         for device in devices.split():
             own = {name: _operator(compute) for name, compute in OF_CUDA.items()} if device == "cuda" else {}
-            add_module(f"{package}.{device}", operators | common | own, schedule)
+            own |= {"get_simd_32bit_lanes": get_simd_32bit_lanes} if device == "x86" else {}
+            intrinsics = {name: getattr(_intrinsics, name) for name in _INTRINSICS.get(device, "").split()}
+            add_module(f"{package}.{device}", operators | common | own | intrinsics, schedule)
 
     # TVM's operators in C++ take what those in Python do, but for these.
     others = {"einsum", "matrix_set_diag", "take"}

@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tvm.error import OpNotImplemented, TVMError
-from tvm.ir import IRModule
+from tvm._views import sizes
+from tvm.error import TVMError
+from tvm.ir import IRModule, SourceName, Span
 from tvm.relay import op, transform, ty
+from tvm.relay._operator import Op
 from tvm.relay.build_module import create_executor
-from tvm.relay.expr import Expr, Function, Tuple, TupleWrapper, Var, as_function, const, free_vars
+from tvm.relay.expr import (
+    Expr,
+    Function,
+    GlobalVar,
+    Tuple,
+    TupleWrapper,
+    Var,
+    as_function,
+    const,
+    free_vars,
+    rewrite,
+    with_fields,
+)
 from tvm.relay.expr import var as make_var
+from tvm.relay.frontend._attributes import AttrCvt as AttrCvt
+from tvm.relay.frontend._attributes import DuplicateFilter as DuplicateFilter
+from tvm.relay.frontend._attributes import ExprTable as ExprTable
+from tvm.relay.frontend._attributes import Renamer as Renamer
+from tvm.relay.frontend._attributes import RequiredAttr as RequiredAttr
+from tvm.relay.frontend._attributes import StrAttrsDict as StrAttrsDict
+from tvm.relay.frontend._attributes import get_relay_op as get_relay_op
+from tvm.relay.frontend._cells import gru_cell as gru_cell
+from tvm.relay.frontend._cells import lstm_cell as lstm_cell
+from tvm.relay.frontend._cells import rnn_cell as rnn_cell
 from tvm.runtime.ndarray import NDArray
+from tvm.transform import PassContext
 
 
 def _after(passes: Callable[[IRModule], IRModule], node: Expr, mod: IRModule | None) -> Any:
@@ -79,16 +105,6 @@ def new_var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtyp
     return make_var(name_hint, type_annotation, shape, dtype)
 
 
-def get_relay_op(op_name: str) -> Any:
-    """The function that makes calls of an operator, which may be named without its `nn.` or the like."""
-    *groups, name = op_name.split(".")
-    homes = [getattr(op, ".".join(groups), None)] if groups else [op, op.nn, op.image, op.vision]
-    found = next((getattr(home, name) for home in homes if callable(getattr(home, name, None))), None)
-    if found is None:
-        raise OpNotImplemented(f"there is no operator {op_name!r}")
-    return found
-
-
 def shape_of(x: Expr, dtype: str = "int64", start: int | None = None, end: int | None = None) -> Expr:
     """A constant, unless the sizes are known only at a run."""
     kind = infer_type(x).checked_type
@@ -106,3 +122,57 @@ def unbind(data: Expr, axis: int = 0) -> TupleWrapper:
     """The slices along an axis, each without it."""
     count = infer_shape(data)[axis]
     return TupleWrapper(Tuple(op.squeeze(part, axis=[axis]) for part in op.split(data, count, axis)), count)
+
+
+def ensure_scalar_shape(x: Expr) -> Expr:
+    """A tensor of one element, without its axes."""
+    return op.reshape(x, []) if infer_shape(x) else x
+
+
+def try_resolve_var_to_const(x: Expr, graph_params: Mapping[str, Any]) -> Expr:
+    if isinstance(x, Var) and x.name_hint in graph_params:
+        return const(graph_params[x.name_hint].numpy(), infer_type(x).checked_type.dtype)
+    return x
+
+
+def autopad(
+    data: Expr,
+    strides: Any,
+    kernel_shape: Any,
+    dilations: Any = (1, 1),
+    pad_type: str = "constant",
+    deconv: bool = False,
+    mode: str = "SAME_UPPER",
+    pad_value: Any = 0.0,
+) -> Expr:
+    """Pads the axes after the first two so that a window fits once for each stride."""
+    steps = np.array(sizes(strides), "int64")
+    reach = np.array([(size - 1) * step + 1 for size, step in zip(sizes(kernel_shape), sizes(dilations), strict=False)])
+    last_step = op.floor_mod(shape_of(data, start=2) - const(1, "int64"), const(steps, "int64")) + const(1, "int64")
+    total = op.maximum(const(reach, "int64") - last_step, const(0, "int64"))
+    if deconv:
+        total = const(np.array(sizes(kernel_shape)) - 1, "int64") - total
+    less = op.floor_divide(total, const(2, "int64"))
+    sides = [total - less, less] if "LOWER" in mode else [less, total - less]
+    widths = op.concatenate([const(np.zeros((2, 2)), "int64"), op.stack(sides, 1)], 0)
+    return op.nn.pad(data, fold_constant(widths), pad_value, pad_type)
+
+
+def set_span(sym: Any, span: Span | str | bytes) -> Any:
+    """Gives the span to the parts that have none, up to those that have one. Variables become new ones."""
+    if not PassContext.current().config.get("relay.frontend.fill_span", True):
+        return sym
+    if isinstance(sym, TupleWrapper):
+        return TupleWrapper(set_span(sym.astuple(), span), len(sym))
+    if isinstance(sym, list | tuple):
+        return type(sym)(set_span(each, span) for each in sym)
+    if not isinstance(sym, Expr):
+        return sym
+    given = span if isinstance(span, Span) else Span(SourceName(os.fsdecode(span)), 0, 0, 0, 0)
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        if old.span is not None or isinstance(old, Op | GlobalVar):
+            return old
+        return with_fields(new, *[None] * len(new._fields), span=given)
+
+    return rewrite(sym, rule)

@@ -4,6 +4,7 @@ from tvm.topi.nn import utils
 from tvm.topi.nn.bitserial import *
 from tvm.topi.nn.blocked import *
 from tvm.topi.nn.convolution import *
+from tvm.topi.nn.hooks import *
 from tvm.topi.nn.layers import *
 from tvm.topi.nn.matching import *
 from tvm.topi.nn.pooling import *

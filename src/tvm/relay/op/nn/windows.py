@@ -158,6 +158,35 @@ def contrib_conv2d_winograd_weight_transform(weight: Value, tile_size: int) -> A
     return topi.nn.conv2d_winograd_weight_transform(weight, tile_size)
 
 
+@operator("nn", in_full=window_in_full(2))
+def contrib_conv2d_winograd_without_weight_transform(
+    data: Value,
+    weight: Value,
+    tile_size: int,
+    strides: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    groups: int = 1,
+    channels: Any = None,
+    kernel_size: Any = None,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "OIHW",
+    out_layout: str = "",
+    out_dtype: str = "",
+) -> Any:
+    """The weight is laid out as topi's operator for `data_layout` takes it, whatever `kernel_layout` it came from."""
+    is_plain = (
+        groups == 1 and per_axis(kernel_size or 3, 2, "kernel_size") == (3, 3) and data_layout in ("NCHW", "NHWC")
+    )
+    if not is_plain or not same_size(weight.shape[0], tile_size + 2):
+        raise TVMError(f"it takes a 3 x 3 kernel in tiles of {tile_size + 2}, with no groups, on NCHW or NHWC")
+    convolve = getattr(topi.nn, f"conv2d_winograd_{data_layout.lower()}_without_weight_transform")
+    result = convolve(data, weight, strides, padding, dilation, out_dtype or data.dtype)
+    if channels is not None and not same_size(result.shape[data_layout.index("C")], channels):
+        raise TVMError(f"the weights don't have channels={channels}")
+    return ops.change_layout(result, data_layout, out_layout or data_layout)
+
+
 @operator("nn")
 def contrib_conv3d_winograd_weight_transform(weight: Value, tile_size: int) -> Any:
     return topi.nn.conv3d_winograd_weight_transform(weight, tile_size)
