@@ -54,7 +54,11 @@ def race_on(path: Path, threads: int, rounds: int) -> tuple[Race, bool]:
     with ExitStack() as stack:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers = {name: stack.enter_context(Worker(cache)) for name in (OURS, PEER)}
-        inputs, theirs, reference = workers[PEER].call("load_litert", path, threads)
+        inputs, theirs = workers[PEER].call("load_litert", path, threads)
+        try:
+            reference = load_litert(path, 1, "BUILTIN_REF")[0](inputs)
+        except RuntimeError:  # only XNNPACK has MediaPipe's transposed convolution
+            reference = theirs
         ours = workers[OURS].call("load_file", path, inputs, "cpu", threads, "float32")
         race.entries = {name: Entry(0, None, error(y, reference)) for name, y in ((OURS, ours), (PEER, theirs))}
         take_turns(race, workers, rounds)

@@ -13,11 +13,11 @@ from tilewright.graph.constants import evaluate_graph
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6 = 1, 2, 3
 i32, f32 = np.int32, np.float32
-NEARLY = ("LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "RSQRT", "ABS", "GELU", "EXP", "ELU")
+NEARLY = ("LOGISTIC", "TANH", "SOFTMAX", "L2_NORMALIZATION", "GELU")
 """Quantised, these are within one step. All others are exact."""
 
 
-def compare(outputs, expected, nearly=NEARLY):
+def compare(outputs, expected):
     wrong = []
     for ours, (name, theirs) in zip(outputs, expected.items(), strict=True):
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
@@ -25,7 +25,7 @@ def compare(outputs, expected, nearly=NEARLY):
             continue
         a, b = ours.astype(float), theirs.astype(float)
         largest = np.abs(b[np.isfinite(b)]).max(initial=0)
-        allowed = 2e-6 * largest if ours.dtype.kind == "f" else int(name.rpartition("_")[0] in nearly)
+        allowed = 2e-6 * largest if ours.dtype.kind == "f" else int(name.rpartition("_")[0] in NEARLY)
         if not np.isclose(a, b, 0, allowed, equal_nan=True).all():
             wrong.append(f"{name} is off by {np.abs(a - b).max():.3g} in {np.mean(a != b):.1%}")
     assert not wrong, wrong

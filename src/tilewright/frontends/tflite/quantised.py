@@ -190,20 +190,20 @@ def _multiply(a: Quantised, b: Quantised, *, results: Sequence[Tensor], activati
 
     def combined(first: Value, second: Value) -> Value:
         total = ops.multiply(a.coding.steps(first), b.coding.steps(second))
-        steps = scaled(total, a.coding.scale * b.coding.scale / result.scale)
+        steps = scaled(total, float(a.coding.scale) * float(b.coding.scale) / float(result.scale))
         return result.codes(steps, *activation_range(activation))
 
     return each_position(combined, [a.codes, b.codes])
 
 
-@QUANTISED.converts("QUANTIZE", *maths.RECTIFIERS)
+@QUANTISED.converts("ABS", "QUANTIZE", *maths.RECTIFIERS)
 def _requantise(x: Quantised, *, kind: str, results: Sequence[Tensor]) -> Value:
     given, result = x.coding, Coding.of(results[0])
     factor = float(given.scale) / float(result.scale) if kind == "QUANTIZE" else given.scale / result.scale
 
     def recoded(codes: Value) -> Value:
-        steps = given.steps(codes) if factor == 1 else scaled(given.steps(codes), factor)
-        return result.codes(steps, *maths.RECTIFIERS.get(kind, ()))
+        steps = ops.absolute(given.steps(codes)) if kind == "ABS" else given.steps(codes)
+        return result.codes(steps if factor == 1 else scaled(steps, factor), *maths.RECTIFIERS.get(kind, ()))
 
     return each_position(recoded, [x.codes])
 
@@ -241,7 +241,7 @@ def _reduce(x: Quantised, axes: Value, *, kind: str, results: Sequence[Tensor], 
     given, result, chosen = x.coding, Coding.of(results[0]), maths.reduced_axes(x.codes, axes)
     count = product(x.codes.shape[axis] for axis in chosen) if kind == "MEAN" else 1
     total = maths.reduced(ops.reduce_sum, each_position(given.steps, [x.codes]), chosen, keep_dims)
-    multiplier, exponent = map(int, fixed_point.split_factor(float(given.scale / result.scale)))
+    multiplier, exponent = map(int, fixed_point.split_factor(float(given.scale) / float(result.scale)))
     if isinstance(count, int):
         shift = min(max(count, 1).bit_length() - 1, 31 + exponent)
         parts = np.array((multiplier << shift) // max(count, 1), np.int32), np.array(exponent - shift, np.int32)
