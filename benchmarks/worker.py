@@ -65,14 +65,20 @@ class Service:
             self.run = lambda given: (model.run(given), torch.cuda.synchronize())[0]
         return model.run(inputs)
 
-    def load_litert(self, path: Path, threads: int) -> tuple[Inputs, list[np.ndarray], list[np.ndarray]]:
-        """Gives seeded inputs, its outputs, and the right ones: for integers, those of its reference kernels."""
+    def load_litert(self, path: Path, threads: int) -> tuple[Inputs, list[np.ndarray]]:
+        """Gives seeded inputs, and their outputs."""
         from benchmarks.tflite import load_litert
 
         self.run, self.inputs = load_litert(path, threads)
-        outputs = self.run(self.inputs)
-        is_quantised = any(x.dtype.kind != "f" for x in self.inputs.values())
-        return self.inputs, outputs, load_litert(path, 1, "BUILTIN_REF")[0](self.inputs) if is_quantised else outputs
+        return self.inputs, self.run(self.inputs)
+
+    def load_library(self, engine_name: str, library: str, folder: Path, threads: int) -> FirstResult:
+        """One that was written for ONNX Runtime."""
+        from benchmarks import drop_in
+
+        job, first = drop_in.load(engine_name, library, folder, threads)
+        self.run, self.inputs = lambda _: job(), {}
+        return first
 
     def time(self, seconds: float) -> float:
         """The median time of a run in a burst of about that length."""

@@ -13,7 +13,7 @@ import typer
 from tilewright.cli.app import app
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ("tilewright", "tilewright.te", "tilewright.onnx_backend")
+MODULES = ("tilewright", "tilewright.te", "tilewright.onnx_backend", "tilewright.onnxruntime")
 FOR_LOWERING = ("depth_of", "original", "position", "refusal", "require_compute", "require_regroupable", "snapshot")
 FOR_LOWERING += ("holds_fragments", "layouts", "runs_in_warps")
 """Members of a schedule and its stages that only our other modules call."""
