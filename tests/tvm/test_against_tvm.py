@@ -19,6 +19,7 @@ FULL_NAMES = {
     "nn.contrib_conv2d_nchwc": "nn.contrib_conv2d_NCHWc",
     "nn.contrib_depthwise_conv2d_nchwc": "nn.contrib_depthwise_conv2d_NCHWc",
 }
+NOT_BUILT_BY_TVM = {"nn.contrib_conv2d_winograd_without_weight_transform"}
 MADE_BY_PASSES = {
     "fast_erf",
     "fast_exp",
@@ -100,6 +101,6 @@ def test_topi_beyond_what_relay_calls():
 
 def test_every_operator_takes_a_turn():
     classic = {name for name in operator_names() if not name.startswith(("tilewright.", "dyn."))}
-    without_turn = NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA | MADE_BY_PASSES
+    without_turn = NOT_IN_TVM | PLACEMENTS | SHAPED_BY_DATA | MADE_BY_PASSES | NOT_BUILT_BY_TVM
     assert classic - {FULL_NAMES.get(name, name) for name, _ in WRITERS} == without_turn
     assert set(range(0, 3 * len(WRITERS), 3)) <= {seed for seed, _ in GIVEN}

@@ -126,3 +126,14 @@ def test_a_built_model_as_a_pytorch_module(tmp_path):
     torch.testing.assert_close([module(x), module(-x)], [layer(x), layer(-x)])
     with pytest.raises(tvm.TVMError, match="built for inputs of the shapes"):
         module(x[:2])
+
+
+@pytest.mark.slow
+def test_a_convolution_with_transformed_weights():
+    """TVM builds it only for GPUs or under its auto-scheduler, so the plain convolution is the reference."""
+    rng, nn = np.random.default_rng(0), relay.nn
+    x, kernel = (relay.const(rng.standard_normal(shape, "float32")) for shape in ((1, 2, 5, 6), (3, 2, 3, 3)))
+    weight = relay.transpose(nn.contrib_conv2d_winograd_weight_transform(kernel, 4), (0, 1, 3, 2))
+    both = nn.contrib_conv2d_winograd_without_weight_transform(x, weight, 4, padding=1), nn.conv2d(x, kernel, padding=1)
+    folded = relay.frontend.common.fold_constant(relay.Tuple(both))
+    np.testing.assert_allclose(*(each.data.numpy() for each in folded.fields), atol=1e-4)

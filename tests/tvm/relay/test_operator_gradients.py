@@ -55,6 +55,7 @@ OTHERS = {
     "random.uniform": (lambda *x: relay.TupleGetItem(relay.random.uniform(KEY, (4,), "float32", *x), 1), ONE, TWO),
     "random.normal": (lambda *x: relay.TupleGetItem(relay.random.normal(KEY, (4,), "float32", *x), 1), ONE, TWO),
     "nn.sparse_conv2d": (get("nn.sparse_conv2d").call, f(1, 2, 2, 4), f(3, 2, 1), ints(0, 3, 1), ints(0, 2, 3)),
+    "winograd": (lambda *x: nn.contrib_conv2d_winograd_without_weight_transform(*x, 2), f(1, 2, 4, 5), f(4, 4, 2, 3)),
     "simulated_quantize": (
         lambda *x: get("relay.op.annotation.simulated_quantize").call(*x, 1),
         A,
