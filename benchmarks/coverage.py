@@ -94,7 +94,7 @@ def through_torch_compile(name: str, model: nn.Module, inputs: Inputs, target: s
     """With a real GPU, the tensors go there. For any other target they stay on the CPU, and it is named."""
     torch.compiler.reset()
     device = "cuda" if target == "cuda" and torch.cuda.is_available() else "cpu"
-    options = {} if device == target else {"target": target}
+    options = {"fallback": False} | ({} if device == target else {"target": target})
     counters.clear()
     try:
         compiled = torch.compile(model.to(device), backend="tilewright", options=options)

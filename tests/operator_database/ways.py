@@ -1,6 +1,7 @@
 """The ways in which a case reaches Tilewright. Each is called with the cases of one operator, and gives the results."""
 
 import functools
+from types import MappingProxyType
 
 import torch
 from torch._decomp import core_aten_decompositions
@@ -151,6 +152,8 @@ class Exported:
 class Compiled:
     """torch.compile, on tensors whose axes lie in memory as the samples' do."""
 
+    SETTINGS = MappingProxyType({"fullgraph": True, "options": {"fallback": False}})
+
     def __init__(self, dynamic):
         self._dynamic = dynamic
 
@@ -163,7 +166,7 @@ class Compiled:
 
         torch.compiler.reset()
         try:
-            results = torch.compile(call, backend=compile_fx, fullgraph=True, dynamic=self._dynamic)(
+            results = torch.compile(call, backend=compile_fx, dynamic=self._dynamic, **self.SETTINGS)(
                 *arguments, **keywords
             )
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -172,4 +175,16 @@ class Compiled:
         return [y for y in torch.utils._pytree.tree_leaves(results) if isinstance(y, torch.Tensor)]
 
 
-WAYS = {"traced": Traced, "exported": Exported, "compiled": Compiled}
+class WithFallback(Compiled):
+    """torch.compile as it is by default, where a refusal is a fault too."""
+
+    SETTINGS = MappingProxyType({})
+
+    def __call__(self, case):
+        try:
+            return super().__call__(case)
+        except tw.Error as error:
+            raise AssertionError(f"refused: {error}") from error
+
+
+WAYS = {"traced": Traced, "exported": Exported, "compiled": Compiled, "fallback": WithFallback}

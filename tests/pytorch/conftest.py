@@ -23,3 +23,14 @@ def seeded_and_fresh():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def left_to_pytorch(monkeypatch):
+    """What torch.compile has fallen back for. A test must take it all out, so that none passes by PyTorch's work."""
+    from tilewright.frontends.pytorch import fallback
+
+    subjects = set()
+    monkeypatch.setattr(fallback, "_logged", subjects)
+    yield subjects
+    assert not subjects

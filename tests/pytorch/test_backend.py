@@ -137,15 +137,16 @@ def test_as_strided_reads_the_storage_behind_each_input(plans):
     assert len(plans) == 1
 
 
-def test_as_strided_never_writes_at_the_offset_of_another_call():
+def test_as_strided_never_writes_at_the_offset_of_another_call(left_to_pytorch):
     def function(x):
         x.as_strided((2,), (1,), 3).add_(100)
         return x * 2
 
     fast = compiled(function)
     agree(fast, function, torch.arange(6.0))
-    with pytest.raises(tw.Error, match="part of a larger tensor"):
-        fast(torch.arange(8.0)[2:])
+    ours, theirs = torch.arange(8.0), torch.arange(8.0)
+    torch.testing.assert_close((fast(ours[2:]), ours), (function(theirs[2:]), theirs))
+    assert "part of a larger tensor" in left_to_pytorch.pop()
 
 
 def test_views_and_changes_in_place_reach_across_graph_breaks():
@@ -181,14 +182,6 @@ def test_channels_last_stays_so_in_inference_mode():
     torch.testing.assert_close(compiled(module)(x), module(x), check_stride=True)
 
 
-def test_only_asking_for_gradients_fails():
-    module, x = nn.Linear(4, 2), torch.randn(3, 4)
-    y = compiled(module)(x)
-    torch.testing.assert_close(y.relu_(), module(x).relu())
-    with pytest.raises(tw.Error, match="inference only"):
-        y.sum().backward()
-
-
 @pytest.mark.parametrize("enabled", [True, False])
 def test_results_require_gradients_where_eagers_do(enabled):
     norm, dense, x = nn.LayerNorm(4), nn.Linear(4, 4), torch.randn(3, 4)
@@ -221,8 +214,7 @@ def test_a_model_may_turn_gradients_off_for_good():
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
-        (convolutional().train(), {}, "training mode"),
-        (lambda x: x.lgamma().digamma(), {}, "aten.digamma.*\n.*aten.lgamma"),
+        (lambda x: torch.poisson(x).mode(), {"options": {"fallback": False}}, "aten.mode.*\n.*aten.poisson"),
         (lambda x: x + 1, {"options": {"fast": True}}, "unknown option 'fast'"),
         (lambda x: x + 1, {"options": {"freezing": "no"}}, "must be True or False"),
     ],

@@ -70,3 +70,20 @@ def test_work_keeps_its_order_on_another_stream(way):
             x.zero_()
     torch.cuda.synchronize()
     agree(torch.cat(results), module, images.flatten(0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)])
+def test_gradients_pass_through_fused_attention_and_pytorchs_own_kernels(dtype, tolerance, left_to_pytorch):
+    def function(q, k, v):
+        attend = nn.functional.scaled_dot_product_attention
+        y = attend(q, k, v) + attend(k, q, v, is_causal=True) + attend(v, k, q, q[..., :16])
+        return y + (q * 2).mode(-1, keepdim=True).values.detach()
+
+    def gradients(run, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs]
+        return [x.double() for x in torch.autograd.grad(run(*leaves), leaves, cotangent.to(dtype))]
+
+    cotangent, *inputs = torch.randn(4, 2, 2, 16, 32, device="cuda").to(dtype).unbind()
+    ours = gradients(torch.compile(function, backend="tilewright", fullgraph=True), dtype)
+    torch.testing.assert_close(ours, gradients(function, torch.float64), rtol=tolerance, atol=tolerance)
+    left_to_pytorch.remove("aten.mode")

@@ -14,7 +14,7 @@ from tilewright.ops.windows import ON_IMAGES, Slide, averaged_count, inside, max
 from tilewright.te import Tensor, compute
 from tilewright.te.tensor import Axis
 
-__all__ = ["adaptive_pool", "fold_patches", "max_positions", "pool_gradient"]
+__all__ = ["adaptive_pool", "fold_patches", "max_pool_gradient", "max_positions", "pool_gradient"]
 
 
 @operator(Kind.HEAVY)
@@ -82,6 +82,18 @@ def _windows_over(
     position = [(at - s.source(0, tap)) // s.stride for s, at, tap in zip(window, point, taps, strict=True)]
     covers = ir.all_of(*map(ir.equal, map(Slide.source, window, position, taps), point))
     return taps, position, covers & inside(position, counts)
+
+
+@operator(Kind.HEAVY, ON_IMAGES)
+def max_pool_gradient(gradient: Tensor, winners: Tensor, *, size: Sequence[Dim], window: Sequence[Slide]) -> Tensor:
+    """The gradient at images of a given size, given that at their maxima and the `max_positions` of those."""
+
+    def element(n: Expr, c: Expr, *i: Expr) -> Expr:
+        taps, position, covers = _windows_over(i, window, winners.shape[2:])
+        share = ir.select(winners[(n, c, *position)].equal(ravel(i, size)), widen(gradient[(n, c, *position)]), 0)
+        return ir.cast(te.sum(share, taps, where=covers), gradient.dtype)
+
+    return compute((*gradient.shape[:2], *size), element, "max_pool_gradient")
 
 
 @operator(Kind.HEAVY, ON_IMAGES)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +78,16 @@ class Result:
 
     def sizes(self, numbers: Any) -> Shape:
         return tuple(self._sizes(text_of(number)) for number in numbers)
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether any result but the first is read."""
+        return any(user.args[1] and user.users for user in self.node.users if user.target is operator.getitem)
+
+    def fitted(self, results: Sequence[Value]) -> list[Value]:
+        """Several results, each in the type and the shape that PyTorch has for it."""
+        pairs = zip(results, self.node.meta["val"], strict=False)
+        return [reshaped(converted(y, element_type(like.dtype)), self.sizes(like.shape)) for y, like in pairs]
 
     @property
     def operands(self) -> list[Any]:

@@ -15,10 +15,12 @@ from tilewright.errors import Error
 from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.pytorch import (  # noqa: F401
     attention,
+    backward,
     custom,
     indexing,
     layers,
     maths,
+    norms,
     products,
     random,
     recurrent,
@@ -126,7 +128,9 @@ class Importer:
             spelt = repr(fx.node.map_arg((node.args, node.kwargs), firsts.__getitem__))
             firsts[node] = calls.setdefault((node.target, spelt), node) if _is_repeatable(node) else node
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = self._convert(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
+            values[node] = (
+                self.convert_call(node, arguments, keywords) if firsts[node] is node else values[firsts[node]]
+            )
             self._learn_sizes(node, values[node])
             # A converter's own check holds even if only the shape of its result is wanted.
             made = _tensors_among([values[node]])
@@ -143,7 +147,7 @@ class Importer:
         name_items(checks, self._name(node), str(node.target))
         return checks
 
-    def _convert(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
+    def convert_call(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
         example = node.meta.get("val")
         if is_number(node):
             return self._sizes(text_of(example)) if isinstance(example, SYMBOLIC) else example
@@ -160,6 +164,8 @@ class Importer:
             return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
         if node.target in FLOW:
             return (self._branch if node.target is FLOW[0] else self._loop)(*arguments)
+        if converter_name(node.target) is None:
+            raise Error("it has no converter")
         attributes = {**keywords, "out": Result(node, self._sizes)}
         if custom.defined_name(node.target):
             results = custom.convert(Result(node, self._sizes), self._name(node), arguments, keywords)

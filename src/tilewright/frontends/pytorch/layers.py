@@ -10,11 +10,9 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import (
     CONVERTERS,
-    TRAINING,
     Result,
     converted,
     converts,
-    expanded,
     reshaped,
     widened,
 )
@@ -31,7 +29,7 @@ def _each(numbers: Any, rank: int) -> list[Any]:
     return numbers * rank if len(numbers) == 1 else numbers
 
 
-def _window(
+def window_of(
     rank: int, size: Any, stride: Any, padding: Any, dilation: Any = 1, ceil: bool = False
 ) -> tuple[ops.Slide, ...]:
     columns = [_each(numbers, rank) for numbers in (size, stride or size, dilation, padding, padding)]
@@ -41,7 +39,7 @@ def _window(
 
 
 @converts("aten.convolution", "aten._convolution")
-def _convolution(
+def convolution(
     x: Value,
     w: Value,
     bias: Value | None,
@@ -53,13 +51,13 @@ def _convolution(
     groups: int,
     *_hints_for_cudnn: bool,
 ) -> Value:
-    window = _window(x.ndim - 2, w.shape[2:], stride, padding, dilation)
+    window = window_of(x.ndim - 2, w.shape[2:], stride, padding, dilation)
     if transposed:
         pairs = zip(window, _each(output_padding, len(window)), strict=True)
         window = tuple(replace(slide, after=as_dim(slide.after - extra)) for slide, extra in pairs)
     attrs = {} if bias is None else unrounded(x)
     y = (ops.conv_transpose if transposed else ops.conv)(x, w, window=window, groups=groups, **attrs)
-    return converted(_affine(y, None, bias, axis=1), x.dtype)
+    return converted(affine(y, None, bias, axis=1), x.dtype)
 
 
 def _pooling(rank: int, pool: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,7 +73,7 @@ def _pooling(rank: int, pool: Callable[..., Any]) -> Callable[..., Any]:
 def _max_pool(
     rank: int, x: Value, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
 ) -> list[Value]:
-    window = _window(rank, size, stride, padding, dilation, ceil)
+    window = window_of(rank, size, stride, padding, dilation, ceil)
     largest = ops.max_pool(x, window=window)
     return [largest, ops.max_positions(x, largest, window=window, last_nan=True)]
 
@@ -92,7 +90,7 @@ def _average_pool(
 ) -> Value:
     if divisor is not None:
         raise Error("divisor_override is not supported")
-    return ops.average_pool(x, window=_window(rank, size, stride, padding, ceil=ceil), count_padding=count_padding)
+    return ops.average_pool(x, window=window_of(rank, size, stride, padding, ceil=ceil), count_padding=count_padding)
 
 
 def _adaptive(average: bool) -> Callable[..., Value]:
@@ -101,7 +99,7 @@ def _adaptive(average: bool) -> Callable[..., Value]:
         if all(same_size(new, 1) for _, new in pairs):
             return (ops.reduce_mean if average else ops.reduce_max)(x, axes=tuple(range(2, x.ndim)), keepdims=True)
         if all(isinstance(old, int) and isinstance(new, int) and new and old % new == 0 for old, new in pairs):
-            window = _window(rank, [old // new for old, new in pairs], (), 0)
+            window = window_of(rank, [old // new for old, new in pairs], (), 0)
             return (ops.average_pool if average else ops.max_pool)(x, window=window)
         return ops.adaptive_pool(x, size=tuple(new for _, new in pairs), average=average)
 
@@ -117,55 +115,17 @@ for _rank in (2, 3):
 
 @converts("aten.col2im")
 def _fold(patches: Value, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any, *, out: Result) -> Value:
-    window = _window(2, kernel, stride, padding, dilation)
+    window = window_of(2, kernel, stride, padding, dilation)
     patches = patches if patches.ndim == 3 else ops.expand_dims(patches, [0])
     return reshaped(ops.fold_patches(patches, size=out.shape[-2:], window=window), out.shape)
 
 
-def _affine(y: Value, scale: Value | None, bias: Value | None, axis: int | None = None) -> Value:
+def affine(y: Value, scale: Value | None, bias: Value | None, axis: int | None = None) -> Value:
     """With `axis`, the scale and the bias are vectors along it."""
     for op, factor in ((ops.multiply, scale), (ops.add, bias)):
         if factor is not None:
             y = op(y, converted(factor if axis is None else ops.along_axis(factor, axis, y.ndim), y.dtype))
     return y
-
-
-@converts("aten._native_batch_norm_legit_no_training")
-def _batch_norm(x: Value, scale: Any, bias: Any, mean: Value, variance: Value, _: float, epsilon: float) -> list[Value]:
-    scale, bias = (given or expanded(converted(n, mean.dtype), mean.shape) for given, n in ((scale, 1), (bias, 0)))
-    return [ops.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)]
-
-
-@converts("aten._native_batch_norm_legit.no_stats")
-def _own_statistics_norm(x: Value, scale: Any, bias: Any, training: bool, _: float, epsilon: float) -> list[Value]:
-    """Instance norms and standardised weights come as this."""
-    y = ops.standardize(widened(x), axes=(0, *range(2, x.ndim)), epsilon=epsilon)
-    return [converted(_affine(y, scale, bias, axis=1), x.dtype)]
-
-
-@converts("aten._native_batch_norm_legit.default", "aten._native_batch_norm_legit_functional", "aten.native_batch_norm")
-def _any_batch_norm(x: Value, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float) -> Any:
-    if mean is None:
-        return _own_statistics_norm(x, scale, bias, training, *rest)
-    if training:
-        raise Error(TRAINING)
-    return _batch_norm(x, scale, bias, mean, variance, *rest)
-
-
-@converts("aten.native_layer_norm")
-def _layer_norm(x: Value, shape: Sequence[Dim], scale: Any, bias: Any, epsilon: float) -> list[Value]:
-    y = ops.standardize(widened(x), axes=tuple(range(x.ndim - len(shape), x.ndim)), epsilon=epsilon)
-    return [converted(_affine(y, scale, bias), x.dtype)]
-
-
-@converts("aten.native_group_norm")
-def _group_norm(
-    x: Value, scale: Any, bias: Any, _n: Dim, _c: Dim, _hw: Dim, groups: int, epsilon: float
-) -> list[Value]:
-    grouped = ops.reshape(x, shape=(x.shape[0], groups, as_dim(x.shape[1] // groups), *x.shape[2:]))
-    y = ops.standardize(widened(grouped), axes=tuple(range(2, grouped.ndim)), epsilon=epsilon)
-    scale, bias = (given and ops.reshape(given, shape=(groups, -1, *[1] * (x.ndim - 2))) for given in (scale, bias))
-    return [ops.reshape(converted(_affine(y, scale, bias), x.dtype), shape=x.shape)]
 
 
 @converts("aten.grid_sampler_2d", "aten.grid_sampler_3d")
@@ -194,4 +154,4 @@ def _cross_entropy(x: Value, target: Value, weight: Value | None = None, reducti
     x, target = probabilities(x), probabilities(target)
     log_no, log_yes = (ops.maximum(log, -100) for log in (ops.log1p(ops.negative(x)), ops.log(x)))
     losses = ops.subtract(ops.multiply(ops.subtract(target, 1), log_no), ops.multiply(target, log_yes))
-    return _reduced_loss(_affine(losses, weight, None), reduction, out)
+    return _reduced_loss(affine(losses, weight, None), reduction, out)

@@ -162,7 +162,7 @@ def _summing(op: ops.Operator) -> Callable[..., Value]:
 CONVERTERS.update({"aten.add": _summing(ops.add), "aten.sub": _summing(ops.subtract)})
 
 
-@converts("aten.div")
+@converts("aten.div", "aten.true_divide.Tensor")
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None, out: Result) -> Value:
     a, b = _in_type(out.dtype, (a, b))
     if not out.dtype.is_float:

@@ -1,4 +1,4 @@
-"""One graph of torch.compile, as a function of PyTorch's tensors.
+"""One piece of a graph of torch.compile, as a function of PyTorch's tensors.
 
 PyTorch passes the weights at every call, and uses one graph for all modules of the same form. They are live: inputs
 like any other, so that no change to them is missed. With freezing they are constants, in a model for each set of them.
@@ -43,17 +43,23 @@ class BackendOptions:
     threads: int | None = None
     precision: str = "float32"
     freezing: bool = False
+    fallback: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> BackendOptions:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - known:
             raise Error(f"unknown option {name!r}; the options are {', '.join(known)}")
-        if not isinstance(given.get("freezing", False), bool):
-            raise Error(f"the option 'freezing' must be True or False, not {given['freezing']!r}")
+        for name in ("freezing", "fallback"):
+            if not isinstance(given.get(name, False), bool):
+                raise Error(f"the option {name!r} must be True or False, not {given[name]!r}")
         # As in Inductor, its setting counts only while gradients are off.
         inductor_freezes = bool(inductor_config.freezing) and not torch.is_grad_enabled()
         return cls(**{"freezing": inductor_freezes, **given})
+
+
+class Uncompilable(Error):
+    """Compiling a piece has failed, although its options are valid."""
 
 
 def _memory_order(example: Any) -> tuple[int, ...] | None:
@@ -176,21 +182,24 @@ class Piece:
         return self._options.freezing and (isinstance(weight, torch.nn.Parameter) or is_statistic)
 
     def _compile(self, arguments: Sequence[Any], frozen: Collection[int], key: Hashable) -> _Compiled:
-        graph, inputs = self._import(arguments, frozen)
         target, narrow = parse_precision(self._options.precision, parse_target(self._target))
-        narrow, fit = narrow if self._may_narrow else None, None
-        if narrow:
-            live = [x for x, given in zip(graph.inputs, inputs, strict=True) if given.position in self._weights]
-            fit = factors_fit(graph, live, narrow)
-        if fit is not None:
-            outputs = [*zip(graph.output_names, graph.outputs, strict=True), ("weights fit", fit)]
-            graph = Graph(graph.inputs, outputs, graph.requires)
         threads = (
             thread_count(self._options.threads)
             if self._options.threads
             else min(torch.get_num_threads(), thread_count(None))
         )
-        executor = Executor(compile_model(graph, Options(Placement.on(target), threads, narrow=narrow)), threads)
+        options = Options(Placement.on(target), threads, narrow=narrow if self._may_narrow else None)
+        try:
+            graph, inputs = self._import(arguments, frozen)
+            live = [x for x, given in zip(graph.inputs, inputs, strict=True) if given.position in self._weights]
+            fit = factors_fit(graph, live, options.narrow) if options.narrow else None
+            if fit is not None:
+                outputs = [*zip(graph.output_names, graph.outputs, strict=True), ("weights fit", fit)]
+                graph = Graph(graph.inputs, outputs, graph.requires)
+            plan = compile_model(graph, options)
+        except Exception as error:
+            raise Uncompilable(str(error) if isinstance(error, Error) else repr(error)) from error
+        executor = Executor(plan, threads)
         # The model goes with its weights, before another tensor can take the identity of one.
         forget = functools.partial(self._models.pop, key)
         owners = [weakref.ref(arguments[n], forget) for n in frozen]
@@ -236,6 +245,7 @@ class Piece:
             elif sizes.unbound(text_of(node.meta["val"])):
                 inputs.append(graph_input(node.name, "float32", (size_of(node.meta["val"], arguments[n]), 0)))
                 given.append(_Input(node.name, n))
+        values = {node: _with_formulas(x, node.meta["val"], sizes) for node, x in values.items()}
         results = Importer(sizes).convert(self._results, values)
         outputs: list[Value] = [
             ops.transpose(y, axes=order) if order else y for y, order in zip(results, self._orders, strict=True)
@@ -245,14 +255,19 @@ class Piece:
         ), given
 
 
+def _with_formulas(x: Value, example: torch.Tensor, sizes: Sizes) -> Value:
+    """An input's size is one symbol. Where PyTorch knows it as a formula of others, so must the converters."""
+    for axis, text in enumerate(map(text_of, example.shape)):
+        if isinstance(text, str) and not text.isidentifier():
+            sizes.bind(text, x.shape[axis])
+            if not sizes.unbound(text):
+                x = ops.strided_view(x, axis=axis, start=0, size=sizes(text))
+    return x
+
+
 def _target_for(devices: Collection[torch.device]) -> str:
     """A graph for a GPU may have some scalars on the CPU."""
-    others = sorted(str(device) for device in devices if device.type != "cpu")
-    if others not in ([], ["cuda:0"]):
-        raise Error(
-            f"the model has tensors on {' and '.join(others)}, but only the CPU and the first GPU are supported"
-        )
-    return "cpu" if not others else "rocm" if torch.version.hip else "cuda"
+    return "cpu" if all(device.type == "cpu" for device in devices) else "rocm" if torch.version.hip else "cuda"
 
 
 def _delivered(output: Any, example: Any, order: Sequence[int] | None) -> Any:

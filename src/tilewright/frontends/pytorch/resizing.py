@@ -18,7 +18,7 @@ from tilewright.frontends.pytorch.sizes import hint_of
 from tilewright.graph import Value
 from tilewright.graph.constants import constant_array
 from tilewright.ir import Dim, Expr, as_dim
-from tilewright.ir.shapes import larger, same_size, smaller
+from tilewright.ir.shapes import Shape, larger, same_size, smaller
 from tilewright.ops.resampling import RADIUS, Ratio
 
 
@@ -76,7 +76,7 @@ def _nearest(x: Value, axes: Sequence[_Axis], centred: bool, out: Result) -> Val
         if not _is_regular(axis, centred, sources):
             x = ops.take(x, sources, axis=axis.number)
     coordinates = "tf_half_pixel_for_nn" if centred else "asymmetric"
-    return ops.resize(x, shape=(*x.shape[:2], *out.shape[2:]), coordinates=coordinates, rounding="floor")
+    return ops.resize(x, shape=(*x.shape[:2], *(axis.new for axis in axes)), coordinates=coordinates, rounding="floor")
 
 
 def _is_regular(axis: _Axis, centred: bool, sources: Value) -> bool:
@@ -152,8 +152,20 @@ def _interpolate(
     *,
     out: Result,
 ) -> Value:
+    return resized(x, out.shape, scales, mode, align_corners, antialias, out)
+
+
+def resized(
+    x: Value,
+    shape: Shape,
+    scales: Sequence[float | None] | None,
+    mode: str,
+    align_corners: bool | None,
+    antialias: bool,
+    out: Result,
+) -> Value:
     given = scales if scales and len(scales) == x.ndim - 2 else [None] * (x.ndim - 2)
-    axes = [_Axis(n, x.shape[n], out.shape[n], scale) for n, scale in enumerate(given, start=2)]
+    axes = [_Axis(n, x.shape[n], shape[n], scale) for n, scale in enumerate(given, start=2)]
     if mode.startswith("nearest"):
         return _nearest(x, axes, mode == "nearest-exact", out)
     method = "linear" if mode.endswith("linear") else "cubic"
