@@ -32,7 +32,9 @@ CASES = {
     "bert": ("bert", 128),
     "resnet50-batch32": ("resnet50", 32),
     "vit-batch32": ("vit", 32),
+    "llama-prefill": ("llama", 2048),
 }
+SMALL = ("resnet18", "resnet50", "mobilenetv2", "vit", "bert")
 ENGINES = ("eager", "torch.compile", "tilewright")
 ROUNDS, ROUND_SECONDS = 9, 0.02
 Run = Callable[[], Any]
@@ -43,6 +45,8 @@ def build(case: str) -> networks.Network:
     torch.set_num_threads(2)
     name, size = CASES[case]
     torch.manual_seed(0)  # the exporter's process must make the same weights
+    if name == "llama":
+        return networks.llama(4, size)
     # PyTorch runs the ViT of `transformers` much slower than it can.
     network = networks.from_timm("vit_base_patch16_224") if name == "vit" else networks.build(name)
     inputs = networks.tokens(size) if "input_ids" in network.inputs else {"input": networks.images(size)}
@@ -180,7 +184,7 @@ def print_reports(reports: dict[str, dict[str, Any]]) -> None:
     console.print_table("Milliseconds, and relative error against float32", header, speeds)
     header = ["model", *(f"{name} {unit}" for unit in ("s", "MiB") for name in compilers)]
     console.print_table("Cold compile (torch.compile's all at once, ours in turn), and device memory", header, costs)
-    if single := [speedup(each["rounds"], "torch.compile") for case, each in reports.items() if "batch" not in case]:
+    if single := [speedup(each["rounds"], "torch.compile") for case, each in reports.items() if case in SMALL]:
         print(f"\nGeometric mean at batch 1, torch.compile ÷ ours: {statistics.geometric_mean(single):.2f}")
 
 

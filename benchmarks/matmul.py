@@ -1,6 +1,6 @@
 """Sweeps matrix products against cuBLAS: `python -m benchmarks.matmul`.
 
-The right operand is first a weight, which Tilewright packs when it compiles, and then an input, packed at each run.
+The right operand is first a weight, which Tilewright packs when it compiles, and then an input.
 """
 
 from __future__ import annotations
@@ -63,12 +63,12 @@ def measure(left: torch.Tensor, right: torch.Tensor, packed: tw.Model, unpacked:
         "tilewright input": lambda: unpacked(left, right),
     }
     errors = {name: relative_error(torch.from_dlpack(run()), expected) for name, run in engines.items()}
-    rounds = race({name: functools.partial(_repeat, run) for name, run in engines.items()})
+    rounds = race({name: functools.partial(repeat, run) for name, run in engines.items()})
     rounds["best"] = min(rounds["cublas"], rounds["cublas transposed"], key=statistics.median)
     return {"errors": errors, "rounds": rounds, "right": all(each <= 2 * errors["cublas"] for each in errors.values())}
 
 
-def _repeat(run: Any) -> None:
+def repeat(run: Any) -> None:
     for _ in range(CALLS):
         run()
 

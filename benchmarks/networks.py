@@ -148,6 +148,15 @@ def bert() -> Network:
     )
 
 
+def llama(layers: int, length: int) -> Network:
+    """Layers of Llama 3.2 1B, from tokens to hidden states. The vocabulary is small, since it costs no time."""
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = LlamaConfig(vocab_size=4096, num_hidden_layers=layers, use_cache=False, **sizes)
+    return Network(FirstOutput(LlamaModel(config), ["input_ids"]), {"input_ids": torch.randint(4096, (1, length))})
+
+
 def minilm() -> Network:
     from huggingface_hub import hf_hub_download
     from transformers import BertConfig, BertModel

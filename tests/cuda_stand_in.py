@@ -11,7 +11,7 @@ import itertools
 import math
 import threading
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from cuda.bindings import driver as bindings
 
@@ -123,11 +123,11 @@ class Driver:
         self._numbers, self._objects = itertools.count(16), {}
         self._streams = {bindings.CU_STREAM_LEGACY: _Stream()}
         self._blocks, self._starts, self._next_address = {}, [], _FIRST_ADDRESS
-        self._pinned = {}
+        self._pinned, self._tensor_maps = {}, {}
         self._emulator, self._kernels = EmulatedDevice("cuda"), {}
 
     def __getattr__(self, name):
-        if not name.startswith("CU"):
+        if not name.startswith(("CU", "cuuint")):
             raise AttributeError(f"the stand-in for NVIDIA's driver has no {name}")
         return getattr(bindings, name)
 
@@ -362,6 +362,19 @@ class Driver:
         _require(name.decode() in functions, "NOT_FOUND")
         return self._new(bindings.CUfunction, functions[name.decode()])
 
+    @_api(1)
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, box, steps, interleave, swizzle, *hints):
+        shape, strides, box, steps = ([int(each) for each in numbers] for numbers in (shape, strides, box, steps))
+        span = box[0] * int(dtype.name.rpartition("UINT")[2]) // 8
+        _require(len(shape) == len(strides) + 1 == len(box) == len(steps) == rank <= 5 and address % 16 == 0)
+        _require(all(0 < size <= 2**32 for size in shape) and all(0 < size <= 256 for size in box))
+        _require(all(stride % 16 == 0 and stride < 2**40 for stride in strides))
+        _require(span % 16 == 0 and span <= int(swizzle.name.rpartition("_")[2][:-1]))
+        made = bindings.CUtensorMap()
+        layout = (span // box[0], shape[0], strides[0] * box[0] // span, box[1], box[0])
+        self._tensor_maps[made.getPtr()] = (address, layout)
+        return made
+
     @_api()
     def cuFuncSetAttribute(self, handle, attribute, value):
         function = self._find(bindings.CUfunction, handle)
@@ -376,8 +389,12 @@ class Driver:
         _require(min(*grid, *block) > 0 and math.prod(block) <= 1024 and max(grid[1:]) <= 65535)
         _require(shared_bytes <= function.most_dynamic_bytes)
         _require(grid[0] % kernel.cluster == 0, "INVALID_CLUSTER_SIZE")
-        pointers = (ctypes.c_void_p * (len(kernel.alignments) + kernel.checks_indices)).from_address(parameters)
-        words = tuple(ctypes.c_int64.from_address(pointer).value for pointer in pointers)
+        count = len(kernel.alignments) + kernel.checks_indices
+        pointers = (ctypes.c_void_p * (count + 1 + len(kernel.tensor_maps))).from_address(parameters)
+        for number, layout in enumerate(kernel.tensor_maps, count + 1):
+            origin = ctypes.c_uint64.from_address(pointers[count]).value
+            _require(self._tensor_maps.get(pointers[number]) == (origin, astuple(layout)) and self._memory(origin))
+        words = tuple(ctypes.c_int64.from_address(pointer).value for pointer in pointers[:count])
         return _Launch(function, Geometry(grid, block, shared_bytes), words)
 
     def _run(self, launch):
@@ -401,6 +418,13 @@ class Driver:
         _require(not extra)
         launch = self._launch(function, tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes, parameters)
         self._stream(stream).work.append(functools.partial(self._run, launch))
+
+    @_api()
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        grid, block = ([getattr(config, f"{name}Dim{axis}") for axis in "XYZ"] for name in ("grid", "block"))
+        launch = self._launch(function, tuple(grid), tuple(block), config.sharedMemBytes, parameters)
+        _require(not extra and config.numAttrs == launch.function.kernel.starts_early)
+        self._stream(config.hStream).work.append(functools.partial(self._run, launch))
 
     # Graphs
 

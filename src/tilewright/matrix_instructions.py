@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType, as_dtype
 
 _INT8, _SHORTS = as_dtype("int8"), (as_dtype("int16"), as_dtype("int16"))
+FLOAT8 = as_dtype("float8_e4m3fn")
 _BRAIN_FLOATS = (BFLOAT16, BFLOAT16)
 
 
@@ -127,7 +128,7 @@ class MatrixInstruction:
 
     def _matrix(self, registers: np.ndarray, dtype: DType, share: Share, shape: tuple[int, int]) -> np.ndarray:
         words = np.ascontiguousarray(registers).view(np.uint32) >> self.ignored_bits << self.ignored_bits
-        matrix = np.zeros((*words.shape[:-2], *shape), np.float64 if dtype.is_float else np.int64)
+        matrix = np.zeros((*words.shape[:-2], *shape), np.int64 if dtype.is_integer else np.float64)
         matrix[(..., *share.places)] = words.view(dtype.numpy)
         return self._flushed(matrix)
 
@@ -214,7 +215,7 @@ _SUMS_OF_A_WARP = Share((Digit(4, columns=2), Digit(8, rows=1)), (Digit(2, colum
 
 def _tensor_core_types(kind: str, dtype: DType) -> tuple[DType, DType, str]:
     """The right factor's type, that of the sums, and how PTX spells the sums' and the factors'. Weights are signed."""
-    return (dtype, FLOAT32, f"f32.{kind}.{kind}") if dtype.is_float else (_INT8, INT32, f"s32.{kind}.s8")
+    return (_INT8, INT32, f"s32.{kind}.s8") if dtype.is_integer else (dtype, FLOAT32, f"f32.{kind}.{kind}")
 
 
 def _mma(kind: str, dtype: DType, needs: str, ignored_bits: int = 0) -> MatrixInstruction:
@@ -317,6 +318,8 @@ INSTRUCTIONS = (
     _wgmma("bf16", BFLOAT16),
     _wgmma("u8", UINT8),
     _wgmma("s8", _INT8),
+    _wgmma("e4m3", FLOAT8),
+    _mma("e4m3", FLOAT8, "sm_89"),
     _mma("u8", UINT8, "sm_80"),
     _mma("s8", _INT8, "sm_80"),
     _mma("f16", FLOAT16, "sm_80"),
@@ -342,4 +345,5 @@ def available(features: frozenset[str]) -> tuple[MatrixInstruction, ...]:
 
 def byte_products(instructions: Sequence[MatrixInstruction]) -> tuple[str, str] | None:
     """The types of bytes that the fastest of these multiplies, without saturating."""
-    return next(((each.left, each.right) for each in instructions if each.left.bits == 8), None)
+    of_integers = (each for each in instructions if each.left.is_integer and each.left.bits == 8)
+    return next(((each.left, each.right) for each in of_integers), None)

@@ -7,15 +7,22 @@ import dataclasses
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import tilewright as tw
 from kernel_cases import extremes
 from nets import Net, assert_close, in_float64
+from tilewright import ops
 from tilewright.compiler.model import compile_graph
 from tilewright.frontends.onnx import import_onnx
-from tilewright.kernels.nvidia import attention, costs
+from tilewright.graph import Graph, constant, graph_input
+from tilewright.ir.summation import Blocks
+from tilewright.kernels.nvidia import attention, costs, specialised_attention
+from tilewright.kernels.nvidia.specialised_attention import Pipeline
 from tilewright.kernels.nvidia.tile import Tile
+from tilewright.matrix_instructions import FLOAT8
 from tilewright.model import Model
+from tilewright.ops.quantization import to_float8_on_nvidia
 from tilewright.options import Options
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import get_device
@@ -47,6 +54,7 @@ def check(net, *outputs, target, sizes=({},), family):
     for each in sizes:
         feeds = net.feeds(**each)
         assert_close(Model(plan, 1).run(feeds), in_float64(model, feeds))
+    return plan
 
 
 TILES = {
@@ -83,6 +91,62 @@ def test_each_kind_of_tile_multiplies_bytes_exactly(name, target_for, monkeypatc
     w[:, ::2] = ~w[:, ::2]
     y = net.MatMulInteger(net.feed(x), w, np.uint8(3))
     check(net, y, target=target_for(arch), family=".s32.u8.s8")
+
+
+BOXED_TILES = {
+    "shared weights": Tile(128, 128, 8, 1, stages=3, teams=1, boxed=True, slabs=3, sharing=2),
+    "split": Tile(64, 64, 4, 1, stages=2, splits=2, teams=1, resident=2, boxed=True),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "shared weights" else pytest.param(name, marks=pytest.mark.slow) for name in BOXED_TILES]
+)
+def test_tma_reads_inputs_as_they_lie(name, target_for, monkeypatch):
+    """Every edge is ragged, and an infinity just past one must not reach the sums."""
+    monkeypatch.setattr(costs, "candidates", lambda *_: [BOXED_TILES[name]])
+    net = Net(dtype="float16")
+    wider = net.random(2, 80, 144)
+    wider[:, 72:] = wider[..., 136:] = np.inf
+    by_weights = net.Add(net.MatMul(net.input(2, 70, 72), net.random(72, 136)), net.input(2, 70, 136))
+    by_rows = net.MatMul(net.input(2, "n", 72), net.Slice(net.feed(wider), [0, 0], [72, 136], [1, 2]))
+    by_columns = net.Gemm(net.input(37, 70 + 2), net.input(131, 72), net.random(131), transB=1)
+    sizes = [{"n": 130}, {"n": 1}, {"n": 0}]
+    plan = check(net, by_weights, by_rows, by_columns, target=target_for("sm_90a"), sizes=sizes, family="bulk.tensor")
+    assert [len(step.launches) for step in plan.steps] == [1] * 3
+
+
+@pytest.mark.slow
+def test_float8_is_rounded_as_ml_dtypes_does_and_summed_in_blocks(target_for, monkeypatch):
+    """Products of one sign are the worst for the short sums of real tensor cores, which would lose 7% of these."""
+    monkeypatch.setattr(costs, "candidates", lambda *_: [Tile(64, 32, 4, 1, stages=3, teams=2, boxed=True, slabs=1)])
+    rng, target = np.random.default_rng(0), parse_target(target_for("sm_90a"))
+    x = np.abs(rng.standard_normal((130, 4000), "float32"))
+    x[0, :3840] = np.arange(0, 1 << 16, 17, "uint16")[:3840].view("float16")
+    x[1, :3] = 464, np.inf, 2.0**-10
+    w = np.abs(rng.standard_normal((4000, 32))).astype(FLOAT8.numpy)
+    codes = to_float8_on_nvidia(given := graph_input("x", "float32", x.shape))
+    outputs = [("codes", codes), ("y", ops.matmul(codes, constant(w), out_dtype="float32"))]
+    small = dataclasses.replace(target, multiprocessors=1)
+    ours, y = Model(compile_graph(Graph([given], outputs), Options(Placement.on(small), 1)), 1)(x)
+    with np.errstate(invalid="ignore"):
+        expected = np.clip(x, -448, 448).astype(FLOAT8.numpy).astype("float64")
+    np.testing.assert_array_equal(ours.astype("float64"), expected)
+    np.testing.assert_allclose(y, expected @ w.astype("float64"), rtol=1e-5 if get_device("cuda").emulated else 0.025)
+
+
+@pytest.mark.slow
+def test_the_driver_is_given_each_tensor_map_once(cuda_driver, monkeypatch):
+    """Maps hold no address and no count of rows, so a graph with a bounded size serves any inputs."""
+    monkeypatch.setattr(costs, "candidates", lambda *_: [Tile(64, 64, 4, 1, stages=2, teams=1, boxed=True, slabs=1)])
+    cuda_driver.capability, net = 90, Net()
+    x, w = net.input("n", 144, dtype="uint8"), net.random(144, 40, dtype="int8")
+    model = net.model(net.MatMulInteger(x, w), net.MatMulInteger(x, -w))
+    compiled = tw.compile(model, "cuda", max_sizes={"n": 200})
+    for rows in (70, 3, 200, 64):
+        feeds = net.feeds(n=rows)
+        assert_close(compiled.run(feeds), in_float64(model, feeds))
+    assert (cuda_driver.calls["cuTensorMapEncodeTiled"], cuda_driver.calls["cuGraphInstantiate"]) == (2, 1)
 
 
 @pytest.mark.slow
@@ -126,6 +190,20 @@ def test_products_of_symbolic_sizes(arch, dtype, target_for):
     check(net, dense, batched, target=target_for(arch), sizes=[{"n": 37}, {"n": 1}, {"n": 0}], family="mma")
 
 
+@pytest.mark.slow
+def test_quick_activations_round_as_the_exact_ones_do(target_for):
+    """Values from all over float16's range go through a product that keeps them."""
+    x, net = np.zeros((1024, 8), "float16"), Net(dtype="float16")
+    x[:, 0] = np.arange(0, 1 << 16, 64, "uint16").view("float16")
+    products = [net.Cast(net.MatMul(net.feed(x), np.ones((8, 8), "float16")), to=TensorProto.FLOAT) for _ in range(3)]
+    results = net.Gelu(products[0]), net.Erf(products[1]), net.Sigmoid(products[2])
+    model = net.model(*(net.Cast(y, to=TensorProto.FLOAT16) for y in results))
+    compiled = tw.compile(model, target_for("sm_80"))
+    assert not any(b"erff(" in kernel.source or b"expf(" in kernel.source for kernel in compiled._plan.kernels)
+    for ours, exact in zip(compiled.run(net.feeds()), in_float64(model, net.feeds()), strict=True):
+        np.testing.assert_allclose(ours.astype("float64"), exact, rtol=5e-4, atol=1.5e-6)
+
+
 def attend(net, tokens, head, mask=None):
     queries, keys, values = (net.input(3, count, 2, head) for count in (37, tokens, tokens))
     scores = net.MatMul(net.Transpose(queries, perm=[0, 2, 1, 3]), net.Transpose(keys, perm=[0, 2, 3, 1]))
@@ -146,6 +224,33 @@ def test_masked_attention_with_the_keys_divided(target_for, monkeypatch):
     mask = net.random(3, 1, 1, 75)
     mask[0, ..., :40] = mask[1, ..., 5:] = -np.inf
     check(net, attend(net, 75, 32, net.feed(mask)), target=target_for("sm_90a"), family="ex2")
+
+
+@pytest.mark.slow
+def test_causal_attention_skips_only_what_has_no_effect(target_for, monkeypatch):
+    """One head has huge scores. In the other, a value that most queries don't see is infinite, and so gives NaN."""
+    monkeypatch.setattr(specialised_attention, "candidates", lambda *_: [Pipeline(2, 64, 2, 2, slabs=1)])
+    net = Net(opset=23, dtype="float16")
+    queries, keys, values = net.random(1, 4, 270, 32), net.random(1, 2, 270, 32), net.random(1, 2, 270, 40)
+    queries[0, 0] *= 10000
+    values[0, 1, 200, 3] = np.inf
+    y = net.Attention(*map(net.feed, (queries, keys, values)), is_causal=1)
+    check(net, y, target=target_for("sm_90a"), family="bulk.tensor")
+
+
+@pytest.mark.slow
+def test_attention_by_three_groups_under_any_mask(target_for, monkeypatch):
+    """Steps are hidden at the start and in the middle, hidden keys are NaN, and the long sums are carried."""
+    monkeypatch.setattr(specialised_attention, "candidates", lambda *_: [Pipeline(3, 16, 3, 1, slabs=3)])
+    monkeypatch.setattr(specialised_attention, "SUM_BLOCKS", Blocks(32, 64))
+    net = Net(dtype="float16")
+    seen, keys = np.ones((2, 200, 150), bool), net.random(2, 72, 150)
+    seen[0, :, :40] = seen[0, :, 70:100] = seen[1, 192:] = seen[1, 5] = False
+    seen[1, :100, 120:] = net.random(100, 30, dtype="bool")
+    keys[0, :, 30:40] = np.nan
+    scores = net.Where(net.feed(seen), net.Mul(net.MatMul(net.input(2, 200, 72), net.feed(keys)), 0.125), -np.inf)
+    y = net.MatMul(net.Softmax(scores), net.input(2, 150, 72))
+    check(net, y, target=target_for("sm_90a"), family="bulk.tensor")
 
 
 def test_norms(target_for):

@@ -26,13 +26,13 @@ NAMED = {instruction.name: instruction for instruction in INSTRUCTIONS}
         ("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4", "vdpbf16ps vpdpbusd pmaddwd fma multiply"),
         ("llvm -mtriple=riscv64-linux-gnu", "multiply"),
         ("cuda -arch=sm_75", ""),
-        ("cuda -arch=sm_90", "multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
+        ("cuda -arch=sm_90", "multiply_e4m3 multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
         (
             "cuda -arch=sm_90a",
-            "group_multiply_f16 group_multiply_bf16 group_multiply_u8 group_multiply_s8 "
-            "multiply_u8 multiply_s8 multiply_f16 multiply_bf16",
+            "group_multiply_f16 group_multiply_bf16 group_multiply_u8 group_multiply_s8 group_multiply_e4m3 "
+            "multiply_e4m3 multiply_u8 multiply_s8 multiply_f16 multiply_bf16",
         ),
-        ("cuda -arch=sm_100a", "multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
+        ("cuda -arch=sm_100a", "multiply_e4m3 multiply_u8 multiply_s8 multiply_f16 multiply_bf16"),
         ("rocm -mcpu=gfx906", ""),
         ("rocm -mcpu=gfx90a", "mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),
         ("rocm -mcpu=gfx942", "mfma_f32_16x16x16f16 mfma_f32_16x16x16bf16_1k mfma_f32_16x16x4f32"),

@@ -17,6 +17,7 @@ from tilewright.ir.expr import Dim, Expr, ExprLike, Intrinsic, call, cast, load,
 from tilewright.ir.stmt import Block, For, Function, Loop
 from tilewright.ir.traverse import statements
 from tilewright.matrix_instructions import MatrixInstruction
+from tilewright.runtime.plan import TensorMap
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -43,6 +44,8 @@ class Instruction(Intrinsic):
     updates: int | None = None
     builtin: str = ""
     """In place of `ptx`: HIP's function for a matrix instruction, whose operands are the sums and the two factors."""
+    tensor_map: TensorMap | None = None
+    """What `$m` is the address of. `$o` is the origin of all such maps."""
 
 
 def _shuffle(name: str, source: Callable[[int, int], int]) -> Instruction:

@@ -8,12 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright import ir
-from tilewright.dtype import FLOAT32, FLOAT64, INT32, as_dtype
+from tilewright.dtype import FLOAT32, FLOAT64, INT32, UINT8, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Dim, Expr, coded, intrinsics
-from tilewright.ir.expr import constant_value
+from tilewright.ir.expr import call, constant_value
+from tilewright.ir.gpu import Instruction
 from tilewright.ir.passes.approximate import ROUNDER
 from tilewright.ir.shapes import format_shape, same_shape
+from tilewright.matrix_instructions import FLOAT8
 from tilewright.ops.definition import Kind, operator
 from tilewright.ops.linear import describe_matmul, matmul
 from tilewright.ops.pointwise import elementwise, elementwise_with
@@ -28,6 +30,18 @@ from tilewright.te import Tensor, compute
 def encode(x: Expr, *, dtype: str, saturate: bool, rounding: str = "nearest") -> Expr:
     """A cast to a coded type, with a say in what becomes of values that it doesn't hold."""
     return coded.encode(x, as_dtype(dtype), saturate=saturate, rounding=rounding)
+
+
+def _float8_codes(x: np.ndarray) -> np.ndarray:
+    return np.clip(x, -448, 448).astype(FLOAT8.numpy).view(np.uint8)
+
+
+@elementwise
+def to_float8_on_nvidia(x: Expr) -> Expr:
+    """`encode` of a float32 to float8_e4m3fn with saturation, by the one instruction that there is from sm_89 on."""
+    ptx = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $0; cvt.u32.u16 $r, pair; }"
+    instruction = Instruction("to_e4m3", _float8_codes, lanewise=True, has_effects=False, ptx=ptx)
+    return intrinsics.reinterpret(call(instruction, UINT8, x), FLOAT8)
 
 
 def _saturated(steps: Expr, lowest: float, highest: float) -> Expr:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import struct
 from typing import Any
 
+from tilewright.dtype import DType
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Memory, get_device
 from tilewright.runtime.dlpack import TensorHead, capsule_pointer, element_type
@@ -22,6 +24,10 @@ class _Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+_FIELDS = struct.Struct("PiiiBBHPPQ")
+"""Those of a `_Tensor`. To read them all at once is quicker."""
 
 
 class _Table(ctypes.Structure):
@@ -53,29 +59,36 @@ def _table(kind: Any) -> _Table | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    return all(size <= 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+def _element_and_bytes(code: int, bits: int, shape: tuple[int, ...], *strides: int) -> tuple[DType, int] | None:
+    """Of a row-major tensor."""
+    dtype = element_type(code, bits)
+    if dtype is None or any(shape[axis] > 1 and x != math.prod(shape[axis + 1 :]) for axis, x in enumerate(strides)):
+        return None
+    return dtype, math.prod(shape) * dtype.bytes
 
 
 def borrow(value: Any) -> Array | None:
     """A row-major CUDA tensor, with our work put after its stream's. None for anything else."""
     table, tensor, stream = _table(value.__class__), _Tensor(), ctypes.c_void_p()
     try:
-        if table is None or table.describe(value, tensor) or tensor.device_type != _CUDA or tensor.lanes != 1:
+        if table is None or table.describe(value, tensor):
             return None
-        table.stream(_CUDA, tensor.device_id, stream)
+        data, kind, index, rank, code, bits, lanes, _, has_strides, offset = _FIELDS.unpack(tensor)
+        if kind != _CUDA or lanes != 1:
+            return None
+        table.stream(_CUDA, index, stream)
     except (BufferError, RuntimeError, TypeError, ValueError):
         return None
-    shape, dtype = tuple(tensor.shape[: tensor.ndim]), element_type(tensor.code, tensor.bits)
-    if tensor.strides and not _is_row_major(shape, tuple(tensor.strides[: tensor.ndim])):
+    shape = tuple(tensor.shape[:rank])
+    found = _element_and_bytes(code, bits, shape, *(tensor.strides[:rank] if has_strides else ()))
+    if found is None:
         return None
-    device = get_device("cuda", tensor.device_id)
-    if dtype is None or device.emulated or not device.exists:
+    device, lender = get_device("cuda", index), stream.value
+    if device.emulated or not device.exists:
         return None
-    if stream.value:
-        device.follow(stream.value)
-    address, nbytes = (tensor.data or 0) + tensor.byte_offset, math.prod(shape) * dtype.bytes
-    return Array(Memory(device, Loan(value, stream.value), address, nbytes), shape, dtype)
+    if lender:
+        device.follow(lender)
+    return Array(Memory(device, Loan(value, lender), data + offset, found[1]), shape, found[0])
 
 
 def give_back(array: Any) -> None:

@@ -18,6 +18,20 @@ ANY_SIZE, ANY_SIZES = "?", "..."
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How NVIDIA's TMA copies a box of a matrix, wherever that lies. Sizes are in elements."""
+
+    element_bytes: int
+    width: int
+    """Of the matrix. Columns past it are read as zero, and aren't written."""
+    stride: int
+    """From one row to the next."""
+    box_rows: int
+    box_columns: int
+    """They take 32, 64 or 128 bytes, which is also the span of the swizzle in shared memory."""
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Compiled code. In its sizes, the symbol "0" stands for its first argument, "1" for the second, and so on.
 
@@ -50,6 +64,8 @@ class Kernel:
     """Whether it may be launched while the kernel before it runs, since it waits for that one itself."""
     strays: tuple[str, ...] = ()
     """In checked mode, the access outside a buffer that each value of the fault word from 2 upwards stands for."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """Its last parameters, on an NVIDIA GPU. If it has any, the address of their origin comes before them."""
 
 
 @dataclass(frozen=True)

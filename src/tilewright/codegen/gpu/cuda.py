@@ -190,7 +190,11 @@ class Cuda(Dialect):
         shape = f"__launch_bounds__({', '.join(map(str, bounds))})"
         if function.attributes.cluster > 1:
             shape += f" __cluster_dims__({function.attributes.cluster}, 1, 1)"
-        return f'extern "C" __global__ void {shape} {name}({", ".join(params)})'
+        maps = "".join(f", const __grid_constant__ TensorMap tw_map{number}" for number in self.tensor_maps.values())
+        if maps:
+            self.need(on_hardware("struct alignas(64) TensorMap { unsigned char opaque[128]; };"))
+            maps = f"\n{on_hardware(', unsigned long long tw_origin' + maps)}\n"
+        return f'extern "C" __global__ void {shape} {name}({", ".join(params)}{maps})'
 
 
 class Hip(Cuda):

@@ -16,6 +16,7 @@ from tilewright.errors import Error
 from tilewright.ir import Buffer, Function, Var, gpu
 from tilewright.ir.expr import Call, Const
 from tilewright.ir.traverse import written_buffers
+from tilewright.runtime.plan import TensorMap
 from tilewright.target import GpuTarget
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "shl": "<<", "shr": ">>"}
@@ -46,6 +47,8 @@ class Dialect(abc.ABC):
         """Definitions that must precede the kernel, in order."""
         self.names: dict[Buffer | Var, Code] = {}
         self.checks_indices = False
+        self.tensor_maps: dict[TensorMap, int] = {}
+        """Those that the kernel uses, each with its number."""
 
     @property
     def unconvertible(self) -> Sequence[DType]:
@@ -184,7 +187,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def signature(self, function: Function, name: str) -> str:
-        """Called last, when `checks_indices` is known."""
+        """Called last, when `checks_indices` and `tensor_maps` are known."""
 
 
 def apply(function: str, *arguments: str) -> Code:

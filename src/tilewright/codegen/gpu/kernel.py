@@ -128,5 +128,6 @@ def _translate_one(function: Function, name: str, dialect: Dialect) -> tuple[Ker
         cluster=function.attributes.cluster,
         starts_early=function.attributes.starts_early,
         strays=lowered.attributes.strays,
+        tensor_maps=tuple(dialect.tensor_maps),
     )
     return kernel, definition

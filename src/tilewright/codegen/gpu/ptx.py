@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 
 from tilewright.codegen.gpu.dialect import Dialect
 from tilewright.codegen.gpu.source import NAME, PREFIX, Code
@@ -39,7 +40,11 @@ def write_instruction(dialect: Dialect, node: Call, operands: Sequence[Sequence[
             first = count + len(inputs)
             inputs += _inputs(dialect, operand, lanes)
             spelled[str(position)] = ", ".join(f"%{number}" for number in range(first, count + len(inputs)))
-    text = re.sub(r"\$(r|\d+)", lambda match: spelled[match[1]], instruction.ptx.replace("%", "%%"))
+    if (tensor_map := instruction.tensor_map) is not None:
+        spelled |= {"m": f"%{count + len(inputs)}", "o": f"%{count + len(inputs) + 1}"}
+        number = dialect.tensor_maps.setdefault(tensor_map, len(dialect.tensor_maps))
+        inputs += [f'"l"(&tw_map{number})', '"l"(tw_origin)']
+    text = re.sub(r"\$([rmo]|\d+)", lambda match: spelled[match[1]], instruction.ptx.replace("%", "%%"))
     # What has effects, but computes no value from registers alone, is taken to touch memory.
     touches_memory = not results or any(isinstance(operand, Address) for operand in node.operands)
     sections = [json.dumps(text), ", ".join(outputs), ", ".join(inputs)]
@@ -57,6 +62,8 @@ def _emulated_arguments(
 ) -> Iterator[str]:
     """For the function of `emulator_ptx.h` that has the instruction's name."""
     assert isinstance(node.intrinsic, gpu.Instruction)
+    if node.intrinsic.tensor_map is not None:
+        yield f"{{{', '.join(map(str, astuple(node.intrinsic.tensor_map)))}}}"
     if results:
         yield f"{{{', '.join(f'&{name}' for name in results)}}}"
     for position, (operand, lanes) in enumerate(zip(node.operands, operands, strict=True)):

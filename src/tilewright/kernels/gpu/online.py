@@ -34,16 +34,19 @@ class RunningSums:
         steps: Dim,
         blocks: Blocks,
         weight: Callable[[Expr, Expr], Expr],
+        most: Dim | None = None,
     ) -> None:
         """Ends a step. Long sums are carried into memory after each block of steps, and are whole again after the last.
 
         `place` is this block and thread, of `grid`. `weight(score, peak)` is exp(score - peak).
         Totals in registers would crowd the kernel at every length, where these cost a short one nothing.
+        If the count of the `steps` comes from data, `most` is its limit.
         """
-        if not blocks.are_needed(FLOAT32, steps):
+        most = steps if most is None else most
+        if not blocks.are_needed(FLOAT32, most):
             return
         b, (block, thread), rows = self.b, place, self.peaks.shape[0]
-        used_blocks = as_dim(grid[0] * smaller(as_dim(steps // (blocks.plain + 1)), 1))
+        used_blocks = as_dim(grid[0] * smaller(as_dim(most // (blocks.plain + 1)), 1))
         memory = recorder.temporary("carried", FLOAT32, [used_blocks, 2 * rows + product(self.sums.shape), grid[1]])
         is_first, is_last = step < blocks.size, step.equal(steps - 1)
 

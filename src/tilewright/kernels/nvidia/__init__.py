@@ -5,13 +5,14 @@ from __future__ import annotations
 from tilewright.graph.nodes import Node
 from tilewright.kernels import gpu
 from tilewright.kernels.family import Family
-from tilewright.kernels.nvidia import attention, contraction, norm, streamed
+from tilewright.kernels.nvidia import attention, contraction, norm, specialised_attention, streamed
 from tilewright.target import GpuTarget
 
 _THREADS = 384
 FAMILIES: tuple[Family[GpuTarget], ...] = (
     Family(streamed.applies, streamed.build),
     Family(lambda fused, _: norm.applies(fused), norm.build),
+    Family(specialised_attention.applies, specialised_attention.build),
     Family(attention.applies, attention.build),
     Family(contraction.applies, contraction.build),
     *gpu.FAMILIES,

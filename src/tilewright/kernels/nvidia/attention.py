@@ -54,7 +54,7 @@ from tilewright.target import GpuTarget
 _QUERIES = 16
 _LANES = 8
 _WIDEST_HEAD = 160
-_SUM_BLOCKS = Blocks(4096, 8192)
+SUM_BLOCKS = Blocks(4096, 8192)
 """In keys. An instruction adds 16 of them at once, and the result is narrow."""
 
 
@@ -228,7 +228,7 @@ class _Block(Grouped):
                 self.adjust(scores, masks, first_key)
                 self.soften(scores, running.sums, running.peaks, running.totals)
                 self.weigh(running.sums, scores, value_tiles, step % stages)
-            blocks = _SUM_BLOCKS.in_steps_of(blocking.keys)
+            blocks = SUM_BLOCKS.in_steps_of(blocking.keys)
             running.carry(recorder, (self.block, self.thread), self.grid, step, steps, blocks, self.weight)
         self.merge(running.sums, running.peaks, running.totals)
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright import ops
 from tilewright.dtype import DType
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, clamp, select
+from tilewright.ir import Buffer, Builder, Dim, Expr, Var, as_dim, as_index, clamp, select
 from tilewright.ir.shapes import ceil_div, is_one, product, ravel, round_up, unravel
 from tilewright.kernels.gemm import Gemm
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE
+from tilewright.kernels.nvidia.boxes import Pitched
+from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP_GROUP, find_multiply
 from tilewright.kernels.nvidia.operands import Strided, in_place, is_multiple, padded, rearranged, with_runs
+from tilewright.kernels.nvidia.slabs import find_outlet
 from tilewright.kernels.operand import Arrange, Array, Indices
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.products import IndexMap
@@ -37,6 +40,18 @@ class Gather:
     limits: Sequence[Dim] = ()
     reads: float = 1
     """How many times the product reads each element, as the windows overlap."""
+    pitched: Pitched | None = None
+    """If each row is one run, at a fixed step from the row before."""
+
+
+@dataclass(frozen=True)
+class RightInPlace:
+    """A right factor that TMA reads as it lies. Its rows in memory are its columns, or else it is `row_major`."""
+
+    pitched: Pitched
+    row_major: bool
+    start: Callable[[Expr], Expr]
+    """The offset of the matrix for a product of the batch."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,9 @@ class ChunkedGemm:
     left: Gather
     arrange: Arrange
     """Gives the right factor the shape (matrices, columns, depth)."""
+    right: RightInPlace | None = None
+    outlet: Pitched | None = None
+    """Where the epilogue writes, if TMA can do that."""
 
     @property
     def dtype(self) -> DType:
@@ -82,7 +100,35 @@ class ChunkedGemm:
 
 def chunked(gemm: Gemm, recorder: Recorder, target: GpuTarget) -> ChunkedGemm:
     """A launch first copies a left factor that isn't in chunks as it lies."""
-    return (_windows if gemm.window else _rows)(gemm, recorder, target)
+    problem = (_windows if gemm.window else _rows)(gemm, recorder, target)
+    if find_multiply(target, problem.dtype, WARP_GROUP) is None:
+        return problem
+    batch, row, column = (Var(name, is_size=True) for name in ("batch", "row", "column"))
+    draft = Builder()
+    problem.store(draft, batch, row, column, Var("total", problem.sums_dtype, is_data=True))
+    outlet = find_outlet(recorder, draft.block(), row, problem.rows, column, problem.columns)
+    left, pitched = problem.left, None
+    if math.prod(gemm.taps) == 1 and not left.limits:
+        pitched = Pitched.at(left.buffer, left.row(batch, row)[0] + column, row, problem.rows, column, gemm.inner)
+    return replace(problem, left=replace(left, pitched=pitched), right=_right_in_place(gemm, recorder), outlet=outlet)
+
+
+def _right_in_place(gemm: Gemm, recorder: Recorder) -> RightInPlace | None:
+    """Constants are packed instead. Tensor cores transpose only elements of 16 bits."""
+    loops, factor = gemm.loops, gemm.right
+    if factor.operand.is_constant or gemm.window:
+        return None
+    matrices = factor.arranged(IndexMap(*gemm.matrix_loops, loops.column, loops.inner)).operand
+    for run, other in ((-1, -2), (-2, -1))[: 1 + (matrices.dtype.bits == 16)]:
+        if (found := in_place(recorder, matrices, run)) is not None:
+            pitched = Pitched.of(found.buffer, matrices.shape[other], matrices.shape[run], found.strides[other])
+            if pitched is not None:
+                return RightInPlace(pitched, run == -2, functools.partial(_matrix_start, gemm, found))
+    return None
+
+
+def _matrix_start(gemm: Gemm, matrices: Strided, batch: Expr) -> Expr:
+    return matrices.offset(gemm.matrix(unravel(batch, gemm.batch)))
 
 
 def _counter(depth: Dim, run: Dim, lanes: int) -> Callable[[Expr], Expr]:

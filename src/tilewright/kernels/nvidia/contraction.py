@@ -43,7 +43,7 @@ def build(fused: Fused, recorder: Recorder, target: GpuTarget) -> None:
     attributes = Attributes(
         shared_alignment=8 * LINE,
         min_blocks=tile.resident,
-        cluster=tile.splits if tiling.clustered else 1,
+        cluster=tile.splits if tiling.clustered else tile.sharing,
         starts_early=overlap.is_available(target),
     )
     recorder.launch(b, problem.gemm.name, attributes)

@@ -5,14 +5,18 @@ A fragment is one thread's share of a small matrix: 32-bit registers, laid out a
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from tilewright.dtype import FLOAT32, INT32, VOID, DType, as_dtype
 from tilewright.graph.nodes import typical
-from tilewright.ir import Buffer, Builder, Expr, ExprLike, as_index, cast, ramp
+from tilewright.ir import Buffer, Builder, Dim, Expr, ExprLike, as_index, cast, ramp
 from tilewright.ir.expr import call, load
 from tilewright.ir.gpu import Instruction, shuffle
+from tilewright.ir.shapes import same_size
 from tilewright.matrix_instructions import MatrixInstruction
+from tilewright.runtime.plan import TensorMap
 from tilewright.target import GpuTarget
 
 WARP = 32
@@ -21,13 +25,16 @@ CHUNK = 16
 """The bytes that one thread copies at once, which are also one row of the 8-row matrices that tensor cores read."""
 LINE = 128
 """The bytes of depth that one step of a product covers."""
+FRAGMENT_ROWS = 16
+PANEL = 32
+"""So many columns are packed in the order that gives each thread the sums of 8 neighbours."""
 WORD = as_dtype("uint32")
 
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def _do(b: Builder, name: str, ptx: str, *operands: ExprLike) -> None:
-    b.evaluate(call(Instruction(name, ptx=ptx), VOID, *operands))
+def _do(b: Builder, name: str, ptx: str, *operands: ExprLike, tensor_map: TensorMap | None = None) -> None:
+    b.evaluate(call(Instruction(name, ptx=ptx, tensor_map=tensor_map), VOID, *operands))
 
 
 def _int(value: ExprLike) -> Expr:
@@ -72,12 +79,59 @@ def copy_bulk(b: Builder, destination: Expr, source: Expr, nbytes: int, signal: 
     _do(b, "copy_bulk", ptx, destination, source, nbytes, signal)
 
 
-def prefetch_line(b: Builder, source: Expr) -> None:
-    _do(b, "nothing", "prefetch.global.L2 [$0];", source)
+def prefetch_line(b: Builder, source: Expr, cache: str = "L2") -> None:
+    _do(b, "nothing", f"prefetch.global.{cache} [$0];", source)
 
 
 def prefetch_bulk(b: Builder, source: Expr, nbytes: int) -> None:
     _do(b, "prefetch_bulk", "cp.async.bulk.prefetch.L2.global [$0], $1;", source, nbytes)
+
+
+# TMA's boxes. A map has as many rows as one box, and its last two coordinates lead from its origin to `matrix`.
+
+_ADDRESS_PARTS = (
+    ".reg .b64 distance; .reg .b32 low, high; sub.u64 distance, $1, $o; mov.b64 {low, high}, distance; "
+    "shf.r.wrap.b32 low, low, high, 4; and.b32 low, low, 0x3fffffff; shr.u32 high, high, 2;"
+)
+
+
+def load_box(
+    b: Builder,
+    layout: TensorMap,
+    shared: Expr,
+    matrix: Expr,
+    column: ExprLike,
+    row: ExprLike,
+    signal: Expr,
+    blocks: int,
+) -> None:
+    """Sends its bytes to `signal`, which must expect them. With several `blocks`, all of the cluster's get the box."""
+    multicast, mask = (".multicast::cluster", ", mask") if blocks > 1 else ("", "")
+    ptx = f"{{ {_ADDRESS_PARTS} .reg .b16 mask; mov.b16 mask, {2**blocks - 1}; "
+    ptx += f"cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} "
+    ptx += f"[$0], [$m, {{$2, $3, low, high}}], [$4]{mask}; }}"
+    _do(b, "load_box", ptx, shared, matrix, _int(column), _int(row), signal, blocks, tensor_map=layout)
+
+
+def store_box(b: Builder, layout: TensorMap, shared: Expr, matrix: Expr, column: ExprLike, row: ExprLike) -> None:
+    ptx = (
+        f"{{ {_ADDRESS_PARTS} cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$m, {{$2, $3, low, high}}], [$0]; "
+    )
+    ptx += "cp.async.bulk.commit_group; }"
+    _do(b, "store_box", ptx, shared, matrix, _int(column), _int(row), tensor_map=layout)
+
+
+def wait_for_stores(b: Builder, pending: int) -> None:
+    """Until all of the thread's boxes but the latest `pending` have left shared memory."""
+    _do(b, "wait_for_stores", "cp.async.bulk.wait_group.read $0;", pending)
+
+
+def prefetch_map(b: Builder, layout: TensorMap) -> None:
+    _do(b, "prefetch_map", "prefetch.tensormap [$m];", tensor_map=layout)
+
+
+def meet_warp(b: Builder) -> None:
+    _do(b, "meet_warp", "bar.warp.sync $0;", -1)
 
 
 # Signals are barriers in shared memory that pass to their next phase after a set number of arrivals
@@ -89,6 +143,11 @@ def start_signal(b: Builder, signal: Expr, arrivals: ExprLike) -> None:
 
 def arrive(b: Builder, signal: Expr) -> None:
     _do(b, "arrive", "mbarrier.arrive.shared::cta.b64 _, [$0];", signal)
+
+
+def expect_bytes(b: Builder, signal: Expr, nbytes: ExprLike) -> None:
+    """Arrives, and keeps the phase from ending until that many bytes have been sent."""
+    _do(b, "expect_bytes", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", signal, _int(nbytes))
 
 
 def arrive_after_copies(b: Builder, signal: Expr) -> None:
@@ -110,10 +169,22 @@ def publish_to_engines(b: Builder) -> None:
 # Clusters of blocks, which reach each other's shared memory
 
 
-def expect_bytes(b: Builder, signal: Expr, nbytes: ExprLike) -> None:
-    """Arrives once that many bytes have been sent, and has the cluster see the signal after its barrier."""
-    ptx = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; fence.mbarrier_init.release.cluster;"
-    _do(b, "expect_bytes", ptx, signal, _int(nbytes))
+def publish_to_cluster(b: Builder) -> None:
+    """Has the cluster see the signals that this thread started, after its barrier."""
+    _do(b, "nothing", "fence.mbarrier_init.release.cluster;")
+
+
+def arrive_in_block(b: Builder, rank: ExprLike, signal: Expr) -> None:
+    ptx = "{ .reg .b32 there; mapa.shared::cluster.u32 there, $1, $0; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+    _do(b, "arrive_in_block", ptx, _int(rank), signal)
+
+
+def multicast_bulk(b: Builder, destination: Expr, source: Expr, nbytes: int, signal: Expr, blocks: int) -> None:
+    """To the same place in all the `blocks` of the cluster, whose signals must expect the bytes."""
+    ptx = f"{{ .reg .b16 mask; mov.b16 mask, {2**blocks - 1}; "
+    ptx += "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+    ptx += "[$0], [$1], $2, [$3], mask; }"
+    _do(b, "multicast_bulk", ptx, destination, source, nbytes, signal, blocks)
 
 
 def arrive_at_cluster(b: Builder) -> None:
@@ -171,6 +242,17 @@ def subtract_pairs(dtype: DType, a: Expr, b: Expr) -> Expr:
     return call(Instruction(f"subtract_{kind}", ptx=ptx, has_effects=False), WORD, a, b)
 
 
+def any_in_warp(condition: Expr) -> Expr:
+    ptx = "{ .reg .pred own; setp.ne.s32 own, $0, 0; vote.sync.any.pred own, own, -1; selp.s32 $r, 1, 0, own; }"
+    return call(Instruction("any_in_warp", ptx=ptx, threads=WARP), INT32, _int(condition)) > 0
+
+
+def quick_reciprocal(x: Expr) -> Expr:
+    """Within one unit in the last place; denormals are zero."""
+    ptx = "rcp.approx.ftz.f32 $r, $0;"
+    return call(Instruction("quick_reciprocal", ptx=ptx, has_effects=False, lanewise=True), FLOAT32, x)
+
+
 def quick_exp2(x: Expr) -> Expr:
     """Within two units in the last place; denormal results are zero."""
     return call(
@@ -186,27 +268,65 @@ def own_group(b: Builder, thread: Expr) -> Expr:
     return b.let(as_index(shuffle(_int(thread // WARP_GROUP), 0) & 3), "group")
 
 
-def _descriptor(name: str, address: str, layout: str) -> str:
-    return f"bfe.u32 start, {address}, 4, 14; cvt.u64.u32 {name}, start; or.b64 {name}, {name}, {layout};"
+@dataclass(frozen=True)
+class SharedMatrix:
+    """A factor in shared memory. By default its rows are lines of depth, with chunk c of row r at c ^ r % 8."""
+
+    stage: Expr
+    offset: ExprLike
+    """In elements. It is apart from the address so that, where it is a constant, a descriptor costs one addition."""
+    is_packed: bool = False
+    """Each 8 rows' chunks are side by side instead, with no swizzle."""
+    box_bytes: int = 0
+    """If not zero, it is transposed: a line has neighbouring columns, and the next such columns are so far on."""
+
+    @property
+    def layout(self) -> int:
+        """A descriptor but for its address: the steps to the next chunk or box and the next 8 rows; the swizzle."""
+        leading = self.box_bytes or (8 * CHUNK if self.is_packed else CHUNK)
+        return leading // CHUNK << 16 | 8 * LINE // CHUNK << 32 | (not self.is_packed) << 62
 
 
-def _layout(chunk_step: int, swizzled: bool) -> int:
-    """A descriptor but for its address: the steps to the next chunk and to the next 8 rows, and the swizzle."""
-    return chunk_step // CHUNK << 16 | 8 * LINE // CHUNK << 32 | swizzled << 62
+def _descriptor(name: str, first: int) -> str:
+    """From three operands: the stage, the chunks from there, and the layout."""
+    ptx = f"mov.b64 {name}, ${first + 2}; mov.b64 {{low, high}}, {name}; add.u32 low, low, ${first + 1}; "
+    return ptx + f"bfe.u32 start, ${first}, 4, 14; add.u32 low, low, start; mov.b64 {name}, {{low, high}}; "
 
 
-def start_group_multiply(b: Builder, instruction: MatrixInstruction, sums: Expr, left: Expr, right: Expr) -> None:
-    """Starts to add to 64 rows of sums a product that is two chunks deep.
+def start_group_multiply(
+    b: Builder,
+    instruction: MatrixInstruction,
+    sums: Expr,
+    left: SharedMatrix | Expr,
+    right: SharedMatrix,
+    adds: Dim = 1,
+) -> None:
+    """Starts a product of 64 rows that is two chunks deep, and `adds` it to the sums or replaces them.
 
-    `left` has rows of one line, with chunk c of row r at c ^ r % 8. `right` has each 8 columns' chunks side by side.
+    `left` may be a fragment, as a warp's multiply takes it.
     """
-    ptx = "{ .reg .b32 start; .reg .b64 left, right; .reg .pred add; setp.eq.u32 add, 0, 0; "
-    ptx += f"{_descriptor('left', '$1', '$2')} {_descriptor('right', '$3', '$4')} "
+
+    def described(matrix: SharedMatrix) -> list[ExprLike]:
+        return [matrix.stage, _int(as_index(matrix.offset) // (CHUNK // instruction.left.bytes)), matrix.layout]
+
+    ptx = "{ .reg .b32 start, low, high; .reg .b64 left, right; .reg .pred add; setp.ne.s32 add, $4, 0; "
+    ptx += _descriptor("right", 0)
+    operands = [*described(right), int(right.box_bytes > 0), _int(adds)]
+    if isinstance(left, SharedMatrix):
+        ptx += _descriptor("left", 5)
+        operands, factor, transposes = [*operands, *described(left)], "left", "0, $3"
+    else:
+        operands, factor, transposes = [*operands, left], "{$5}", "$3"
     ptx += instruction.spelling.format(columns=sums.dtype.lanes * instruction.lanes // instruction.rows)
-    # Only floats take signs for the factors, and whether to transpose them.
-    ptx += " {$r}, left, right, add, 1, 1, 0, 0; }" if instruction.sums.is_float else " {$r}, left, right, add; }"
-    start = Instruction(instruction.name, ptx=ptx, threads=instruction.lanes, updates=0)
-    b.store(sums, call(start, sums.dtype, sums, left, _layout(CHUNK, True), right, _layout(8 * CHUNK, False)))
+    ptx += f" {{$r}}, {factor}, right, add"
+    # Only floats take signs for the factors, and only those of 16 bits can be transposed.
+    if instruction.sums.is_float:
+        ptx += f", 1, 1, {transposes}" if instruction.left.bits == 16 else ", 1, 1"
+    # If the old sums are surely not read, the compiler must be told, or it keeps them and may run out of registers.
+    start = Instruction(instruction.name, ptx=ptx + "; }", threads=instruction.lanes)
+    if not same_size(adds, 0):
+        start, operands = replace(start, updates=len(operands)), [*operands, sums]
+    b.store(sums, call(start, sums.dtype, *operands))
 
 
 def open_group_multiplies(b: Builder) -> None:

@@ -38,9 +38,9 @@ class Grouped(Attention):
             self.heads, self.group = (*self.heads[:-1], 1), last
         self.rows = as_dim(self.group * self.query_count)
         # A positive scale can wait for the exponential, unless it is extreme or a mask brings numbers before that.
-        can_wait = 2.0**-64 < self.scale < 2.0**64 and self.bias is None and self.fill == -math.inf
-        self.early_scale = 1.0 if can_wait else self.scale
-        self.exponent_scale = math.log2(math.e) * (self.scale if can_wait else 1)
+        self.scales_late = 2.0**-64 < self.scale < 2.0**64 and self.bias is None and self.fill == -math.inf
+        self.early_scale = 1.0 if self.scales_late else self.scale
+        self.exponent_scale = math.log2(math.e) * (self.scale if self.scales_late else 1)
 
     def query(self, head: Sequence[Expr], row: Expr) -> list[Expr]:
         """The indices of a row in the result."""

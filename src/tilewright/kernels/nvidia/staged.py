@@ -10,8 +10,8 @@ from tilewright.ir.summation import blocked
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
 from tilewright.kernels.nvidia.epilogue import allocate_sums, make_finisher
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP, WORD
-from tilewright.kernels.nvidia.tile import BLOCKS, FRAGMENT_ROWS, PANEL, LeftCopier, Tiling
+from tilewright.kernels.nvidia.instructions import CHUNK, FRAGMENT_ROWS, LINE, PANEL, WARP, WORD
+from tilewright.kernels.nvidia.tile import LeftCopier, Tiling
 
 
 def write(b: Builder, tiling: Tiling) -> None:
@@ -40,7 +40,7 @@ def write(b: Builder, tiling: Tiling) -> None:
 
         finisher.begin(b, place, warp, lane)
         sums = allocate_sums(b, tiling)
-        carried = blocked(b, sums, tiling.problem.steps, BLOCKS)
+        carried = blocked(b, sums, tiling.problem.steps, tiling.blocks)
         with carried as end_step, b.loop(steps, "step", tiling.step_loop) as step:
             ptx.wait_for_copies(b, lead - 1)
             b.evaluate(barrier())

@@ -14,19 +14,19 @@ from tilewright.ir.summation import Blocks
 from tilewright.kernels.gpu import grid
 from tilewright.kernels.nvidia import instructions as ptx
 from tilewright.kernels.nvidia import overlap
-from tilewright.kernels.nvidia.chunks import ChunkedGemm
-from tilewright.kernels.nvidia.instructions import CHUNK, LINE, WARP
+from tilewright.kernels.nvidia.chunks import ChunkedGemm, RightInPlace
+from tilewright.kernels.nvidia.instructions import CHUNK, FRAGMENT_ROWS, LINE, PANEL, WARP
 from tilewright.kernels.nvidia.operands import padded, rearranged
 from tilewright.kernels.operand import Array
 from tilewright.kernels.recorder import Recorder
-from tilewright.matrix_instructions import MatrixInstruction
+from tilewright.matrix_instructions import FLOAT8, MatrixInstruction
 from tilewright.target import GpuTarget
 
-FRAGMENT_ROWS = 16
-PANEL = 32
-"""So many columns are packed in the order that gives each thread the sums of 8 neighbours."""
-BLOCKS = Blocks(16, 1024)
+_BLOCKS = Blocks(16, 1024)
 """In steps of the depth. The error of the longest plain sum is about that of rounding a result to 16 bits."""
+_FLOAT8_BLOCKS = Blocks(8, 8)
+"""Tensor cores cut each float8 product off 13 bits below the sum. So many of one sign lose 2% at most."""
+_MOST_PREFETCHED_BY_ONE, _MOST_PREFETCHED = 192 << 10, 20 << 20
 _BAND_BYTES = 16 << 20
 _BRIEF = 1024
 
@@ -47,6 +47,12 @@ class Tile:
     """Teams of warp groups, which further warps feed. With none, the warps multiply and copy alike."""
     resident: int = 1
     """Blocks that must fit on a multiprocessor."""
+    boxed: bool = False
+    """Whether TMA copies the left operand too, so that one thread feeds the teams."""
+    slabs: int = 0
+    """For each warp, of results that wait in shared memory for TMA. With none, the warps write them."""
+    sharing: int = 1
+    """Blocks of a cluster, whose tiles lie one below the other. Each fetches a part of the right operand for all."""
 
     @property
     def warps(self) -> int:
@@ -79,17 +85,29 @@ class Tile:
     @property
     def traded_registers(self) -> tuple[int, int]:
         """For a thread that copies and one that multiplies, once a block has shared out a whole multiprocessor's."""
+        if self.boxed:
+            return (32, 160) if self.threads > 3 * ptx.WARP_GROUP else (40, 232)
         return (56, 152) if self.threads > 3 * ptx.WARP_GROUP else (72, 216)
 
-    @property
-    def spare_registers(self) -> int:
-        """For what the epilogue fetches ahead."""
+    def spare_registers(self, has_totals: bool) -> int:
+        """For what the epilogue fetches ahead. A long sum `has_totals` beside its running sums."""
         most = self.traded_registers[1] if self.resident == 1 else min(216, (1 << 16) // (self.threads * self.resident))
-        return min(64, most - self.sums - (36 if self.teams else 72))
+        return min(64, most - self.sums * (1 + has_totals) - (32 if self.teams else 72))
+
+
+def blocks_of(dtype: DType) -> Blocks:
+    return _FLOAT8_BLOCKS if dtype is FLOAT8 else _BLOCKS
 
 
 def has_clusters(target: GpuTarget) -> bool:
     return target.capability == 90
+
+
+def right_in_place(problem: ChunkedGemm, tile: Tile) -> RightInPlace | None:
+    """A row-major operand comes in boxes that are a line wide."""
+    if problem.right is None or not tile.teams:
+        return None
+    return None if problem.right.row_major and tile.columns * problem.dtype.bytes % LINE else problem.right
 
 
 @dataclass(frozen=True)
@@ -108,10 +126,16 @@ class Tiling:
         self.instruction = tile.instruction(target, problem.dtype)
         self.lanes, self.line = CHUNK // problem.dtype.bytes, LINE // problem.dtype.bytes
         self.steps: Dim = ceil_div(problem.steps, tile.splits)
+        self.blocks = blocks_of(problem.dtype)
+        self.has_totals = self.blocks.are_needed(problem.sums_dtype, problem.steps)
         self.column_tiles: Dim = ceil_div(problem.columns, tile.columns)
         gemm, right = problem.gemm, problem.gemm.right.operand
         by_rows = not (right.is_constant or gemm.window) and gemm.right.runs_along(gemm.loops.column)
-        self.right = self._transpose(recorder) if by_rows else rearranged(recorder, target, right, self._pack)
+        self.in_place = right_in_place(problem, tile)
+        if self.in_place:
+            self.right = self.in_place.pitched.buffer
+        else:
+            self.right = self._transpose(recorder) if by_rows else rearranged(recorder, target, right, self._pack)
         self.right_is_fixed = right.is_fixed
         self.reuses_rows = problem.left.reads > 1
         # Without a cluster, the splits' sums meet in global memory, and another launch adds them up.
@@ -126,7 +150,8 @@ class Tiling:
             fitting = max(1, _BAND_BYTES // (tile.columns * typical(problem.steps) * LINE))
             band = max(n for n in range(1, min(band, fitting) + 1) if band % n == 0)
         bands = 1 if band is self.column_tiles else as_dim(self.column_tiles // band)
-        self._grid = (problem.batch, bands, ceil_div(problem.rows, tile.rows), band, tile.splits)
+        row_groups = ceil_div(problem.rows, tile.rows * tile.sharing)
+        self._grid = (problem.batch, bands, row_groups, band, tile.sharing, tile.splits)
         self.count = product(self._grid)
         # Unrolling shortens the wait for a block that has one short tile; otherwise it only makes code to compile.
         brief = typical(self.count) <= 2 * target.multiprocessors and typical(self.steps) * tile.sums <= _BRIEF
@@ -161,8 +186,12 @@ class Tiling:
         return result
 
     def place(self, number: Expr) -> Place:
-        batch, band, row_tile, column_tile, split = unravel(number, self._grid)
-        return Place(batch, row_tile * self.tile.rows, band * self._grid[3] + column_tile, split)
+        batch, band, row_group, column_tile, rank, split = unravel(number, self._grid)
+        row = (row_group * self.tile.sharing + rank) * self.tile.rows
+        return Place(batch, row, band * self._grid[3] + column_tile, split)
+
+    def depth_at(self, place: Place, step: Dim) -> Expr:
+        return (place.split * self.steps + step) * self.line
 
     def right_address(self, place: Place, step: Dim, offset: Dim = 0) -> Expr:
         first = (self.problem.matrix(place.batch), place.column_tile, place.split * self.steps + step)
@@ -170,7 +199,10 @@ class Tiling:
 
     def prefetch_right(self, b: Builder, place: Place, thread: Expr, first: int) -> None:
         """While the kernel before runs, a warp of the first row of tiles brings their later steps into the L2 cache."""
-        if self.right_is_fixed and overlap.is_available(self.target):
+        # The block's own copies queue up behind these, and large weights would push each other out.
+        own, whole = typical(self.steps) * self.tile.columns * LINE, typical(self.right.span) * self.right.dtype.bytes
+        fits = own <= _MOST_PREFETCHED_BY_ONE and whole <= _MOST_PREFETCHED
+        if self.right_is_fixed and fits and overlap.is_available(self.target):
             with b.if_(place.row.equal(0) & (thread < WARP)), b.loop(ceil_div(self.steps - first, WARP)) as turn:
                 step = first + turn * WARP + thread
                 with b.if_(step < self.steps):
@@ -201,7 +233,7 @@ class LeftCopier:
 
     def copy(self, b: Builder, stages: Buffer, stage: Dim, step: Dim) -> None:
         tiling, gather = self._tiling, self._tiling.problem.left
-        k = (self._place.split * tiling.steps + step) * tiling.line + self._chunk * tiling.lanes
+        k = tiling.depth_at(self._place, step) + self._chunk * tiling.lanes
         moves = [b.let(x, "move") for x in gather.depth(k)]
         nbytes = b.let(gather.count(k) * gather.buffer.dtype.bytes, "nbytes")
         for number, (exists, origins) in enumerate(self._rows):

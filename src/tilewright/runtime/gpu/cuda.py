@@ -21,6 +21,7 @@ from tilewright.errors import Error
 from tilewright.runtime.device import Argument, Call, Device, Download, Job, Limits, Memory, Program, import_extra
 from tilewright.runtime.gpu.cuda_graph import CudaLauncher, GraphJob
 from tilewright.runtime.gpu.cuda_staging import LARGEST_STAGED, UNTIMED_EVENT, Staging
+from tilewright.runtime.gpu.cuda_tensor_maps import TensorMaps
 from tilewright.runtime.gpu.launches import (
     DriverError,
     Geometry,
@@ -35,7 +36,8 @@ from tilewright.runtime.plan import Kernel
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _CARVEOUT = 100
-_MOST_SPARE_BYTES = 128 << 20
+_SPARE_BYTES, _SPARE_SHARE = 128 << 20, 64
+"""Dropped blocks are kept up to so many bytes, or one part in so many of the memory. Freeing one means a wait."""
 _PAGE = 2 << 20
 """The driver takes memory in such units. One is counted for each spare block, so that there are never many."""
 _BLOCKS_FOR_A_FENCE, _BYTES_FOR_A_FENCE = 16, 32 << 20
@@ -78,6 +80,7 @@ class CudaDevice(Device):
         self._fences_begun = self._fences_passed = 0
         self._fencing = threading.Lock()
         self._staging = Staging(self)
+        self.tensor_maps = TensorMaps(self)
         self._handle = self.checked("cuDeviceGet", index)
         capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.limits = Limits(
@@ -91,6 +94,7 @@ class CudaDevice(Device):
             tuple(self._attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
             memory_bytes=self.checked("cuDeviceTotalMem", self._handle),
         )
+        self._most_spare = max(_SPARE_BYTES, self.limits.memory_bytes // _SPARE_SHARE)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -192,8 +196,8 @@ class CudaDevice(Device):
         self._spare.append(_Spare(nbytes, address, self._fences_begun + 1 if was_lent else 0))
         if nbytes > self._largest_spare:
             self._largest_spare = nbytes
-        if len(self._spare) * (self._largest_spare + _PAGE) > _MOST_SPARE_BYTES:  # or there is no need to add them up
-            self._trim(_MOST_SPARE_BYTES)
+        if len(self._spare) * (self._largest_spare + _PAGE) > self._most_spare:  # or there is no need to add them up
+            self._trim(self._most_spare)
 
     def _trim(self, most: int) -> None:
         blocks = self._spare.copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +21,27 @@ class CudaLauncher(Parameters, Launcher):
     def __init__(
         self, device: CudaDevice, kernel: Kernel, function: Any, geometry: Geometry, arguments: Sequence[Argument]
     ) -> None:
-        super().__init__(arguments)
+        super().__init__(arguments, device.tensor_maps.parameters(kernel.tensor_maps))
         self._device, self.starts_early = device, kernel.starts_early
         self._setting = (function, *geometry.grid, *geometry.block, geometry.shared_bytes)
 
     def launch(self) -> None:
         self._device.call("cuLaunchKernel", *self._setting, self._device.stream, self.address, 0)
+
+    def launch_again(self) -> None:
+        """With a setting that is dear to make. It lets the kernel start early, as it would in a graph."""
+        self._device.call("cuLaunchKernelEx", self._configuration, self._setting[0], self.address, 0)
+
+    @functools.cached_property
+    def _configuration(self) -> Any:
+        driver = self._device.driver
+        early, made = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        made.gridDimX, made.gridDimY, made.gridDimZ = self._setting[1:4]
+        made.blockDimX, made.blockDimY, made.blockDimZ, made.sharedMemBytes = self._setting[4:]
+        made.hStream, made.attrs, made.numAttrs = self._device.stream, [early], int(self.starts_early)
+        return made
 
     def describe(self) -> Any:
         """As a node of a graph. The driver reads the arguments when it is given this."""
@@ -57,9 +73,13 @@ class GraphJob(GpuJob):
             self._changed.add(launch)
 
     def _start(self) -> None:
-        if not self._has_run or len(self._launchers) < 2:
+        if not self._has_run:
             self._has_run = True
             super()._start()
+            return
+        if len(self._launchers) < 2:
+            for launcher in self._launchers.values():
+                launcher.launch_again()
             return
         if self._executable is None:
             self._instantiate()

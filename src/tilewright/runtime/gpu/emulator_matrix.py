@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tilewright.dtype import FLOAT32, UINT8, DType
-from tilewright.matrix_instructions import INSTRUCTIONS, Digit, MatrixInstruction, Share, weighted
+from tilewright.matrix_instructions import FLOAT8, INSTRUCTIONS, Digit, MatrixInstruction, Share, weighted
 
 
 @functools.cache
@@ -36,6 +36,8 @@ def _value(dtype: DType, ignored_bits: int) -> str:
         return f"tw_pun<float>(words[element] >> {ignored_bits} << {ignored_bits})"
     if dtype.is_integer:  # unsigned, so that sums wrap
         return f"(unsigned)(({'un' if dtype is UINT8 else ''}signed char*)words)[element]"
+    if dtype is FLOAT8:
+        return "tw_ptx::from_e4m3(((unsigned char*)words)[element])"
     return f"tw_{dtype}_to_float32(words[element / 2] >> element % 2 * 16)"
 
 

@@ -48,12 +48,12 @@ class Launcher(abc.ABC):
 
 
 class Parameters:
-    """Arguments as CUDA and HIP take them: an array of pointers to the values."""
+    """Arguments as CUDA and HIP take them: an array of pointers to the values, and then to any `structures`."""
 
-    def __init__(self, arguments: Sequence[Argument]) -> None:
+    def __init__(self, arguments: Sequence[Argument], structures: Sequence[int] = ()) -> None:
         self._words = array.array("Q", [x.address if isinstance(x, Memory) else x % 2**64 for x in arguments])
         first = self._words.buffer_info()[0]
-        self._pointers = array.array("Q", range(first, first + 8 * len(arguments), 8))
+        self._pointers = array.array("Q", [*range(first, first + 8 * len(arguments), 8), *structures])
         self.address = self._pointers.buffer_info()[0]
 
     def set(self, position: int, argument: Argument) -> None:
