@@ -43,7 +43,10 @@ class Compilation:
         if options.log is not None:
             choices = LoggedChoices(log.parse(options.log.splitlines(keepends=True), self.log_name))
         check_rules(options.placement, graph)
-        graph, report = quantise(graph, options, self.progress) if options.quantise else (graph, None)
+        report = None
+        if options.quantise:
+            graph, report, narrow = quantise(graph, options, self.progress)
+            options = replace(options, narrow=narrow)
         plan = compile_model(graph, options, self.progress, choices=choices, pool=pool)
         return Compiled(plan, choices.complaint() if choices else None, quantisation=report)
 

@@ -223,6 +223,22 @@ def test_float8_gives_the_products_of_rounded_factors(require_gpu):
     assert [layer.precision for layer in compiled.quantisation.layers] == ["float8"]
     actual = error(compiled.run(feed)[0], in_onnxruntime(model, feed)[0])
     assert actual == pytest.approx(compiled.quantisation.error, rel=0.2) and 0.01 < actual < 0.04
+    assert any(b"f32.e4m3.e4m3" in kernel.source for kernel in compiled._plan.kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "size"), [("float8", 1), ("int8", 1), ("float8", 1e5)])
+def test_what_lies_between_a_gpus_layers_is_float16_if_it_fits(precision, size, require_gpu):
+    require_gpu("cuda")
+    net = Net()
+    hidden = net.MatMul(net.input(130, 128), weights(net, 128, 128, depth=128) * np.float32(size))
+    model = net.model(net.MatMul(net.LayerNormalization(hidden, net.random(128)), weights(net, 128, 32, depth=128)))
+    compiled = tw.compile(model, "cuda -arch=sm_90a", precision=precision, calibration=[net.feeds() for _ in range(4)])
+    feed = net.feeds()
+    assert error(compiled.run(feed)[0], in_onnxruntime(model, feed)[0]) == pytest.approx(
+        compiled.quantisation.error, rel=0.2
+    )
+    assert any(b"tw_float32_to_float16" in kernel.source for kernel in compiled._plan.kernels) == (size == 1)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +123,8 @@ def _compile(path: Path, settings: Settings, keeps_source: bool) -> tuple[tw.Mod
         graph = read_model(path, settings.shapes or None)
         weights = parse_weights(settings.weights)
         options = Options(Placement.on(target), threads, narrow=narrow, weights=weights, quantise=wanted)
-        graph, chosen = quantise(graph, options, progress) if wanted else (graph, None)
-        compiled = compile_model(graph, options, progress, functions=functions)
+        graph, chosen, narrow = quantise(graph, options, progress) if wanted else (graph, None, narrow)
+        compiled = compile_model(graph, replace(options, narrow=narrow), progress, functions=functions)
     kept = functions if keeps_source and isinstance(target, CpuTarget) else {}
     sources = {name: kernel_source(function, target) for name, function in kept.items()}
     return tw.Model(compiled, threads, quantisation=chosen), sources

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.compiler.stages import Progress
+from tilewright.dtype import FLOAT16, FLOAT32, DType
 from tilewright.errors import Error
 from tilewright.graph import Graph, effects
 from tilewright.graph.passes import fold_into_weights
+from tilewright.kernels import nvidia
 from tilewright.options import Options
 from tilewright.quantisation import LayerChoice, Quantisation
 from tilewright.quantising.guards import input_checks
@@ -19,16 +22,25 @@ from tilewright.quantising.harm import Trials, choose_layers, measure_harm
 from tilewright.quantising.layers import Activation, Layer, find_layers, is_layer
 from tilewright.quantising.prefix import Prefix
 from tilewright.quantising.probe import Arrays, Probe, count_samples
+from tilewright.quantising.remainder import fits_float16
 from tilewright.quantising.rewrite import Rounded, round_weights, with_quantised
 from tilewright.quantising.scales import choose_encoding
 from tilewright.quantising.statistics import Statistics
+from tilewright.target import GpuTarget
 
 _LEAST_SAMPLES = 4
 _MODERATE = 2.0**60
 """Scales of activations beyond this, or below its inverse, could leave float32's range."""
 
 
-def quantise(graph: Graph, options: Options, progress: Progress | None = None) -> tuple[Graph, Quantisation]:
+class Quantised(NamedTuple):
+    graph: Graph
+    report: Quantisation
+    narrow: DType | None
+    """The 16-bit type, if any, that is to stand in for float32 in the rest of the graph."""
+
+
+def quantise(graph: Graph, options: Options, progress: Progress | None = None) -> Quantised:
     """The graph that is given must not be used again."""
     prefix = Prefix(graph)
     later = [Layer(node, node, None) for node in prefix.later_nodes if is_layer(node)]
@@ -38,12 +50,20 @@ def quantise(graph: Graph, options: Options, progress: Progress | None = None) -
             f"but all of this model's come within or after those, as {later[0].name!r} does"
         )
     tell = progress or (lambda stage, done, total: None)
-    quantised, report = _quantise_straight(fold_into_weights(prefix.graph), options, tell)
+    # Only what calibration sees may be narrowed, and state keeps its type.
+    may_narrow = _is_on_nvidia(options) and prefix.graph is graph and not options.state
+    quantised, report, narrow = _quantise_straight(fold_into_weights(prefix.graph), options, tell, may_narrow)
     left = _choices(later, {}, dict.fromkeys(later, "it is within or after control flow"), {}, {})
-    return prefix.replaced_by(quantised), replace(report, layers=report.layers + left)
+    return Quantised(prefix.replaced_by(quantised), replace(report, layers=report.layers + left), narrow)
 
 
-def _quantise_straight(graph: Graph, options: Options, tell: Progress) -> tuple[Graph, Quantisation]:
+def _is_on_nvidia(options: Options) -> bool:
+    """Whether all of the model runs on a GPU that has NVIDIA's tensor cores."""
+    target = options.placement.targets[options.placement.fallback]
+    return not options.placement.rules and isinstance(target, GpuTarget) and nvidia.serves(target)
+
+
+def _quantise_straight(graph: Graph, options: Options, tell: Progress, may_narrow: bool) -> Quantised:
     wanted = options.quantise
     assert wanted is not None
     layers = find_layers(graph)
@@ -83,11 +103,15 @@ def _quantise_straight(graph: Graph, options: Options, tell: Progress) -> tuple[
         wide |= dict.fromkeys(rounded.keys() - chosen, "it is sensitive")
         rounded = {layer: rounded[layer] for layer in chosen}
 
-    report = Quantisation(wanted.precision, samples, _choices(layers, rounded, wide, harm, work), errors)
+    narrow = None
+    if may_narrow and rounded and fits_float16(with_quantised(graph, rounded), feeds, options.threads):
+        narrow = FLOAT16
+    report = Quantisation(wanted.precision, samples, _choices(layers, rounded, wide, harm, work, narrow), errors)
     checks = input_checks(graph, [layer.activation.value for layer in rounded], feeds, dict(options.state))
-    results = zip(graph.output_names, graph.outputs, with_quantised(graph, rounded).outputs, strict=True)
+    quantised = with_quantised(graph, rounded, on_nvidia=_is_on_nvidia(options))
+    results = zip(graph.output_names, graph.outputs, quantised.outputs, strict=True)
     outputs = [(name, old if new is old else effects.after(new, checks)) for name, old, new in results]
-    return Graph(graph.inputs, outputs, graph.requires), report
+    return Quantised(Graph(graph.inputs, outputs, graph.requires), report, narrow)
 
 
 def _observe(
@@ -119,11 +143,13 @@ def _choices(
     wide: Mapping[Layer, str],
     harm: Mapping[Layer, float],
     work: Mapping[Layer, float],
+    narrow: DType | None = None,
 ) -> tuple[LayerChoice, ...]:
     choices, all_work = [], sum(work.values()) or 1.0
     for layer in layers:
         if layer in wide:
-            precision, note = str(layer.product.output.dtype), wide[layer]
+            dtype = layer.product.output.dtype
+            precision, note = str(narrow if narrow and dtype is FLOAT32 else dtype), wide[layer]
         else:
             encoding = rounded[layer].encoding
             precision, note = encoding.precision, "scales by row" if encoding.by_row else "fixed scales"

@@ -13,6 +13,7 @@ from tilewright.dtype import FLOAT16, FLOAT32, UINT8, as_dtype
 from tilewright.graph import Graph, Node, Value, constant
 from tilewright.graph.nodes import name_nodes
 from tilewright.graph.passes.matching import New
+from tilewright.ops.quantization import to_float8_on_nvidia
 from tilewright.quantising.layers import Activation, Layer
 from tilewright.quantising.scales import HIGHEST_FLOAT8, HIGHEST_WEIGHT, Encoding
 
@@ -44,14 +45,19 @@ def round_weights(layer: Layer, encoding: Encoding, mean: np.ndarray) -> Rounded
     return Rounded(encoding, layer.as_operand(codes), scales.reshape(-1), (exact - rounded).reshape(-1))
 
 
-def with_quantised(graph: Graph, chosen: Mapping[Layer, Rounded], switches: Mapping[Layer, Value] = {}) -> Graph:
-    """A layer that has a switch is computed both ways, and gives its quantised result if that is on."""
+def with_quantised(
+    graph: Graph, chosen: Mapping[Layer, Rounded], switches: Mapping[Layer, Value] = {}, *, on_nvidia: bool = False
+) -> Graph:
+    """A layer that has a switch is computed both ways, and gives its quantised result if that is on.
+
+    Factors in float8 are widened for their product, unless all of the graph runs `on_nvidia`.
+    """
     ends = {layer.last: layer for layer in chosen}
     encodings = {layer.activation: rounded.encoding for layer, rounded in chosen.items()}
 
     @functools.cache
     def encoded(activation: Activation, x: Value) -> tuple[Value, ...]:
-        return _encode(x, activation, encodings[activation])
+        return _encode(x, activation, encodings[activation], on_nvidia)
 
     def rule(node: Node, new: New) -> Value | None:
         if (layer := ends.get(node)) is None:
@@ -64,12 +70,14 @@ def with_quantised(graph: Graph, chosen: Mapping[Layer, Rounded], switches: Mapp
     return graph.rewrite(rule)
 
 
-def _encode(x: Value, activation: Activation, encoding: Encoding) -> tuple[Value, ...]:
+def _encode(x: Value, activation: Activation, encoding: Encoding, on_nvidia: bool) -> tuple[Value, ...]:
     """The left factor of the products. If it is scaled by row, also each row's step and lowest value."""
     if encoding.centres.any():
         x = ops.subtract(x, activation.along_channels(constant(encoding.centres, FLOAT32)))
     # Layers whose scales are vectors share their kernels, whereas a number would be compiled in.
     x = ops.multiply(x, activation.along_channels(constant(1 / encoding.steps, FLOAT32)))
+    if encoding.precision == "float8" and on_nvidia:
+        return (to_float8_on_nvidia(x),)
     if encoding.precision == "float8":  # float16 holds each code exactly
         return (ops.cast(ops.encode(x, dtype=_FLOAT8, saturate=True), dtype=FLOAT16),)
     one, zero_point = constant(1, FLOAT32), constant(encoding.zero_point, UINT8)
@@ -87,7 +95,7 @@ def _apply(layer: Layer, rounded: Rounded, x: Value, step: Value | None = None, 
 
     attrs = {name: value for name, value in node.attrs.items() if name != "out_dtype"}
     if rounded.encoding.precision == "float8":
-        y = ops.multiply(node.op(x, ops.cast(codes, dtype=FLOAT16), **attrs, out_dtype=FLOAT32), by_output(scales))
+        y = ops.multiply(node.op(x, ops.cast(codes, dtype=x.dtype), **attrs, out_dtype=FLOAT32), by_output(scales))
     else:
         weights = ops.dequantize(codes, ops.along_axis(scales, channels.of_weights, codes.ndim), constant(0, "int8"))
         y = node.op(x, weights, **attrs)

@@ -103,6 +103,12 @@ def _factors(node: Node) -> tuple[Value, ...]:
     return node.operands[: node.op.properties.factors]
 
 
+def _is_code(x: Value) -> bool:
+    """Whether it is an integer or a float of 8 bits, as it is or widened."""
+    widening = made_by(x, ops.cast)
+    return x.dtype.is_integer or (widening.operands[0] if widening else x).dtype.bits == 8
+
+
 def _only_moves(node: Node) -> bool:
     return node.op.kind is ops.Kind.MOVEMENT or node.op.properties.selects
 
@@ -126,8 +132,9 @@ def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
     least, most = float(limits.tiny), float(limits.max)
     huge: set[Value] = set()
     tiny: set[Value] = set()
+    sums = _unscaled_sums(graph)
     for node in graph.nodes:
-        if node.op.properties.magnitude in (Magnitude.NORMALISED, Magnitude.BOUNDED):
+        if node.op.properties.magnitude in (Magnitude.NORMALISED, Magnitude.BOUNDED) or _scales(node, sums):
             continue
         results = [y for y in node.outputs if y.dtype is FLOAT32]
         factors = _factors(node)
@@ -141,16 +148,31 @@ def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
     return huge | tiny
 
 
+def _unscaled_sums(graph: Graph) -> set[Value]:
+    """Those of quantised products. They are huge, until a tiny scale makes them activations."""
+    sums: set[Value] = set()
+    for node in graph.nodes:
+        is_quantised = node.op.properties.magnitude is Magnitude.PRODUCT and _is_code(node.operands[0])
+        if is_quantised or (node.op in (ops.cast, ops.subtract) and node.operands[0] in sums):
+            sums.add(node.output)
+    return sums
+
+
+def _scales(node: Node, sums: set[Value]) -> bool:
+    return node.op is ops.multiply and not sums.isdisjoint(node.operands)
+
+
 def _moderate_values(graph: Graph) -> set[Value]:
     """Activations: the float32 results of products, norms and embeddings, and what follows from those alone."""
     moderate: set[Value] = set()
+    sums = _unscaled_sums(graph)
     for node in graph.nodes:
         floats = [x for x in node.operands if x.dtype is FLOAT32]
         magnitude = node.op.properties.magnitude
-        begins = magnitude in (Magnitude.PRODUCT, Magnitude.NORMALISED)
+        begins = magnitude in (Magnitude.PRODUCT, Magnitude.NORMALISED) or _scales(node, sums)
         follows = any(x in moderate or (magnitude is Magnitude.EMBEDDING and _is_table(x)) for x in floats)
         follows = follows and magnitude is not Magnitude.GROWS
         follows = follows and all(x in moderate or _is_moderate_constant(x) for x in floats)
         if begins or follows:
-            moderate.update(y for y in node.outputs if y.dtype is FLOAT32)
+            moderate.update(y for y in node.outputs if y.dtype is FLOAT32 and y not in sums)
     return moderate
