@@ -188,7 +188,7 @@ LEFT_OUT = [
                 layout_transform utils
             """,
             "tvm.auto_scheduler.*": """
-                PreloadCustomSketchRule PythonBasedModel feature get_shape_from_rewritten_layout
+                PythonBasedModel feature get_shape_from_rewritten_layout
                 register_task_input_check_func remove_index_check rewrite_compute_body rewrite_tensor_shape
             """,
             "tvm.auto_scheduler.loop_state.State": """
@@ -205,7 +205,7 @@ LEFT_OUT = [
             "tvm.driver.tvmc.frontends": "*Frontend ALL_FRONTENDS get_frontend_by_name guess_frontend lazy_import",
             "tvm.driver.tvmc.target": "INTERNAL_* is_inline_json parse_target tokenize_target validate_targets",
             "tvm.driver.tvmc.transform": "MixedPrecision apply_graph_transforms generate_mixed_precision_rule",
-            "tvm.topi.sparse": "utils",
+            "tvm.topi.sparse.utils": "convert_model_dense_to_sparse random_sparse_* sparse_*_func sparse_sketch_rules",
             "tvm.autotvm.task.topi_integration.TaskExtractEnv": "registered",
             "tvm.autotvm.tophub": "*_DEFAULT_LOC PACKAGE_VERSION REFERENCE_LOG_CACHE check_backend download_package",
             "tvm.autotvm.tuner": "model_based_tuner sa_model_optimizer xgboost_cost_model",

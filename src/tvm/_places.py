@@ -70,7 +70,7 @@ PARTS = {
     """,
     "tvm.topi.random": "kernel",
     "tvm.topi.rocm": "batch_matmul conv2d dense injective reduction",
-    "tvm.topi.sparse": "csrmm csrmv dense",
+    "tvm.topi.sparse": "csrmm csrmv dense utils",
     "tvm.topi.testing": """
         adaptive_pool_python attention_python batch_matmul batch_norm batch_to_space_nd conv1d_ncw_python
         conv1d_transpose_ncw_python conv2d_backcward_weight_python conv2d_hwcn_python conv2d_nchw_python

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from classic_kernels import floats
 from tilewright.tuning import log
 from tilewright.tuning.ledger import CHOICE, KNOB, TASK
 from tilewright.tuning.space import OPTION, Setting
-from tvm import auto_scheduler, autotvm, relay, te
+from tvm import auto_scheduler, autotvm, relay, te, topi
 from tvm.auto_scheduler.loop_state import State
 from tvm.contrib import graph_executor
 
@@ -95,6 +96,14 @@ def test_the_fastest_record_is_applied_and_printed(task, tmp_path):
     assert "out(i, j) = matmul[i, j] + C[i, j]" in str(task.compute_dag)
 
 
+def test_a_builder_gets_the_very_computation():
+    x, rows = te.placeholder((9, 40)), te.placeholder((9,), "int32")
+    dag = auto_scheduler.ComputeDAG([x, rows, topi.nn.softmax(topi.erf(topi.take(x, rows, 0, mode="fast")))])
+    sent, state = pickle.loads(pickle.dumps(dag)), State(tvm.target.Target("llvm").spec, {})
+    ours, theirs = (tvm.build(*each.apply_steps_from_state(state)).get_source() for each in (dag, sent))
+    assert ours == theirs
+
+
 def test_a_log_by_tvm_is_skipped_with_one_warning(task, tmp_path):
     (path := tmp_path / "old.json").write_text(BY_TVM.read_text() * 3)
     with pytest.warns(UserWarning, match="TVM's own auto-scheduler") as caught:
@@ -138,7 +147,7 @@ def test_bad_logs_and_mistakes(task, tmp_path):
         (lambda: auto_scheduler.TuningOptions(-1), "whole number"),
         (lambda: auto_scheduler.TuningOptions(measure_callbacks=["log"]), "RecordToFile"),
         (lambda: auto_scheduler.TaskScheduler([task, task], [1]), "2 tasks, but 1 weights"),
-        (lambda: auto_scheduler.PreloadCustomSketchRule, "left out"),
+        (lambda: auto_scheduler.cost_model.PythonBasedModel, "left out"),
     ]:
         with pytest.raises(tvm.TVMError, match=message):
             mistake()
@@ -164,10 +173,14 @@ def test_tuning_survives_a_kill_and_resumes_through_a_tracker(task, tracked, tmp
     killed = subprocess.run([sys.executable, "-c", KILLED, path], env={**os.environ, "PYTHONPATH": folders})
     assert (killed.returncode, len(log.read(path))) == (-signal.SIGKILL, 2)
 
-    earlier = [auto_scheduler.PreloadMeasuredStates(path)]
-    policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), init_search_callbacks=earlier)
+    # One trial is now in another log, and one in the log that is written.
+    first, second = path.read_text().splitlines(keepends=True)
+    (earlier := tmp_path / "earlier.json").write_text(first)
+    path.write_text(second)
+    preload = [auto_scheduler.PreloadMeasuredStates(earlier)]
+    policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), init_search_callbacks=preload)
     task.tune(quickly(1, path, auto_scheduler.RPCRunner(*tracked, timeout=300, min_repeat_ms=0)), policy)
-    pairs = list(auto_scheduler.load_records(path))
+    pairs = [*auto_scheduler.load_records(earlier), *auto_scheduler.load_records(path)]
     programs = [task.compute_dag.print_python_code_from_state(tried.state) for tried, _ in pairs]
     assert len(set(programs)) == 3 and not any(result.error_no for _, result in pairs)
     assert programs[0] == task.compute_dag.print_python_code_from_state(task.best_of([]))

@@ -343,6 +343,14 @@ class Intrinsic:
     lanewise: bool = True
     has_effects: bool = False
 
+    def __post_init__(self) -> None:
+        if type(self) is Intrinsic:
+            BUILT_IN_INTRINSICS.setdefault(self.name, self)
+
+
+BUILT_IN_INTRINSICS: dict[str, Intrinsic] = {}
+"""Those that passes know by identity. The subclasses' instances are compared by their fields."""
+
 
 class Call(Expr):
     __slots__ = ()

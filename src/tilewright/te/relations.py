@@ -75,16 +75,21 @@ def extents_of(relations: Sequence[Relation], roots: Mapping[Axis, Dim]) -> dict
 
 
 def positions_of(
-    relations: Sequence[Relation], extents: Mapping[Axis, Dim], leaves: Mapping[Axis, Expr]
+    relations: Sequence[Relation], extents: Mapping[Axis, Dim], leaves: Mapping[Axis, Expr], *, once: bool = True
 ) -> tuple[dict[Axis, Expr], list[Expr]]:
-    """Every axis's position given those of the loops, and for each axis that was split, when it is within range."""
+    """Every axis's position given those of the loops, and for each axis that was split, when it is within range.
+
+    With `once`, the guards also skip what a shifted part would repeat.
+    """
     positions, guards = dict(leaves), []
     for relation in reversed(relations):
         if isinstance(relation, Split):
             start = positions[relation.outer] * extents[relation.inner]
-            if relation.shifts:
-                start = minimum(start, larger(wide(extents[relation.parent]) - extents[relation.inner], 0))
             position = start + positions[relation.inner]
+            if relation.shifts:
+                last = larger(wide(extents[relation.parent]) - extents[relation.inner], 0)
+                position = minimum(start, last) + positions[relation.inner]
+                guards += [start <= position] if once else []
             positions[relation.parent] = as_index(0) if is_one(extents[relation.parent]) else position
             guards.append(position < extents[relation.parent])
             continue

@@ -102,7 +102,7 @@ class Stage:
     ) -> tuple[Axis, Axis]:
         """An outer and an inner loop. `factor` is the extent of the inner, or `nparts` that of the outer.
 
-        With `shift`, the last part is moved back to fit instead of being guarded, so some elements are computed twice.
+        With `shift`, the last part is moved back to fit, so the stages that are computed inside it need no guard.
         """
         position = self._free_position("split", parent)
         if shift and self.require_compute("split").reduce_axis:

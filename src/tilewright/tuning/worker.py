@@ -26,6 +26,7 @@ import cloudpickle
 from tilewright.dtype import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.ir import Expr, Var
+from tilewright.ir.expr import BUILT_IN_INTRINSICS, Intrinsic
 
 _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as w; w.serve(sys.argv[2:])"
 _START_SECONDS = 300
@@ -44,11 +45,17 @@ def _intern(kind: type[Expr], dtype: DType, operands: tuple[Expr, ...], detail: 
     return kind.intern(dtype, operands, detail, is_data=is_data)
 
 
+def _intrinsic(name: str) -> Intrinsic:
+    return BUILT_IN_INTRINSICS[name]
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Types and expressions are compared by identity, so they are interned again on arrival."""
+        """Types, intrinsics and expressions are compared by identity, so they are interned again on arrival."""
         if isinstance(value, DType):
             return as_dtype, (str(value),)
+        if isinstance(value, Intrinsic) and BUILT_IN_INTRINSICS.get(value.name) is value:
+            return _intrinsic, (value.name,)
         if isinstance(value, Expr) and not isinstance(value, Var):
             return _intern, (type(value), value.dtype, value.operands, value.detail, value.is_data)
         if isinstance(value, _Memoized) and ("<locals>" in value.__qualname__ or value.__module__ == "__main__"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import pickle
 import warnings
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from tilewright.target import parse_target
 from tilewright.te.auto import generate
 from tilewright.te.auto.script import Script
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, operations
+from tilewright.tuning.worker import pack
 from tvm import te
 from tvm._views import Object, classic, native
 from tvm.auto_scheduler.loop_state import State
@@ -91,6 +93,10 @@ class ComputeDAG(Object):
 
     __repr__ = __str__
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Expressions are compared by identity, which only the workers' pickler keeps."""
+        return _unpacked, (pack(functools.partial(list, self.native)),)
+
     def _unscheduled(self) -> te.Schedule:
         return te.create_schedule([tensor.op for tensor in self.native if not isinstance(tensor.op, PlaceholderOp)])
 
@@ -100,6 +106,10 @@ class ComputeDAG(Object):
             problem = f"the record's settings of {', '.join(stale)} don't fit this workload and target"
             warnings.warn(f"{problem}, so the defaults stand in for them; tune again", stacklevel=4)
         return script
+
+
+def _unpacked(packed: bytes) -> ComputeDAG:
+    return ComputeDAG(classic(pickle.loads(packed)()))
 
 
 def _definition(op: Operation) -> str:

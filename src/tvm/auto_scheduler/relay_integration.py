@@ -115,6 +115,9 @@ class KernelTask(SearchTask):
     ) -> NoReturn:
         raise InvalidValue("a network's kernel has no schedule; build the network inside `with ApplyHistoryBest(log)`")
 
+    def __reduce__(self) -> NoReturn:
+        raise InvalidValue("a network's tasks can't be pickled; call extract_tasks again, which takes one compilation")
+
     def print_best(self, log_file: Path, print_mode: str = "schedule") -> str:
         """The settings of the candidate that the log gives it."""
         return f"# {LoggedChoices(log.read(log_file)).by_key.get(self.site.key) or self.site.candidates[0]}\n"

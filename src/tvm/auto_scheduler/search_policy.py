@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -21,15 +22,34 @@ class PreloadMeasuredStates:
     filename: str | os.PathLike[str]
 
 
+@dataclass
+class PreloadCustomSketchRule:
+    """A rule transforms TVM's own states, so it is not used. The generated schedules compute the same."""
+
+    PASS, APPLY, APPLY_AND_SKIP_REST = range(3)
+
+    meet_condition_func: Callable[..., int]
+    apply_func: Callable[..., object]
+    rule_name: str = "CustomSketchRule"
+
+
+SearchCallback = PreloadMeasuredStates | PreloadCustomSketchRule
+
+
 class SearchPolicy:
     most_trials: ClassVar[int | None] = None
 
-    def __init__(self, task: SearchTask, init_search_callbacks: Sequence[PreloadMeasuredStates] | None = None) -> None:
+    def __init__(self, task: SearchTask, init_search_callbacks: Sequence[SearchCallback] | None = None) -> None:
         self.search_task, self.records = task, list[Record]()
         for callback in init_search_callbacks or ():
-            if not isinstance(callback, PreloadMeasuredStates):
-                raise InvalidValue(f"a policy's callbacks must be PreloadMeasuredStates, not {callback!r}")
-            self.records += read_log(callback.filename)
+            if isinstance(callback, PreloadMeasuredStates):
+                self.records += read_log(callback.filename)
+            elif isinstance(callback, PreloadCustomSketchRule):
+                warnings.warn(
+                    f"the sketch rule {callback.rule_name!r} is not used: Tilewright has its own", stacklevel=3
+                )
+            else:
+                raise InvalidValue(f"a policy's callbacks are such as PreloadMeasuredStates(log), not {callback!r}")
 
     def set_verbose(self, verbose: int) -> None:
         """The options of `tune` say what is printed."""
@@ -53,7 +73,7 @@ class SketchPolicy(SearchPolicy):
         params: Mapping[str, object] | None = None,
         seed: int | None = None,
         verbose: int = 1,
-        init_search_callbacks: Sequence[PreloadMeasuredStates] | None = None,
+        init_search_callbacks: Sequence[SearchCallback] | None = None,
     ) -> None:
         super().__init__(task, init_search_callbacks)
         if program_cost_model is not None:

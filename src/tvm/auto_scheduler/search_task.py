@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, replace
@@ -20,7 +21,7 @@ from tvm.auto_scheduler._search import ScheduleTask, ScheduleTuner
 from tvm.auto_scheduler.compute_dag import ComputeDAG
 from tvm.auto_scheduler.loop_state import State
 from tvm.auto_scheduler.measure import LocalBuilder, LocalRunner, MeasureCallback, ProgramRunner
-from tvm.auto_scheduler.measure_record import Path, as_pair, fastest
+from tvm.auto_scheduler.measure_record import Path, RecordToFile, as_pair, fastest, key_of
 from tvm.auto_scheduler.search_policy import SearchPolicy, SketchPolicy
 from tvm.auto_scheduler.workload_registry import Workload, make_workload_key
 from tvm.error import InvalidValue, TVMError
@@ -168,13 +169,17 @@ class SearchTask(Object):
         self.search(tuning_options, search_policy or SketchPolicy(self), tuning_options.num_measure_trials)
 
     def search(self, options: TuningOptions, policy: SearchPolicy, trials: int) -> None:
-        """The policy gains the records, so that another search with it goes on from this one."""
+        """It goes on from the records in the policy and in the log, and adds its own to both."""
         if not (trials := min(trials, policy.most_trials or trials)):
             return
         dag = self.compute_dag
         if symbolic := [tensor.name for tensor in dag.native if not is_static(tensor.shape)]:
             raise InvalidValue(f"can't tune {self.workload_key}, since the shape of '{symbolic[0]}' is symbolic")
         tuner = ScheduleTuner(ScheduleTask(self.workload_key, dag.native, self.target, self._hardware(), dag.flop_ct))
+        files = [each.filename for each in options.measure_callbacks if isinstance(each, RecordToFile)]
+        logged = [record for path in filter(os.path.exists, files) for record in log.read(path)]
+        known = {record.outcome.timestamp for record in policy.records}
+        policy.records += [x for x in logged if key_of(x) == self.workload_key and x.outcome.timestamp not in known]
         tuner.load_history(policy.records)
 
         def report(_: object, inputs: Sequence[autotvm.MeasureInput], results: Sequence[autotvm.MeasureResult]) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
+
+import numpy as np
 
 from tilewright import ops
 from tilewright.graph import Value
@@ -98,3 +101,12 @@ def sparse_fill_empty_rows(
     rows = first(true_first(is_empty), 0, sizes(new_sparse_values_shape)[0] - sparse_values.shape[0])
     indices, values = with_rows(sparse_indices, sparse_values, rows, default_value)
     return [require_shape(indices, new_sparse_indices_shape), values, is_empty]
+
+
+def random_bsr_matrix(m: int, n: int, bs_r: int, bs_c: int, density: float, dtype: str) -> object:
+    """A SciPy matrix of that shape in which `density` of the blocks, and at least one, hold values from 0 to 1."""
+    rows, columns, random = m // bs_r, n // bs_c, np.random.default_rng()
+    count = min(int(density * rows * columns) + 1, rows * columns)
+    row, column = np.divmod(np.sort(random.choice(rows * columns, count, replace=False)), columns)
+    parts = random.random((count, bs_r, bs_c)).astype(dtype), column, np.searchsorted(row, np.arange(rows + 1))
+    return importlib.import_module("scipy.sparse").bsr_matrix(parts, shape=(m, n))

@@ -268,7 +268,9 @@ class Bounds:
         leaves = [leaf for leaf in stage.leaves if leaf.is_reduction == reducing]
         levels.update((leaf, self._leaf(nest, leaf, extents[leaf])) for leaf in leaves)
         counters = {leaf: as_index(0) if levels[leaf].runs_once else levels[leaf].var for leaf in leaves}
-        positions, guards = positions_of(relations, extents, counters)
+        # Programs do pass one array as an input and as the result, so an argument's elements are computed only once.
+        is_argument = any(tensor in self.arguments for tensor in stage.origin_op.outputs)
+        positions, guards = positions_of(relations, extents, counters, once=is_argument)
         nest.point.update(positions)
         for axis, (begin, _) in ranges.items():
             earlier = {each: nest.point[each] for each in ranges if each in begin.free_vars}
