@@ -185,7 +185,7 @@ def test_importing_tilewright_leaves_pytorch_alone():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_relay_imports_a_traced_module():
+def test_relay_imports_a_traced_module(tmp_path):
     import tvm
     from tvm import relay
     from tvm.contrib import graph_executor
@@ -209,5 +209,12 @@ def test_relay_imports_a_traced_module():
     torch.testing.assert_close(
         [torch.as_tensor(executor.get_output(n).numpy()) for n in (0, 1)], list(module(x, tokens))
     )
+    traced.save(tmp_path / "net.pt")
+    _, loaded = relay.frontend.from_pytorch(
+        torch.jit.load(tmp_path / "net.pt"), [("image", x.shape), ("ids", ((2,), "int64"))]
+    )
+    assert {name: x.numpy().tolist() for name, x in loaded.items()} == {
+        name: x.numpy().tolist() for name, x in params.items()
+    }
     with pytest.raises(tw.Error, match="each of the model's 2 inputs"):
         relay.frontend.from_pytorch(traced, [("image", x.shape)])

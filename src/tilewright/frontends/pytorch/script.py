@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -35,12 +36,23 @@ def import_script(script: Any, input_infos: Sequence[Any], default_dtype: str) -
         traced = kind.dtype() if isinstance(kind, torch.TensorType) else None
         names.append(info[0])
         examples.append(_example(info[0], info[1], traced or _dtype(default_dtype)))
-    module = script if isinstance(script, torch.nn.Module) else _Function(script)
+    module = _with_parameters(script) if isinstance(script, torch.nn.Module) else _Function(script)
     graph = import_module(module, tuple(examples), None, names)
     for x in graph.inputs:
         if isinstance(x, OwnState):
             raise Error(f"the model changes its {x.name!r} as it runs; call its eval(), or pass that state in and out")
     return graph
+
+
+def _with_parameters(script: torch.nn.Module) -> torch.nn.Module:
+    """The weights of a module that was read from a file are plain tensors, which `torch.export` refuses."""
+    if all(isinstance(weight, torch.nn.Parameter) for weight in script.parameters()):
+        return script
+    twin = copy.deepcopy(script)
+    for module in twin.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(weight.detach(), requires_grad=False))
+    return twin
 
 
 def _dtype(name: str) -> torch.dtype:
