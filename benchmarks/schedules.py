@@ -26,6 +26,8 @@ def start(
     python: str, threads: int, cache: str, module: str = "benchmarks.schedule_cases", target: str | None = None
 ) -> subprocess.Popen[str]:
     settings = {"TVM_NUM_THREADS": str(threads), "TOPHUB_LOCATION": "NONE", "TILEWRIGHT_CACHE": cache}
+    if python != sys.executable:
+        settings["PYTHONPATH"] = ""  # it could lead to our own `tvm`
     program = ["-m", module, target or f"llvm -mcpu={host_cpu().name}", str(BURST_SECONDS)]
     isolation = [LOOPBACK_ONLY] if python != sys.executable or can_isolate() else []
     return subprocess.Popen(
