@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.dtype import FLOAT32, INT32
-from tilewright.ir.expr import Binary, Call, Expr, cast, clamp, const, constant_value, maximum, select
+from tilewright.ir.expr import Binary, Call, Expr, cast, clamp, const, constant_value, select
 from tilewright.ir.intrinsics import Extern, absolute, copysign, multiply_add, reinterpret
 from tilewright.ir.stmt import Function
 from tilewright.ir.traverse import map_expressions, rewriter
@@ -96,7 +96,7 @@ def _exp(x: Expr) -> Expr:
 
 def exp_of_nonpositive(x: Expr) -> Expr:
     """A cheaper exp for softmax. It gives zero for results below 2**-126, which would be slow as denormals."""
-    fraction, n = _split_exp(maximum(x, -87.0))
+    fraction, n = _split_exp(select(x < -87.0, -87.0, x))  # unlike `maximum`, one instruction
     return select(x < -87.0, 0.0, fraction * _power_of_two(n))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,10 @@ from tilewright.kernels.cpu import decoding, nest
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import TILED, Machine, Spans, share
+from tilewright.kernels.cpu.packing import LiveColumns
 from tilewright.kernels.cpu.tile import Tile
 from tilewright.kernels.fused import Fused
+from tilewright.kernels.operand import Operand
 from tilewright.kernels.recorder import Recorder
 from tilewright.ops.rules import accumulator
 
@@ -202,20 +204,16 @@ class _Attention(QueryBlocks):
         return are_finite
 
     def _pack_queries(self, b: Builder, head: Sequence[Expr], block: Expr) -> Buffer:
-        """Transposed. Queries that are computed, as by rotary positions, go through a row for the sake of vectors."""
-        packed = b.allocate("queries", FLOAT32, [self.depth, self.block])
-        with b.loop(self.block, "position") as position:
-
-            def scaled(k: Expr) -> Expr:
-                return element(self.queries, head, self._query(block, position), k) * self.query_scale
-
-            row = b.allocate("row", FLOAT32, [self.depth]) if self.queries.strides() is None else None
-            if row is not None:
-                spans = Spans.of(self.depth, self.lanes)
-                with b.loop(spans.count, "span") as span, spans.vector(b, span) as (k, _):
-                    b.store(row[k], scaled(k))
-            with b.loop(self.depth, "k") as k:
-                b.store(packed[k, position], scaled(k) if row is None else row[k])
+        """Transposed. They go through rows, so that those that are computed, as by rotary positions, fill vectors."""
+        rows, spans = b.allocate("rows", FLOAT32, [self.block, self.depth]), Spans.of(self.depth, self.lanes)
+        with b.loop(self.block, "position") as position, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
+            b.store(rows[position, k], element(self.queries, head, self._query(block, position), k) * self.query_scale)
+        packed, columns = (
+            b.allocate("queries", FLOAT32, [self.depth, self.block]),
+            LiveColumns(Operand.of(rows), self.lanes),
+        )
+        vectors = self.score_tile.vectors
+        columns.copy(b, as_index(0), vectors, lambda k, n, lane: packed[k[0], n * self.lanes + lane], is_fetched=True)
         return packed
 
     def scores(
@@ -230,9 +228,10 @@ class _Attention(QueryBlocks):
             return self.score(product, self.product_scale, *masks)
 
         def keep(score: Expr, place: Expr, position: Expr) -> None:
+            peak = largest[position // self.lanes, position % self.lanes]
             b.store(scores[place, position], score)
             # A NaN need not win here: it makes its own weight NaN, and so the total.
-            b.store(largest[position], select(score > largest[position], score, largest[position]))
+            b.store(peak, select(score > peak, score, peak))
 
         with b.loop(ceil_div(run.count, tile.rows), "tile") as number:
 
@@ -257,25 +256,25 @@ class _Attention(QueryBlocks):
                     b.store(scores[place(row), position], sums[row, vector, lane])
         if run.viewers is not None:  # a mask lies across the lanes, so it is read only for the keys that need it
             with b.loop(run.count, "key") as key:
-                with b.if_(run.viewers[run.start + key] < self.block), b.vectorize(self.block) as position:
+                with b.if_(run.viewers[run.start + key] < self.block), self._each_query(b) as (_, position):
                     keep(b.let(masked(scores[key, position], key, position)), key, position)
-                with b.else_(), b.vectorize(self.block) as position:
+                with b.else_(), self._each_query(b) as (_, position):
                     keep(b.let(self.score(scores[key, position], self.product_scale, None, None)), key, position)
         return scores, largest
 
     def softmax(self, b: Builder, run: _Run, scores: Buffer, largest: Buffer) -> tuple[Buffer, Buffer]:
         """The weights, in place of the scores and not yet divided, and the factor for each query's sums."""
         total, inverse = self._filled(b, 0.0), b.allocate("inverse", FLOAT32, [self.block])
-        with b.vectorize(self.block) as position:
-            b.store(largest[position], shift(largest[position]))
+        with self._each_query(b) as (at, _):
+            b.store(largest[at], shift(largest[at]))
         with blocked(b, total, run.count, vectorized=True) as end_step, b.loop(run.count, "key") as key:
-            with b.vectorize(self.block) as position:
-                weight = b.let(exp_of_nonpositive(scores[key, position] - largest[position]))
+            with self._each_query(b) as (at, position):
+                weight = b.let(exp_of_nonpositive(scores[key, position] - largest[at]))
                 b.store(scores[key, position], weight)
-                b.store(total[position], total[position] + weight)
+                b.store(total[at], total[at] + weight)
             end_step(key)
-        with b.vectorize(self.block) as position:
-            b.store(inverse[position], 1.0 / (self.divisor(total[position]) * headroom(self.key_count)))
+        with self._each_query(b) as (at, position):
+            b.store(inverse[position], 1.0 / (self.divisor(total[at]) * headroom(self.key_count)))
         if self.zeroes_nan_rows:
             with b.loop(self.block, "position") as position, b.if_(isnan(inverse[position])):
                 b.store(inverse[position], 1.0)
@@ -306,7 +305,13 @@ class _Attention(QueryBlocks):
             micro.finish(b, tile, sums, finish)
 
     def _filled(self, b: Builder, value: float) -> Buffer:
-        buffer = b.allocate("each_query", FLOAT32, [self.block])
-        with b.vectorize(self.block) as lane:
-            b.store(buffer[lane], const(value, FLOAT32))
+        buffer = b.allocate("each_query", FLOAT32, [self.score_tile.vectors, self.lanes])
+        with self._each_query(b) as (at, _):
+            b.store(buffer[at], const(value, FLOAT32))
         return buffer
+
+    @contextlib.contextmanager
+    def _each_query(self, b: Builder) -> Iterator[tuple[tuple[Expr, Expr], Expr]]:
+        """Gives the vector and the lane, and the position. LLVM would split a buffer that is read at two widths."""
+        with b.unroll(self.score_tile.vectors, "vector") as vector, b.vectorize(self.lanes) as lane:
+            yield (vector, lane), vector * self.lanes + lane
