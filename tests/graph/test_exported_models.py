@@ -178,3 +178,16 @@ def test_other_spellings_of_a_mask(masked):
     graph = optimise(import_onnx(model))
     assert graph.nodes[-1].op.name == "attention"
     assert_close(evaluate_graph(graph, list(feeds.values())), in_float64(model, feeds))
+
+
+def test_caches_with_lengths_of_their_own_share_kernels_and_stay_checked():
+    net = Net()
+    new = net.input("n", 4)
+    grown = [net.Concat(net.input(past, 4), new, axis=0) for past in ("a", "b", "c")]
+    model = net.model(*(net.MatMul(net.Transpose(grown[0]), each) for each in grown[1:]))
+    compiled, feeds = tw.compile(model), net.feeds(n=2, a=3, b=3, c=3)
+    first, second = (step.launches[-1].kernel for step in compiled._plan.steps if step.name == "matmul")
+    assert first == second
+    assert_close(compiled.run(feeds), in_float64(model, feeds))
+    with pytest.raises(tw.Error):
+        compiled.run(net.feeds(n=2, a=3, b=3, c=4))

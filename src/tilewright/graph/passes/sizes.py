@@ -6,17 +6,18 @@ with divisions that round the other way at zero. Patterns and fusion need to see
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 from tilewright import ops
+from tilewright.dtype import INT64
 from tilewright.errors import Error
 from tilewright.graph.broadcasting import broadcast_size, is_broadcast_size, members_of
 from tilewright.graph.constants import scalar_value
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.passes.matching import New
-from tilewright.ir import Analyzer, Expr, Var, all_of, as_dim, as_index, equal, logical_not, prove, substitute
+from tilewright.ir import Analyzer, Expr, Var, all_of, as_dim, as_index, equal, logical_not, prove, simplify, substitute
 from tilewright.ir.expr import Binary
 from tilewright.ir.shapes import Shape, is_one, same_shape, same_size, size_vars
 from tilewright.ir.traverse import nodes, rewriter, substituter
@@ -143,12 +144,21 @@ def _definitions(conditions: Sequence[Expr]) -> dict[Var, Expr]:
     for condition in conditions:
         if not (isinstance(condition, Binary) and condition.op == "eq"):
             continue
-        sides = sorted((substitute(side, found) for side in (condition.a, condition.b)), key=lambda side: side.order)
-        for var, size in (sides[::-1], sides):
+        for var, size in _solutions(*(substitute(side, found) for side in (condition.a, condition.b))):
             if isinstance(var, Var) and var not in size.free_vars and prove(size >= 0):
                 found = {**{other: substitute(old, {var: size}) for other, old in found.items()}, var: size}
                 break
     return found
+
+
+def _solutions(a: Expr, b: Expr) -> Iterator[Sequence[Expr]]:
+    """Ways to write a == b, the newest side first. Each layer's cache may have a length of its own, plus the same."""
+    sides = sorted((a, b), key=lambda side: side.order)
+    yield from (sides[::-1], sides)
+    for var in sorted(a.free_vars ^ b.free_vars, key=lambda var: var.order, reverse=True):
+        other = simplify(var + b - a if var in a.free_vars else var + a - b) if var.dtype is a.dtype is INT64 else None
+        if isinstance(other, Var):
+            yield var, other
 
 
 def _excludes_zero(conditions: Sequence[Expr], var: Var) -> bool:
