@@ -56,7 +56,7 @@ def test_greedy_tokens_are_the_likeliest_by_the_logits(lm):
 def test_a_long_prompt_goes_in_chunks(lm, fed, monkeypatch):
     ids = np.random.default_rng(0).integers(0, 260, 290).tolist()
     logits, new = lm.logits(ids), lm.generate(ids, max_tokens=2)
-    assert fed == [256, 34, 256, 34, 1] and new[0] == logits[-1].argmax()
+    assert fed == [128, 128, 34, 128, 128, 34, 1] and new[0] == logits[-1].argmax()
     monkeypatch.setattr(decoder, "CHUNK", 3)
     np.testing.assert_allclose(lm.logits(ids), logits, atol=1e-4)
 

@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.cli.terminal import Facts, Lines
 from tilewright.compiler import roofline
 from tilewright.dtype import as_dtype
-from tilewright.llm.decoder import CHUNK, NO_DRAWS, PAST, Decoder
+from tilewright.llm.decoder import NO_DRAWS, PAST, Decoder
 from tilewright.llm.description import Description
 from tilewright.runtime.device import get_device
 from tilewright.runtime.driver.instance import Trace
@@ -157,7 +157,7 @@ class RepeatedRun(Decoder):
     def __init__(self, model: tw.LanguageModel, work: Workload, is_prefill: bool) -> None:
         super().__init__(model._model._executor)
         ids = self.start(work.prompts(model.vocabulary_size))
-        length = min(work.prompt_tokens, max(1, CHUNK // work.batch)) if is_prefill else 1
+        length = min(work.prompt_tokens, self.chunk_length(work.batch)) if is_prefill else 1
         self._past = work.prompt_tokens - length if is_prefill else work.prompt_tokens
         if self._past:
             self.next_tokens(ids[:, : self._past], NO_DRAWS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tilewright.llm.sources import Files, find_files
 from tilewright.model import Model
 from tilewright.model_cache import Entry, find_entry
 from tilewright.options import Options, parse_weights
+from tilewright.runtime import memory
 from tilewright.runtime.cpu.host import thread_count
 from tilewright.runtime.plan import Plan
 from tilewright.target import parse_target
@@ -68,7 +70,10 @@ def _plan(
         return found.plan
     from tilewright.llm.compiling import compile_files
 
-    return compile_files(files, options, context, entry, progress)
+    plan = compile_files(files, options, context, entry, progress)
+    gc.collect()  # the graph, before the tokenizer and the cache add to the peak
+    memory.return_freed(plan.constants.nbytes)
+    return plan
 
 
 def _entry(files: Files, options: Options) -> Entry | None:

@@ -28,6 +28,8 @@ from tilewright.runtime.executor import Executor
 PAST = "past"
 CHUNK = 256
 """The most tokens of one run, over the whole batch. It bounds the temporaries, and the wait for Ctrl-C."""
+_CPU_CHUNK = 128
+"""A CPU's kernels take no more rows through the same weights."""
 NO_DRAWS = np.empty((0, 4), "float32")
 _NONE = np.empty(0, "int32")
 _LIKELIEST, _SAMPLED, _LOGITS = range(3)
@@ -60,7 +62,7 @@ class Decoder:
 
     def next_tokens(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """One for each sequence. With no draws, they are the likeliest."""
-        *earlier, last = _chunks(ids)
+        *earlier, last = self._chunks(ids)
         for chunk in earlier:
             self._run(chunk, _NONE, NO_DRAWS, _NONE)
         ends = np.arange(last.shape[1] - 1, last.size, last.shape[1], dtype="int32")
@@ -102,7 +104,7 @@ class Decoder:
 
     def logits(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         """Of one sequence, a few rows at a time."""
-        for chunk in _chunks(ids):
+        for chunk in self._chunks(ids):
             rows = np.arange(chunk.size, dtype="int32")
             yield self._run(chunk, rows, NO_DRAWS, rows)[_LOGITS]
 
@@ -114,6 +116,14 @@ class Decoder:
     def _feed(self, ids: object, scored: np.ndarray, draws: np.ndarray, shown: np.ndarray) -> dict[str, object]:
         steady = {"padding": self._padding, "scored": scored, "shown": shown}
         return {"ids": ids, "draws": draws} | {name: self._on_device(name, array) for name, array in steady.items()}
+
+    def chunk_length(self, batch: int) -> int:
+        most = min(CHUNK, _CPU_CHUNK) if self._device.kind == "cpu" else CHUNK
+        return max(1, most // batch)
+
+    def _chunks(self, ids: np.ndarray) -> list[np.ndarray]:
+        step = self.chunk_length(len(ids))
+        return [np.ascontiguousarray(ids[:, start : start + step]) for start in range(0, ids.shape[1], step)]
 
     def _on_device(self, name: str, vector: np.ndarray) -> Array:
         """An input that is the same from token to token is sent once."""
@@ -127,11 +137,6 @@ def _chosen(outputs: Sequence[np.ndarray]) -> np.ndarray:
     if outputs[_LIKELIEST].min() < 0:
         raise Error("the model's logits are not finite: its weights are damaged, or too large for 16-bit floats")
     return outputs[_SAMPLED if len(outputs[_SAMPLED]) else _LIKELIEST]
-
-
-def _chunks(ids: np.ndarray) -> list[np.ndarray]:
-    step = max(1, CHUNK // len(ids))
-    return [np.ascontiguousarray(ids[:, start : start + step]) for start in range(0, ids.shape[1], step)]
 
 
 def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -68,7 +68,7 @@ class LanguageModel:
         vocabulary = self._description.vocabulary
         if not vocabulary.tokenizer:
             raise Error(f"the model takes only token ids, since it has no tokenizer: {vocabulary.problem}")
-        return Tokenizer.from_json(vocabulary.tokenizer.decode())
+        return Tokenizer.from_json(vocabulary.tokenizer)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with any that the tokenizer puts at its start."""

@@ -21,20 +21,20 @@ _PARSING_BYTES = 16
 class Tokenizer:
     """Parsed at its first use, which a model that is given only ids never comes to."""
 
-    def __init__(self, document: str) -> None:
+    def __init__(self, document: bytes) -> None:
         self._document = document
 
     @classmethod
-    def from_json(cls, document: str) -> Tokenizer:
-        """From the content of a tokenizer.json."""
-        return cls(document)
+    def from_json(cls, document: str | bytes) -> Tokenizer:
+        """From the content of a tokenizer.json. Bytes are not copied."""
+        return cls(document.encode() if isinstance(document, str) else document)
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, object]) -> Tokenizer:
-        return cls(json.dumps(describe_tokenizer(metadata), ensure_ascii=False, separators=(",", ":")))
+        return cls.from_json(json.dumps(describe_tokenizer(metadata), ensure_ascii=False, separators=(",", ":")))
 
     def to_json(self) -> str:
-        return self._document
+        return self._document.decode()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         parsed = self._parsed
@@ -58,7 +58,7 @@ class Tokenizer:
     @functools.cached_property
     def _parsed(self) -> tokenizers.Tokenizer:
         try:
-            parsed = tokenizers.Tokenizer.from_str(self._document)
+            parsed = tokenizers.Tokenizer.from_buffer(self._document)
         except Exception as error:
             raise Error(f"the model's tokenizer can't be read: {error}") from None
         # Some files keep these from training, and would have a prompt cut or filled.

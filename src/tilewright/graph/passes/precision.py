@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 
-import ml_dtypes
 import numpy as np
 
 from tilewright import ops
@@ -80,12 +79,17 @@ def factors_fit(graph: Graph, weights: Collection[Value], narrow: DType) -> Valu
     sizes = [ops.reduce_max(ops.absolute(x)) for x in factors if x.dtype is FLOAT32 and not is_empty(x.shape)]
     if not sizes or narrow is BFLOAT16:
         return None
-    limits, largest = (
-        ml_dtypes.finfo(narrow.numpy),
-        ops.concatenate(*(ops.reshape(x, shape=(1,)) for x in sizes), axis=0),
-    )
-    is_normal = ops.bitwise_or(ops.equal(largest, 0.0), ops.less_equal(float(limits.tiny), largest))
-    return ops.reduce_min(ops.bitwise_and(is_normal, ops.less_equal(largest, float(limits.max))))
+    least, most = _normal_range(narrow)
+    largest = ops.concatenate(*(ops.reshape(x, shape=(1,)) for x in sizes), axis=0)
+    is_normal = ops.bitwise_or(ops.equal(largest, 0.0), ops.less_equal(least, largest))
+    return ops.reduce_min(ops.bitwise_and(is_normal, ops.less_equal(largest, most)))
+
+
+def _normal_range(narrow: DType) -> tuple[float, float]:
+    import ml_dtypes  # here, since importing it can take a second
+
+    limits = ml_dtypes.finfo(narrow.numpy)
+    return float(limits.tiny), float(limits.max)
 
 
 def _residual_stream(graph: Graph) -> set[Value]:
@@ -128,8 +132,7 @@ def _largest(x: Value) -> float:
 
 def _unfit_values(graph: Graph, narrow: DType) -> set[Value]:
     """What follows from a factor or a table out of the type's range, until a norm or the like brings it back."""
-    limits = ml_dtypes.finfo(narrow.numpy)
-    least, most = float(limits.tiny), float(limits.max)
+    least, most = _normal_range(narrow)
     huge: set[Value] = set()
     tiny: set[Value] = set()
     sums = _unscaled_sums(graph)

@@ -14,6 +14,7 @@ from tilewright.kernels.cpu import (
     matmul,
     nest,
     planes,
+    quantiles,
     recurrent,
     scan,
     sort,
@@ -23,6 +24,7 @@ from tilewright.kernels.cpu import (
 from tilewright.kernels.cpu.amx import attention as tile_attention
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.family import Family, always, has_empty_tensor, is_one_of
+from tilewright.ops.quantiles import among_first
 from tilewright.ops.recurrent import recur
 
 __all__ = ["FAMILIES", "Machine", "planes"]
@@ -36,6 +38,7 @@ FAMILIES: tuple[Family[Machine], ...] = (
     Family(is_one_of(*along.SCATTERS), scan.build_scatter),
     Family(is_one_of(*along.SORTS), sort.build),
     Family(is_one_of(ops.searchsorted), sort.build_search),
+    Family(is_one_of(among_first), quantiles.build),
     Family(lambda fused, _: fused.dtype.is_bool, nest.build),
     Family(lambda fused, _: window.applies(fused.anchor), window.build),
     Family(blocks.applies, blocks.build),
