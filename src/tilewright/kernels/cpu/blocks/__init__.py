@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from tilewright.dtype import FLOAT32, FLOAT64, INT32
 from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, const, if_then_else, minimum, select
 from tilewright.ir.expr import address
-from tilewright.ir.intrinsics import prefetch
+from tilewright.ir.intrinsics import prefetch, reinterpret
 from tilewright.ir.shapes import ceil_div, product, unravel
 from tilewright.ir.stmt import Loop
 from tilewright.ir.summation import CONTRACTION, blocked
+from tilewright.kernels.cpu import tile as micro
+from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocks.floats import FloatProducts
 from tilewright.kernels.cpu.blocks.integers import integer_products
 from tilewright.kernels.cpu.blocks.tile import Products, Tile
@@ -95,7 +97,12 @@ class _Problem:
                 done: Dim = 0
                 for each in self.heights:
                     tiles = as_dim((rows - done) // each)
-                    if not (isinstance(tiles, int) and tiles == 0):
+                    if isinstance(tiles, int) and tiles == 0:
+                        continue
+                    if each == height and isinstance(self.products, FloatProducts) and self.products.expands:
+                        with b.if_(tiles > 0):
+                            self._dense_tiles(b, work, tiles, self._expand(b, work, self.products))
+                    else:
                         with b.loop(tiles, "tile") as tile:
                             self._tiles(b, work, done + tile * each, each)
                     done = as_dim(done + tiles * each)
@@ -126,6 +133,33 @@ class _Problem:
                 end_step(unit)
             with b.loops([height, vectors], kind=Loop.UNROLLED) as (r, v), b.vectorize(self.lanes) as lane:
                 b.store(work.sums[row + r, first + v * self.lanes + lane], sums[r, v, lane])
+
+    def _expand(self, b: Builder, work: _Work, products: FloatProducts) -> Buffer:
+        """A band's weights as floats."""
+        floats = b.allocate("floats", FLOAT32, [self.units, UNIT, self.width])
+        with b.loop(self.units, "unit") as unit:
+            columns = [work.band * self.width + first for first in range(0, self.width, self.lanes)]
+            fields = [self._fields(b, work.weights, column, unit) for column in columns]
+            with b.vectorize(self.lanes) as lane:
+                decoders = [self._decoder(*each, lane) for each in zip(fields, columns, strict=True)]
+                tile = Tile(work.sums, lane, decoders, unit % (self.form.group // UNIT), work.staged)
+                products.expand(b, tile, lambda k, vector: floats[unit, k, vector * self.lanes + lane])
+        return floats
+
+    def _dense_tiles(self, b: Builder, work: _Work, strips: Dim, floats: Buffer) -> None:
+        tile = micro.Tile(self.heights[0], 2, self.lanes)
+        with b.loops([strips, self.width // tile.columns]) as (strip, part):
+            first = part * tile.columns
+            sums = micro.multiply(
+                b,
+                tile,
+                Arithmetic.plain(FLOAT32),
+                [self.units, UNIT],
+                lambda row, k: reinterpret(work.staged[work.strip + strip, k[0], row, k[1]], FLOAT32),
+                lambda k, vector, lane: floats[k[0], k[1], first + vector * self.lanes + lane],
+            )
+            with micro.each_sum(b, tile) as (row, vector, lane):
+                b.store(work.sums[strip * tile.rows + row, first + vector * self.lanes + lane], sums[row, vector, lane])
 
     def _fields(self, b: Builder, weights: Buffer, column: Expr, unit: Expr) -> dict[Field, Buffer]:
         """Those of the group that has this unit. A band may reach past the last panel."""

@@ -20,7 +20,9 @@ class FloatProducts:
 
     def __init__(self, form: PackedFormat, machine: Machine) -> None:
         self._form, self.lanes = form, machine.lanes(FLOAT32)
-        self.heights: tuple[int, ...] = (8, 4, 2, 1) if machine.target.registers == 32 else (10, 2, 1)
+        self.heights: tuple[int, ...] = (8, 4, 2, 1) if machine.target.registers == 32 else (6, 2, 1)
+        self.expands = machine.target.registers < 32
+        """Whether the tallest tiles share a band of floats, since they have no registers left to decode in."""
         self._vectors = 2 if machine.target.registers == 32 else 1
 
     def vectors(self, height: int) -> int:
@@ -55,6 +57,17 @@ class FloatProducts:
                 first, second, third, fourth = (partial[(*at, byte)] for byte in range(4))
                 total = tile.sums[(*at, tile.lane)]
                 b.store(total, total + ((first + second) + (third + fourth)))
+
+    def expand(self, b: Builder, tile: Tile, place: Callable[[Expr, int], Expr]) -> None:
+        """Stores the unit's weights as floats, each at the `place` for its depth and its vector."""
+        count = QUADS // parts(self._form)
+        for part in range(parts(self._form)):
+            for vector, weights in enumerate(tile.weights):
+                decode = self._decoder(b, weights, tile.block(part))
+                with b.loop(count, "quad") as number:
+                    word = b.let(tile.levels(weights, part * count + number))
+                    for byte in range(4):
+                        b.store(place((part * count + number) * 4 + byte, vector), decode(word, byte))
 
     def _decoder(self, b: Builder, weights: Decoder, block: Expr) -> Callable[[Expr, int], Expr]:
         """Gives the weight for a byte of a quad of this block."""
