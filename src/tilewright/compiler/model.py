@@ -24,7 +24,7 @@ from tilewright.graph.fusion import separate_storage
 from tilewright.graph.passes import optimise
 from tilewright.graph.passes.compact import narrow_weights, read_tables_in_place, share_tables, unfold_expansions
 from tilewright.graph.passes.decoding import prepare_decoding
-from tilewright.graph.passes.integers import quantise_without_dividing
+from tilewright.graph.passes.integers import IntegerUnits, quantise_without_dividing
 from tilewright.graph.passes.precision import lower_precision
 from tilewright.graph.passes.quantise_weights import quantise_weights
 from tilewright.graph.passes.siblings import merge_siblings
@@ -78,7 +78,7 @@ def compile_subgraph(
         given, graph = graph.inputs, defer_weights(graph)
         homes = {new: homes[old] for old, new in zip(given, graph.inputs, strict=True) if old in homes}
     target = placement.targets[placement.fallback]
-    graph = optimise(graph, byte_products(target.matrix_instructions)) if level > 0 else graph
+    graph = optimise(graph, _integer_units(target)) if level > 0 else graph
     graph = quantise_weights(graph, WEIGHT_BITS[options.weights]) if options.weights else graph
     if level > 0 and placement.fallback != "cpu" and not placement.rules:
         graph = merge_siblings(graph)
@@ -105,6 +105,13 @@ def compile_subgraph(
         functions.update((kernel.name, function) for (_, function), kernel in compiled.items())
     plan = assemble(without_appends(graph, caches), effects, stages, compiled, placement, device_of, pool, sizes)
     return with_state(plan, ties, caches, pool)
+
+
+def _integer_units(target: CpuTarget | GpuTarget) -> IntegerUnits:
+    kinds = byte_products(target.matrix_instructions)
+    if kinds or isinstance(target, GpuTarget) or target.short_product is None:
+        return IntegerUnits(kinds)
+    return IntegerUnits(sums_pairs=target.pair_product is not None, winograd_side=4)
 
 
 def _keep_compact(graph: Graph, placement: Placement) -> Graph:

@@ -146,3 +146,12 @@ def integer_conv(
 ) -> Tensor:
     """The convolution of x - x_zero with w - w_zero, exactly, in int32. Padding stands for the real number zero."""
     return conv(*_less_zero_points(x, w, x_zero, w_zero), window=window, groups=groups)
+
+
+@operator(Kind.HEAVY, replace(ON_IMAGES, contraction=describe_conv))
+def bounded_conv(x: Tensor, w: Tensor, *, window: Sequence[Slide]) -> Tensor:
+    """A 3 by 3 convolution of int16 in int32, with an even number of channels and constant weights.
+
+    Whoever makes one vouches that |x| < 2⁸, |w| ≤ 2⁷ and |result| < 2²⁵. Winograd's method is then exact.
+    """
+    return conv(x, w, window=window, out_dtype=INT32)

@@ -18,6 +18,7 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _AMX = ("amx-tile", "amx-bf16", "amx-int8")
+_XEONS_WITH_AMX = "sapphirerapids emeraldrapids graniterapids"
 NARROW_FEATURES = frozenset({*_AMX, "avx512bf16", "fp16fml", "i8mm", "bf16"})
 """Those that only some kernels of narrow types use."""
 
@@ -35,7 +36,7 @@ _X86_PROCESSORS = {
         "x86-64-v4 skylake-avx512 skx cannonlake": _V4,
         "cascadelake icelake-client icelake-server tigerlake rocketlake": (*_V4, "avx512vnni"),
         "cooperlake znver4 znver5": (*_V4, "avx512vnni", "avx512bf16"),
-        "sapphirerapids emeraldrapids graniterapids": (*_V4, "avx512vnni", "avx512bf16", *_AMX),
+        _XEONS_WITH_AMX: (*_V4, "avx512vnni", "avx512bf16", *_AMX),
     }.items()
     for name in names.split()
 }
@@ -103,12 +104,25 @@ class CpuTarget:
 
     @property
     def matrix_instructions(self) -> tuple[MatrixInstruction, ...]:
-        return _matrix_instructions(self.triple, self.features)
+        # There, a dot product of bfloat16 takes longer than its two multiply-adds in float32.
+        slow = {"avx512bf16"} if self.name in _XEONS_WITH_AMX.split() else set()
+        return _matrix_instructions(self.triple, self.features - slow)
 
     @property
     def dot_products(self) -> tuple[MatrixInstruction, ...]:
         """Those whose lanes each take a word of both factors."""
         return tuple(each for each in self.matrix_instructions if each.vector_bits)
+
+    @property
+    def short_product(self) -> MatrixInstruction | None:
+        """The dot product of int16, at the full width."""
+        return next((x for x in self.dot_products if x.left == "int16" and self.vector_bits in x.vector_bits), None)
+
+    @property
+    def pair_product(self) -> MatrixInstruction | None:
+        """If bytes can only be multiplied into pairs that saturate at 16 bits, the instruction that adds those up."""
+        has_bytes = any(each.left.bits == 8 for each in self.dot_products)
+        return self.short_product if "ssse3" in self.features and not has_bytes else None
 
     @property
     def block_products(self) -> tuple[MatrixInstruction, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,32 @@ from tilewright.ops.rules import normal_axis
 _INTEGER_FORM = {ops.conv: ops.integer_conv, ops.matmul: ops.integer_matmul}
 _PLAIN_FORM = {integer: plain for plain, integer in _INTEGER_FORM.items()}
 _MOST_VIEWS = 16
+_MANY_CHANNELS = 16
+_FLOAT_WINOGRAD_SIDE = 12
+"""From here on, a quarter of the products in float32 beats all of them in int16."""
 _MODERATE = 2.0**60
 _LARGEST_TERM = 255 * 255
 """Of two bytes, each less its zero point."""
 
 
-def recover_integer_products(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
+@dataclass(frozen=True)
+class IntegerUnits:
+    """How a target multiplies narrow integers."""
+
+    byte_products: tuple[str, str] | None = None
+    """The types of bytes that it multiplies."""
+    sums_pairs: bool = False
+    """Whether it multiplies bytes, but quickly only if they are small."""
+    winograd_side: int | None = None
+    """The least side of a result for which Winograd's method in int16 may be its fastest way."""
+
+
+def recover_integer_products(graph: Graph, units: IntegerUnits) -> Graph:
     """A product of dequantised operands is an integer product, scaled."""
 
     def rule(node: Node, new: New) -> Value | None:
-        if node.op is ops.conv and byte_products is None and _suits_winograd(node):
+        has_fast_way = units.byte_products is not None or units.winograd_side is not None
+        if node.op is ops.conv and not has_fast_way and _suits_winograd(node, _FLOAT_WINOGRAD_SIDE):
             return None
         return _integer_product(node, new) if node.op in _INTEGER_FORM else _pool_integers(node, new)
 
@@ -88,12 +104,11 @@ def quantise_without_dividing(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _suits_winograd(node: Node) -> bool:
-    """16-bit products are not twice as fast as float32 ones, and Winograd's method needs only a quarter of those."""
+def _suits_winograd(node: Node, least_side: int) -> bool:
     window, sizes = node.attrs["window"], node.output.shape[2:]
     dense = node.attrs.get("groups", 1) == 1 and min(map(typical, node.operands[1].shape[:2])) >= 16
     plain = len(window) == 2 and all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
-    return dense and plain and min(map(typical, sizes)) >= 12
+    return dense and plain and min(map(typical, sizes)) >= least_side
 
 
 def _is_scalar(value: Value) -> bool:
@@ -150,8 +165,14 @@ def _pool_integers(node: Node, new: New) -> Value | None:
     return ops.dequantize(ops.max_pool(integers, **node.attrs), scale, zero)
 
 
-def remove_zero_points(graph: Graph, byte_products: tuple[str, str] | None) -> Graph:
-    """Leaves plain products of narrow integers: of `byte_products`, if the weights allow, else of int16."""
+def _is_mostly_small(x: Value, zero: Value, channel_axis: int) -> bool:
+    """After a ReLU most activations lie near the lowest code. Those of an image, which has few channels, don't."""
+    is_hidden = x.node is not None and typical(x.shape[channel_axis]) >= _MANY_CHANNELS
+    return is_hidden and scalar_value(zero) == x.dtype.lowest
+
+
+def remove_zero_points(graph: Graph, units: IntegerUnits) -> Graph:
+    """Leaves plain products of narrow integers: of bytes, if the target and the weights allow, else of int16."""
     shifted: dict[tuple[Any, ...], Value] = {}
 
     def shift(x: Value, zero: Value, dtype: str) -> Value:
@@ -189,12 +210,29 @@ def remove_zero_points(graph: Graph, byte_products: tuple[str, str] | None) -> G
             else ops.subtract(total, ops.along_axis(excess, 1 if is_conv else -1, total.ndim))
         )
 
+    def bounded(node: Node, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value | None:
+        """What `ops.bounded_conv` computes, if its promises hold for any activations."""
+        known = all(value.is_constant and not value.is_late for value in (w, w_zero))
+        if not (known and units.winograd_side and _suits_winograd(node, units.winograd_side)) or w.shape[1] % 2:
+            return None
+        weights, zero = constant_array(w).astype(np.int16) - constant_array(w_zero), scalar_value(x_zero)
+        lowest, highest = (-255, 255) if zero is None else (x.dtype.lowest - zero, x.dtype.highest - zero)
+        above, below = (np.maximum(each, 0).sum(axis=(1, 2, 3), dtype=np.int64) for each in (weights, -weights))
+        largest = np.maximum(above * highest - below * lowest, below * highest - above * lowest).max()
+        if x_zero.dtype is not x.dtype or np.abs(weights).max() > 1 << 7 or largest >= 1 << 25:
+            return None
+        return ops.bounded_conv(shift(x, x_zero, "int16"), shift(w, w_zero, "int16"), window=node.attrs["window"])
+
     def rule(node: Node, new: New) -> Value | None:
         if node.op not in _PLAIN_FORM:
             return None
         x, w, x_zero, w_zero = map(new, node.operands)
         are_bytes = x.dtype.bits == w.dtype.bits == 8
-        result = in_bytes(node, x, w, x_zero, w_zero, byte_products) if byte_products and are_bytes else None
+        if are_bytes and node.op is ops.integer_conv and (result := bounded(node, x, w, x_zero, w_zero)):
+            return result
+        in_pairs = units.sums_pairs and _is_mostly_small(x, x_zero, 1 if node.op is ops.integer_conv else -1)
+        kinds = ("uint8", "int8") if in_pairs else units.byte_products
+        result = in_bytes(node, x, w, x_zero, w_zero, kinds) if kinds and are_bytes else None
         wide = "int16" if are_bytes else "int32"
         return result or _PLAIN_FORM[node.op](
             shift(x, x_zero, wide), shift(w, w_zero, wide), **node.attrs, out_dtype=INT32

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tilewright.dtype import INT32, INT64, DType
+from tilewright.dtype import INT32, INT64, UINT8, DType
 from tilewright.graph.nodes import typical
-from tilewright.ir import Dim, Expr, Load, as_dim, cast, ramp
-from tilewright.ir.dot_products import as_word, block_product, dot_product
+from tilewright.ir import Dim, Expr, Load, as_dim, cast, const, ramp
+from tilewright.ir.dot_products import add_pairs, as_word, block_product, dot_product
 from tilewright.ir.expr import load, pack
 from tilewright.ir.intrinsics import reinterpret
 from tilewright.ir.shapes import product
@@ -22,6 +22,7 @@ from tilewright.target import CpuTarget
 
 BLOCK_LANES = 4
 """A vector of so many columns is two blocks."""
+_ONE_IN_EACH_HALF = 0x00010001
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +42,8 @@ class Arithmetic:
     right: DType
     instruction: MatrixInstruction | None = None
     """The dot product or the product of tiles, if a step takes words."""
+    takes_pairs: bool = False
+    """Whether bytes are first multiplied and summed in pairs, which needs small left ones (`pairs.py`)."""
 
     @staticmethod
     def plain(dtype: DType) -> Arithmetic:
@@ -50,6 +53,8 @@ class Arithmetic:
     def of(gemm: Gemm, target: CpuTarget) -> Arithmetic:
         """The target's fastest dot product whose types hold the factors, or else plain multiplications."""
         left, right = gemm.left.operand, gemm.right.operand
+        if target.pair_product and _suits_pairs(gemm, target):
+            return Arithmetic(INT32, left.dtype, right.dtype, _after_pairs(target.pair_product), takes_pairs=True)
         has_blocks = typical(product(gemm.rows)) > 1 and isinstance(gemm.columns, int) and gemm.columns >= BLOCK_LANES
         for each in (*(target.block_products if has_blocks else ()), *target.dot_products):
             has_whole_words = isinstance(gemm.inner, int) and gemm.inner % each.depth == 0
@@ -106,7 +111,13 @@ class Arithmetic:
         """With several terms, `right` is a word, and `left` loads the first of its neighbours in memory."""
         if self.instruction is None:
             return left * right + total
-        return dot_product(self.instruction, total, self._word_at(left), right)
+        return self.word_step(total, self._word_at(left), right)
+
+    def word_step(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        assert self.instruction is not None
+        if self.takes_pairs:
+            left, right = add_pairs(const(0, INT32), left, right), const(_ONE_IN_EACH_HALF, INT32)
+        return dot_product(self.instruction, total, left, right)
 
     def block_step(self, sums: Expr, rows: Sequence[Expr], column: Expr) -> Expr:
         """Like `step`, for two rows, and for the word of a column with the one after it in memory."""
@@ -121,6 +132,19 @@ def vector_at(first: Expr, lanes: int) -> Expr:
     """What `first` loads, and its neighbours in memory."""
     assert isinstance(first, Load)
     return load(first.buffer, ramp(first.index, 1, lanes))
+
+
+def _suits_pairs(gemm: Gemm, target: CpuTarget) -> bool:
+    left, right = gemm.left.operand, gemm.right.operand
+    fills_vectors = isinstance(gemm.columns, int) and gemm.columns * 32 >= target.vector_bits
+    has_types = (left.dtype, right.dtype, gemm.dtype) == (UINT8, "int8", INT32)
+    return has_types and right.is_constant and isinstance(gemm.inner, int) and fills_vectors
+
+
+@functools.cache
+def _after_pairs(instruction: MatrixInstruction) -> MatrixInstruction:
+    """The pairs take the same units as it does."""
+    return replace(instruction, rate=instruction.rate / 2)
 
 
 def suits(instruction: MatrixInstruction, gemm: Gemm) -> bool:

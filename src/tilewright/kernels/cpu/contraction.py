@@ -31,6 +31,7 @@ from tilewright.ir import (
 )
 from tilewright.ir.shapes import Shape, ceil_div, product, ravel, round_up, same_size, unravel
 from tilewright.kernels.cpu import blocking as costs
+from tilewright.kernels.cpu import pairs
 from tilewright.kernels.cpu import tile as micro
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocking import Blocking, LeftCosts, Problem
@@ -162,6 +163,9 @@ class TiledGemm(abc.ABC):
         block = b.allocate("block", dtype, [rows.most, padded], strides=[micro.uncrowded(padded, dtype), 1])
         with b.loop(rows.count, "row") as row, b.loop(spans.count) as span, spans.vector(b, span) as (k, _):
             b.store(block[row, k], cast(self.element(rows.batch, rows.first + row, k), dtype))
+        if self.arithmetic.takes_pairs:  # it branches on whole words
+            with b.loop(rows.count, "row") as row, b.loop(padded - depth) as k:
+                b.store(block[row, depth + k], 0)
         return lambda row, k: block[row - rows.first, k[0]]
 
     def live_columns(self, matrix: Indices) -> LiveColumns:
@@ -183,6 +187,10 @@ class TiledGemm(abc.ABC):
             rows_vary=not isinstance(self.rows, int),
             dot=self.arithmetic.instruction,
         )
+        if self.arithmetic.takes_pairs:
+            cycles = self.left_costs.staging_cycles + pairs.STAGING_CYCLES
+            left = LeftCosts(4 * problem.depth, self.left_costs.halo_bytes, cycles)
+            return replace(problem, left=left, most_rows=pairs.most_rows(problem.vectors))
         if self.w.is_constant or self.strips:
             return replace(problem, narrow_bytes=self.narrow.bytes) if self.narrow else problem
         first = self.live_columns(self.right_batch([as_index(0)] * len(self.batch)))
@@ -249,7 +257,7 @@ class Loops:
     def _may_be_one_row(self) -> bool:
         """Whether a dense layer has a symbolic number of rows, which is no multiple of anything."""
         rows, dense = self.problem.rows, not self.problem.gemm.window and self.weights is not None
-        dense = dense and not self.problem.arithmetic.takes_blocks
+        dense = dense and not (self.problem.arithmetic.takes_blocks or self.problem.arithmetic.takes_pairs)
         return dense and isinstance(rows, Expr) and math.gcd(*Analyzer().polynomial(rows).terms.values()) == 1
 
     def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Dim) -> None:
@@ -270,7 +278,9 @@ class Loops:
 
             def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
                 start = ravel([*problem.right_batch(batch), panel(vector)], weights.counts) * self.panel_words
-                return self._word(weights.words, start, panel(vector), k, vector % tile.vectors, lane)
+                return self._word(
+                    weights.words, start, panel(vector), ravel(k, problem.steps), vector % tile.vectors, lane
+                )
 
             sums = micro.spill(b, wide, micro.multiply(b, wide, problem.arithmetic, problem.steps, left_at, right_at))
             with b.loop(wide.vectors, "vector") as vector:
@@ -282,17 +292,25 @@ class Loops:
     ) -> None:
         problem, blocking, tile = self.problem, self.blocking, self.tile
 
+        def left_of(number: Expr, row: Expr, k: Sequence[Expr]) -> Expr:
+            return left(self._row(first_tile + number, row), [*k[:-1], k[-1] * problem.arithmetic.terms])
+
+        small = None
+        if problem.arithmetic.takes_pairs:
+            small = pairs.SmallRows(b, tile, blocking.block_tiles, problem.steps)
+            with b.loop(tile_count, "tile") as number:
+                small.copy(number, functools.partial(left_of, number))
+
         def compute_tile(
             number: Expr, panel: Expr, right: Buffer, start: Expr, widened: Buffer | None = None, *, fills: bool = False
         ) -> None:
             """The tile that `fills` the `widened` panel does so as it goes, and the others read that."""
 
-            def left_at(row: Expr, k: Sequence[Expr]) -> Expr:
-                return left(self._row(first_tile + number, row), [*k[:-1], k[-1] * problem.arithmetic.terms])
+            left_at = functools.partial(small.element if small else left_of, number)
 
             def right_at(k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
                 if widened is None or fills:
-                    return self._word(right, start, panel, k, vector, lane)
+                    return self._word(right, start, panel, ravel(k, problem.steps), vector, lane)
                 return widened[ravel(k, problem.steps), vector, lane]
 
             def fill(k: Sequence[Expr]) -> None:
@@ -316,6 +334,8 @@ class Loops:
                     ahead = micro.varying_stream(b, *here, tile_count)
             factors = left_at, right_at
             sums = micro.multiply(b, tile, problem.arithmetic, problem.steps, *factors, ahead, fill if fills else None)
+            if small:
+                small.add_excesses(number, sums, problem.arithmetic, functools.partial(self._word, right, start, panel))
             micro.finish(b, tile, sums, finish)
 
         if blocking.rows_inside and costs.widens_once(problem.sizes, blocking.block_tiles):
@@ -338,9 +358,9 @@ class Loops:
             return Spans(self.spans.count, self.tile.vectors).start(panel) + vector
         return panel * self.tile.vectors + vector
 
-    def _word(self, words: Buffer, start: Expr, panel: Expr, k: Sequence[Expr], vector: Expr, lane: Expr) -> Expr:
+    def _word(self, words: Buffer, start: Expr, panel: Expr, step: Expr, vector: Expr, lane: Expr) -> Expr:
         """Of the panel that begins at `start`, in the type of the sums."""
-        problem, tile, step = self.problem, self.tile, ravel(k, self.problem.steps)
+        problem, tile = self.problem, self.tile
         if problem.strips:
             word = words[(self._span(panel, vector) * product(problem.steps) + step) * tile.lanes + lane]
         else:

@@ -35,6 +35,7 @@ def build(fused: Fused, recorder: Recorder, machine: Machine) -> None:
     candidates: list[Blocking | winograd.Choice] = [*direct.candidates()]
     if fused.op is ops.conv:
         fused = winograd.folded(fused, machine)
+    if fused.op in (ops.conv, ops.bounded_conv):
         candidates += winograd.candidates(fused, machine)
     chosen = recorder.choose(sorted(candidates, key=lambda candidate: candidate.cycles))
     if isinstance(chosen, Blocking):

@@ -7,12 +7,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright import ops
 from tilewright.dtype import FLOAT32
 from tilewright.graph.nodes import Node, typical
 from tilewright.ir import Dim
 from tilewright.ir.shapes import ceil_div, is_static, product
 from tilewright.kernels.cpu import blocking
 from tilewright.kernels.cpu import tile as micro
+from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.machine import Machine
 from tilewright.kernels.cpu.packing import LiveColumns
 from tilewright.kernels.cpu.tile import Tile
@@ -20,6 +22,7 @@ from tilewright.kernels.cpu.winograd import toom_cook
 from tilewright.kernels.cpu.winograd.toom_cook import Filtering
 from tilewright.kernels.fused import Fused
 from tilewright.kernels.operand import Rearranged
+from tilewright.matrix_instructions import MatrixInstruction
 from tilewright.ops.rules import accumulator
 
 _OUTPUTS = (2, 4)
@@ -47,12 +50,20 @@ class Choice:
     cycles: float = 0
 
 
+def arithmetic_of(conv: Node, machine: Machine) -> Arithmetic:
+    if conv.op is ops.bounded_conv and machine.target.short_product:
+        return Arithmetic.by(machine.target.short_product)
+    return Arithmetic.plain(accumulator(conv.output.dtype))
+
+
 def applies(conv: Node, machine: Machine) -> bool:
+    arithmetic = arithmetic_of(conv, machine)
     w, window = conv.operands[1], conv.attrs["window"]
     plain = all(slide.stride == 1 and slide.dilation == 1 and slide.size == window[0].size for slide in window)
     dense = len(window) <= 2 and conv.attrs.get("groups", 1) == 1 and is_static(w.shape)
-    wide = accumulator(conv.output.dtype) is FLOAT32 and min(map(typical, w.shape[:2])) >= machine.lanes(FLOAT32)
-    return plain and dense and wide and any(toom_cook.supported(n, window[0].size) for n in _OUTPUTS)
+    has_types = arithmetic.sums is FLOAT32 or arithmetic.terms == 2
+    wide = min(map(typical, w.shape[:2])) >= machine.lanes(FLOAT32)
+    return plain and dense and has_types and wide and any(toom_cook.supported(n, window[0].size) for n in _OUTPUTS)
 
 
 def candidates(fused: Fused, machine: Machine) -> list[Choice]:
@@ -74,7 +85,8 @@ def patch_grid(fused: Fused, filtering: Filtering) -> list[Dim]:
 
 
 def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[Choice]:
-    columns, channels = map(typical, fused.operands[1].shape[:2])
+    arithmetic, (columns, channels) = arithmetic_of(fused.anchor, machine), map(typical, fused.operands[1].shape[:2])
+    channels, dot = channels // arithmetic.terms, arithmetic.instruction  # from here on, a channel is a word
     lanes, threads = machine.lanes(FLOAT32), machine.threads
     patches, vectors = max(1, typical(product(patch_grid(fused, filtering)))), math.ceil(columns / lanes)
 
@@ -90,8 +102,8 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
     def counts(tile: Tile) -> tuple[int, int]:
         return math.ceil(patches / tile.rows), math.ceil(vectors / tile.vectors)
 
-    tiles = micro.tiles(machine.target, patches, vectors, lanes)
-    tiles.sort(key=lambda tile: math.prod(counts(tile)) * blocking.tile_cycles(tile, channels, machine))
+    tiles = micro.tiles(machine.target, patches, vectors, lanes, dot=dot)
+    tiles.sort(key=lambda tile: math.prod(counts(tile)) * blocking.tile_cycles(tile, channels, machine, dot))
     for tile in tiles[:3]:
         row_tiles, panels = counts(tile)
         options = itertools.product(blocking.splits(row_tiles, threads), blocking.splits(panels, threads), (1, 2, 4, 8))
@@ -101,18 +113,28 @@ def _choices(fused: Fused, machine: Machine, filtering: Filtering) -> Iterator[C
                     filtering, tile, math.ceil(row_tiles / row_splits), column_splits, group, column_splits > 2
                 )
                 cycles = _cycles(
-                    choice, machine, len(fused.shape) - 2, channels, row_tiles, panels, is_live=not w.is_constant
+                    choice, machine, len(fused.shape) - 2, channels, row_tiles, panels, dot, is_live=not w.is_constant
                 )
                 yield replace(choice, cycles=cycles + copying)
 
 
 def _cycles(
-    choice: Choice, machine: Machine, rank: int, channels: int, row_tiles: int, panels: int, *, is_live: bool
+    choice: Choice,
+    machine: Machine,
+    rank: int,
+    channels: int,
+    row_tiles: int,
+    panels: int,
+    dot: MatrixInstruction | None,
+    *,
+    is_live: bool,
 ) -> float:
     tile, points, group = choice.tile, choice.filtering.size**rank, choice.group_panels
     row_splits, groups, room = math.ceil(row_tiles / choice.block_tiles), panels // group, machine.target.l2_bytes * 0.6
     spread = points * tile.rows * math.ceil(channels / tile.lanes) * _SPREAD_CYCLES
-    each = points * (blocking.tile_cycles(tile, channels, machine) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES)
+    each = points * (
+        blocking.tile_cycles(tile, channels, machine, dot) + tile.rows * tile.vectors * _INTERPOLATE_CYCLES
+    )
     group_bytes = points * channels * group * tile.columns * 4
     transform = points * channels * group * tile.vectors * _TRANSFORM_CYCLES
     tasks_transform = is_live and not transforms_first(choice, row_tiles)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tilewright import ops, te
 from tilewright.dtype import FLOAT32
 from tilewright.graph import Value, constant
-from tilewright.ir import Buffer, Builder, Dim, Expr, as_index, cast, const, minimum
+from tilewright.ir import Buffer, Builder, Dim, Expr, as_dim, as_index, cast, const, minimum
 from tilewright.ir.intrinsics import multiply_add
 from tilewright.ir.shapes import ceil_div, product, ravel
 from tilewright.kernels.cpu import nest
@@ -25,16 +25,21 @@ from tilewright.te import Tensor
 
 
 @ops.operator(ops.Kind.HEAVY)
-def _transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: int) -> Tensor:
-    """Each filter times `matrix` along each of its axes, as (groups, *point, panels, channels, vectors, lanes)."""
+def transform_filters(w: Tensor, matrix: Tensor, *, tile: Tile, group_panels: int, terms: int = 1) -> Tensor:
+    """Each filter times `matrix` along each of its axes, as (groups, *point, panels, steps, vectors, lanes, terms).
+
+    A step is `terms` channels.
+    """
     size, taps = matrix.shape
     spans = Spans(w.shape[0], tile.lanes)
     groups = ceil_div(spans.count, tile.vectors * group_panels)
-    rest = (group_panels, w.shape[1], tile.vectors, tile.lanes)
+    rest = (group_panels, as_dim(w.shape[1] // terms), tile.vectors, tile.lanes, terms)
 
     def packed(*i: Expr) -> Expr:
-        g, *tap, p, c, v, lane = i
-        return cast(w[(spans.start((g * group_panels + p) * tile.vectors + v) + lane, c, *tap)], FLOAT32)
+        g, *tap, p, step, v, lane, term = i
+        return cast(
+            w[(spans.start((g * group_panels + p) * tile.vectors + v) + lane, step * terms + term, *tap)], matrix.dtype
+        )
 
     def along(filters: Tensor, axis: int) -> Tensor:
         r, shape = te.reduce_axis(taps), replaced(filters.shape, axis, size)
@@ -49,7 +54,7 @@ class Filters:
     gains: Operand
     is_selective: Operand
     transformed: Buffer | None
-    """Flat, in the order of `_transform_filters`. Without it, each task transforms what it needs."""
+    """Flat, in the order of `transform_filters`. Without it, each task transforms what it needs."""
 
     def __init__(self, w: Operand, recorder: Recorder, machine: Machine, choice: Choice, row_tiles: int) -> None:
         self._recorder, self._machine, self._choice = recorder, machine, choice
@@ -85,7 +90,7 @@ class Filters:
         choice = self._choice
         matrix = constant(choice.filtering.filter_matrix, FLOAT32)
         return ops.reshape(
-            _transform_filters(w, matrix, tile=choice.tile, group_panels=choice.group_panels), shape=(-1,)
+            transform_filters(w, matrix, tile=choice.tile, group_panels=choice.group_panels), shape=(-1,)
         )
 
     def _pack_constants(self, w: Value) -> Value:
