@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from benchmarks.engines import BASELINE, OURS, Inputs, Run, onnxruntime_session
 from benchmarks.models import Model
+
+if TYPE_CHECKING:
+    import tilewright as tw
 
 TOKENS = 80
 """More past lengths than we remember shapes for, so that every step of every round meets new shapes, as in use."""
@@ -49,11 +53,15 @@ def _ties(model: Model) -> dict[str, str]:
     return {name: name.replace("past", "present") for name in model.inputs() if name.startswith("past")}
 
 
-def load_session(model: Model, threads: int, target: str = "cpu") -> Step:
+def _compile(model: Model, threads: int, target: str) -> tw.Model:
     import tilewright as tw
 
     state = {"state": _ties(model), "max_sizes": {"past": LONGEST}}
-    session = tw.compile(model.onnx, target, threads=threads, precision=model.precision, **state).session()
+    return tw.compile(model.onnx, target, threads=threads, precision=model.precision, **state)
+
+
+def load_session(model: Model, threads: int, target: str = "cpu") -> Step:
+    session = _compile(model, threads, target).session()
 
     def step(feed: Inputs) -> np.ndarray:
         if feed["attention_mask"].size == 1:
@@ -61,6 +69,26 @@ def load_session(model: Model, threads: int, target: str = "cpu") -> Step:
         return session.run(feed)[0]
 
     return step
+
+
+def time_lengths(
+    model: Model, threads: int, target: str, lengths: Sequence[int], around: int, rounds: int
+) -> list[list[float]]:
+    """For each length, our median seconds for a token in each round. They take turns, since memory's speed drifts."""
+    compiled, random = _compile(model, threads, target), np.random.default_rng(0)
+    _, heads, _, size = model.inputs()[next(iter(_ties(model)))].shape
+    caches = {n: random.standard_normal((1, heads, n - around, size), "float32") for n in lengths}
+
+    def median_near(length: int) -> float:
+        session, seconds = compiled.session(dict.fromkeys(_ties(model), caches[length])), []
+        for past in range(length - around, length + around + 1):
+            feed = {"input_ids": np.zeros((1, 1), "int64"), "attention_mask": np.ones((1, past + 1), "int64")}
+            start = time.perf_counter()
+            session.run(feed)
+            seconds.append(time.perf_counter() - start)
+        return float(np.median(seconds))
+
+    return np.transpose([list(map(median_near, lengths)) for _ in range(rounds)]).tolist()
 
 
 def load_onnxruntime(model: Model, threads: int) -> Step:

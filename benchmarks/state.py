@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import console
-from benchmarks.decoding import DECODERS, LONGEST, TOKENS
+from benchmarks.decoding import DECODERS, LONGEST, TOKENS, time_lengths
 from benchmarks.engines import OURS
 from benchmarks.models import Model, export_missing
 from benchmarks.race import PAUSE_SECONDS, Spread
@@ -19,6 +19,7 @@ from benchmarks.remote import Worker
 
 LENGTHS = (10, 100, 500, 1000)
 AROUND = 7  # A length's time is the median of the tokens that are this near to it.
+TURNS = 9
 ALL = f"mean to {LONGEST}"
 
 
@@ -70,7 +71,8 @@ def main() -> None:
     console.print_conditions([model], options.threads, options.precision)
     print(f"All generate PyTorch's {TOKENS} greedy tokens. Rounds: {options.rounds}.")
     console.print_table("Milliseconds a token, by the length of the cache", ["engine", *columns], rows)
-    print(f"\nOurs {columns[-2]} / ours {columns[0]}: {spread(times(OURS, columns[-2]), times(OURS, columns[0]))}")
+    short, long = time_lengths(model, options.threads, options.target, (LENGTHS[0], LENGTHS[-1]), AROUND, TURNS)
+    print(f"\nOurs {columns[-2]} / ours {columns[0]}, taking turns: {spread(long, short)}")
     console.write_json(options.json, rounds)
 
 
