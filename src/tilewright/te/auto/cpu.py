@@ -95,16 +95,15 @@ def _rows(script: Script, kernel: Rows, target: CpuTarget) -> None:
         elif loops.is_regular:
             tiles = ranked_tiles(loops, target, in_one_row=True)
             if tiles := [tile for tile in tiles if tile.along.is_reduction or tile.along in within]:
-                _reduce_in_row(
-                    script, loops, _choose_tile(script, loops, tiles), within[-1] if within else None, rows, root
-                )
+                place = (loops.stage, within[-1]) if within else (root.stage, rows)
+                _reduce_in_row(script, loops, _choose_tile(script, loops, tiles), place)
 
 
-def _reduce_in_row(script: Script, loops: Loops, tile: Tile, last: Axis | None, rows: Axis, root: Loops) -> None:
+def _reduce_in_row(script: Script, loops: Loops, tile: Tile, place: tuple[Stage, Axis]) -> None:
+    """`place` is the innermost loop around one result."""
     stage = loops.stage
     if tile.along.is_reduction:
-        partial = _partial_sums(script, stage, tile, loops.spatial)
-        script.compute_at(partial, *((root.stage, rows) if last is None else (stage, last)))
+        script.compute_at(_partial_sums(script, stage, tile, loops.spatial), *place)
     else:
         lanes = script.split(stage, tile.along, tile.width)[1]
         script.reorder(stage, [*(leaf for leaf in stage.leaves if leaf is not lanes), lanes])
@@ -173,7 +172,7 @@ class _Tiling:
         return [*depths, 0] if panel > self.target.l2_bytes // 4 else [0, *depths]
 
     def _spans(self, tile: Tile) -> list[int]:
-        """The most tiles in a task, the longest first that leaves enough tasks."""
+        """The most tiles in a task. First comes the longest span that leaves each core enough tasks."""
         if not self.body.is_contraction:
             return [1, 16]
         tiles = math.prod(ceil_div(length(axis), tile.sizes.get(axis, 1)) for axis in self.body.spatial)
@@ -198,6 +197,7 @@ class _Tiling:
         script, body, tile, root = self.script, self.body, self.tile, self.root.stage
         sums = script.cache_write(root, "local") if self.root is body else body.stage
         sizes, block = tile.sizes, self._block()
+        # The root's loops: over tasks, over the tiles of a task, and within what `sums` holds at a time.
         tasks, tiles, inner = dict[Axis, Axis](), list[Axis](), list[Axis]()
         for axis, own in zip(body.spatial, self.root.spatial, strict=True):
             if axis in block and (block[axis] < length(axis) or not is_static([axis.extent])):
@@ -226,6 +226,7 @@ class _Tiling:
 
     def _vectorize_stores(self, inner: list[Axis]) -> None:
         script, root = self.script, self.root.stage
+        # One vector may span up to four registers, if their number is a power of two.
         if length(inner[-1]) > 4 * self.tile.lanes or self.tile.vectors == 3:
             inner[-1:] = script.split(root, inner[-1], min(self.tile.lanes, length(inner[-1])), shift=True)
         script.vectorize(root, inner[-1])
