@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,21 +13,9 @@ from benchmarks import console
 from benchmarks.auto_scheduler_cases import CASES
 from benchmarks.race import Spread
 from benchmarks.remote import can_isolate
-from benchmarks.schedules import PAUSE_SECONDS, TOLERANCE, start
+from benchmarks.schedules import measure, start
 
 WORKER = "benchmarks.auto_scheduler_cases"
-
-
-def ask(engine: subprocess.Popen[str], request: str) -> dict[str, float]:
-    time.sleep(PAUSE_SECONDS)
-    print(request, file=engine.stdin, flush=True)
-    answer = engine.stdout.readline() if engine.stdout else ""
-    if not answer:
-        sys.exit(f"FAILED: an engine's process ended during '{request}'")
-    result = json.loads(answer)
-    if not result.get("error", 0) <= TOLERANCE:
-        sys.exit(f"FAILED: '{request}' is {result['error']:.1e} from NumPy")
-    return result
 
 
 def tuning_seconds(engine: subprocess.Popen[str], case: str, trials: int, log: Path) -> float:
@@ -37,7 +23,7 @@ def tuning_seconds(engine: subprocess.Popen[str], case: str, trials: int, log: P
     note = log.with_suffix(".seconds")
     if not note.exists():
         log.unlink(missing_ok=True)
-        note.write_text(str(ask(engine, f"tune {case} {trials} {log}")["seconds"]))
+        note.write_text(str(measure(engine, f"tune {case} {trials} {log}")["seconds"]))
     return float(note.read_text())
 
 
@@ -74,7 +60,7 @@ def main() -> None:
             times: dict[str, list[float]] = {name: [] for name in entrants}
             for _ in range(options.rounds):
                 for name, (engine, log) in entrants.items():
-                    times[name].append(ask(engine, f"time {case} {log}")["seconds"])
+                    times[name].append(measure(engine, f"time {case} {log}")["seconds"])
             ratios = [ratio(times["classic"], times[name]) for name in ("untuned", "ours") if options.classic]
             medians = [f"{statistics.median(each) * 1e3:.4f}" for each in times.values()]
             rows.append([case, *medians, *ratios, *(f"{seconds:.0f}" for seconds in tuning.values())])

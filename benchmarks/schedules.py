@@ -47,7 +47,7 @@ def measure(process: subprocess.Popen[str], case: str) -> dict[str, float]:
     if not answer:
         sys.exit(f"FAILED: an engine's process ended during '{case}'")
     result = json.loads(answer)
-    if not result["error"] <= TOLERANCE:
+    if not result.get("error", 0) <= TOLERANCE:
         sys.exit(f"FAILED: '{case}' is {result['error']:.1e} from NumPy")
     return result
 

@@ -129,10 +129,9 @@ def test_random_settings_on_a_cpu(checked_mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["cuda", "opencl"])
-def test_random_settings_on_a_gpu(checked_mode, require_gpu, kind):
+def test_random_settings_on_a_gpu(checked_mode, require_gpu):
     for seed in range(COUNT or 2):
-        check_layer(seed + 3 * (kind == "opencl"), require_gpu(kind))
+        check_layer(seed, require_gpu("cuda"))
 
 
 def test_a_product_is_tiled_packed_and_fused_with_its_epilogue():

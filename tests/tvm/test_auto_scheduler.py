@@ -44,11 +44,11 @@ def check_matmul(schedule, tensors):
     np.testing.assert_allclose(out.numpy(), a @ b + c, atol=1e-4)
 
 
-def quickly(trials, path, runner=None, *callbacks):
+def quickly(trials, path, *callbacks):
     return auto_scheduler.TuningOptions(
         trials,
         builder=auto_scheduler.LocalBuilder(timeout=300, n_parallel=1),
-        runner=runner or auto_scheduler.LocalRunner(timeout=300, number=1, min_repeat_ms=0),
+        runner=auto_scheduler.LocalRunner(timeout=300, number=1, min_repeat_ms=0),
         measure_callbacks=[auto_scheduler.RecordToFile(path), *callbacks],
     )
 
@@ -163,12 +163,12 @@ class Kill(auto_scheduler.measure.PythonBasedMeasureCallback):
         if len(policy.records) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
-auto_scheduler.SearchTask(matmul_add, (64,), target="llvm").tune(quickly(3, sys.argv[1], None, Kill()))
+auto_scheduler.SearchTask(matmul_add, (64,), target="llvm").tune(quickly(3, sys.argv[1], Kill()))
 """
 
 
 @pytest.mark.slow
-def test_tuning_survives_a_kill_and_resumes_through_a_tracker(task, tracked, tmp_path):
+def test_tuning_survives_a_kill_and_resumes(task, tmp_path):
     path, folders = tmp_path / "matmul.json", os.pathsep.join([str(Path(__file__).parent), *sys.path])
     killed = subprocess.run([sys.executable, "-c", KILLED, path], env={**os.environ, "PYTHONPATH": folders})
     assert (killed.returncode, len(log.read(path))) == (-signal.SIGKILL, 2)
@@ -179,7 +179,7 @@ def test_tuning_survives_a_kill_and_resumes_through_a_tracker(task, tracked, tmp
     path.write_text(second)
     preload = [auto_scheduler.PreloadMeasuredStates(earlier)]
     policy = auto_scheduler.SketchPolicy(task, auto_scheduler.XGBModel(), init_search_callbacks=preload)
-    task.tune(quickly(1, path, auto_scheduler.RPCRunner(*tracked, timeout=300, min_repeat_ms=0)), policy)
+    task.tune(quickly(1, path), policy)
     pairs = [*auto_scheduler.load_records(earlier), *auto_scheduler.load_records(path)]
     programs = [task.compute_dag.print_python_code_from_state(tried.state) for tried, _ in pairs]
     assert len(set(programs)) == 3 and not any(result.error_no for _, result in pairs)

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 import tarfile
 
 import numpy as np
@@ -9,9 +8,10 @@ import pytest
 import tvm
 from classic_kernels import floats
 from tilewright.tuning import log
-from tvm import relay
+from tvm import autotvm, relay, rpc
 from tvm.driver import tvmc
 from tvm.driver.tvmc.main import main
+from tvm.rpc.tracker import Tracker
 
 X, W = floats(2, 24), floats(24, 40)
 EXPECTED = np.maximum(X @ W, 0)
@@ -26,6 +26,18 @@ def files(tmp_path, monkeypatch):
     model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
     onnx.save(model, "my model.onnx")
     np.savez("inputs.npz", x=X)
+
+
+@pytest.fixture
+def tracked(monkeypatch):
+    """The key, the host and the port by which a tracker on loopback lends a server."""
+    monkeypatch.delenv("TILEWRIGHT_RPC_SECRET", raising=False)
+    tracker = Tracker(port=0, silent=True)
+    server = rpc.Server(port=0, key="board", tracker_addr=("127.0.0.1", tracker.port), silent=True)
+    assert autotvm.measure.check_remote("llvm", "board", "127.0.0.1", tracker.port, timeout=120)
+    yield "board", "127.0.0.1", tracker.port
+    server.terminate()
+    tracker.terminate()
 
 
 def command(text, *more):
@@ -55,7 +67,7 @@ def test_in_python(capsys):
 
 
 @pytest.mark.slow
-def test_a_round_trip_through_a_tracker(tracked, capsys):
+def test_a_round_trip_through_a_tracker(tracked, capsys, monkeypatch):
     key, host, port = tracked
     remote, model = f"--rpc-key {key} --rpc-tracker {host}:{port}", ["--input-shapes", "x:[2,24]", "my model.onnx"]
     command(f"tune --target llvm --tuner xgb --trials 1 --output tuned.json {remote}", *model)
@@ -64,8 +76,8 @@ def test_a_round_trip_through_a_tracker(tracked, capsys):
     command(f"run tuned.tar -i inputs.npz -o remote.npz --print-time --print-top 2 {remote}")
     printed = capsys.readouterr()
     assert "mean (ms)" in printed.out and not printed.err
-    local = "run tuned.tar --inputs inputs.npz --output local.npz"
-    subprocess.run([sys.executable, "-m", "tvm.driver.tvmc", *local.split()], check=True)
+    monkeypatch.setattr("sys.argv", ["tvmc", "run", "tuned.tar", "--inputs", "inputs.npz", "--output", "local.npz"])
+    runpy.run_module("tvm.driver.tvmc", run_name="__main__")
     for name in ("remote.npz", "local.npz"):
         np.testing.assert_allclose(np.load(name)["output_0"], EXPECTED, atol=1e-5)
 
