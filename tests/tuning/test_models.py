@@ -12,10 +12,10 @@ import pytest
 import tilewright as tw
 from nets import Net, assert_close, in_float64
 from tilewright.api import read_model
-from tilewright.cli import tune as command
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
 from tilewright.options import Options
+from tilewright.remote_tuning import remote_stations
 from tilewright.target import host_cpu, parse_target
 from tilewright.target.placement import Placement
 from tilewright.tuning import log
@@ -101,7 +101,7 @@ def test_a_trackers_server_times_steps_and_notices_a_wrong_answer():
     tracker = rpc.tracker.Tracker(port=0, silent=True)
     server = rpc.Server(port=0, tracker_addr=(tracker.host, tracker.port), key="board", silent=True)
     try:
-        with command._remote_stations(f"board@{tracker.host}:{tracker.port}", command.Settings()) as stations:
+        with remote_stations(f"board@{tracker.host}:{tracker.port}", None, None) as stations:
             results = {number: result for number, result, _ in stations.run([race(right, right), race(right, wrong)])}
     finally:
         server.terminate()
