@@ -12,6 +12,7 @@ import pytest
 import tilewright as tw
 from nets import Net, assert_close, in_float64
 from tilewright.api import read_model
+from tilewright.cli import tune as command
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.model import compile_graph
 from tilewright.options import Options
