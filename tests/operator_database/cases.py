@@ -30,6 +30,12 @@ def _salted(x):
     return torch.where(torch.rand(x.shape) < share, special[torch.randint(len(special), x.shape)], x)
 
 
+def real_tensors(results):
+    """Those that are tensors, with sparse ones dense and complex ones as pairs."""
+    tensors = [y.to_dense() for y in pytree.tree_leaves(results) if isinstance(y, torch.Tensor)]
+    return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in tensors]
+
+
 class Case:
     def __init__(self, op, sample, special=False):
         self.op, self.sample = op, sample
@@ -45,8 +51,7 @@ class Case:
         return self._results(*self.arguments(tensors))
 
     def _results(self, arguments, keywords):
-        """Those that are tensors."""
-        return [y for y in pytree.tree_leaves(self.op.op(*arguments, **keywords)) if isinstance(y, torch.Tensor)]
+        return real_tensors(self.op.op(*arguments, **keywords))
 
     @functools.cached_property
     def eager(self):

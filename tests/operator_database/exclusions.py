@@ -40,6 +40,10 @@ def _infinite_by_a_vanishing_weight(case, ours, eager):
     return is_salted & ~eager.isfinite() & ~ours.isfinite()
 
 
+def _spoilt_by_a_transform(case, ours, eager):
+    return (not all(x.isfinite().all() for x in case.tensors)) & ~ours.isfinite()
+
+
 def _out_of_range(case, ours, eager):
     x = case.tensors[0]
     return x.is_floating_point() and ~(x.double().abs() < 2.0 ** (63 if eager.dtype == torch.int64 else 31))
@@ -61,6 +65,16 @@ EXCLUSIONS = [
         "*.grid_sample grid_sampler_2d *.scaled_dot_product_attention",
         _infinite_by_a_vanishing_weight,
         "An infinity under a weight that may round to zero is infinite or NaN, in eager too as its precision decides.",
+    ),
+    (
+        "native_*_norm _native_batch_norm_legit",
+        _infinite_by_a_vanishing_weight,
+        "The mean of values with an infinity is infinite, but eager's running mean may be NaN.",
+    ),
+    (
+        "fft.* stft",
+        _spoilt_by_a_transform,
+        "A NaN or an infinity spoils its whole transform, but for the terms that an algorithm happens to skip.",
     ),
     ("byte char short int long", _out_of_range, "The cast of a float that is out of range is undefined."),
 ]

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
+from operator_database.cases import real_tensors
 from tilewright.compiler.flow import compile_model
 from tilewright.frontends.pytorch.backend import compile_fx
 from tilewright.frontends.pytorch.call import element_type
@@ -172,7 +173,7 @@ class Compiled:
         except torch._dynamo.exc.TorchDynamoException as error:
             inner = getattr(error, "inner_exception", error)
             raise inner if isinstance(inner, tw.Error) else Untraceable(f"PyTorch can't trace it: {inner}") from None
-        return [y for y in torch.utils._pytree.tree_leaves(results) if isinstance(y, torch.Tensor)]
+        return real_tensors(results)
 
 
 class WithFallback(Compiled):

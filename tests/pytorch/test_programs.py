@@ -116,9 +116,9 @@ def test_named_tuples_name_the_outputs():
         (Call(abs), {"example_inputs": None}, "needs example_inputs"),
         (Call(abs), {"example_inputs": {"y": torch.ones(1)}}, r"don't fit the model's forward\(x\)"),
         (
-            nn.Sequential(Call(torch.lgamma), nn.Sequential(Call(torch.rand_like), Call(torch.digamma))).eval(),
+            nn.Sequential(Call(torch.poisson), nn.Sequential(Call(torch.rand_like), Call(torch.i0))).eval(),
             {},
-            r"aten.digamma: '1.1/digamma'\n  aten.lgamma: '0/lgamma'",
+            r"aten.i0: '1.1/i0'\n  aten.poisson: '0/poisson'",
         ),
     ],
 )

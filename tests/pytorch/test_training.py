@@ -50,6 +50,7 @@ def test_convolutions_and_pooling():
             F.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True),
             F.avg_pool2d(x[0], 3, 2, 1, count_include_pad=False),
             F.adaptive_avg_pool2d(x, (3, 2)),
+            F.pad(x, (2, -1, 0, 3), "replicate"),
             F.interpolate(x, scale_factor=1.5),
             F.interpolate(x, (5, 11), mode="bilinear"),
         )

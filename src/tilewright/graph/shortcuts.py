@@ -78,6 +78,7 @@ SHORTCUTS: dict[ops.Operator, Callable[..., np.ndarray]] = {
     ops.top_positions: _top_positions,
     ops.cumsum: functools.partial(_cumulative, "add"),
     ops.cumprod: functools.partial(_cumulative, "mul"),
+    ops.cummax: functools.partial(_cumulative, "max"),
     ops.scatter_along_axis: _scatter_along_axis,
     ops.scatter_nd: _scatter_nd,
     repacking.pack_codes: repacking.fold_codes,

@@ -21,7 +21,7 @@ from tilewright.ops.ordering import top_positions
 from tilewright.ops.rules import accumulator, normal_axis, widen
 from tilewright.te.reduction import Reducer, operator_reducer
 
-SCANS = {ops.cumsum: "add", ops.cumprod: "mul"}
+SCANS = {ops.cumsum: "add", ops.cumprod: "mul", ops.cummax: "max"}
 SORTS = (ops.argsort, top_positions)
 SCATTERS = (ops.scatter_along_axis, ops.scatter_nd)
 _MOST_BITS = 36
@@ -50,7 +50,7 @@ class Along:
 
 
 class Scan(Along):
-    """A cumulative sum or product, whose steps are counted in the direction that it runs in.
+    """A cumulative sum, product or maximum, whose steps are counted in the direction that it runs in.
 
     Its state is two elements, `total` and `running`. A long sum is carried from the second into the first.
     """

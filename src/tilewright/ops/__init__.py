@@ -25,5 +25,6 @@ from tilewright.ops.scatter import *  # noqa: F403
 from tilewright.ops.selection import *  # noqa: F403
 from tilewright.ops.signal import *  # noqa: F403
 from tilewright.ops.sparse import *  # noqa: F403
+from tilewright.ops.special import *  # noqa: F403
 from tilewright.ops.transformer import *  # noqa: F403
 from tilewright.ops.windows import *  # noqa: F403

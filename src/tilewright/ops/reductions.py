@@ -100,6 +100,7 @@ def _cumsum_gradient(call: Backward, position: int) -> TensorLike:
 
 cumsum: Operator[Tensor] = _cumulative("add", "cumsum", replace(pw.GROWING, gradient=_cumsum_gradient))
 cumprod = _cumulative("mul", "cumprod", pw.GROWING)
+cummax = _cumulative("max", "cummax", PLAIN)
 
 
 def sum_to(x: AnyTensor, shape: Shape) -> AnyTensor:

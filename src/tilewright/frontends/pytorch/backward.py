@@ -11,6 +11,7 @@ from tilewright.frontends.pytorch.layers import convolution, window_of
 from tilewright.frontends.pytorch.resizing import resized
 from tilewright.graph import Value
 from tilewright.graph.autodiff import gradients, stop_gradient
+from tilewright.ir import Dim
 
 
 def _pulled_back(gradient: Value, forward: Callable[..., Value], *operands: Value) -> list[Value]:
@@ -50,6 +51,11 @@ for _rank in (2, 3):
     CONVERTERS[f"aten.max_pool{_rank}d_with_indices_backward"] = _max_pool_backward(_rank)
     for _name in (f"aten.avg_pool{_rank}d", f"aten._adaptive_avg_pool{_rank}d"):
         CONVERTERS[f"{_name}_backward"] = _average_pool_backward(_name)
+
+
+@converts(*(f"aten.replication_pad{rank}d_backward" for rank in (1, 2, 3)))
+def _replication_backward(gradient: Value, x: Value, amounts: Sequence[Dim]) -> Value:
+    return _pulled_back(gradient, lambda x: CONVERTERS["aten.replication_pad1d"](x, amounts), x)[0]
 
 
 @converts("tilewright.interpolate_backward")

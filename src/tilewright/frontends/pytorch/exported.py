@@ -32,7 +32,8 @@ from tilewright.frontends.pytorch.buffers import (
     refuse_assignments,
     with_buffers_as_state,
 )
-from tilewright.frontends.pytorch.call import TRAINING, element_type, tensor_constant
+from tilewright.frontends.pytorch.call import TRAINING, element_type
+from tilewright.frontends.pytorch.complex_pairs import any_constant
 from tilewright.frontends.pytorch.decomposing import refuse_mistaken
 from tilewright.frontends.pytorch.distinct import Decomposed, decompose
 from tilewright.frontends.pytorch.importer import Importer
@@ -40,6 +41,7 @@ from tilewright.frontends.pytorch.memory import noting_attributes, refuse_memory
 from tilewright.frontends.pytorch.questions import any_question, noting_questions
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, bound_to, hint_of, sizes_of, text_of
 from tilewright.frontends.pytorch.small_sizes import Trace, Tracer, for_all_sizes
+from tilewright.frontends.pytorch.vision import allowing_few_boxes
 from tilewright.graph import Graph, Symbol, Value
 from tilewright.graph.effects import draws
 from tilewright.ops.rules import Requirements
@@ -126,7 +128,13 @@ def _expect(inputs: Sequence[Value], examples: Sequence[Sequence[int]]) -> None:
 def _tracing(what: str) -> Iterator[None]:
     """Tracing runs the user's code, which may raise anything."""
     try:
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad(), keeping_flow():
+        with (
+            warnings.catch_warnings(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            keeping_flow(),
+            allowing_few_boxes(),
+        ):
             warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")  # PyTorch's, of itself
             yield
     except Error:
@@ -226,7 +234,7 @@ def build_graph(
         if spec.kind is InputKind.USER_INPUT:
             values[node] = next(remaining) if isinstance(node.meta.get("val"), torch.Tensor) else None
         elif node.users and isinstance(weight := weights.get(str(spec.target)), torch.Tensor):
-            values[node] = tensor_constant(weight, rename(str(spec.target)))
+            values[node] = any_constant(weight, rename(str(spec.target)))
         elif node.users:
             raise Error(f"the program uses {rename(spec.target or node.name)!r}, which is not a tensor")
 
@@ -245,6 +253,9 @@ def build_graph(
     named = {name: y for name, y in named.items() if isinstance(y, torch.fx.Node | int | float)}
     if not named:
         raise Error("the model returns no tensor")
+    for name, y in named.items():
+        if isinstance(y, torch.fx.Node) and isinstance(like := y.meta.get("val"), torch.Tensor) and like.is_complex():
+            raise Error(f"the model's output {name!r} is complex; return torch.view_as_real of it")
     importer = Importer(sizes, rename)
     importer.check(named.values())
     results = importer.convert(list(named.values()), values)

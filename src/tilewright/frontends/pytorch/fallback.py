@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.assertions import ASSERTIONS
-from tilewright.frontends.pytorch.call import element_type
+from tilewright.frontends.pytorch.complex_pairs import Complex, part_type
 from tilewright.frontends.pytorch.importer import Importer, is_number, module_path
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, hint_of, text_of
 from tilewright.graph import Symbol, graph_input
@@ -129,7 +129,7 @@ def _why_not(node: fx.Node, selected: set[Any], sizes: Sizes) -> str | None:
 
 
 def _require_supported(x: torch.Tensor) -> None:
-    element_type(x.dtype)
+    part_type(x.dtype)
     if not _is_plain(x):
         raise Error("only dense tensors are supported")
     if str(x.device) not in ("cpu", "cuda:0"):
@@ -141,5 +141,6 @@ def _stand_in(node: fx.Node, importer: Importer, sizes: Sizes) -> Any:
     if node.op == "get_attr":
         return importer.convert_call(node, (), {})
     if isinstance(x, torch.Tensor):
-        return graph_input(node.name, element_type(x.dtype), [sizes(text_of(size)) for size in x.shape])
+        value = graph_input(node.name, part_type(x.dtype), [sizes(text_of(size)) for size in x.shape])
+        return Complex(value, value) if x.is_complex() else value
     return sizes(text_of(x)) if isinstance(x, SYMBOLIC) else x

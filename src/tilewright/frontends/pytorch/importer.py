@@ -16,19 +16,23 @@ from tilewright.frontends.converters import refuse_unsupported
 from tilewright.frontends.pytorch import (  # noqa: F401
     attention,
     backward,
+    complex_pairs,
     custom,
     indexing,
     layers,
     maths,
     norms,
+    ordering,
     products,
     random,
     recurrent,
     resizing,
     shaping,
+    vision,
 )
 from tilewright.frontends.pytorch.assertions import ASSERTIONS, FLOW, assertions_in, checks_of, is_inferred
-from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted, tensor_constant
+from tilewright.frontends.pytorch.call import CONVERTERS, Result, converted
+from tilewright.frontends.pytorch.complex_pairs import Complex, PartResult, any_constant, as_pairs, involves_complex
 from tilewright.frontends.pytorch.decomposing import rounding_once
 from tilewright.frontends.pytorch.sizes import SYMBOLIC, Sizes, as_tensor, text_of
 from tilewright.graph import Value, effects, flow
@@ -112,7 +116,7 @@ class Importer:
         return f"{path}/{node.name}" if path else node.name
 
     def convert(self, results: Sequence[Any], given: Mapping[fx.Node, Any]) -> list[Value]:
-        """The results, which are nodes or numbers, from what the placeholders stand for."""
+        """The results, which are nodes or numbers, from what the placeholders stand for. Complex ones come as pairs."""
         values = dict(given)
         firsts, calls = {node: node for node in given}, dict[Any, fx.Node]()
         checks: list[Value] = []
@@ -153,13 +157,16 @@ class Importer:
             return self._sizes(text_of(example)) if isinstance(example, SYMBOLIC) else example
         if node.op == "get_attr":
             attribute = _attribute(node)
-            return tensor_constant(attribute) if isinstance(attribute, torch.Tensor) else attribute
+            return any_constant(attribute) if isinstance(attribute, torch.Tensor) else attribute
         if node.target is operator.getitem:
             results, index = arguments
             if index >= len(results):
                 source: Any = node.args[0]
                 raise Error(f"node {self._name(source)!r} ({source.target}): its result {index} is not supported")
             return results[index]
+        if involves_complex(node):
+            name = converter_name(node.target) or str(node.target)
+            return complex_pairs.convert(name, self._name(node), arguments, keywords, PartResult(node, self._sizes))
         if node.target is _ITEM:
             return self._item(arguments[0], text_of(example) if isinstance(example, SYMBOLIC) else 0)
         if node.target in FLOW:
@@ -217,6 +224,8 @@ def _output(result: Any, values: Mapping[fx.Node, Any]) -> Value:
     """Like an assertion, a branch or a loop that is wanted only for its checks just gives true."""
     if not isinstance(result, fx.Node):
         return as_tensor(result)
+    if isinstance(values[result], Complex):
+        return as_pairs(values[result])
     return as_tensor(True if result.target in FLOW else values[result])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from tilewright.frontends.pytorch.shaping import positions, transposed_back
 from tilewright.graph import Value, varying
 from tilewright.graph.effects import checked
 from tilewright.graph.measuring import measure_size
-from tilewright.ir import Dim
+from tilewright.ir import Dim, as_dim
 from tilewright.ir.shapes import Shape, is_empty, is_one, product, same_size
 from tilewright.ops.rules import Requirements, normal_axis
 
@@ -25,7 +26,7 @@ def _vector(x: Value) -> Value:
     return reshaped(x, x.shape or (1,))
 
 
-def _within(indices: Value, size: Dim, *, from_end: bool = False) -> Value:
+def within(indices: Value, size: Dim, *, from_end: bool = False) -> Value:
     """The indices, which are all checked even if only some of the result is used. Few operators take negative ones."""
     wide, limit = converted(indices, "int64"), converted(size, "int64")
     holds = ops.bitwise_and(ops.greater_equal(wide, ops.negative(limit) if from_end else 0), ops.less(wide, limit))
@@ -33,12 +34,12 @@ def _within(indices: Value, size: Dim, *, from_end: bool = False) -> Value:
 
 
 def _along(x: Value, axis: int, indices: Value) -> Value:
-    return _within(_vector(indices), _vector(x).shape[axis])
+    return within(_vector(indices), _vector(x).shape[axis])
 
 
 CONVERTERS.update(
     {
-        "aten.embedding": lambda table, indices, *_: ops.take(table, _within(indices, table.shape[0]), axis=0),
+        "aten.embedding": lambda table, indices, *_: ops.take(table, within(indices, table.shape[0]), axis=0),
         "aten.index_select": lambda x, axis, i, *, out: reshaped(
             ops.take(_vector(x), _along(x, axis, i), axis=axis), out.shape
         ),
@@ -58,7 +59,7 @@ def _gather(x: Value, axis: int, indices: Value, *, sparse_grad: bool = False) -
 def _one_hot(indices: Value, classes: Dim = -1) -> Value:
     if same_size(classes, -1):
         classes = measure_size(ops.add(ops.reduce_max(indices), 1))
-    hot = ops.equal(ops.expand_dims(_within(indices, classes), [-1]), positions(classes))
+    hot = ops.equal(ops.expand_dims(within(indices, classes), [-1]), positions(classes))
     return converted(hot, "int64")
 
 
@@ -66,6 +67,56 @@ def _one_hot(indices: Value, classes: Dim = -1) -> Value:
 def _masked_select(x: Value, mask: Value) -> Value:
     shape = Requirements().broadcast(x.shape, mask.shape)
     return varying.compress(expanded(x, shape), expanded(mask, shape))
+
+
+@converts("aten.masked_scatter")
+def _masked_scatter(x: Value, mask: Value, source: Value, *, out: Result) -> Value:
+    mask, count = expanded(mask, out.shape), product(source.shape)
+    taken = converted(reshaped(mask, (product(out.shape),)), "int64")
+    fits = ops.less_equal(ops.reduce_sum(taken), converted(count, "int64"))
+    places = ops.minimum(ops.cumsum(taken, axis=0, exclusive=True), converted(count, "int64"))
+    values = ops.take(ops.pad(reshaped(source, (count,)), widths=[(0, 1)]), reshaped(places, out.shape), axis=0)
+    return checked(ops.where(mask, values, x), fits, "masked_scatter has fewer values than its mask has places")
+
+
+@converts("aten._embedding_bag", "aten._embedding_bag_forward_only")
+def _embedding_bag(
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    _scales_gradient: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    weights: Value | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+    *,
+    out: Result,
+) -> list[Value]:
+    """The modes are sum, mean and maximum. What belongs to no bag goes to one more, which is dropped."""
+    indices, offsets = converted(within(indices, table.shape[0]), "int64"), converted(offsets, "int64")
+    bags, places = out.shape[0], positions(indices.shape[0])
+    edges = ops.concatenate(offsets, reshaped(converted(indices.shape[0], "int64"), (1,)), axis=0)
+    in_order = ops.less_equal(offsets, ops.slice_axis(edges, 0, 1, None))
+    offsets = checked(offsets, in_order, "the offsets of embedding_bag decrease, or lie beyond its indices")
+    offsets = checked(offsets, ops.equal(ops.slice_axis(offsets, 0, 0, 1), 0), "the first offset must be 0")
+    owners = ops.maximum(ops.subtract(ops.searchsorted(offsets, places, right=True), 1), 0)
+    owners = ops.where(ops.equal(indices, padding), converted(bags, "int64"), owners)
+
+    def gathered(terms: Value, start: Any, combine: str) -> Value:
+        empty = expanded(converted(start, terms.dtype), (as_dim(bags + 1), *terms.shape[1:]))
+        return ops.scatter_nd(empty, ops.expand_dims(owners, [1]), terms, combine=combine)
+
+    rows = widened(ops.take(table, indices, axis=0))
+    counts = gathered(expanded(converted(1, "int32"), (indices.shape[0], 1)), 0, "add")
+    if mode == 2:  # eager keeps a NaN only if it comes first in its bag
+        is_later = ops.greater(places, ops.take(gathered(places, indices.shape[0], "min"), owners, axis=0))
+        rows = ops.where(ops.bitwise_and(ops.isnan(rows), ops.expand_dims(is_later, [1])), -math.inf, rows)
+        y = ops.where(ops.greater(counts, 0), gathered(rows, -math.inf, "max"), 0)
+    else:
+        y = gathered(rows if weights is None else ops.multiply(rows, ops.expand_dims(widened(weights), [1])), 0, "add")
+        y = ops.divide(y, converted(ops.maximum(counts, 1), y.dtype)) if mode == 1 else y
+    return [converted(ops.strided_view(y, axis=0, start=0, size=bags), table.dtype)]
 
 
 @converts("aten.repeat_interleave.Tensor")
@@ -98,7 +149,7 @@ class _Selection:
         spread: list[Value | None] = []
         for index in indices:
             if index is None or index.dtype not in ("bool", "uint8"):
-                spread.append(index if index is None else _within(index, x.shape[len(spread)], from_end=True))
+                spread.append(index if index is None else within(index, x.shape[len(spread)], from_end=True))
                 continue
             rows = varying.nonzero(index)
             spread += [ops.squeeze(row, [0]) for row in ops.split(rows, 0, [1] * index.ndim)]

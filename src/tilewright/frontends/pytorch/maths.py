@@ -23,12 +23,14 @@ from tilewright.ops.linear import safe_softmax
 from tilewright.ops.rules import accumulator, normal_axes
 
 _SAME_NAME = """acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor cos cosh erf
-    exp expm1 log log10 log1p log2 maximum minimum reciprocal relu rsqrt sigmoid sin sinh sqrt tan tanh"""
+    digamma erfc erfinv lgamma exp expm1 log log10 log1p log2 maximum minimum reciprocal relu rsqrt
+    sigmoid sin sinh sqrt tan tanh"""
 # These compute in the type of their result.
 _PROMOTING: dict[str, Callable[..., Value]] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
     "atan2": ops.atan2,
     "copysign": ops.copysign,
+    "hypot": lambda a, b: hypotenuse(widened(a), widened(b)),
     "exp2": lambda x: ops.power(2, x),
     "abs": ops.absolute,
     "neg": ops.negative,
@@ -78,6 +80,14 @@ def _in_type(dtype: DType, operands: Sequence[Any]) -> list[Value]:
     return [converted(x, dtype if all(map(fits, operands)) else accumulator(dtype)) for x in operands]
 
 
+def hypotenuse(a: Value, b: Value) -> Value:
+    """It overflows only if the result does."""
+    a, b = ops.absolute(a), ops.absolute(b)
+    long, short = ops.maximum(a, b), ops.minimum(a, b)
+    y = ops.multiply(long, ops.sqrt(ops.add(ops.integer_power(ops.divide(short, long), exponent=2), 1)))
+    return ops.where(ops.bitwise_or(ops.isinf(a), ops.isinf(b)), math.inf, ops.where(ops.equal(long, 0), 0, y))
+
+
 def _divisor(x: Value) -> Value:
     return x if x.dtype.is_float else checked(x, ops.not_equal(x, 0), "an integer is divided by zero")
 
@@ -111,13 +121,13 @@ def _promoting(formula: Callable[..., Value]) -> Callable[..., Value]:
 
 def _comparing(op: ops.Operator) -> Callable[..., Value]:
     def compare(a: Value, b: Any, *, out: Result) -> Value:
-        dtype = element_type(torch.result_type(*map(_stand_in, out.operands)))
+        dtype = element_type(torch.result_type(*map(promoting_like, out.operands)))
         return op(converted(a, dtype), converted(b, dtype))
 
     return compare
 
 
-def _stand_in(x: Any) -> Any:
+def promoting_like(x: Any) -> Any:
     """Something plain that promotes as `x` does."""
     if isinstance(x, torch.Tensor):
         return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta")
@@ -332,33 +342,3 @@ def _along_axis(op: Callable[..., Value]) -> Callable[..., Value]:
 CONVERTERS.update({f"aten.{name}": _along_axis(getattr(ops, name)) for name in ("cumsum", "cumprod")})
 CONVERTERS.update({f"aten._{name}": _along_axis(getattr(ops, name)) for name in ("softmax", "log_softmax")})
 CONVERTERS["aten._safe_softmax"] = _along_axis(safe_softmax)
-
-
-@converts("aten.sort")
-def _sort(
-    x: Value, axis: int = -1, reverse: bool = False, *, stable: Any = None, dim: Any = None, descending: Any = None
-) -> Any:
-    if not x.ndim:
-        return x, converted(0, INT64)
-    axis = axis if dim is None else dim
-    order = ops.argsort(x, axis=axis, descending=bool(reverse or descending))
-    return ops.take_along_axis(x, order, axis=axis), order
-
-
-@converts("aten.topk")
-def _top_k(x: Value, k: Any, axis: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
-    return ops.top_k(x, k=k, axis=axis, largest=largest) if x.ndim else _sort(x)
-
-
-@converts("aten.searchsorted.Tensor")
-def _search(
-    ordered: Value, x: Value, *, out_int32: bool = False, right: bool = False, side: Any = None, out: Result
-) -> Value:
-    dtype = element_type(torch.promote_types(*(operand.dtype for operand in out.operands)))
-    places = ops.searchsorted(converted(ordered, dtype), converted(x, dtype), right=right or side == "right")
-    return converted(places, out.dtype)
-
-
-@converts("aten.bucketize.Tensor")
-def _bucketize(x: Value, boundaries: Value, *, out_int32: bool = False, right: bool = False, out: Result) -> Value:
-    return _search(boundaries, x, right=right, out=out)

@@ -22,6 +22,7 @@ from tilewright import ops
 from tilewright.compiler.flow import compile_model
 from tilewright.errors import Error
 from tilewright.frontends.pytorch.call import element_type, tensor_constant
+from tilewright.frontends.pytorch.complex_pairs import from_pairs, part_type
 from tilewright.frontends.pytorch.importer import Importer, needed
 from tilewright.frontends.pytorch.sizes import Sizes, hint_of, text_of
 from tilewright.graph import Graph, Symbol, Value, graph_input
@@ -78,6 +79,11 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
 
 
+def _permuted(x: Value, order: Sequence[int]) -> Value:
+    """The two parts of a complex number stay innermost."""
+    return ops.transpose(x, axes=(*order, *range(len(order), x.ndim)))
+
+
 @dataclass
 class _Input:
     """The argument at `position`, with its axes in this `order`, as the model's input of that name."""
@@ -90,7 +96,8 @@ class _Input:
         if isinstance(argument, int):
             return torch.empty(argument, 0)  # a number travels as the length of an empty tensor
         tensor = argument.resolve_neg()  # DLPack knows nothing of a sign that PyTorch has only noted
-        return (tensor.permute(self.order) if self.order else tensor).contiguous()
+        tensor = (tensor.permute(self.order) if self.order else tensor).contiguous()
+        return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 @dataclass
@@ -142,7 +149,11 @@ class Piece:
         self._tensors = [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor) and placeholders[n] in used]
         self._numbers = [n for n, x in enumerate(examples) if isinstance(x, torch.SymInt)]
         self._weights = [
-            n for n in self._tensors if n in weights and all(isinstance(size, int) for size in examples[n].shape)
+            n
+            for n in self._tensors
+            if n in weights
+            and not examples[n].is_complex()
+            and all(isinstance(size, int) for size in examples[n].shape)
         ]
         self._examples = [y.meta.get("val") for y in results]
         self._orders = list(map(_memory_order, self._examples))
@@ -233,10 +244,11 @@ class Piece:
                 values[node] = tensor_constant(tensor.detach().resolve_neg(), node.name)
                 continue
             shape, order = list(map(size_of, node.meta["val"].shape, tensor.shape)), _memory_order(node.meta["val"])
+            shape = [shape[axis] for axis in order] if order else shape
             inputs.append(
-                graph_input(node.name, element_type(tensor.dtype), [shape[a] for a in order] if order else shape)
+                graph_input(node.name, part_type(tensor.dtype), [*shape, 2] if tensor.is_complex() else shape)
             )
-            values[node] = ops.transpose(inputs[-1], axes=_inverse(order)) if order else inputs[-1]
+            values[node] = _permuted(inputs[-1], _inverse(order)) if order else inputs[-1]
             given.append(_Input(node.name, n, order))
         for n in self._numbers:
             node = self._placeholders[n]
@@ -246,9 +258,10 @@ class Piece:
                 inputs.append(graph_input(node.name, "float32", (size_of(node.meta["val"], arguments[n]), 0)))
                 given.append(_Input(node.name, n))
         values = {node: _with_formulas(x, node.meta["val"], sizes) for node, x in values.items()}
+        values |= {node: from_pairs(x) for node, x in values.items() if node.meta["val"].is_complex()}
         results = Importer(sizes).convert(self._results, values)
         outputs: list[Value] = [
-            ops.transpose(y, axes=order) if order else y for y, order in zip(results, self._orders, strict=True)
+            _permuted(y, order) if order else y for y, order in zip(results, self._orders, strict=True)
         ]
         return Graph(
             inputs, [(y.name, value) for y, value in zip(self._results, outputs, strict=True)], sizes.requires
@@ -276,4 +289,5 @@ def _delivered(output: Any, example: Any, order: Sequence[int] | None) -> Any:
         number = torch.from_dlpack(output).item()
         return bool(number) if isinstance(example, torch.SymBool) else number
     tensor = torch.from_dlpack(output).to(example.device)
+    tensor = torch.view_as_complex(tensor).detach() if example.is_complex() else tensor
     return tensor.permute(_inverse(order)).detach() if order else tensor
