@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.version_converter
 
 import tilewright as tw
 from benchmarks import console
@@ -29,6 +31,8 @@ Feeds = list[dict[str, np.ndarray]]
 CALIBRATION_PHOTOS = ("astronaut.png", "coffee.png", "rocket.jpg", "brick.png", "ihc.png", "coins.png")
 HELD_OUT_PHOTOS = ("chelsea.png", "motorcycle_left.png", "camera.png", "grass.png", "retina.jpg", "clock_motion.png")
 PEER_METHODS = ("MinMax", "Percentile", "Entropy")
+_OPSET_WITH_AXES = 13
+"""The first with a scale for each channel."""
 
 
 def crops(photos: Sequence[str], count: int) -> Feeds:
@@ -79,10 +83,14 @@ def peers(model: Model, feeds: Feeds, methods: Sequence[str], folder: Path) -> I
 
     logging.disable(logging.WARNING)
     kinds = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+    source = onnx.load(model.onnx)
+    if max(each.version for each in source.opset_import if not each.domain) < _OPSET_WITH_AXES:
+        source = onnx.version_converter.convert_version(source, _OPSET_WITH_AXES)
+    onnx.save(source, folder / "source.onnx")
     for method in methods:
         for scope, operators in (("all", None), ("products", ["Conv", "MatMul", "Gemm"])):
             quantization.quantize_static(
-                model.onnx,
+                folder / "source.onnx",
                 folder / "peer.onnx",
                 types.SimpleNamespace(get_next=functools.partial(next, iter(feeds), None)),
                 per_channel=True,
