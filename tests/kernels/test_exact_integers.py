@@ -43,14 +43,11 @@ def hard_feeds(net, **sizes):
     yield {name: np.full_like(x, np.iinfo(x.dtype).max) for name, x in feeds.items()}
 
 
-def rows(net, *shape):
-    return net.Max(net.input(*shape, dtype="uint8"), np.uint8(1))
-
-
 def test_pairs_never_saturate():
     net = Whole()
     model = net.model(
-        net.MatMulInteger(rows(net, "n", 38), extreme(net, 38, 9)),
+        net.MatMulInteger(net.Max(net.input(2, 32, dtype="uint8"), np.uint8(1)), extreme(net, 32, 8)),  # not in pairs
+        net.ConvInteger(net.image(1, 38, "n", dtype="uint8"), extreme(net, 9, 38, 1)),
         net.ConvInteger(net.image(1, 17, 2, 3, dtype="uint8"), extreme(net, 8, 17, 2, 2), pads=[1, 0, 0, 0]),
     )
     both = runners(model, AVX2)
@@ -66,7 +63,7 @@ def larger(net):
         return net.ConvInteger(x, w, *zero, **attributes)
 
     return [
-        net.MatMulInteger(rows(net, 2, "n", 1024), extreme(net, 1024, 50)),
+        conv(1024, 50, "n", 1),
         conv(64, 24, 9, 1, strides=[2, 2]),
         conv(38, 40, 11, 3, strides=[2, 2], pads=PADS, group=2),
         conv(32, 16, "n", 3, dilations=[2, 2], pads=[2, 2, 2, 2]),

@@ -165,9 +165,12 @@ def _pool_integers(node: Node, new: New) -> Value | None:
     return ops.dequantize(ops.max_pool(integers, **node.attrs), scale, zero)
 
 
-def _is_mostly_small(x: Value, zero: Value, channel_axis: int) -> bool:
-    """After a ReLU most activations lie near the lowest code. Those of an image, which has few channels, don't."""
-    is_hidden = x.node is not None and typical(x.shape[channel_axis]) >= _MANY_CHANNELS
+def _is_mostly_small(x: Value, zero: Value) -> bool:
+    """Of a convolution's input. After a ReLU most activations lie near the lowest code, but an image's don't.
+
+    Nor need a dense layer's, whose offset may have been taken out beforehand.
+    """
+    is_hidden = x.node is not None and typical(x.shape[1]) >= _MANY_CHANNELS
     return is_hidden and scalar_value(zero) == x.dtype.lowest
 
 
@@ -230,7 +233,7 @@ def remove_zero_points(graph: Graph, units: IntegerUnits) -> Graph:
         are_bytes = x.dtype.bits == w.dtype.bits == 8
         if are_bytes and node.op is ops.integer_conv and (result := bounded(node, x, w, x_zero, w_zero)):
             return result
-        in_pairs = units.sums_pairs and _is_mostly_small(x, x_zero, 1 if node.op is ops.integer_conv else -1)
+        in_pairs = units.sums_pairs and node.op is ops.integer_conv and _is_mostly_small(x, x_zero)
         kinds = ("uint8", "int8") if in_pairs else units.byte_products
         result = in_bytes(node, x, w, x_zero, w_zero, kinds) if kinds and are_bytes else None
         wide = "int16" if are_bytes else "int32"

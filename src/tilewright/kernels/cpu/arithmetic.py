@@ -135,10 +135,11 @@ def vector_at(first: Expr, lanes: int) -> Expr:
 
 
 def _suits_pairs(gemm: Gemm, target: CpuTarget) -> bool:
+    """Only a convolution's activations are likely to be small."""
     left, right = gemm.left.operand, gemm.right.operand
     fills_vectors = isinstance(gemm.columns, int) and gemm.columns * 32 >= target.vector_bits
     has_types = (left.dtype, right.dtype, gemm.dtype) == (UINT8, "int8", INT32)
-    return has_types and right.is_constant and isinstance(gemm.inner, int) and fills_vectors
+    return has_types and bool(gemm.window) and right.is_constant and isinstance(gemm.inner, int) and fills_vectors
 
 
 @functools.cache

@@ -257,7 +257,7 @@ class Loops:
     def _may_be_one_row(self) -> bool:
         """Whether a dense layer has a symbolic number of rows, which is no multiple of anything."""
         rows, dense = self.problem.rows, not self.problem.gemm.window and self.weights is not None
-        dense = dense and not (self.problem.arithmetic.takes_blocks or self.problem.arithmetic.takes_pairs)
+        dense = dense and not self.problem.arithmetic.takes_blocks
         return dense and isinstance(rows, Expr) and math.gcd(*Analyzer().polynomial(rows).terms.values()) == 1
 
     def _stream_row(self, b: Builder, batch: Sequence[Expr], left: Left, column_split: Dim) -> None:
