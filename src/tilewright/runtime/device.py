@@ -150,6 +150,8 @@ class Device(abc.ABC):
 
     exists = True
     emulated = False
+    is_local_cuda = False
+    """Whether it is a real NVIDIA GPU of this machine, on which other libraries' tensors may lie."""
     reads_later = False
     """Whether `read_later` returns before the work so far is done."""
     limits: Limits

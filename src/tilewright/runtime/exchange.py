@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.dtype import DType
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Memory, get_device
+from tilewright.runtime.device import Device, Memory, get_device
 from tilewright.runtime.dlpack import TensorHead, capsule_pointer, element_type
 
 _CUDA = 2
@@ -67,8 +67,11 @@ def _element_and_bytes(code: int, bits: int, shape: tuple[int, ...], *strides: i
     return dtype, math.prod(shape) * dtype.bytes
 
 
-def borrow(value: Any) -> Array | None:
-    """A row-major CUDA tensor, with our work put after its stream's. None for anything else."""
+def borrow(value: Any, likely: Device | None = None) -> Array | None:
+    """A row-major CUDA tensor, with our work put after its stream's. None for anything else.
+
+    It is quicker if the tensor is on the `likely` device.
+    """
     table, tensor, stream = _table(value.__class__), _Tensor(), ctypes.c_void_p()
     try:
         if table is None or table.describe(value, tensor):
@@ -83,7 +86,8 @@ def borrow(value: Any) -> Array | None:
     found = _element_and_bytes(code, bits, shape, *(tensor.strides[:rank] if has_strides else ()))
     if found is None:
         return None
-    device, lender = get_device("cuda", index), stream.value
+    device = likely if likely and likely.is_local_cuda and likely.index == index else get_device("cuda", index)
+    lender = stream.value
     if device.emulated or not device.exists:
         return None
     if lender:

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.dtype import as_dtype
 from tilewright.errors import Error
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import as_bytes
+from tilewright.runtime.device import Device, as_bytes
 from tilewright.runtime.exchange import borrow
 from tilewright.runtime.plan import Check, Port
 from tilewright.runtime.sizes import evaluate_size, format_size
@@ -46,12 +46,12 @@ def in_order(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[Any]:
     raise Error(f"{'; '.join(problems)}. The model takes {', '.join(map(describe, ports)) or 'no inputs'}")
 
 
-def as_input(port: Port, value: Any) -> np.ndarray | Array:
-    """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU."""
+def as_input(port: Port, value: Any, likely: Device | None = None) -> np.ndarray | Array:
+    """`value` as a host array of the port's type, or as an `Array` if it lies on a GPU, such as the `likely` one."""
     if hasattr(value, "is_neg") and value.is_neg():  # DLPack knows nothing of a sign that PyTorch has only noted
         value = value.resolve_neg()
     if type(value) is not np.ndarray and (
-        (lent := borrow(value)) or isinstance(value, Array) or _eludes_numpy(port, value)
+        (lent := borrow(value, likely)) or isinstance(value, Array) or _eludes_numpy(port, value)
     ):
         try:
             array = lent or Array.from_dlpack(value.detach() if hasattr(value, "detach") else value)

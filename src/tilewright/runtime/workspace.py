@@ -121,10 +121,10 @@ class Workspace:
         """The inputs that are tensors, and all tensors that were given. Sequences and optionals go to the driver."""
         ports = self._plan.inputs
         if len(ports) == len(self._inputs):
-            arrays = list(map(_as_input, ports, in_order(ports, inputs)))
+            arrays = list(map(_as_input, ports, in_order(ports, inputs), self._input_devices))
             return arrays, arrays
         given = dict(zip(ports, in_order(ports, inputs), strict=True))
-        arrays = [_as_input(port, given.pop(port)) for port in self._inputs]
+        arrays = [_as_input(port, given.pop(port), self._devices[port.storage]) for port in self._inputs]
         contents = {
             port: _contents(port, value) for port, value in given.items() if not (port.optional and value is None)
         }
@@ -268,9 +268,9 @@ class Workspace:
         return None if held is None else owned(held)
 
 
-def _as_input(port: Port, value: object) -> _Tensor:
+def _as_input(port: Port, value: object, device: Device) -> _Tensor:
     """An `Array` stays one even on the CPU, where a live weight's is much quicker to pass than a NumPy array."""
-    return value if type(value) is Array and value.dtype == port.dtype else as_input(port, value)
+    return value if type(value) is Array and value.dtype == port.dtype else as_input(port, value, device)
 
 
 def _contents(port: Port, value: Any) -> list[_Tensor]:

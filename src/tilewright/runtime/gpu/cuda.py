@@ -67,6 +67,7 @@ def open_device(kind: str, index: int) -> Device:
 
 
 class CudaDevice(Device):
+    is_local_cuda = True
     reads_later = True
 
     def __init__(self, driver: Any, index: int) -> None:

@@ -150,7 +150,8 @@ class GpuJob(Job):
 
     def _finish(self, results: Sequence[Download]) -> int | None:
         if self._faults is None:
-            download(results)
+            if results:
+                download(results)
             return None
         flags = np.empty(len(self._kernels), np.int32)
         download([*results, Download(flags, self._faults)])
