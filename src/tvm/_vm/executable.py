@@ -38,7 +38,9 @@ class KernelLibrary(Module):
         return self._source(fmt)
 
     def digest(self) -> str:
-        return hashlib.sha256(records.encode(self.state())).hexdigest()
+        """Of the code alone, so that it stays the same when a kernel's record gains a field."""
+        parts = (part for kernel in self.kernels for part in (kernel.name.encode(), kernel.code, kernel.source))
+        return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
     def state(self) -> object:
         return [self.host, self.kernels]
