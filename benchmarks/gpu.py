@@ -35,6 +35,8 @@ CASES = {
     "llama-prefill": ("llama", 2048),
 }
 SMALL = ("resnet18", "resnet50", "mobilenetv2", "vit", "bert")
+FROM_MODULE = ("llama-prefill",)
+"""The others go through ONNX, whose exporter turns a mask of bools into a bias."""
 ENGINES = ("eager", "torch.compile", "tilewright")
 ROUNDS, ROUND_SECONDS = 9, 0.02
 Run = Callable[[], Any]
@@ -54,7 +56,8 @@ def build(case: str) -> networks.Network:
 
 
 def export(case: str, path: Path) -> None:
-    write_onnx(build(case), path)
+    if case not in FROM_MODULE:
+        write_onnx(build(case), path)
 
 
 def in_graph(work: Run) -> tuple[Run, Any, int]:
@@ -123,10 +126,13 @@ class Contest:
         self.engines["eager"], result, _ = in_graph(lambda: self.model(*self.narrow))
         self.report["errors"]["eager"] = relative_error(result, self.expected)
 
-    def compile(self, path: Path, precision: str) -> None:
+    def compile(self, case: str, path: Path, precision: str) -> None:
         os.environ["TILEWRIGHT_CACHE"] = str(path.with_suffix(".cache"))
+        source, examples = (
+            (build(case).source.eval(), tuple(x.cpu() for x in self.inputs)) if case in FROM_MODULE else (path, None)
+        )
         compile_model, start = tw.compile, time.perf_counter()
-        self.ours = compile_model(path, "cuda", precision=precision)
+        self.ours = compile_model(source, "cuda", precision=precision, example_inputs=examples)
         self.report["compile_seconds"]["tilewright"] = time.perf_counter() - start
 
     def run(self) -> dict[str, Any]:
@@ -161,7 +167,7 @@ def measure(cases: list[str], precision: str) -> dict[str, dict[str, Any]]:
             job.result()
         console.progress("Compiling with Tilewright")
         for case in cases:
-            workers[case].submit(_tell, "compile", paths[case], precision).result()
+            workers[case].submit(_tell, "compile", case, paths[case], precision).result()
     reports = {}
     for case in cases:
         reports[case] = workers[case].submit(_tell, "run").result()
