@@ -96,6 +96,21 @@ def test_candidates_race_on_a_gpu(kind, require_gpu):
     assert np.shape(times) == (2, 2, 1) and times.min() > 0, times
 
 
+def test_a_tile_that_was_stored_before_it_gained_settings_is_still_taken(require_compiler):
+    require_compiler("cuda")
+    net = Net(dtype="float16")
+    model, options = (
+        net.model(net.MatMul(net.input(512, 256), net.random(256, 512))),
+        Options(Placement.on(parse_target("cuda -arch=sm_90a")), 1),
+    )
+    default = compile_graph(read_model(model), options, choices=(choices := Choices()))
+    (site,) = choices.sites.values()
+    stored = site.candidates[-1].partition(" boxed=")[0]
+    tuned = compile_graph(read_model(model), options, choices=(choices := Choices(lambda _: stored)))
+    assert stored not in site.candidates and choices.sites[site.key].taken == stored
+    assert tuned.kernels != default.kernels
+
+
 def test_a_trackers_server_times_steps_and_notices_a_wrong_answer():
     net, y = product()
     right, wrong = (tw.compile(net.model(each), threads=1)._plan for each in (y, net.Mul(y, np.float32(1.01))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple
@@ -57,8 +58,8 @@ class Choices:
         def choose(candidates: Sequence[Candidate]) -> Candidate:
             key = _key(group, layout, target, threads)
             wanted = self.wanted(key)
-            taken = next((each for each in candidates if not wanted or _name(each) == wanted), candidates[0])
-            self.sites.setdefault(key, Site(key, group, layout, target, threads, candidates, _name(taken)))
+            taken, name = _find(candidates, wanted) if wanted else (candidates[0], _name(candidates[0]))
+            self.sites.setdefault(key, Site(key, group, layout, target, threads, candidates, name))
             return taken
 
         return choose
@@ -67,6 +68,14 @@ class Choices:
         """To be told of every group, also of one that shares the kernels of another."""
         if site := self.sites.get(_key(group, layout, target, threads)):
             site.steps.add(tuple(dict.fromkeys(name for node in group.nodes for name in node.origin)))
+
+
+def _find(candidates: Sequence[Candidate], wanted: str) -> tuple[Candidate, str]:
+    """With its name, or else the first. A stored name lacks the settings that later releases added."""
+    named = (each for each in candidates if _name(each) == wanted)
+    extended = (each for each in candidates if _name(each).startswith(f"{wanted} "))
+    found = next(itertools.chain(named, extended), None)
+    return (candidates[0], _name(candidates[0])) if found is None else (found, wanted)
 
 
 def _machine(target: Target, threads: int) -> str:
