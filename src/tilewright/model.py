@@ -97,6 +97,8 @@ class Model:
         Given only a dictionary of columns, as a stage of Ray Data is, it gives those with the outputs among them.
         """
         if len(positional) == 1 and not named and isinstance(columns := positional[0], Mapping):
+            if self._overrides is not None and (other := self._overrides(columns)):
+                return other(columns)
             results = self.run({port.name: columns[port.name] for port in self._inputs if port.name in columns})
             return {**columns, **{port.name: y for port, y in zip(all_outputs(self._plan), results, strict=True)}}
         outputs = self.run(by_name(self._inputs, positional, named))

@@ -50,6 +50,13 @@ def test_a_dictionary_of_columns_gains_the_outputs():
         model({"text": ["a", "b"]})
 
 
+def test_a_column_replaces_an_inputs_default():
+    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 1}>'
+    model, x = tw.compile(onnx.parser.parse_model(text + "{ y = Mul(x, w) }")), np.float32([2, 3])
+    assert model({"x": x, "w": x, "text": ["a", "b"]})["y"].tolist() == [4, 9]
+    assert model({"x": x})["y"].tolist() == [2, 3]
+
+
 @pytest.mark.slow
 def test_two_nodes_give_the_results_of_one_process_although_one_is_killed(tmp_path, run_with_ray):
     onnx.save(model := embedder(), tmp_path / "embedder.onnx")
