@@ -44,6 +44,15 @@ def test_an_onnx_operator_of_several_stages_and_results(monkeypatch):
         tw.compile(onnx.parser.parse_model(MODEL))
 
 
+def test_an_index_into_a_single_element_is_checked():
+    text = '<ir_version: 10, opset_import: ["" : 21, "c" : 1]> g (float[1] x, int64[3] picks) => (float[3] y)'
+    operators = {"c.Pick": lambda x, picks: te.compute(picks.shape, lambda i: x[picks[i]])}
+    model = tw.compile(onnx.parser.parse_model(text + "{ y = c.Pick(x, picks) }"), operators=operators)
+    assert model(np.float32([7]), np.array([0, 0, 0])).tolist() == [7, 7, 7]
+    with pytest.raises(tw.Error, match="out of range"):
+        model(np.float32([7]), np.array([0, 1, 0]))
+
+
 @pytest.mark.parametrize(
     ("define", "problem"),
     [

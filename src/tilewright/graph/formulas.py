@@ -45,6 +45,8 @@ class Formula:
             return False
         reads = [node for node in nodes(*op.body) if isinstance(node, Read)]
         for read in reads:
+            if any(index.is_data for index in read.operands):  # it may be out of range, even where the size is 1
+                return False
             own = zip(read.operands[::-1], read.tensor.shape[::-1], op.axis[::-1], strict=False)
             if not all(is_one(size) or (index is axis and same_size(size, axis.extent)) for index, size, axis in own):
                 return False
