@@ -75,7 +75,6 @@ def test_a_tied_embedding_is_held_once(dtype, written_twice):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dtype", "written_twice"), [("opencl", "float32", True), ("cuda", "bfloat16", False)])
 def test_a_tied_embedding_is_held_once_on_a_gpu(kind, dtype, written_twice, require_gpu):
     net = Net()
@@ -83,6 +82,7 @@ def test_a_tied_embedding_is_held_once_on_a_gpu(kind, dtype, written_twice, requ
     assert held(check(net, *outputs, sizes=TOKENS, target=require_gpu(kind))) < 1.05 * table.nbytes
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_is_read_within_its_bounds():
     net = Net()
     model, feeds = net.model(*tied(net, "float16")[:2]), net.feeds(n=1)
