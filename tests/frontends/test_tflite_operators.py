@@ -249,7 +249,18 @@ def narrow_weights(g):
     g.EMBEDDING_LOOKUP(g.feed([2, 0]), g.weights(3, 4, dtype="int8", coding=([0.1, 0.2, 0.3], 0)))
 
 
-CASES = [layers, resizes, maths, shaping, narrow_weights]
+def wide_codes(g):
+    for a, b, result in ((None, None, None), ((0.1, 3), (0.01, 2), (0.004, 0))):
+        factors = g.input(2, 8, dtype="int8", coding=a), g.input(3, 8, dtype="int8", coding=b)
+        g.BATCH_MATMUL(*factors, to="int32", coding=result, options="BatchMatMul", adjY=True)
+    codes = np.arange(-9000, 9000, 25)
+    for given, result, scale in (("int32", "int8", 0.05), ("int32", "int16", 0.002), ("int16", "int32", 0.0003)):
+        g.QUANTIZE(g.feed(codes.astype(given), (0.001, 0)), to=result, coding=(scale, 0))
+    g.QUANTIZE(g.feed(codes.astype("int16"), (0.001, 0)), to="int8", coding=(0.05, -7))
+    g.QUANTIZE(g.input(200, dtype="int8", coding=(0.05, -7)), to="int16", coding=(0.00017, 0))
+
+
+CASES = [layers, resizes, maths, shaping, narrow_weights, wide_codes]
 CASES += [quantised_layers, quantised_maths, quantised_resizes, unsigned_layers, unsigned_maths]
 
 

@@ -31,6 +31,8 @@ _SUBGRAPH_OPTIONS = {
 }
 _ON_VARIABLES = ("ASSIGN_VARIABLE", "READ_VARIABLE", "VAR_HANDLE")
 _WITH_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_RAW_PRODUCT = ["int8", "int8", "int32"]
+"""The types for which LiteRT multiplies the codes themselves, whatever their scales and zero points."""
 _DEEPEST_NESTING = 20
 _MOST_NODES = 1_000_000
 _MOST_ITERATIONS_WRITTEN_OUT = 1024
@@ -249,9 +251,15 @@ def _apply(operator: Operator, inputs: Sequence[Value | None]) -> list[Value]:
             kind, operator.name, operands, {**operator.options, "kind": kind, "results": operator.outputs}
         )
 
+    if kind == "BATCH_MATMUL" and [x and x.type for x in (*operator.inputs, *operator.outputs)] == _RAW_PRODUCT:
+        return by(REAL, [x and ops.cast(x, dtype="int32") for x in inputs])
     # The other operands of an 8-bit operator are its bias, sizes and axes.
     data = [x for x in (*operator.inputs, *operator.outputs[:1]) if x and x.type != "int32"]
-    if kind in QUANTISED and operator.outputs and data and all(_is_quantised(x, 8) for x in data):
+    is_in_integers = all(_is_quantised(x, 8) for x in data)
+    if kind == "QUANTIZE":
+        data = [x for x in (*operator.inputs, *operator.outputs[:1]) if x]
+        is_in_integers = all(_is_quantised(x, 32) for x in data)
+    if kind in QUANTISED and operator.outputs and data and is_in_integers:
         return by(QUANTISED, [Quantised(x, tensor) if x and tensor in data else x for x, tensor in pairs])
     if kind in MOVING and (kind == "CAST" or not any(y.dtype.is_float for y in operator.outputs)):
         return by(MOVING, inputs)
