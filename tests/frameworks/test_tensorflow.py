@@ -88,6 +88,18 @@ def test_a_saved_model(tmp_path):
     assert_close(run(mod, params, x=x), [model(x)])
 
 
+@pytest.mark.parametrize("shape", [(8,), (1, 2, 2, 2)])
+def test_functions_that_the_exporter_writes_as_formulas_keep_their_range(shape):
+    x = np.float32([-200, -30, -1e-9, 1e-9, 0.5, 30, 80, 200]).reshape(shape)
+    with v1.Session(graph=tf.Graph()) as session:
+        y = v1.placeholder("float32", shape, "x")
+        y = tf.nn.max_pool2d(y, 1, 1, "SAME") if len(shape) == 4 else y
+        results = [tf.nn.softplus(y), tf.math.log_sigmoid(y), tf.math.log1p(tf.abs(y)), tf.math.expm1(y), 1 - tf.exp(y)]
+        expected = session.run(results, {"x:0": x})
+    mod, params = relay.frontend.from_tensorflow(session.graph_def, outputs=[each.name for each in results])
+    np.testing.assert_allclose(run(mod, params, x=x), expected, rtol=1e-5)
+
+
 def test_what_the_exporter_lacks_is_named_at_once():
     with tf.Graph().as_default() as graph:
         tf.math.zeta(tf.linalg.cholesky(v1.placeholder("float32", [3, 3])), 2.0)

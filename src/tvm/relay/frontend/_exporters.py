@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tilewright import ops
 from tilewright.files import scratch_folder
 from tilewright.frontends.tflite import import_tflite
-from tilewright.graph import Graph
+from tilewright.graph import Graph, Value
+from tilewright.graph.nodes import Node
+from tilewright.graph.passes.matching import New, made_by, with_scalar
 from tvm.error import TVMError
 
 if TYPE_CHECKING:
@@ -42,7 +45,19 @@ def _through_tflite(function: Callable[..., Sequence[tf.Tensor]], inputs: Sequen
         content = converter.convert()
     except Exception as error:  # its ConverterError is not public
         raise TVMError(f"TensorFlow can't export the model to TFLite: {error}") from error
-    return import_tflite(content, plain=True)
+    return import_tflite(content, plain=True).rewrite(_recomposed)
+
+
+def _recomposed(node: Node, new: New) -> Value | None:
+    """The exporter writes softplus, log1p and expm1 as their formulas, which overflow or lose small values."""
+    if node.op is ops.log and (added := with_scalar(node.operands[0], ops.add)) and added[1] == 1:
+        power = made_by(added[0], ops.exp)
+        return ops.softplus(new(power.operands[0])) if power else ops.log1p(new(added[0]))
+    if node.op is ops.subtract and (less := with_scalar(node.outputs[0], ops.subtract)):
+        power = made_by(node.operands[0], ops.exp)
+        if power and less[0] is node.operands[0] and less[1] == 1:
+            return ops.expm1(new(power.operands[0]))
+    return None
 
 
 def _listed(inputs: Sequence[Input]) -> str:
