@@ -103,7 +103,7 @@ def test_bfloat16_through_dlpack():
         (lambda m: m(A.astype("float64"), B), "'a'.*float64.*convert them to float32"),
         (lambda m: m(None, B), "input 'a'"),
         (lambda m: m("a.npy", B), "input 'a'"),
-        (lambda m: m({"a": A, "self": B}), r"'self' is missing"),
+        (lambda m: m({"a": A}), r"'self' is missing"),
     ],
 )
 def test_bad_inputs(model, call, message):

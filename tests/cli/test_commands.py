@@ -70,6 +70,7 @@ def test_demo_agrees_with_its_reference(tilewright):
     assert 0 < tilewright("demo", "--json").json()["relative_error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_demo_fails_on_a_wrong_result(tilewright, monkeypatch):
     example = resnet.resnet18()
     monkeypatch.setattr(resnet, "resnet18", lambda: dataclasses.replace(example, expected=example.expected * 1.0001))
@@ -78,6 +79,7 @@ def test_demo_fails_on_a_wrong_result(tilewright, monkeypatch):
     assert "result is wrong" in result.err
 
 
+@pytest.mark.slow
 def test_demo_output_depends_on_the_image():
     example = resnet.resnet18()
     (mirrored,) = tw.compile(example.model).run({"image": example.image[..., ::-1]})

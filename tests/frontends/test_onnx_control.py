@@ -88,6 +88,7 @@ def test_suppression():
     agree(DETECTOR, *DETECTOR_FEEDS)
 
 
+@pytest.mark.slow
 def test_a_loop_on_a_gpu(gpu):
     agree(GROWING, *GROWING_FEEDS, target=gpu)
 

@@ -52,6 +52,7 @@ def test_a_decoder_reaches_the_attention_kernel_and_copies_each_cache_once():
         model.run(net.feeds(batch=1, past=7, length=1, total=9))
 
 
+@pytest.mark.slow
 def test_a_decoder_on_a_gpu(require_gpu):
     net = Net()
     check(net, *decoder(net), sizes=STEPS[:2], target=require_gpu("opencl"))

@@ -61,6 +61,7 @@ def test_packed_formats_are_exact_on_tensor_cores(kind, compiled):
     assert_product(model(given), narrowed(given), floats)
 
 
+@slow
 def test_float16_by_packed_weights_for_any_number_of_rows(compiled):
     """As `MatMulNBits` has them. An infinity stays one, and reaches no other row."""
     matrix, floats = matrix_of("int4 with zero points", columns=136)
@@ -175,6 +176,7 @@ def test_a_tied_table_is_held_once(compiled):
     np.testing.assert_allclose(model(np.int32([7]))[0], narrowed(table) @ narrowed(table[7]), atol=1e-5)
 
 
+@slow
 def test_blocks_split_the_keys_of_grouped_heads(compiled):
     """Among the splits are some whose keys are all hidden, and one that has none."""
     batch, length, count = Symbol("batch", 1), Symbol("length", 1), Symbol("keys", 1024)

@@ -109,6 +109,7 @@ def resnet():
     ("arch", "precision"),
     [("gfx90a", "float32"), *(pytest.param(arch, "float16", marks=pytest.mark.slow) for arch in ARCHITECTURES[1:])],
 )
+@pytest.mark.slow
 def test_resnet18_compiles_for_amds_matrix_cores_without_spills(require_compiler, resnet, arch, precision):
     require_compiler("rocm")
     kernels = tw.compile(resnet, f"rocm -mcpu={arch}", precision=precision)._plan.kernels

@@ -81,6 +81,7 @@ def test_deep_products(target, depth):
 
 
 @pytest.mark.parametrize("depth", [2**17, "depth"])
+@pytest.mark.slow
 def test_deep_products_on_tensor_cores(require_gpu, depth):
     net, device = Net(), get_device(require_gpu("cuda"))
     y = net.MatMul(net.input(2, depth), net.input(depth, 8))
